@@ -1,0 +1,195 @@
+// The narrow floating-point formats. Their twin in Python is ops/formats.py.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+
+#include "common/types.h"
+
+namespace narrowcast {
+
+__host__ __device__ constexpr float power_of_two(int exponent) {
+  float result = 1;
+  for (; exponent > 0; --exponent) result *= 2;
+  for (; exponent < 0; ++exponent) result /= 2;
+  return result;
+}
+
+// Sign, exponent, mantissa, with subnormals. The top `kReserved` magnitudes are infinity or NaN.
+template <int kExponent, int kMantissa, int kReserved = 0>
+struct Minifloat {
+  static constexpr int kBits = 1 + kExponent + kMantissa;
+  static constexpr int kBias = (1 << (kExponent - 1)) - 1;
+  static constexpr uint32_t kSign = 1 << (kBits - 1);
+  static constexpr uint32_t kLargestCode = kSign - 1 - kReserved;
+  static constexpr float kLargest = ((1 << kMantissa) + kLargestCode % (1 << kMantissa)) *
+                                    power_of_two(int(kLargestCode >> kMantissa) - kBias - kMantissa);
+
+  // `value` is at most kLargest in magnitude, give or take fp32 rounding.
+  __device__ static uint32_t encode_nearest(float value) {
+    // Adding a large power of two pushes the surplus bits out of fp32, which rounds them to even.
+    constexpr float kLift = power_of_two(kSurplusBits);
+    const float base = binade(value);
+    return encode_exact(fmaf(base, -kLift, fmaf(base, kLift, fabsf(value))), value);
+  }
+
+  // Rounds away from zero with a probability equal to the distance from the code below. `chance` is
+  // uniform in [0, 1).
+  __device__ static uint32_t encode_stochastic(float value, float chance) {
+    constexpr float kUnit = power_of_two(-kMantissa);
+    const float step = binade(value) * kUnit;
+    const float inverse_step = __uint_as_float(0x7f000000 - __float_as_uint(step));
+    const float steps = fminf(fabsf(value), kLargest) * inverse_step;
+    const float below = floorf(steps);
+    return encode_exact((chance < steps - below ? below + 1 : below) * step, value);
+  }
+
+  // Ignores the bits above the code.
+  __device__ static float decode(uint32_t code) {
+    constexpr float kRebias = power_of_two(127 - kBias);
+    // An arithmetic shift copies the sign across the exponent bits that the format lacks.
+    const int32_t spread = int32_t(code << (32 - kBits)) >> (8 - kExponent);
+    return __uint_as_float(spread & (0x80000000 | (kSign - 1) << kSurplusBits)) * kRebias;
+  }
+
+  // Two codes, `low` in the low bits.
+  __device__ static uint32_t encode_pair(float low, float high) {
+    return encode_nearest(low) | encode_nearest(high) << kBits;
+  }
+
+  __device__ static float2 decode_pair(uint32_t codes) { return {decode(codes), decode(codes >> kBits)}; }
+
+ private:
+  static constexpr int kSurplusBits = 23 - kMantissa;
+
+  // The power of two at or below |value|; subnormals share the lowest one.
+  __device__ static float binade(float value) {
+    constexpr float kSmallestNormal = power_of_two(1 - kBias);
+    return fmaxf(__uint_as_float(__float_as_uint(value) & 0x7f800000), kSmallestNormal);
+  }
+
+  // Rebiased, the format's subnormals line up with fp32's, and the code is a field of the float.
+  __device__ static uint32_t encode_exact(float magnitude, float sign) {
+    constexpr float kRebias = power_of_two(kBias - 127);
+    return __float_as_uint(magnitude * kRebias) >> kSurplusBits |
+           (__float_as_uint(sign) >> (32 - kBits) & kSign);
+  }
+};
+
+// The FP8 formats have conversion instructions from sm_89 on, and a caller's own codes may be NaN.
+struct Fp8E4M3 : Minifloat<4, 3, 1> {
+#if __CUDA_ARCH__ >= 890
+  __device__ static uint32_t encode_pair(float low, float high) {
+    uint16_t codes;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+    return codes;
+  }
+
+  __device__ static float2 decode_pair(uint32_t codes) {
+    uint32_t halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t(codes)));
+    return __half22float2(reinterpret_cast<const __half2&>(halves));
+  }
+#else
+  __device__ static float2 decode_pair(uint32_t codes) {
+    const auto or_nan = [](float value) { return fabsf(value) > kLargest ? NAN : value; };
+    return {or_nan(decode(codes)), or_nan(decode(codes >> 8))};
+  }
+#endif
+};
+
+struct Fp8E5M2 : Minifloat<5, 2, 4> {
+#if __CUDA_ARCH__ >= 890
+  __device__ static uint32_t encode_pair(float low, float high) {
+    uint16_t codes;
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+    return codes;
+  }
+#endif
+
+  // A code is the top byte of an fp16.
+  __device__ static float2 decode_pair(uint32_t codes) {
+    const uint32_t halves = __byte_perm(codes, 0, 0x1404);
+    return __half22float2(reinterpret_cast<const __half2&>(halves));
+  }
+};
+
+// Rebiased, an FP6 format is the low end of the FP8 format with its mantissa, whose instruction can round it.
+template <int kExponent, int kMantissa, typename Fp8>
+struct Fp6 : Minifloat<kExponent, kMantissa> {
+#if __CUDA_ARCH__ >= 890
+  __device__ static uint32_t encode_pair(float low, float high) {
+    constexpr float kRebias = power_of_two(Fp6::kBias - Fp8::kBias);
+    const uint32_t wide = Fp8::encode_pair(low * kRebias, high * kRebias);
+    const uint32_t bytes = (wide & 0x1f1f) | (wide >> 2 & 0x2020);
+    return (bytes & 0x3f) | (bytes >> 2 & 0xfc0);
+  }
+#endif
+};
+
+template <typename Function>
+void with_format(const std::string& name, Function function) {
+  if (name == "fp8_e4m3") return function(Fp8E4M3{});
+  if (name == "fp8_e5m2") return function(Fp8E5M2{});
+  if (name == "fp6_e3m2") return function(Fp6<3, 2, Fp8E5M2>{});
+  if (name == "fp6_e2m3") return function(Fp6<2, 3, Fp8E4M3>{});
+  if (name == "fp4_e2m1") return function(Minifloat<2, 1>{});
+  if (name == "fp12_e4m7") return function(Minifloat<4, 7>{});
+  throw std::invalid_argument("no kernel knows the format " + name);
+}
+
+// `kCount` consecutive codes as they are stored: a little-endian bit stream. With constant positions,
+// all of it stays in registers.
+template <typename Format, int kCount>
+struct PackedCodes {
+  static constexpr int kBytes = kCount * Format::kBits / 8;
+  // The widest access to which every run of kCount codes is aligned.
+  static constexpr int kAlignment = kBytes & -kBytes;
+  static_assert(kAlignment >= 2 && kAlignment <= 16, "a run of codes must move in 2- to 16-byte accesses");
+
+  alignas(16) uint32_t words[(kBytes + 3) / 4] = {};
+
+  __device__ void add_pair(int first, uint32_t codes) {
+    const int word = first * Format::kBits / 32, shift = first * Format::kBits % 32;
+    words[word] |= codes << shift;
+    if (shift + 2 * Format::kBits > 32) words[word + 1] |= codes >> (32 - shift);
+  }
+
+  // The bits above the pair are those that follow it.
+  __device__ uint32_t pair(int first) const {
+    const int word = first * Format::kBits / 32, shift = first * Format::kBits % 32;
+    return shift + 2 * Format::kBits > 32 ? __funnelshift_r(words[word], words[word + 1], shift)
+                                          : words[word] >> shift;
+  }
+
+  __device__ uint8_t byte(int i) const { return words[i / 4] >> (i % 4 * 8); }
+
+  __device__ void load(const uint8_t* source) {
+#pragma unroll
+    for (int i = 0; i < kBytes / kAlignment; ++i) {
+      const Access access = __ldg(reinterpret_cast<const Access*>(source) + i);
+      if constexpr (kAlignment == 2) {
+        words[i / 2] |= uint32_t(access) << (i % 2 * 16);
+      } else {
+        reinterpret_cast<Access*>(words)[i] = access;
+      }
+    }
+  }
+
+  __device__ void store(uint8_t* target) const {
+#pragma unroll
+    for (int i = 0; i < kBytes / kAlignment; ++i) {
+      reinterpret_cast<Access*>(target)[i] = reinterpret_cast<const Access*>(words)[i];
+    }
+  }
+
+ private:
+  using Access = std::conditional_t<
+      kAlignment == 16, uint4,
+      std::conditional_t<kAlignment == 8, uint2, std::conditional_t<kAlignment == 4, uint32_t, uint16_t>>>;
+};
+
+}  // namespace narrowcast

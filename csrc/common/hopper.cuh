@@ -1,0 +1,154 @@
+// Hopper's barriers, clusters and tensor memory accelerator (TMA), behind names.
+#pragma once
+
+#include <cuda.h>
+
+#include "common/launch.cuh"
+
+namespace narrowcast {
+
+constexpr int kWarpgroupSize = 128;
+
+__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// A phase ends when all expected threads have arrived and all expected bytes have landed.
+struct Barrier {
+  uint64_t state;
+
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+  }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Arrives at this barrier's twin in a block of the cluster.
+  __device__ void arrive_in_block(int rank) {
+    asm volatile(
+        "{ .reg .b32 twin;\n"
+        "  mapa.shared::cluster.u32 twin, %0, %1;\n"
+        "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)),
+        "r"(rank)
+        : "memory");
+  }
+
+  __device__ void wait(int parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "  retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "  @!done bra retry; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Makes initialised barriers visible to the TMA and to the other blocks of the cluster.
+__device__ inline void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Makes this thread's writes to shared memory visible to the TMA.
+__device__ inline void fence_shared_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// Barrier 0 belongs to __syncthreads.
+__device__ inline void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupSize) : "memory");
+}
+
+// True in one lane. Unlike `lane == 0`, it tells the compiler so, and TMA operands stay uniform.
+__device__ inline bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+template <int kRegisters>
+__device__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Stores four 8x8 matrices of 16-bit values, transposed. Lane i names row i % 8 of matrix i / 8.
+__device__ inline void store_matrices_transposed(void* row, const uint32_t (&matrices)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+      : "memory");
+}
+
+// A three-dimensional tensor in global memory, which the TMA copies a box at a time. A box's rows are 128
+// bytes, swizzled in shared memory. Outside the tensor, loads give zeros and stores do nothing.
+struct TensorMap {
+  static constexpr int kRowBytes = 128;
+
+  CUtensorMap map;
+
+  // Sizes are in elements and strides in bytes, innermost first.
+  TensorMap(const void* base, int element_bytes, const cuuint64_t (&sizes)[3], const cuuint64_t (&strides)[2],
+            int box_rows) {
+    // Fetched through the runtime, so that the op links and loads without a driver library.
+    static const auto encode = [] {
+      void* function;
+      check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+      return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+    }();
+    const cuuint32_t box[] = {cuuint32_t(kRowBytes / element_bytes), cuuint32_t(box_rows), 1},
+                     steps[] = {1, 1, 1};
+    const CUresult status = encode(
+        &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+        const_cast<void*>(base), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (status != CUDA_SUCCESS)
+      throw std::runtime_error("cuTensorMapEncodeTiled: error " + std::to_string(status));
+  }
+
+  __device__ void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
+
+  __device__ void load(void* target, int3 at, Barrier& landed) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(target)),
+        "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed))
+        : "memory");
+  }
+
+  // One read of L2 fills `target`, and signals `landed`, in both blocks of a cluster of two.
+  __device__ void load_into_pair(void* target, int3 at, Barrier& landed) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
+        "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed)), "h"(uint16_t(0b11))
+        : "memory");
+  }
+
+  __device__ void store(const void* source, int3 at) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+        "cp.async.bulk.commit_group;" ::"l"(this),
+        "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(source))
+        : "memory");
+  }
+};
+
+// Waits until all but the last `kPending` of this thread's TMA stores have read their source.
+template <int kPending>
+__device__ void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace narrowcast

@@ -1,0 +1,36 @@
+// What kernels and their bindings both know. No CUDA header is needed to read it.
+#pragma once
+
+#include <cstdint>
+
+namespace narrowcast {
+
+using Stream = void*;
+
+// In the order of FLOAT_DTYPES in ops/checks.py.
+enum class DType : int { kBFloat16, kFloat16, kFloat32 };
+
+// In the order of FAULTS in ops/faults.py.
+enum Fault : int { kNegativeGroupSize, kGroupsExceedRows, kIndexOutOfRange, kNegativeExpertId };
+
+// One word per Fault in pinned host memory, which Python reads without synchronising. An assertion
+// would kill the CUDA context instead.
+using FaultFlags = volatile int32_t*;
+
+// A device array of int32 or int64.
+struct Integers {
+  const void* data;
+  bool wide;
+
+#ifdef __CUDACC__
+  __device__ int64_t operator[](int64_t i) const {
+    return wide ? __ldg(static_cast<const int64_t*>(data) + i) : __ldg(static_cast<const int32_t*>(data) + i);
+  }
+
+  __device__ void prefetch(int64_t i) const {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(data) + i * (wide ? 8 : 4)));
+  }
+#endif
+};
+
+}  // namespace narrowcast

@@ -1,0 +1,70 @@
+// Quantizes under any grouping: blocks, the whole tensor, groups of any length. One kernel finds the scales
+// and a second the codes, each with a thread to a chunk, so the values are read twice.
+#include "quantizer/chunk.cuh"
+
+namespace narrowcast {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <typename Format>
+__device__ Chunk<Format> own_chunk(const Quantization& job, const Layout& layout, Divisor chunks_per_row) {
+  const auto [row, chunk] = chunks_per_row.divide(global_thread());
+  return {job, layout, row, chunk * kChunkValues, layout.columns};
+}
+
+// Calls function(part, scale) for each group that the chunk touches. `part` is zero outside that group.
+template <typename Format, typename Function>
+__device__ void for_each_group(const Chunk<Format>& chunk, const Quantization& job, const Layout& layout,
+                               Function function) {
+  for (int first = 0, end; first < chunk.count; first = end) {
+    const int64_t left_in_group =
+        layout.group_columns.value - layout.group_columns.divide(chunk.column + first).remainder;
+    end = min(first + left_in_group, int64_t(chunk.count));
+    Chunk<Format> part = chunk;
+#pragma unroll
+    for (int i = 0; i < kChunkValues; ++i) part.values[i] = i >= first && i < end ? chunk.values[i] : 0;
+    function(part, job.scales + layout.scale_index(chunk.row, chunk.column + first));
+  }
+}
+
+// Scales grow with the largest value and, read as integers, NaN tops them all, so a maximum of bits works.
+template <typename Format>
+__global__ void __launch_bounds__(kThreads)
+    scales_kernel(Quantization job, Layout layout, Divisor chunks_per_row) {
+  const auto chunk = own_chunk<Format>(job, layout, chunks_per_row);
+  for_each_group(chunk, job, layout, [](const Chunk<Format>& part, float* scale) {
+    auto* bits = reinterpret_cast<unsigned*>(scale);
+    const unsigned peers = __match_any_sync(__activemask(), uintptr_t(scale));
+    const unsigned wanted = __reduce_max_sync(peers, __float_as_uint(scale_for<Format>(part.largest())));
+    // Looking first spares nearly all the atomics of a large group.
+    if (lane_id() == __ffs(peers) - 1 && wanted > __ldcg(bits)) atomicMax(bits, wanted);
+  });
+}
+
+template <typename Format>
+__global__ void __launch_bounds__(kThreads)
+    codes_kernel(Quantization job, Layout layout, Divisor chunks_per_row) {
+  const auto chunk = own_chunk<Format>(job, layout, chunks_per_row);
+  typename Chunk<Format>::Codes codes;
+  for_each_group(chunk, job, layout, [&](const Chunk<Format>& part, const float* scale) {
+    part.encode(job, layout, *scale, codes);
+  });
+  chunk.store(job, layout, codes);
+}
+
+}  // namespace
+
+void quantize_in_two_passes(const std::string& format, const Grouping& grouping, const Quantization& job,
+                            Stream stream) {
+  with_format(format, [&]<typename Format>(Format) {
+    const Layout layout(grouping, Format::kBits);
+    const Divisor chunks_per_row(ceil_div(layout.columns, kChunkValues));
+    const Grid grid{ceil_div(layout.rows * chunks_per_row.value, kThreads), kThreads};
+    check(cudaMemsetAsync(job.scales, 0, layout.scale_count() * sizeof(float), cudaStream_t(stream)));
+    launch(scales_kernel<Format>, grid, stream, job, layout, chunks_per_row);
+    launch(codes_kernel<Format>, grid, stream, job, layout, chunks_per_row);
+  });
+}
+
+}  // namespace narrowcast

@@ -1,0 +1,44 @@
+// Quantizes groups of up to 512 values in one pass, bound by memory. A team of 1 to 32 neighbouring lanes
+// holds a group in registers and finds its largest value by shuffles.
+#include "quantizer/chunk.cuh"
+
+namespace narrowcast {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <typename Format>
+__global__ void __launch_bounds__(kThreads)
+    short_groups_kernel(Quantization job, Layout layout, Divisor threads_per_row, int log_team) {
+  const int team = 1 << log_team;
+  const auto [row, thread_in_row] = threads_per_row.divide(global_thread());
+  const Chunk<Format> chunk(job, layout, row, thread_in_row * kChunkValues, layout.columns);
+  const float scale = scale_for<Format>(team_max(chunk.largest(), team));
+  if (chunk.count == 0) return;
+  if ((threadIdx.x & (team - 1)) == 0) job.scales[global_thread() >> log_team] = scale;
+  typename Chunk<Format>::Codes codes;
+  chunk.encode(job, layout, scale, codes);
+  chunk.store(job, layout, codes);
+}
+
+}  // namespace
+
+bool quantize_short_groups(const std::string& format, const Grouping& grouping, const Quantization& job,
+                           Stream stream) {
+  if (grouping.group_rows > 1 || grouping.group_columns > kWarpSize * kChunkValues) return false;
+  int log_team = 0;
+  while (kChunkValues << log_team < grouping.group_columns) ++log_team;
+  // Only a row's last team may have idle lanes.
+  if (kChunkValues << log_team != grouping.group_columns && grouping.group_columns < grouping.columns)
+    return false;
+
+  with_format(format, [&]<typename Format>(Format) {
+    const Layout layout(grouping, Format::kBits);
+    const int64_t threads_per_row = layout.scales_per_row << log_team;
+    launch(short_groups_kernel<Format>, {ceil_div(layout.rows * threads_per_row, kThreads), kThreads}, stream,
+           job, layout, Divisor(threads_per_row), log_team);
+  });
+  return true;
+}
+
+}  // namespace narrowcast

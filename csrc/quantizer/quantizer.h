@@ -1,0 +1,51 @@
+#pragma once
+
+#include <string>
+
+#include "common/types.h"
+
+namespace narrowcast {
+
+// A stack of row-major matrices, each cut into groups that share a scale. Groups at an edge may be short.
+// A row of codes starts on a whole byte.
+struct Grouping {
+  int64_t rows;  // of the whole stack
+  int64_t columns;
+  int64_t matrix_rows;
+  int64_t group_rows;
+  int64_t group_columns;
+};
+
+struct Quantization {
+  const void* values;
+  DType dtype;
+  uint8_t* codes;
+  float* scales;
+  bool stochastic;
+  uint64_t seed;
+};
+
+struct Dequantization {
+  const uint8_t* codes;
+  const float* scales;
+  void* values;
+  DType dtype;
+};
+
+// The tensor is `slices` equal runs of rows. The output is the `count` of them that `indexes` names.
+struct Selection {
+  Integers indexes;  // without data: every slice, in order
+  int64_t count;
+  int64_t slices;
+  FaultFlags faults;
+};
+
+// Each takes the groupings that suit it and returns false for the others.
+bool quantize_short_groups(const std::string& format, const Grouping&, const Quantization&, Stream);
+bool quantize_long_groups(const std::string& format, const Grouping&, const Quantization&, Stream);
+
+void quantize_in_two_passes(const std::string& format, const Grouping&, const Quantization&, Stream);
+
+void dequantize(const std::string& format, const Grouping&, const Dequantization&, const Selection&, Stream);
+
+}  // namespace narrowcast

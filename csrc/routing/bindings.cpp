@@ -1,0 +1,24 @@
+#include "common/bindings.h"
+
+#include "routing/routing.h"
+
+using namespace narrowcast;
+
+PYBIND11_MODULE(routing, module) {
+  module.def("group_ends",
+             [](Address sizes, bool wide_sizes, int groups, int rows, Address ends, Address faults,
+                Address stream) { group_ends({sizes, wide_sizes}, groups, rows, ends, faults, stream); });
+
+  module.def("sort_by_expert",
+             [](Address ids, bool wide_ids, int slots, int top_k, int experts, Address group_sizes,
+                Address token_of_row, Address row_of_slot, Address faults, Address stream) {
+               sort_by_expert({ids, wide_ids}, slots, top_k, experts,
+                              {group_sizes, token_of_row, row_of_slot}, faults, stream);
+             });
+
+  module.def("combine", [](Address rows, Address output, int dtype, Address row_of_slot, Address weights,
+                           int weights_dtype, int tokens, int top_k, int width, Address stream) {
+    combine({rows, output, DType(dtype), row_of_slot, weights, DType(weights_dtype), tokens, top_k, width},
+            stream);
+  });
+}

@@ -1,0 +1,20 @@
+// Checked offsets for PyTorch's grouped matmul, which would trust bad ones. One warp; bound by its launch.
+#include "common/group_sizes.cuh"
+#include "routing/routing.h"
+
+namespace narrowcast {
+namespace {
+
+__global__ void group_ends_kernel(GroupSizes sizes, int32_t* ends) {
+  for (GroupWindow window; window.advance(sizes);) {
+    if (window.group < sizes.groups) ends[window.group] = window.end_row;
+  }
+}
+
+}  // namespace
+
+void group_ends(Integers sizes, int groups, int rows, int32_t* ends, FaultFlags faults, Stream stream) {
+  launch(group_ends_kernel, {1, kWarpSize}, stream, GroupSizes{sizes, groups, rows, faults}, ends);
+}
+
+}  // namespace narrowcast

@@ -1,0 +1,1 @@
+"""Turns a model's layers into quantized ones: config, then plan, then replacement, then report."""

@@ -1,0 +1,147 @@
+"""Reads a DeepSpeed config and checks its `narrowcast` block."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import hjson
+import pydantic
+from pydantic import AfterValidator, BeforeValidator
+
+from ..ops.checks import suggestion
+from ..ops.formats import FORMATS, get_format
+from ..ops.grouping import GroupSize, parse_group_size
+from ..ops.kernels import check_kernel_name
+
+ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
+
+BLOCK = "narrowcast"
+REGEX_PREFIX = "re:"
+
+
+class ConfigError(ValueError):
+    """The config is wrong, or wrong for this model. Nothing has been changed."""
+
+
+def _lower(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _weight_format(name: str) -> str:
+    format = get_format(name)
+    if format.bits > 8:
+        raise ValueError(f"{name} exists in the quantizer only; layers take fp8, fp6 or fp4")
+    return format.name
+
+
+def _kernel_name(name: str) -> str:
+    check_kernel_name(name)
+    return name
+
+
+def _rule_pattern(pattern: str) -> str:
+    try:
+        if pattern.startswith(REGEX_PREFIX):
+            re.compile(pattern.removeprefix(REGEX_PREFIX))
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return pattern
+
+
+class Scheme(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """How a weight is stored and multiplied."""
+
+    weights: Annotated[str, AfterValidator(_weight_format)] | None = None
+    group_size: Annotated[GroupSize, BeforeValidator(parse_group_size)] | None = None
+    activations: Annotated[Literal["auto", "fp8", "unquantized"], BeforeValidator(_lower)] = "auto"
+    kernel: Annotated[str, BeforeValidator(_lower), AfterValidator(_kernel_name)] = "auto"
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, given: object) -> object:
+        if isinstance(given, Mapping):
+            for key in given.keys() - cls.model_fields.keys():
+                raise ValueError(f"there is no key {key!r}; {suggestion(key, cls.model_fields)}")
+        elif not isinstance(given, Scheme):
+            raise ValueError(f'must be an object such as {{"weights": "fp8"}}, not {given!r}')
+        return given
+
+    def overridden_by(self, rule: "Scheme") -> "Scheme":
+        """This scheme with the keys that `rule` names, and the format's group size if neither names one."""
+        keys = {
+            key: getattr(rule if key in rule.model_fields_set else self, key) for key in Scheme.model_fields
+        }
+        if keys["weights"] and keys["group_size"] is None:
+            keys["group_size"] = FORMATS[keys["weights"]].default_group_size
+        return Scheme(**keys)
+
+    def __str__(self) -> str:
+        groups = (
+            "x".join(map(str, self.group_size)) if isinstance(self.group_size, tuple) else self.group_size
+        )
+        return f"{self.weights}/{groups}"
+
+
+class Config(Scheme, frozen=True):
+    """The block. Its own scheme is the default."""
+
+    rules: dict[Annotated[str, AfterValidator(_rule_pattern)], Scheme | None] = {}
+    training: Annotated[Literal["frozen"], BeforeValidator(_lower)] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _quantizes_something(self) -> "Config":
+        for pattern, rule in self.rules.items():
+            if rule is not None and self.weights is None and "weights" not in rule.model_fields_set:
+                raise ValueError(f'neither the block nor the rule {pattern!r} names "weights"')
+        if self.weights is None and not any(self.rules.values()):
+            raise ValueError('names no format; add "weights": "fp8", or a rule with one')
+        return self
+
+
+def read_deepspeed_config(source: ConfigSource) -> dict[str, Any]:
+    """The whole config, from a dict or from a file of Hjson, as DeepSpeed reads it."""
+    if isinstance(source, Mapping):
+        return dict(source)
+    if not isinstance(source, str | os.PathLike):
+        raise ConfigError(f"config must be a DeepSpeed config, as a dict or a path, not {source!r}")
+    try:
+        config = hjson.loads(
+            Path(source).read_text(encoding="utf-8-sig"), object_pairs_hook=_without_duplicates
+        )
+    except (ValueError, IndexError) as error:  # hjson runs off the end of some unfinished files
+        raise ConfigError(f"{source} is not valid UTF-8 JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise ConfigError(f"{source} must hold a JSON object")
+    return config
+
+
+def parse_block(deepspeed_config: Mapping[str, Any]) -> Config:
+    # DeepSpeed ignores keys it does not know, so a misspelt block would run unquantized without a word.
+    if BLOCK not in deepspeed_config:
+        near = difflib.get_close_matches(BLOCK, [str(key) for key in deepspeed_config], n=1)
+        way_out = (
+            f"did you mean it by {near[0]!r}?"
+            if near
+            else f'add "{BLOCK}": {{"weights": "fp8"}} at its top level'
+        )
+        raise ConfigError(f"the DeepSpeed config has no {BLOCK!r} block; {way_out}")
+    try:
+        return Config.model_validate(deepspeed_config[BLOCK])
+    except pydantic.ValidationError as error:
+        lines = (
+            f"{'.'.join(map(str, (BLOCK, *detail['loc'])))}: {detail['msg'].removeprefix('Value error, ')}"
+            for detail in error.errors()
+        )
+        raise ConfigError("\n".join(lines)) from None
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"the key {key!r} appears twice; keep one")
+        result[key] = value
+    return result

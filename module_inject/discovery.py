@@ -1,0 +1,126 @@
+"""Finds the weights that can be quantized. It goes by a module's structure, not by a list of classes."""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from .layers import (
+    BatchedExperts,
+    QuantizedExperts,
+    QuantizedLayer,
+    QuantizedLinear,
+    RoutedExperts,
+    convert,
+    expert_weight_names,
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """One name of a weight. A tied weight has several."""
+
+    name: str
+    module: nn.Module
+    kind: type[QuantizedLayer]
+    transposed: bool = False
+    spared: str | None = None  # why only a rule that names it directly quantizes it
+    obstacle: str | None = None  # why nothing does
+
+    @property
+    def attribute(self) -> str:
+        return self.name.rpartition(".")[2]
+
+
+def find_sites(model: nn.Module) -> Iterator[Site]:
+    """Every Linear weight and expert weight, quantized already or not."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    for name, module in modules.items():
+        prefix = f"{name}." if name else ""
+        parent_name, _, leaf = name.rpartition(".")
+        parent = modules[parent_name]
+        if isinstance(module, nn.Linear):
+            is_head = module is head or leaf == "lm_head"
+            spared = "output head" if is_head else "router" if _is_router(name, module, parent) else None
+            yield Site(
+                f"{prefix}weight",
+                module,
+                QuantizedLinear,
+                spared=spared,
+                obstacle=_linear_obstacle(module, parent),
+            )
+        elif isinstance(module, QuantizedExperts):
+            yield from (
+                Site(prefix + w, module, type(module), module.is_transposed)
+                for w in expert_weight_names(module)
+            )
+        elif (transposed := _expert_orientation(module)) is not None:
+            arguments = len(inspect.signature(module.forward).parameters)
+            kind = BatchedExperts if arguments == 1 else RoutedExperts
+            obstacle = _wrapped(module) or _experts_obstacle(module, kind, transposed)
+            yield from (
+                Site(prefix + w, module, kind, transposed, obstacle=obstacle)
+                for w in expert_weight_names(module)
+            )
+
+
+def _is_router(name: str, linear: nn.Linear, parent: nn.Module) -> bool:
+    leaf = name.rpartition(".")[2]
+    if "router" in name.split(".") or any(
+        type(m).__name__.endswith(("Router", "Gate", "Gating")) for m in (linear, parent)
+    ):
+        return True
+    # Elsewhere, a layer called "gate" is part of a gated MLP.
+    beside_experts = any(child.endswith(("experts", "deepspeed_moe")) for child, _ in parent.named_children())
+    return beside_experts and leaf.endswith(("gate", "router", "coefficient"))
+
+
+def _wrapped(module: nn.Module) -> str | None:
+    return "its forward is replaced, as device_map does" if "forward" in vars(module) else None
+
+
+def _linear_obstacle(linear: nn.Linear, parent: nn.Module) -> str | None:
+    if isinstance(linear, QuantizedLinear):
+        return None
+    if isinstance(parent, nn.MultiheadAttention):
+        return "MultiheadAttention reads the weight itself"
+    if type(linear) is not nn.Linear:
+        return f"{type(linear).__name__} is not a plain Linear"
+    return _wrapped(linear) or (None if "weight" in linear._parameters else "its weight is computed")
+
+
+def _expert_orientation(module: nn.Module) -> bool | None:
+    """Whether the weights are [experts, in, out], or None if the module does not hold experts."""
+    up, down = (module._parameters.get(name) for name in expert_weight_names(module))
+    if up is None or down is None or up.ndim != 3 or down.ndim != 3:
+        return None
+    return bool(
+        getattr(module, "is_transposed", up.shape[2] == 2 * down.shape[1] and up.shape[1] == down.shape[2])
+    )
+
+
+def _experts_obstacle(module: nn.Module, kind: type[QuantizedExperts], transposed: bool) -> str | None:
+    """Tries a few tokens through the module's own forward and through ours, unless it declares what it does."""
+    if hasattr(module, "_apply_gate") and hasattr(
+        module, "is_concatenated"
+    ):  # transformers' experts interface
+        return None
+    down = module.get_parameter("down_proj")
+    experts, hidden = down.shape[0], down.shape[2 if transposed else 1]
+    generator = torch.Generator().manual_seed(0)
+    arguments = [torch.randn(experts, hidden, generator=generator).to(down)]
+    if kind is RoutedExperts:
+        ids = torch.rand(experts, experts, generator=generator).argsort()[:, :2].to(down.device)
+        arguments += [ids, torch.rand(ids.shape, generator=generator).to(down)]
+    try:
+        with torch.no_grad():
+            expected = module.forward(*arguments).float()
+            error = convert(copy.copy(module), kind, transposed).forward(*arguments) - expected
+    except Exception as failure:  # whatever it is, we cannot stand in for this module
+        return f"its forward is of an unknown kind ({type(failure).__name__})"
+    # A NaN passes here, and is reported with the weight's name.
+    return "its forward is not a gated MLP" if error.norm() > 0.05 * expected.norm() else None

@@ -1,0 +1,144 @@
+"""The quantized layers.
+
+A layer is converted by changing its class, so its hooks, its other parameters and every reference to it live
+on. A weight `w` becomes two frozen parameters, `w_codes` (uint8) and `w_scales` (the bits of fp32, as int32):
+ZeRO shards only parameters, and no cast touches integers.
+"""
+
+import warnings
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .. import ops
+from ..ops.moe import Projection, run_experts
+from .config import Scheme
+
+CODES, SCALES = "_codes", "_scales"
+
+
+class Storage(NamedTuple):
+    """What a layer remembers of a weight that it holds quantized."""
+
+    scheme: Scheme
+    shape: torch.Size  # as stored: [out, in] or [experts, out, in]
+    dtype: torch.dtype  # of the original
+    relative_error: float
+
+
+class QuantizedLayer(nn.Module):
+    storage: dict[str, Storage]
+    is_transposed: bool = False  # whether the original weights were [experts, in, out]
+
+    def quantized(self, name: str) -> ops.QuantizedTensor:
+        scheme, shape, _, _ = self.storage[name]
+        assert scheme.weights is not None and scheme.group_size is not None
+        codes, scales = getattr(self, name + CODES), getattr(self, name + SCALES).view(torch.float32)
+        return ops.QuantizedTensor(codes, scales, scheme.weights, shape, scheme.group_size)
+
+    def __getattr__(self, name: str) -> Any:
+        # Some models read a layer's weight and never call the layer. Under ZeRO-3 it may be away in shards.
+        if name not in self.__dict__.get("storage", ()) or getattr(self, name + CODES).numel() == 0:
+            return super().__getattr__(name)
+        warnings.warn(
+            f"{type(self).__name__}.{name} is dequantized each time it is read, and writes to it are lost. "
+            "If a model does this in its forward pass, a null rule for the layer is faster.",
+            stacklevel=2,
+        )
+        weight = ops.dequantize(self.quantized(name), self.storage[name].dtype)
+        return weight.mT if self.is_transposed else weight
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={held.scheme} {list(held.shape)}" for name, held in self.storage.items())
+
+
+class QuantizedLinear(QuantizedLayer, nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        scheme = self.storage["weight"].scheme
+        x = _autocast(input)
+        return ops.linear(
+            x, self.quantized("weight"), self.bias, activations=scheme.activations, kernel=scheme.kernel
+        )
+
+
+class QuantizedExperts(QuantizedLayer):
+    """Mixed into the model's own experts class, which still supplies the gate. Either weight may be unquantized."""
+
+    def projections(self) -> list[Projection]:
+        return [self._projection(name) for name in expert_weight_names(self)]
+
+    def _projection(self, name: str) -> Projection:
+        bias = getattr(self, f"{name}_bias", None)
+        if name in self.storage:
+            scheme = self.storage[name].scheme
+            return Projection(self.quantized(name), bias, scheme.activations, scheme.kernel)
+        weight = getattr(self, name)
+        return Projection(weight.mT if self.is_transposed else weight, bias)
+
+    def _gate(self, projected: torch.Tensor) -> torch.Tensor:
+        gated: torch.Tensor
+        if expert_weight_names(self)[0] == "up_proj":
+            gated = self.act_fn(projected)
+        elif hasattr(self, "_apply_gate"):
+            gated = self._apply_gate(projected)
+        else:
+            gate, up = projected.chunk(2, dim=-1)
+            gated = self.act_fn(gate) * up
+        return gated
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # Pickle cannot find a class that was made at run time, but it can find the two that it was made of.
+        return _new_experts, type(self).__bases__, self.__getstate__()
+
+
+class RoutedExperts(QuantizedExperts):
+    """Called with the tokens and the router's choices."""
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        up, down = self.projections()
+        x, top_k_index, top_k_weights = (
+            t.reshape(-1, t.shape[-1]) for t in (hidden_states, top_k_index, top_k_weights)
+        )
+        y = run_experts(_autocast(x), up, down, self._gate, top_k_index, top_k_weights)
+        return y.to(hidden_states.dtype).view(hidden_states.shape)
+
+
+class BatchedExperts(QuantizedExperts):
+    """Called with an equal number of rows for each expert, in order, as in Llama 4."""
+
+    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        up, down = self.projections()
+        x, experts = _autocast(hidden_states).reshape(-1, hidden_states.shape[-1]), up.weight.shape[0]
+        group_sizes = torch.full((experts,), len(x) // experts, device=x.device)
+        return down(self._gate(up(x, group_sizes)), group_sizes)
+
+
+def expert_weight_names(module: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def convert(module: nn.Module, kind: type[QuantizedLayer], transposed: bool) -> QuantizedLayer:
+    """Makes `module` a layer of `kind` in place. It holds nothing quantized yet."""
+    if not isinstance(module, QuantizedLayer):
+        module.__class__ = _experts_class(kind, type(module)) if issubclass(kind, QuantizedExperts) else kind
+        module.__dict__.update(storage={}, is_transposed=transposed)
+    assert isinstance(module, QuantizedLayer)
+    return module
+
+
+def _autocast(x: torch.Tensor) -> torch.Tensor:
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+@cache
+def _experts_class(kind: type[QuantizedExperts], original: type[nn.Module]) -> type[nn.Module]:
+    return type(f"Quantized{original.__name__}", (kind, original), {"__module__": __name__})
+
+
+def _new_experts(kind: type[QuantizedExperts], original: type[nn.Module]) -> nn.Module:
+    return object.__new__(_experts_class(kind, original))

@@ -1,0 +1,154 @@
+"""Decides each weight's scheme and kernel, and finds every error, before the model is touched."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ..ops.checks import FLOAT_DTYPES
+from ..ops.kernels import KernelChoice, choose
+from ..ops.problem import Problem
+from .config import Config, ConfigError, Scheme
+from .discovery import Site, find_sites
+from .layers import CODES, QuantizedLayer, Storage
+from .rules import Rules
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where the layers will run."""
+
+    device: torch.device
+    dtype: torch.dtype | None  # None: each weight's own
+
+
+@dataclass(frozen=True)
+class Step:
+    """One weight to quantize, under all its names. It holds no tensor, so the original can be freed."""
+
+    sites: list[Site]
+    scheme: Scheme
+    kernel: KernelChoice
+    unmet: Scheme | None = None  # what the config asks of a weight that is already quantized otherwise
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: list[Step]
+    left_alone: dict[str, str]  # the reason, by parameter name
+
+
+def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
+    names_of = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names_of[id(parameter)].append(name)
+    sites = {site.name: site for site in find_sites(model)}
+    rules = Rules(config.rules)
+    modules = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
+    rules.check_each_matches([*modules, *sites, *(name for names in names_of.values() for name in names)])
+    _check_rules_reach_weights(config, rules, sites)
+
+    steps, left_alone, seen = [], {}, set()
+    for site in sites.values():
+        if site.name in seen:
+            continue
+        held = storage_of(site)
+        suffix = CODES if held else ""
+        parameter_id = id(site.module._parameters.get(site.attribute + suffix))
+        names = [name.removesuffix(suffix) for name in names_of.get(parameter_id, [site.name])]
+        seen.update(names)
+        tied = [sites[name] for name in names if name in sites]
+        wanted = _decide(tied, [name for name in names if name not in sites], config, rules)
+        if held:
+            kernel = _kernel(site.name, held.scheme, held.shape, held.dtype, target)
+            steps.append(
+                Step(
+                    tied,
+                    held.scheme,
+                    kernel,
+                    wanted if isinstance(wanted, Scheme) and wanted != held.scheme else None,
+                )
+            )
+        elif isinstance(wanted, Scheme):
+            weight = stored_view(site)
+            _check_weight(site.name, weight)
+            steps.append(Step(tied, wanted, _kernel(site.name, wanted, weight.shape, weight.dtype, target)))
+        else:
+            left_alone[site.name] = wanted
+    if not steps:
+        reasons = "; ".join(sorted(set(left_alone.values()))) or "it has no Linear layers and no experts"
+        raise ConfigError(f"the config quantizes nothing in this model ({reasons})")
+    return Plan(steps, left_alone)
+
+
+def storage_of(site: Site) -> Storage | None:
+    return site.module.storage.get(site.attribute) if isinstance(site.module, QuantizedLayer) else None
+
+
+def stored_view(site: Site) -> torch.Tensor:
+    """The unquantized weight, with its input axis last."""
+    weight = site.module.get_parameter(site.attribute).detach()
+    return weight.mT if site.transposed else weight
+
+
+def _decide(sites: list[Site], other_holders: list[str], config: Config, rules: Rules) -> Scheme | str:
+    """The scheme of one weight, or why it is left alone."""
+    spared = next((site.spared for site in sites if site.spared), None)
+    winners = (next((m for m in rules.matches(site.name) if m.direct or not spared), None) for site in sites)
+    chosen = {match.pattern: _scheme(config, config.rules[match.pattern]) for match in winners if match}
+    if len(set(chosen.values())) > 1:
+        raise ConfigError(
+            f"the rules {' and '.join(map(repr, chosen))} disagree about one tied weight; make them equal"
+        )
+
+    obstacle = next((site.obstacle for site in sites if site.obstacle), None)
+    obstacle = obstacle or (f"tied to {other_holders[0]}" if other_holders else None)
+    for pattern, scheme in chosen.items():
+        if scheme is None:
+            return f"rule {pattern!r}"
+        named = any(pattern in (site.name, site.name.rpartition(".")[0]) for site in sites)
+        if obstacle and named:
+            raise ConfigError(
+                f"rule {pattern!r} names a weight that cannot be quantized ({obstacle}); remove the rule"
+            )
+        return obstacle or scheme
+    return spared or obstacle or _scheme(config, Scheme()) or "no rule, and no default"
+
+
+def _scheme(config: Config, rule: Scheme | None) -> Scheme | None:
+    scheme = None if rule is None else config.overridden_by(rule)
+    return scheme if scheme is not None and scheme.weights else None
+
+
+def _check_rules_reach_weights(config: Config, rules: Rules, sites: dict[str, Site]) -> None:
+    reaching = {match.pattern for name in sites for match in rules.matches(name)}
+    for pattern, rule in config.rules.items():
+        if _scheme(config, rule) and pattern not in reaching:
+            raise ConfigError(
+                f"rule {pattern!r} matches no Linear or expert weight; remove it, or make it null"
+            )
+
+
+def _check_weight(name: str, weight: torch.Tensor) -> None:
+    if weight.is_meta:
+        raise ConfigError(f"{name} is on the meta device; load the weights before injecting")
+    if weight.dtype not in FLOAT_DTYPES:
+        raise ConfigError(f"{name} is {weight.dtype}; load the model in bf16, fp16 or fp32")
+    # aminmax keeps a NaN, and needs no copy of the weight if it walks in storage order.
+    in_storage_order = weight if weight.is_contiguous() else weight.mT
+    if weight.numel() and not all(bound.isfinite() for bound in in_storage_order.aminmax()):
+        raise ConfigError(
+            f"{name} holds a NaN or an infinity; repair the checkpoint, or give the weight a null rule"
+        )
+
+
+def _kernel(name: str, scheme: Scheme, shape: torch.Size, dtype: torch.dtype, target: Target) -> KernelChoice:
+    assert scheme.weights is not None and scheme.group_size is not None
+    problem = Problem(
+        scheme.weights, scheme.group_size, shape, target.dtype or dtype, target.device, scheme.activations
+    )
+    try:
+        return choose(problem, scheme.kernel)
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None

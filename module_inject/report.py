@@ -1,0 +1,84 @@
+"""What injection did, as data and as a table."""
+
+import io
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+MOST_UNFOLDED_ROWS = 40
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    bytes_before: int
+    bytes_after: int
+    scheme: str | None = None  # None for a weight that was left alone
+    activations: str | None = None
+    kernel: str | None = None
+    relative_error: float | None = None
+    note: str = ""  # why the weight was left alone, or why it has no faster kernel
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`print` it. The totals count all the model's parameters, the small ones too."""
+
+    layers: tuple[Row, ...]
+    bytes_before: int
+    bytes_after: int
+    device: torch.device
+
+    def __rich__(self) -> Table:
+        shrink = f"{_size(self.bytes_before)} -> {_size(self.bytes_after)} ({self.bytes_after / self.bytes_before:.1%})"
+        title = Text(f"narrowcast on {self.device}: {shrink}")
+        table = Table(
+            "layer", "scheme", "activations", "kernel", title=title, title_justify="left", box=box.MARKDOWN
+        )
+        for heading in ("before", "after", "error"):
+            table.add_column(heading, justify="right")
+        table.add_column("note")
+        for row in self.layers if len(self.layers) <= MOST_UNFOLDED_ROWS else _fold(self.layers):
+            error = None if row.relative_error is None else f"{row.relative_error:.2%}"
+            sizes = _size(row.bytes_before), _size(row.bytes_after)
+            cells = (row.name, row.scheme, row.activations, row.kernel, *sizes, error)
+            table.add_row(*(Text(cell or "-") for cell in cells), Text(row.note))
+        return table
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        Console(file=text, width=1000, color_system=None, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines() if line.strip())
+
+
+def _fold(rows: tuple[Row, ...]) -> list[Row]:
+    """Joins rows that differ only by the numbers in their names: bytes add up, and the error is the worst."""
+    alike = defaultdict(list)
+    for row in rows:
+        name = re.sub(r"(?<![^.])\d+(?![^.])", "*", row.name)
+        alike[replace(row, name=name, bytes_before=0, bytes_after=0, relative_error=None)].append(row)
+    return [
+        replace(
+            shared,
+            name=group[0].name if len(group) == 1 else f"{shared.name} ({len(group)})",
+            bytes_before=sum(row.bytes_before for row in group),
+            bytes_after=sum(row.bytes_after for row in group),
+            relative_error=max(
+                (row.relative_error for row in group if row.relative_error is not None), default=None
+            ),
+        )
+        for shared, group in alike.items()
+    ]
+
+
+def _size(count: int) -> str:
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= factor:
+            return f"{count / factor:.2f} {unit}"
+    return f"{count} B"

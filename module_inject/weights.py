@@ -1,0 +1,29 @@
+"""Quantizes one weight, and measures what that cost."""
+
+import torch
+
+from .. import ops
+from .config import Scheme
+
+SLAB_VALUES = 1 << 25  # bounds the fp32 temporaries
+
+
+def quantize_weight(weight: torch.Tensor, scheme: Scheme) -> ops.QuantizedTensor:
+    assert scheme.weights is not None
+    return ops.quantize(weight, scheme.weights, scheme.group_size)
+
+
+def relative_error(weight: torch.Tensor, q: ops.QuantizedTensor) -> float:
+    """|q - weight| / |weight|, in the Frobenius norm."""
+    squares = torch.zeros(2, dtype=torch.float64, device=weight.device)
+    step = max(SLAB_VALUES * len(weight) // max(weight.numel(), 1), 1)
+    for slab, indexes in zip(
+        weight.split(step), torch.arange(len(weight), device=weight.device).split(step), strict=True
+    ):
+        difference = ops.selective_dequantize(q, indexes, torch.float32).sub_(slab)
+        for i, values in enumerate((difference, slab)):
+            squares[i] += (
+                torch.linalg.vector_norm(values, dim=-1, dtype=torch.float32).double().square().sum()
+            )
+    error, total = squares.tolist()
+    return float((error / total) ** 0.5) if total else 0.0

@@ -1,0 +1,102 @@
+"""Starts DeepSpeed engines on a quantized model."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import ops
+from .injection import PRECISIONS, inject, setting
+from .module_inject.config import BLOCK, ConfigError, ConfigSource, parse_block, read_deepspeed_config
+
+TRAINING_KEYS = ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps")
+
+
+def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
+    """`deepspeed.initialize`, with its arguments and its results, after `inject`."""
+    import deepspeed  # slow to import, and the ops do not need it
+
+    given = inspect.signature(deepspeed.initialize).bind(*args, **kwargs).arguments
+    model, optimizer = given.get("model"), given.get("optimizer")
+    if model is None:
+        raise TypeError("initialize needs a model")
+    from_command_line = getattr(given.get("args"), "deepspeed_config", None)
+    config = read_deepspeed_config(given.get("config") or given.get("config_params") or from_command_line)  # type: ignore[arg-type]
+    if (optimizer is not None or "optimizer" in config) and parse_block(config).training is None:
+        raise ConfigError(
+            "quantized weights are frozen, so the optimizer would train only the other parameters. "
+            f'If that is meant, add "training": "frozen" to the {BLOCK} block'
+        )
+
+    before = {id(parameter) for parameter in model.parameters()}
+    inject(model, config)
+    replaced = before - {id(parameter) for parameter in model.parameters()}
+    if isinstance(optimizer, torch.optim.Optimizer):
+        optimizer.param_groups[:] = _trainable(optimizer.param_groups, replaced)
+    elif optimizer is not None or "optimizer" in config:
+        given["model_parameters"] = _trainable(given.get("model_parameters") or model.parameters(), replaced)
+    if from_command_line is None:
+        given["config"] = config
+    engine, optimizer, loader, scheduler = deepspeed.initialize(**given)
+    return engine, optimizer, loader, scheduler
+
+
+def init_inference(model: nn.Module, config: ConfigSource) -> Any:
+    """The ZeRO inference engine for `model`, after `inject`: callable, with `.module` and `.generate()`."""
+    config = _for_inference(read_deepspeed_config(config), model)
+    engine, *_ = initialize(model=model, config=config)
+    engine.eval().requires_grad_(False)
+    if hasattr(model, "generate"):
+        # Under ZeRO-3, a rank that has finished must keep running, or the others wait for its shards for ever.
+        defaults = (
+            {"synced_gpus": True} if engine.zero_optimization_stage() == 3 and engine.world_size > 1 else {}
+        )
+
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            result = engine.module.generate(*args, **(defaults | kwargs))
+            ops.check_errors()
+            return result
+
+        engine.generate = generate
+    return engine
+
+
+def _for_inference(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """A training config serves too: what concerns only training is dropped, and so are the Trainer's "auto"s."""
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    result = {
+        key: _without_auto(value)
+        for key, value in config.items()
+        if key not in TRAINING_KEYS and value != "auto"
+    }
+    for key, dtype in PRECISIONS.items():
+        if setting(config, key, "enabled") == "auto":
+            result[key]["enabled"] = dtype in dtypes
+    if setting(config, "zero_optimization", "stage") != 3:
+        result.pop("zero_optimization", None)  # stages 1 and 2 shard nothing that inference has
+    return (
+        {"train_micro_batch_size_per_gpu": 1} | result | {key: config[key] for key in config if key == BLOCK}
+    )
+
+
+def _without_auto(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_auto(inner) for key, inner in value.items() if inner != "auto"}
+    return value
+
+
+def _trainable(parameters: Iterable[Any], replaced: set[int]) -> list[Any]:
+    """Parameters or groups of them, without the packed weights and the originals that they replaced."""
+    result = []
+    for item in parameters:
+        if isinstance(item, dict):
+            item["params"] = _trainable(
+                [item["params"]] if isinstance(item["params"], torch.Tensor) else item["params"], replaced
+            )
+            if item["params"]:
+                result.append(item)
+        elif item.is_floating_point() and id(item) not in replaced:
+            result.append(item)
+    return result

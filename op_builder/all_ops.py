@@ -1,0 +1,25 @@
+"""The builders."""
+
+from .builder import CUDAOpBuilder
+
+
+class QuantizerBuilder(CUDAOpBuilder):
+    """Quantize, dequantize and selective dequantize, in every format."""
+
+    NAME = "quantizer"
+
+
+class RoutingBuilder(CUDAOpBuilder):
+    """The steps around an expert layer's GEMMs: sort tokens by expert, and combine the results."""
+
+    NAME = "routing"
+
+
+class Fp8GemmBuilder(CUDAOpBuilder):
+    """The FP8 grouped GEMM on TMA and wgmma."""
+
+    NAME = "fp8_gemm"
+    _HOPPER_ONLY = True
+
+
+ALL_OPS: tuple[type[CUDAOpBuilder], ...] = (QuantizerBuilder, RoutingBuilder, Fp8GemmBuilder)

@@ -1,0 +1,39 @@
+"""Argument checks that several ops share."""
+
+import difflib
+from collections.abc import Iterable
+
+import torch
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # in the order of DType in csrc/common/types.h
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def suggestion(given: object, known: Iterable[str]) -> str:
+    """The end of an error message about an unknown name."""
+    known = list(known)
+    if near := difflib.get_close_matches(str(given), known, n=1):
+        return f"did you mean {near[0]!r}?"
+    return f"choose from {', '.join(known[:12])}{', ...' if len(known) > 12 else ''}"
+
+
+def check_dtype(name: str, dtype: torch.dtype, allowed: tuple[torch.dtype, ...]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{name} is {dtype}, but must be one of {', '.join(map(str, allowed))}")
+
+
+def check_tensor(
+    name: str, tensor: torch.Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device | None = None
+) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")
+    check_dtype(name, tensor.dtype, dtypes)
+    if device is not None:
+        check_device(name, tensor.device, device)
+
+
+def check_device(name: str, given: torch.device, needed: torch.device) -> None:
+    if given != needed:
+        raise ValueError(
+            f"{name} is on {given}, but the quantized tensor is on {needed}; move one with .to()"
+        )

@@ -1,0 +1,57 @@
+"""Errors in data that only the device can see.
+
+A kernel that meets one skips the bad item and sets a flag in pinned host memory. Reading that costs no
+synchronisation, so every later op looks.
+"""
+
+import ctypes
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+
+class Fault(NamedTuple):
+    kind: type[Exception]
+    message: str
+
+    def error(self, suffix: str = "") -> Exception:
+        return self.kind(self.message + suffix)
+
+
+NEGATIVE_GROUP_SIZE = Fault(ValueError, "group_sizes holds a negative size")
+GROUPS_EXCEED_ROWS = Fault(ValueError, "group_sizes sum to more than the rows of x; pass sizes, not offsets")
+INDEX_OUT_OF_RANGE = Fault(IndexError, "an index is out of range for the first axis of the quantized tensor")
+NEGATIVE_EXPERT_ID = Fault(
+    IndexError, "expert_ids holds a negative id; use an id past the last expert to skip a slot"
+)
+
+# In the order of Fault in csrc/common/types.h.
+FAULTS = (NEGATIVE_GROUP_SIZE, GROUPS_EXCEED_ROWS, INDEX_OUT_OF_RANGE, NEGATIVE_EXPERT_ID)
+
+
+class _Flags:
+    def __init__(self) -> None:
+        self._memory = torch.zeros(len(FAULTS), dtype=torch.int32, device="cpu", pin_memory=True)
+        self.address = self._memory.data_ptr()
+        self.devices: set[int] = set()  # on which a kernel has run
+        self._words = (ctypes.c_int32 * len(FAULTS)).from_address(self.address)
+
+    def raise_if_set(self) -> None:
+        if any(self._words):
+            fault = next(fault for fault, word in zip(FAULTS, self._words, strict=True) if word)
+            ctypes.memset(self.address, 0, ctypes.sizeof(self._words))
+            raise fault.error(" (found on the GPU by an earlier call, whose result is incomplete)")
+
+
+@cache
+def flags() -> _Flags:
+    return _Flags()
+
+
+def check_errors() -> None:
+    """Waits for the GPU, then raises if a kernel has met a bad group size or index since the last check."""
+    if torch.cuda.is_initialized():
+        for device in flags().devices:
+            torch.cuda.synchronize(device)
+        flags().raise_if_set()

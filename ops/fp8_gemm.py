@@ -1,0 +1,99 @@
+"""The FP8 x FP8 kernel for Hopper: what it supports, how it is tiled, and its launch."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from ..op_builder.all_ops import Fp8GemmBuilder
+from .faults import flags
+from .grouping import ceil_div
+from .launch import DTYPE_CODES, address, integers, launch
+from .problem import Operands, Problem, has_row_scales
+from .tensor import QuantizedTensor
+
+TILE_FEATURES = 128
+
+
+def objection(problem: Problem) -> str | None:
+    features, depth = problem.shape[-2:]
+    if problem.device.type != "cuda" or torch.cuda.get_device_capability(problem.device) != (9, 0):
+        return "needs a Hopper GPU"
+    if problem.format != "fp8_e4m3":
+        return "needs fp8_e4m3 weights"
+    if not has_row_scales(problem.group_size, depth):
+        return 'needs group_size "row"'
+    if problem.activations == "unquantized":
+        return "needs FP8 activations"
+    if problem.dtype == torch.float32:
+        return "writes bf16 or fp16 only"
+    if depth % 16 or features % 8:
+        return "needs inputs in multiples of 16 and outputs in multiples of 8"
+    return None
+
+
+class Tiling(NamedTuple):
+    """As in csrc/fp8_gemm/fp8_gemm.h."""
+
+    tokens: int
+    cluster_size: int
+    blocks: int
+
+
+@lru_cache(maxsize=4096)
+def choose_tiling(rows: int, groups: int, features: int, multiprocessors: int) -> Tiling:
+    """The sizes are on the device, so this plans for an even routing. Any routing is computed correctly."""
+    busy_groups = min(groups, rows)
+    mean = rows / busy_groups
+    largest = min(rows, mean + 3 * math.sqrt(mean))
+
+    def tiling(tokens: int) -> Tiling:
+        # Sharing tokens pays once they are a large part of what a block loads.
+        cluster_size = 2 if min(tokens, mean) > 96 and features > TILE_FEATURES else 1
+        most_tiles = (rows // tokens + busy_groups) * ceil_div(features, TILE_FEATURES * cluster_size)
+        return Tiling(tokens, cluster_size, min(most_tiles, multiprocessors // cluster_size) * cluster_size)
+
+    def cost(tokens: int) -> float:
+        token_tiles = math.ceil(largest / tokens)
+        waves = ceil_div(busy_groups * token_tiles * ceil_div(features, TILE_FEATURES), multiprocessors)
+        return waves * (
+            TILE_FEATURES + mean / token_tiles
+        )  # a tile takes as long as its operands take to load
+
+    return tiling(min((64, 128, 256), key=cost))
+
+
+def run(operands: Operands, tiling: Tiling | None = None) -> torch.Tensor:
+    x, weight, group_sizes, bias, dtype, out = operands
+    assert isinstance(x, QuantizedTensor)
+    (rows, depth), features = x.shape, weight.shape[-2]
+    groups = 1 if group_sizes is None else weight.shape[0]
+    if out is None or not out.is_contiguous() or out.data_ptr() % 16:
+        out = x.codes.new_empty((rows, features), dtype=dtype)
+    tokens, weights = _aligned(x.codes), _aligned(weight.codes)
+    launch(
+        Fp8GemmBuilder,
+        "fp8_gemm",
+        out.device,
+        *(
+            tokens.data_ptr(),
+            x.scales.data_ptr(),
+            weights.data_ptr(),
+            weight.scales.data_ptr(),
+            address(bias),
+        ),
+        *(out.data_ptr(), DTYPE_CODES[dtype], *integers(group_sizes), groups, rows, features, depth),
+        tiling or choose_tiling(rows, groups, features, _multiprocessors(out.device)),
+        flags().address,
+    )
+    return out
+
+
+def _aligned(codes: torch.Tensor) -> torch.Tensor:
+    return codes.clone() if codes.data_ptr() % 16 else codes
+
+
+@lru_cache
+def _multiprocessors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)

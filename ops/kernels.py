@@ -1,0 +1,76 @@
+"""The table of GEMM kernels, fastest first, and the choice among them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from types import MappingProxyType
+
+import torch
+
+from ..op_builder.all_ops import Fp8GemmBuilder
+from ..op_builder.builder import CUDAOpBuilder
+from . import dequantized_gemm, fp8_gemm
+from .checks import FLOAT_DTYPES, check_dtype, suggestion
+from .problem import ACTIVATIONS, Operands, Problem
+from .quantizer import check_quantized
+from .tensor import QuantizedTensor
+
+
+@dataclass(frozen=True)
+class Kernel:
+    objection: Callable[[Problem], str | None]  # why it cannot run a problem
+    run: Callable[[Operands], torch.Tensor]
+    builders: tuple[type[CUDAOpBuilder], ...] = ()  # beyond the quantizer and the routing
+    needs_fp8_activations: bool = False
+
+
+KERNELS = {
+    "fp8_wgmma": Kernel(fp8_gemm.objection, fp8_gemm.run, (Fp8GemmBuilder,), needs_fp8_activations=True),
+    "dequantize_matmul": Kernel(dequantized_gemm.matmul_objection, dequantized_gemm.run_matmul),
+    "reference": Kernel(lambda problem: None, dequantized_gemm.run_loop),
+}
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    name: str
+    activations: str  # what "auto" came to: "fp8" or "unquantized"
+    passed_over: Mapping[str, str]  # why each faster kernel was not chosen
+
+
+def select_kernel(
+    q: QuantizedTensor,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    activations: str = "auto",
+    kernel: str = "auto",
+) -> KernelChoice:
+    """The kernel that multiplies `dtype` inputs by the weight `q`, and why no faster one does."""
+    check_quantized("q", q)
+    return choose(Problem(q.format, q.group_size, q.shape, dtype, q.device, activations), kernel)
+
+
+def check_kernel_name(name: str) -> None:
+    if name != "auto" and name not in KERNELS:
+        raise ValueError(f"there is no kernel {name!r}; {suggestion(name, ['auto', *KERNELS])}")
+
+
+@lru_cache(maxsize=4096)
+def choose(problem: Problem, requested: str) -> KernelChoice:
+    check_dtype("the input", problem.dtype, FLOAT_DTYPES)
+    check_kernel_name(requested)
+    if problem.activations not in ACTIVATIONS:
+        raise ValueError(
+            f"activations cannot be {problem.activations!r}; {suggestion(problem.activations, ACTIVATIONS)}"
+        )
+    if len(problem.shape) not in (2, 3):
+        raise ValueError(f"a weight is [out, in] or [experts, out, in], not {list(problem.shape)}")
+
+    passed_over = {}
+    for name, kernel in KERNELS.items():
+        objection = kernel.objection(problem)
+        if objection is None and requested in ("auto", name):
+            fp8 = kernel.needs_fp8_activations or problem.activations == "fp8"
+            return KernelChoice(name, "fp8" if fp8 else "unquantized", MappingProxyType(passed_over))
+        passed_over[name] = objection or f"{requested} was asked for"
+    raise ValueError(f'the kernel {requested} {passed_over[requested]}; set kernel to "auto" to run another')

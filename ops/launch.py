@@ -1,0 +1,36 @@
+"""Calls a compiled op on a tensor's device and that device's current stream."""
+
+from functools import cache
+from types import ModuleType
+
+import torch
+
+from ..op_builder.builder import CUDAOpBuilder
+from .checks import FLOAT_DTYPES
+from .faults import flags
+
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(FLOAT_DTYPES)}
+
+
+@cache
+def load(builder: type[CUDAOpBuilder]) -> ModuleType:
+    return builder().load()
+
+
+def launch(builder: type[CUDAOpBuilder], function: str, device: torch.device, *arguments: object) -> None:
+    """The stream is passed last."""
+    faults = flags()
+    faults.raise_if_set()
+    faults.devices.add(device.index)
+    with torch.cuda.device(device.index):
+        # The public current_stream() builds an object, which takes as long as the launch.
+        getattr(load(builder), function)(*arguments, torch._C._cuda_getCurrentRawStream(device.index))
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def integers(tensor: torch.Tensor | None) -> tuple[int, bool]:
+    """The fields of Integers in csrc/common/types.h, for a contiguous tensor."""
+    return address(tensor), tensor is not None and tensor.dtype == torch.int64

@@ -1,0 +1,130 @@
+"""Quantize, dequantize and selective dequantize."""
+
+import torch
+
+from ..op_builder.all_ops import QuantizerBuilder
+from . import faults, reference
+from .checks import FLOAT_DTYPES, INDEX_DTYPES, check_dtype, check_tensor, suggestion
+from .formats import FORMATS, get_format
+from .grouping import Grouping, GroupSize, parse_group_size, scales_shape
+from .launch import DTYPE_CODES, integers, launch
+from .tensor import QuantizedTensor
+
+ROUNDINGS = ("nearest", "stochastic")
+
+
+def quantize(
+    x: torch.Tensor,
+    format: str,
+    group_size: GroupSize | None = None,
+    rounding: str = "nearest",
+    seed: int | None = None,
+) -> QuantizedTensor:
+    """Scales each group so that its largest magnitude is the format's, and rounds.
+
+    `group_size` is a number of values along the last axis, "row", "tensor" or [128, 128]; the default depends
+    on the format. A NaN or an infinity makes its group's scale NaN. Stochastic rounding gives the same codes
+    for the same `seed` on any device; without one, it draws a seed from torch's generator.
+    """
+    check_tensor("x", x, FLOAT_DTYPES)
+    spec = get_format(format)
+    group_size = spec.default_group_size if group_size is None else parse_group_size(group_size)
+    seed = _stochastic_seed(rounding, seed)
+    shape_of_scales = scales_shape(x.shape, group_size)
+    shape_of_codes = (*x.shape[:-1], spec.row_bytes(x.shape[-1]))
+    grouping = Grouping.of(x.shape, group_size)
+
+    if x.numel() == 0:
+        codes, scales = (
+            x.new_empty(shape_of_codes, dtype=torch.uint8),
+            x.new_ones(shape_of_scales, dtype=torch.float32),
+        )
+    elif x.is_cuda:
+        x = x.contiguous()
+        codes, scales = (
+            x.new_empty(shape_of_codes, dtype=torch.uint8),
+            x.new_empty(shape_of_scales, dtype=torch.float32),
+        )
+        values = (x.data_ptr(), DTYPE_CODES[x.dtype])
+        result = (codes.data_ptr(), scales.data_ptr())
+        launch(
+            QuantizerBuilder,
+            "quantize",
+            x.device,
+            spec.name,
+            grouping,
+            *values,
+            *result,
+            seed is not None,
+            seed or 0,
+        )
+    else:
+        codes, scales = reference.quantize(x.detach().reshape(-1, x.shape[-1]), spec, grouping, seed)
+        codes, scales = codes.view(shape_of_codes), scales.view(shape_of_scales)
+    return QuantizedTensor(codes, scales, spec.name, x.shape, group_size)
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    """code x scale, in fp32, rounded to `dtype`."""
+    check_quantized("q", q)
+    check_dtype("dtype", dtype, FLOAT_DTYPES)
+    return _dequantize(q, None, q.codes.new_empty(q.shape, dtype=dtype))
+
+
+def selective_dequantize(
+    q: QuantizedTensor, indexes: torch.Tensor, dtype: torch.dtype = torch.bfloat16
+) -> torch.Tensor:
+    """`dequantize(q)[indexes]`, reading only those slices. Indexes may repeat, in any order."""
+    check_quantized("q", q)
+    check_dtype("dtype", dtype, FLOAT_DTYPES)
+    indexes = torch.as_tensor(indexes, device=q.device)
+    check_dtype("indexes", indexes.dtype, INDEX_DTYPES)
+    if len(q.shape) < 2:
+        raise ValueError(
+            f"q has shape {list(q.shape)}, but selecting slices needs two or more axes; use dequantize"
+        )
+    if not (q.codes.is_cuda and q.shape[0]) and ((indexes < -q.shape[0]) | (indexes >= q.shape[0])).any():
+        raise faults.INDEX_OUT_OF_RANGE.error()
+    return _dequantize(
+        q, indexes.contiguous().view(-1), q.codes.new_empty(indexes.shape + q.shape[1:], dtype=dtype)
+    )
+
+
+def check_quantized(name: str, q: QuantizedTensor) -> None:
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(
+            f"{name} is a {type(q).__name__}, but must be a QuantizedTensor; make one with quantize"
+        )
+    # Kernels trust these sizes. They differ while ZeRO-3 holds a layer's weight in shards, for one.
+    if q.codes.numel() != q.shape[:-1].numel() * FORMATS[q.format].row_bytes(q.shape[-1]):
+        raise ValueError(
+            f"{name} has shape {list(q.shape)}, but its codes have shape {list(q.codes.shape)}; "
+            "under ZeRO-3, gather the layer's parameters first"
+        )
+
+
+def _stochastic_seed(rounding: str, seed: int | None) -> int | None:
+    if rounding not in ROUNDINGS:
+        raise ValueError(f"there is no rounding {rounding!r}; {suggestion(rounding, ROUNDINGS)}")
+    if rounding == "nearest":
+        return None
+    return int(torch.randint(2**63 - 1, (), device="cpu")) if seed is None else seed % 2**64
+
+
+def _dequantize(q: QuantizedTensor, indexes: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:
+    if out.numel() == 0:
+        return out
+    grouping = Grouping.of(q.shape, q.group_size)
+    if out.is_cuda:
+        tensors = (q.codes.data_ptr(), q.scales.data_ptr(), out.data_ptr(), DTYPE_CODES[out.dtype])
+        count, slices = (1, 1) if indexes is None else (len(indexes), q.shape[0])
+        selection = (*integers(indexes), count, slices, faults.flags().address)
+        launch(QuantizerBuilder, "dequantize", out.device, q.format, grouping, *tensors, *selection)
+        return out
+
+    codes, scales = q.codes, reference.scales_of_rows(q.scales, grouping).view(*q.shape[:-1], -1)
+    if indexes is not None:
+        codes, scales = (tensor.index_select(0, indexes % q.shape[0]) for tensor in (codes, scales))
+    codes, scales, values = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (codes, scales, out))
+    reference.dequantize(codes, scales, FORMATS[q.format], grouping, values)
+    return out

@@ -1,0 +1,132 @@
+"""The quantizer in plain PyTorch: the CPU back end, and what the kernels must equal bit for bit."""
+
+import math
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+
+from .formats import Format
+from .grouping import Grouping
+
+SLAB_VALUES = 1 << 18  # rows are worked on in slabs whose temporaries stay in cache
+
+
+def quantize(
+    x: torch.Tensor, format: Format, grouping: Grouping, seed: int | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`x` is [rows, columns]. Rounds stochastically if there is a seed, else to the nearest even code."""
+    scales = _scales(_largest_of_groups(x, grouping), format)
+    row_scales = scales_of_rows(scales, grouping)
+    codes = x.new_empty((grouping.rows, format.row_bytes(grouping.columns)), dtype=torch.uint8)
+    for rows in _slabs(grouping.rows, grouping.columns):
+        scaled = x[rows].float() / _spread(row_scales[rows], grouping)
+        chances = None if seed is None else _chances(seed, rows.start * grouping.columns, scaled)
+        codes[rows] = _pack(_encode(scaled.nan_to_num_(nan=0.0), format, chances), format)
+    return codes, scales
+
+
+def dequantize(
+    codes: torch.Tensor, row_scales: torch.Tensor, format: Format, grouping: Grouping, out: torch.Tensor
+) -> None:
+    """All three tensors are matrices of the same rows."""
+    table = _value_table(format, codes.device)
+    for rows in _slabs(*out.shape):
+        values = table.index_select(0, _unpack(codes[rows], format, grouping.columns).flatten())
+        torch.mul(values.view(-1, grouping.columns), _spread(row_scales[rows], grouping), out=out[rows])
+
+
+def scales_of_rows(scales: torch.Tensor, grouping: Grouping) -> torch.Tensor:
+    """[rows, groups in a row], whatever rows share."""
+    stacked = scales.view(grouping.rows // grouping.matrix_rows, -1, scales.shape[-1])
+    if grouping.group_rows > 1:
+        stacked = stacked.repeat_interleave(grouping.group_rows, dim=1)[:, : grouping.matrix_rows]
+    return stacked.flatten(0, 1)
+
+
+def _slabs(rows: int, columns: int) -> list[slice]:
+    step = max(SLAB_VALUES // columns, 1)
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
+def _spread(row_scales: torch.Tensor, grouping: Grouping) -> torch.Tensor:
+    if row_scales.shape[1] == 1:
+        return row_scales
+    return row_scales.repeat_interleave(grouping.group_columns, dim=1)[:, : grouping.columns]
+
+
+def _runs(x: torch.Tensor, length: int) -> torch.Tensor:
+    """Cuts the last axis into runs, filling up the last one with zeros."""
+    padding = -x.shape[-1] % length
+    return (F.pad(x, (0, padding)) if padding else x).unflatten(-1, (-1, length))
+
+
+def _largest_of_groups(x: torch.Tensor, grouping: Grouping) -> torch.Tensor:
+    in_rows = torch.cat(
+        [_runs(x[rows].float().abs(), grouping.group_columns).amax(-1) for rows in _slabs(*x.shape)]
+    )
+    return (
+        _runs(in_rows.unflatten(0, (-1, grouping.matrix_rows)).mT, grouping.group_rows)
+        .amax(-1)
+        .mT.contiguous()
+    )
+
+
+def _scales(largest: torch.Tensor, format: Format) -> torch.Tensor:
+    # The clamps keep the scale's reciprocal, and its product with the largest code, finite.
+    scales = largest.clamp(max=float.fromhex("0x1.ffffp127")) / torch.full_like(largest, format.largest)
+    return torch.where(largest.isfinite(), scales.clamp(min=2.0**-126), math.nan)
+
+
+def _encode(scaled: torch.Tensor, format: Format, chances: torch.Tensor | None) -> torch.Tensor:
+    magnitude = scaled.abs().clamp_(max=format.largest)
+    exponent = ((magnitude.view(torch.int32) >> 23) - 127).clamp_(min=format.lowest_exponent)
+    steps = magnitude * ((127 + format.mantissa_bits - exponent) << 23).view(torch.float32)
+    steps = steps.round() if chances is None else steps.floor() + (chances < steps.frac())
+    # The steps include the implicit one, so a round up to the next power of two carries by itself.
+    code = steps.int() + ((exponent - format.lowest_exponent) << format.mantissa_bits)
+    return code | (scaled.signbit().int() << (format.bits - 1))
+
+
+def _chances(seed: int, first_index: int, like: torch.Tensor) -> torch.Tensor:
+    """Uniform in [0, 1): SplitMix64's output at each value's index."""
+
+    def signed(value: int) -> int:
+        return (value + 2**63) % 2**64 - 2**63
+
+    def shifted(z: torch.Tensor, by: int) -> torch.Tensor:
+        return (z >> by) & ((1 << (64 - by)) - 1)
+
+    z = (torch.arange(like.numel(), device=like.device) + first_index + 1) * signed(
+        0x9E3779B97F4A7C15
+    ) + signed(seed)
+    z = (z ^ shifted(z, 30)) * signed(0xBF58476D1CE4E5B9)
+    z = (z ^ shifted(z, 27)) * signed(0x94D049BB133111EB)
+    return (shifted(z, 40).float() * 2.0**-24).view(like.shape)
+
+
+def _regroup(fields: torch.Tensor, old_bits: int, new_bits: int, count: int) -> torch.Tensor:
+    """Reads each row as a little-endian bit stream, and cuts `count` fields of another width from it."""
+    if old_bits == new_bits:
+        return fields
+    word_bits = math.lcm(old_bits, new_bits)
+    words = sum(
+        part << (i * old_bits) for i, part in enumerate(_runs(fields, word_bits // old_bits).unbind(-1))
+    )
+    parts = [
+        torch.as_tensor(words >> shift) & ((1 << new_bits) - 1) for shift in range(0, word_bits, new_bits)
+    ]
+    return torch.stack(parts, dim=-1).flatten(1)[:, :count]
+
+
+def _pack(codes: torch.Tensor, format: Format) -> torch.Tensor:
+    return _regroup(codes, format.bits, 8, format.row_bytes(codes.shape[1]))
+
+
+def _unpack(packed: torch.Tensor, format: Format, columns: int) -> torch.Tensor:
+    return _regroup(packed.int(), 8, format.bits, columns)
+
+
+@cache
+def _value_table(format: Format, device: torch.device) -> torch.Tensor:
+    return torch.tensor(format.values, dtype=torch.float32, device=device)

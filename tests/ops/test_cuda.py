@@ -1,0 +1,99 @@
+"""What only a GPU has: streams, graphs, deferred errors and room for more than 2^31 values."""
+
+import pytest
+import torch
+
+from narrowcast import ops
+from support import as_the_kernel_sees, assert_product_close, exact
+
+pytestmark = pytest.mark.gpu
+
+
+def randn(*shape, device="cuda"):
+    return torch.randn(shape, device=device, dtype=torch.bfloat16)
+
+
+def replayable(function):
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+    return graph, result
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp6"])
+@pytest.mark.parametrize("rows", [3, 300])
+def test_a_graph_replays_with_other_group_sizes(format, rows):
+    x, q = randn(rows, 256), ops.quantize(randn(4, 136, 256), format)
+    sizes = torch.tensor([1, 1, 1, 0], device="cuda")
+    graph, y = replayable(lambda: ops.grouped_gemm(x, q, sizes))
+    for other in ([0, 0, 0, rows], [rows - 2, 0, 1, 0], [0, 0, 0, 0]):
+        sizes.copy_(torch.tensor(other))
+        graph.replay()
+        assert torch.equal(y, ops.grouped_gemm(x, q, sizes))
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp6"])
+def test_a_graph_of_a_whole_layer_replays_with_another_routing(format):
+    x, weights, ids = randn(9, 64), randn(9, 2), torch.randint(8, (9, 2), device="cuda")
+    gate_up, down = ops.quantize(randn(8, 64, 64), format), ops.quantize(randn(8, 64, 32), format)
+    graph, y = replayable(lambda: ops.moe(x, gate_up, down, ids, weights))
+    ids.random_(10)
+    graph.replay()
+    assert torch.equal(y, ops.moe(x, gate_up, down, ids, weights))
+
+
+def test_ops_are_ordered_on_the_current_stream():
+    source, sizes = randn(2, 128, 128), torch.tensor([100, 28], device="cuda")
+
+    def work(x):
+        q = ops.quantize(x, "fp8")
+        return ops.grouped_gemm(ops.dequantize(q)[0], q, sizes)
+
+    expected, x = work(source), torch.zeros_like(source)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)  # an op on any other stream would overtake the copy
+        y = work(x.copy_(source))
+    torch.cuda.synchronize()
+    assert torch.equal(y, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_ops_run_on_their_tensors_device_when_it_is_not_current():
+    x = randn(128, 128, device="cuda:1")
+    q = ops.quantize(x, "fp8")
+    assert_product_close(ops.linear(x, q), as_the_kernel_sees(x, q) @ exact(q).T)
+    assert torch.cuda.current_device() == 0
+
+
+def test_a_fault_is_raised_once_by_the_next_op():
+    q = ops.quantize(randn(4, 64), "fp8")
+    y = ops.selective_dequantize(q, [1, 9])
+    assert y[0].isfinite().all() and y[1].isnan().all()
+    with pytest.raises(IndexError, match="earlier call"):
+        ops.dequantize(q)
+    assert torch.equal(ops.dequantize(q)[1], y[0])
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("scheme", [("fp8", "row"), ("fp6", 128), ("fp8", (128, 128))], ids=str)
+def test_the_last_of_64_large_experts_is_right(scheme):
+    weights = randn(64, 14336, 4096)
+    q, last = ops.quantize(weights, *scheme), ops.quantize(weights[-1], *scheme)
+    del weights
+    assert torch.equal(q.codes[-1], last.codes) and torch.equal(q.scales[-1], last.scales)
+    assert torch.equal(ops.dequantize(q)[-1], ops.dequantize(last))
+    assert torch.equal(ops.selective_dequantize(q, [63])[0], ops.dequantize(last))
+    x = randn(20, 4096)
+    y = ops.grouped_gemm(x, q, torch.tensor([0] * 63 + [20], device="cuda"))
+    assert_product_close(y, as_the_kernel_sees(x, q) @ exact(last).T)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("group_size", ["row", 128])
+def test_the_end_of_a_vector_of_over_two_billion_values_is_right(group_size):
+    x = randn(2**31 + 133)
+    x[-1] = 100
+    tail = ops.dequantize(ops.quantize(x[2**31 :], "fp6", group_size))
+    assert torch.equal(ops.dequantize(ops.quantize(x, "fp6", group_size))[2**31 :], tail)

@@ -1,0 +1,195 @@
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from narrowcast import ops
+from support import FORMATS, code_values, expected_codes, relative_error, unpacked_codes
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+GROUP_SIZES = ["row", "tensor", (128, 128), 1, 7, 16, 32, 48, 128, 512, 1024, 1040]
+every_format = pytest.mark.parametrize("format", FORMATS)
+
+
+def scale_of_each_value(x, group_size, largest):
+    """By slicing out one group at a time."""
+    matrices = np.abs(x).reshape(-1, *np.atleast_2d(x).shape[-2:])
+    if group_size == "tensor":
+        return np.full_like(x, np.abs(x).max() / np.float32(largest))
+    rows, columns = (
+        (1, x.shape[-1])
+        if group_size == "row"
+        else (1, group_size)
+        if isinstance(group_size, int)
+        else group_size
+    )
+    scales = np.empty_like(matrices)
+    for row in range(0, matrices.shape[1], rows):
+        for column in range(0, matrices.shape[2], columns):
+            group = np.s_[:, row : row + rows, column : column + columns]
+            scales[group] = matrices[group].max(axis=(1, 2), keepdims=True) / np.float32(largest)
+    return scales.reshape(x.shape)
+
+
+@every_format
+@pytest.mark.parametrize("group_size", [128, "row", "tensor"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_codes_equal_ml_dtypes_for_every_16_bit_value_in_range(device, format, group_size, dtype):
+    largest = FORMATS[format][1]
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    values = values[values.float().abs() <= largest]
+    values = torch.cat([values, values.new_zeros(-len(values) % 127)]).view(-1, 127)
+    x = torch.cat([values, torch.full((len(values), 1), largest, dtype=dtype)], dim=1).view(
+        1, -1
+    )  # every scale is 1
+
+    q = ops.quantize(x.to(device), format, group_size)
+
+    assert (q.scales == 1).all()
+    codes = expected_codes(x.float().numpy(), format)
+    np.testing.assert_array_equal(unpacked_codes(q), codes)
+    np.testing.assert_array_equal(ops.dequantize(q, torch.float32).cpu().numpy(), code_values(codes, format))
+
+
+@every_format
+@pytest.mark.parametrize("group_size", GROUP_SIZES, ids=str)
+def test_any_shape_rounds_to_the_nearest_code_of_its_groups_scale(device, format, group_size):
+    bits, largest, _ = FORMATS[format]
+    chance = random.Random(f"{format}{group_size}")
+    shapes = [(1, 1), (3, 5), (2, 130, 136), (2, 2, 3, 576), (3, 2056), (2, 1031), (1, 20000)]
+    for shape in [*shapes, (chance.randint(1, 9), chance.randint(1, 700))]:
+        dtype, out_dtype = chance.choice(DTYPES), chance.choice(DTYPES)
+        x = ((torch.randn(shape) + 0.001) * torch.rand(shape).mul(4).exp()).to(dtype)
+        q = ops.quantize(x.to(device), format, group_size)
+
+        scales = scale_of_each_value(x.float().numpy(), group_size, largest)
+        codes = expected_codes(x.float().numpy() / scales, format)
+        np.testing.assert_array_equal(unpacked_codes(q), codes, err_msg=f"{shape} {dtype}")
+        expected = torch.from_numpy(code_values(codes, format) * scales).to(out_dtype)
+        assert torch.equal(ops.dequantize(q, out_dtype).cpu(), expected)
+        assert q.codes.shape == (*shape[:-1], math.ceil(shape[-1] * bits / 8))
+
+
+@pytest.mark.parametrize(
+    ("format", "nbytes"),
+    [
+        ("fp8", 1024 + 4),
+        ("fp6", 768 + 4),
+        ("fp6_e2m3", 768 + 16 * 4),
+        ("FP4", 512 + 32 * 4),
+        ("fp12", 1536 + 4),
+    ],
+)
+def test_a_vector_takes_its_bits_and_its_default_scales(device, format, nbytes):
+    assert ops.quantize(torch.randn(1024, device=device), format).nbytes == nbytes
+
+
+@every_format
+@pytest.mark.parametrize("group_size", [32, "row", 40])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_extreme_rows_stay_finite_and_zero_stays_zero(device, format, group_size, dtype):
+    pattern = torch.linspace(-1, 1, 640, dtype=torch.float64).index_fill(0, torch.arange(1, 640, 5), 0)
+    peaks = torch.tensor([0, 1e-30, torch.finfo(dtype).max, 1e-36, 1e-39], dtype=torch.float64)
+    x = (peaks[:, None] * pattern).to(dtype)
+
+    q = ops.quantize(x.to(device), format, group_size)
+    y = ops.dequantize(q, dtype).cpu()
+
+    assert q.scales.isfinite().all() and y.isfinite().all()
+    assert (y[x == 0] == 0).all()
+    assert relative_error(y[1], x[1]) < 0.13 and relative_error(y[2], x[2]) < 0.13
+    assert torch.equal(q.codes.cpu(), ops.quantize(x, format, group_size).codes)
+
+
+@every_format
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
+def test_a_nan_or_an_infinity_poisons_its_group_and_no_other(device, format, bad, rounding):
+    x = torch.randn(130, 1024)
+    x[129, 133] = bad
+    groups = {
+        32: np.s_[129, 128:160],
+        7: np.s_[129, 133:140],
+        "row": np.s_[129],
+        (128, 128): np.s_[128:, 128:256],
+        "tensor": np.s_[:],
+    }
+    for group_size, group in groups.items():
+        q = ops.quantize(x.to(device), format, group_size, rounding, seed=1)
+        poisoned = torch.zeros_like(x, dtype=torch.bool)
+        poisoned[group] = True
+        assert q.scales.isnan().sum() == 1
+        assert torch.equal(ops.dequantize(q).isnan().cpu(), poisoned)
+        assert torch.equal(q.codes.cpu(), ops.quantize(x, format, group_size, rounding, seed=1).codes)
+
+
+@every_format
+def test_stochastic_rounding_is_unbiased_and_picks_a_neighbour(device, format):
+    bits, largest, _ = FORMATS[format]
+    grid = torch.from_numpy(
+        code_values(np.arange(expected_codes(np.float32([largest]), format)[0] + 1), format)
+    )
+    below = torch.tensor([0, 1, 2 ** (bits - 2), len(grid) - 2])
+    low, high = grid[below], grid[below + 1]
+    values = torch.lerp(low, high, 0.25)
+    x = torch.cat([values, -values, torch.tensor([largest])]).repeat(10000, 1)
+
+    y = ops.dequantize(ops.quantize(x.to(device), format, rounding="stochastic", seed=5), torch.float32).cpu()
+
+    magnitudes = torch.cat([y[:, :4], -y[:, 4:8]])
+    assert ((magnitudes == low) | (magnitudes == high)).all() and (y[:, 8] == largest).all()
+    assert ((magnitudes == high).float().mean(0) - 0.25).abs().max() < 0.015  # five standard deviations
+
+
+@every_format
+@pytest.mark.parametrize("group_size", [128, "row", 7])
+def test_a_seed_gives_the_same_codes_on_every_device(device, format, group_size):
+    x = torch.randn(300, 1000)
+    codes = [
+        ops.quantize(x.to(device), format, group_size, "stochastic", seed).codes.cpu()
+        for seed in (-1, 0, None, None)
+    ]
+    assert torch.equal(codes[0], ops.quantize(x, format, group_size, "stochastic", -1).codes)
+    assert not torch.equal(codes[0], codes[1]) and not torch.equal(codes[2], codes[3])
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp6"])
+@pytest.mark.parametrize("group_size", [32, "row", (128, 128)], ids=str)
+def test_views_quantize_like_their_contiguous_copies(device, format, group_size):
+    base = torch.randn(640, 640, device=device, dtype=torch.bfloat16)
+    for view in (
+        base.T,
+        base[::2, 64:],
+        base.view(-1)[1 : 1 + 64 * 640].view(64, 640),
+        base[:1].expand(3, 640),
+    ):
+        given, expected = (
+            ops.quantize(x, format, group_size)
+            for x in (view, view.clone(memory_format=torch.contiguous_format))
+        )
+        assert torch.equal(given.codes, expected.codes) and torch.equal(given.scales, expected.scales)
+
+
+@pytest.mark.parametrize("shape", [(0, 64), (4, 0), (0, 3, 5)])
+@pytest.mark.parametrize("group_size", ["row", "tensor", 32, (128, 128)], ids=str)
+def test_an_empty_tensor_keeps_its_shape(device, shape, group_size):
+    assert ops.dequantize(ops.quantize(torch.empty(shape, device=device), "fp6", group_size)).shape == shape
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"format": "fp8_e4m4"}, "did you mean 'fp8_e4m3'"),
+        ({"group_size": 0}, "positive integer"),
+        ({"group_size": True}, "positive integer"),
+        ({"group_size": (64, 64)}, r"\[128, 128\]"),
+        ({"rounding": "stochastc"}, "did you mean 'stochastic'"),
+        ({"x": torch.ones(4, dtype=torch.int32)}, "torch.int32, but must be one of"),
+        ({"x": torch.ones(4), "group_size": (128, 128)}, "2 or more axes"),
+    ],
+)
+def test_a_bad_argument_is_named(arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ops.quantize(**{"x": torch.ones(4, 4), "format": "fp8"} | arguments)

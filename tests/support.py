@@ -1,0 +1,131 @@
+"""Oracles and small models that several test files share."""
+
+import copy
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from narrowcast import ops
+from narrowcast.module_inject.layers import QuantizedLayer
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# name: (bits, largest value, ml_dtypes' type)
+FORMATS = {
+    "fp8_e4m3": (8, 448, ml_dtypes.float8_e4m3fn),
+    "fp8_e5m2": (8, 57344, ml_dtypes.float8_e5m2),
+    "fp6_e3m2": (6, 28, ml_dtypes.float6_e3m2fn),
+    "fp6_e2m3": (6, 7.5, ml_dtypes.float6_e2m3fn),
+    "fp4_e2m1": (4, 6, ml_dtypes.float4_e2m1fn),
+    "fp12_e4m7": (12, 510, None),
+}
+FP12_MAGNITUDES = np.array(
+    [m * 2.0**-13 for m in range(128)]
+    + [(128 + m) * 2.0 ** (e - 14) for e in range(1, 16) for m in range(128)]
+)
+
+
+def expected_codes(values, format):
+    """The nearest codes, ties to even, of fp32 values in the format's range."""
+    if format != "fp12_e4m7":
+        return values.astype(FORMATS[format][2]).view(np.uint8).astype(np.int64)
+    above = np.searchsorted(FP12_MAGNITUDES, np.abs(values)).clip(1, 2047)
+    middle = (FP12_MAGNITUDES[above - 1] + FP12_MAGNITUDES[above]) / 2
+    up = (np.abs(values) > middle) | ((np.abs(values) == middle) & (above % 2 == 0))
+    return above - 1 + up + 2048 * np.signbit(values)
+
+
+def code_values(codes, format):
+    if format != "fp12_e4m7":
+        return codes.astype(np.uint8).view(FORMATS[format][2]).astype(np.float32)
+    return (FP12_MAGNITUDES[codes % 2048] * np.where(codes < 2048, 1, -1)).astype(np.float32)
+
+
+def unpacked_codes(q):
+    bits = FORMATS[q.format][0]
+    stream = np.unpackbits(q.codes.cpu().numpy(), axis=-1, bitorder="little")[..., : q.shape[-1] * bits]
+    return stream.reshape(*q.shape, bits) @ (1 << np.arange(bits))
+
+
+def exact(x):
+    return (ops.dequantize(x, torch.float32) if isinstance(x, ops.QuantizedTensor) else x).double()
+
+
+def as_the_kernel_sees(x, q, **options):
+    """`x` in float64, rounded to FP8 first if the chosen kernel does that."""
+    fp8 = ops.select_kernel(q, x.dtype, **options).activations == "fp8"
+    return exact(ops.quantize(x, "fp8") if fp8 else x)
+
+
+def loop_of_matmuls(x, weights, sizes):
+    parts = [rows @ weight.T for rows, weight in zip(x[: sum(sizes)].split(sizes), weights, strict=True)]
+    return torch.cat([*parts, x.new_zeros(len(x) - sum(sizes), weights.shape[1])])
+
+
+def relative_error(given, expected):
+    return ((given.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-300)).item()
+
+
+def assert_product_close(given, expected):
+    """Row by row, so that one wrong row cannot hide. Rounding both operands and the result to bf16 costs 0.3%."""
+    assert given.shape == expected.shape
+    errors, norms = (given.double() - expected).norm(dim=-1), expected.norm(dim=-1)
+    assert (errors <= 0.01 * norms).all(), f"worst row: {(errors / norms).nan_to_num(0).max():.4f}"
+    assert relative_error(given, expected) < 0.004
+
+
+def snapshot(model):
+    return [type(module) for module in model.modules()], copy.deepcopy(model.state_dict())
+
+
+def assert_unchanged(model, before):
+    assert [type(module) for module in model.modules()] == before[0]
+    torch.testing.assert_close(model.state_dict(), before[1], rtol=0, atol=0, equal_nan=True)
+
+
+def quantized_names(model):
+    layers = [(name, module) for name, module in model.named_modules() if isinstance(module, QuantizedLayer)]
+    return {f"{name}.{weight}".lstrip(".") for name, layer in layers for weight in layer.storage}
+
+
+def load_rounded_weights(plain, quantized):
+    """Gives the stock model `plain` the values that its quantized twin holds."""
+    for name in quantized_names(quantized):
+        path, _, attribute = name.rpartition(".")
+        layer = quantized.get_submodule(path)
+        weight = ops.dequantize(layer.quantized(attribute), torch.float32)
+        plain.get_parameter(name).data.copy_(weight.mT if layer.is_transposed else weight)
+    return plain
+
+
+FAMILIES = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 32},
+    "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    "granitemoe": {"num_local_experts": 4},
+    "gpt_oss": {"num_local_experts": 4, "head_dim": 16, "intermediate_size": 64},
+    "llama4_text": {"num_local_experts": 4, "head_dim": 16, "intermediate_size_mlp": 64},
+    "deepseek_v3": {
+        **{"n_routed_experts": 4, "moe_intermediate_size": 32, "first_k_dense_replace": 1, "n_group": 1},
+        **{"topk_group": 1, "q_lora_rank": 32, "kv_lora_rank": 32, "num_key_value_heads": 4},
+        **{"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16},
+    },
+}
+
+
+def tiny_model(family="qwen3_moe", dtype=torch.bfloat16, **settings):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    common = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2}
+    common |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+    common |= {"initializer_range": 0.1, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **common | FAMILIES[family] | settings)
+    )
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.1)
+    return model.to(dtype).eval()
