@@ -104,7 +104,7 @@ def _expert_orientation(module: nn.Module) -> bool | None:
 
 
 def _experts_obstacle(module: nn.Module, kind: type[QuantizedExperts], transposed: bool) -> str | None:
-    """Tries a few tokens through the module's own forward and through ours, unless it declares what it does."""
+    """Compares the module's own forward with ours on a few tokens, unless it declares what it does."""
     if hasattr(module, "_apply_gate") and hasattr(
         module, "is_concatenated"
     ):  # transformers' experts interface

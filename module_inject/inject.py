@@ -1,4 +1,4 @@
-"""Carries out a plan, a weight at a time, so that the model never needs more memory than it had plus one layer."""
+"""Carries out a plan a weight at a time, so that the original and the result are never both whole."""
 
 import warnings
 
@@ -26,7 +26,8 @@ def quantize_model(model: nn.Module, config: Config, target: Target) -> Report:
             load(builder)
     if unmet := next((step for step in plan.steps if step.unmet), None):
         warnings.warn(
-            f"{unmet.sites[0].name} is already quantized under another scheme, which it keeps; reload the model to change it",
+            f"{unmet.sites[0].name} is already quantized under another scheme, which it keeps; "
+            "reload the model to change it",
             stacklevel=3,
         )
     for step in plan.steps:

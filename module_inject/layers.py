@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from .. import ops
-from ..ops.moe import Projection, run_experts
+from ..ops.moe import Gate, Projection, run_experts
 from .config import Scheme
 
 CODES, SCALES = "_codes", "_scales"
@@ -64,7 +64,10 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
 
 
 class QuantizedExperts(QuantizedLayer):
-    """Mixed into the model's own experts class, which still supplies the gate. Either weight may be unquantized."""
+    """Mixed into the model's own experts class, which supplies the gate. A weight may stay unquantized."""
+
+    act_fn: Gate
+    _apply_gate: Gate
 
     def projections(self) -> list[Projection]:
         return [self._projection(name) for name in expert_weight_names(self)]
@@ -78,15 +81,12 @@ class QuantizedExperts(QuantizedLayer):
         return Projection(weight.mT if self.is_transposed else weight, bias)
 
     def _gate(self, projected: torch.Tensor) -> torch.Tensor:
-        gated: torch.Tensor
         if expert_weight_names(self)[0] == "up_proj":
-            gated = self.act_fn(projected)
-        elif hasattr(self, "_apply_gate"):
-            gated = self._apply_gate(projected)
-        else:
-            gate, up = projected.chunk(2, dim=-1)
-            gated = self.act_fn(gate) * up
-        return gated
+            return self.act_fn(projected)
+        if hasattr(self, "_apply_gate"):
+            return self._apply_gate(projected)
+        gate, up = projected.chunk(2, dim=-1)
+        return self.act_fn(gate) * up
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # Pickle cannot find a class that was made at run time, but it can find the two that it was made of.
@@ -124,7 +124,9 @@ def expert_weight_names(module: nn.Module) -> tuple[str, str]:
 def convert(module: nn.Module, kind: type[QuantizedLayer], transposed: bool) -> QuantizedLayer:
     """Makes `module` a layer of `kind` in place. It holds nothing quantized yet."""
     if not isinstance(module, QuantizedLayer):
-        module.__class__ = _experts_class(kind, type(module)) if issubclass(kind, QuantizedExperts) else kind
+        module.__class__ = (
+            _experts_class((kind, type(module))) if issubclass(kind, QuantizedExperts) else kind
+        )
         module.__dict__.update(storage={}, is_transposed=transposed)
     assert isinstance(module, QuantizedLayer)
     return module
@@ -136,9 +138,9 @@ def _autocast(x: torch.Tensor) -> torch.Tensor:
 
 
 @cache
-def _experts_class(kind: type[QuantizedExperts], original: type[nn.Module]) -> type[nn.Module]:
-    return type(f"Quantized{original.__name__}", (kind, original), {"__module__": __name__})
+def _experts_class(bases: tuple[type[nn.Module], ...]) -> type[nn.Module]:
+    return type(f"Quantized{bases[-1].__name__}", bases, {"__module__": __name__})
 
 
-def _new_experts(kind: type[QuantizedExperts], original: type[nn.Module]) -> nn.Module:
-    return object.__new__(_experts_class(kind, original))
+def _new_experts(*bases: type[nn.Module]) -> nn.Module:
+    return object.__new__(_experts_class(bases))

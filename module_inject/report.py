@@ -36,8 +36,8 @@ class Report:
     device: torch.device
 
     def __rich__(self) -> Table:
-        shrink = f"{_size(self.bytes_before)} -> {_size(self.bytes_after)} ({self.bytes_after / self.bytes_before:.1%})"
-        title = Text(f"narrowcast on {self.device}: {shrink}")
+        before, after = self.bytes_before, self.bytes_after
+        title = Text(f"narrowcast on {self.device}: {_size(before)} -> {_size(after)} ({after / before:.1%})")
         table = Table(
             "layer", "scheme", "activations", "kernel", title=title, title_justify="left", box=box.MARKDOWN
         )

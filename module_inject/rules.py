@@ -21,7 +21,7 @@ class Rules:
         }
 
     def matches(self, parameter: str) -> Iterator[Match]:
-        """The rules for a parameter, the winner first: exact names and then regexes, each from the inside out."""
+        """The rules for a parameter, winner first: exact names, then regexes, each from the inside out."""
         parts = parameter.split(".")
         names = [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
         for depth, name in enumerate(names):

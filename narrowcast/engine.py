@@ -1,5 +1,6 @@
 """Starts DeepSpeed engines on a quantized model."""
 
+import copy
 import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -37,17 +38,21 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
         optimizer.param_groups[:] = _trainable(optimizer.param_groups, replaced)
     elif optimizer is not None or "optimizer" in config:
         given["model_parameters"] = _trainable(given.get("model_parameters") or model.parameters(), replaced)
-    if from_command_line is None:
-        given["config"] = config
+    # DeepSpeed gets the config as it was read here, and refuses to be given it twice.
+    if from_command_line is not None:
+        given["args"] = copy.copy(given["args"])
+        given["args"].deepspeed_config = None
+    given["config"] = config
     engine, optimizer, loader, scheduler = deepspeed.initialize(**given)
     return engine, optimizer, loader, scheduler
 
 
 def init_inference(model: nn.Module, config: ConfigSource) -> Any:
-    """The ZeRO inference engine for `model`, after `inject`: callable, with `.module` and `.generate()`."""
+    """Injects, and starts the ZeRO inference engine: callable, with `.module` and `.generate()`."""
     config = _for_inference(read_deepspeed_config(config), model)
     engine, *_ = initialize(model=model, config=config)
-    engine.eval().requires_grad_(False)
+    engine.eval()
+    model.requires_grad_(False)
     if hasattr(model, "generate"):
         # Under ZeRO-3, a rank that has finished must keep running, or the others wait for its shards for ever.
         defaults = (
@@ -64,7 +69,7 @@ def init_inference(model: nn.Module, config: ConfigSource) -> Any:
 
 
 def _for_inference(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """A training config serves too: what concerns only training is dropped, and so are the Trainer's "auto"s."""
+    """Drops the Trainer's "auto" values and what concerns only training, so that one config serves both."""
     dtypes = {parameter.dtype for parameter in model.parameters()}
     result = {
         key: _without_auto(value)

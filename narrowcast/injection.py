@@ -19,8 +19,8 @@ PRECISIONS = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.
 def inject(model: nn.Module, config: ConfigSource) -> Report:
     """Quantizes `model` in place, as the `narrowcast` block of the DeepSpeed `config` says.
 
-    On an error in the config or the weights, the model is unchanged. Weights that are already quantized stay as
-    they are.
+    On an error in the config or the weights, the model is unchanged. Weights that are already quantized
+    stay as they are.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
@@ -31,7 +31,8 @@ def inject(model: nn.Module, config: ConfigSource) -> Report:
         isinstance(m, QuantizedLayer) for m in model.modules()
     ):
         raise ConfigError(
-            "ZeRO-3 has already sharded this model; build it outside zero.Init, and inject before the engine starts"
+            "ZeRO-3 has already sharded this model; "
+            "build it outside zero.Init, and inject before the engine starts"
         )
 
     dtype = next((dtype for key, dtype in PRECISIONS.items() if setting(whole, key, "enabled") is True), None)

@@ -49,8 +49,8 @@ class CUDAOpBuilder:
         return ["-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden"]
 
     def nvcc_args(self) -> list[str]:
-        suffix = "a" if self._HOPPER_ONLY else ""
-        targets = [f"-gencode=arch=compute_{sm}{suffix},code=sm_{sm}{suffix}" for sm in self._targets()]
+        names = ["90a" if sm == 90 else str(sm) for sm in self._targets()]  # wgmma needs the "a"
+        targets = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in names]
         return ["-std=c++20", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", *targets]
 
     def extra_ldflags(self) -> list[str]:
@@ -82,7 +82,7 @@ class CUDAOpBuilder:
         toolchain = find_toolchain()
         if not self._architectures:
             raise BuildError(
-                f"no GPU is visible. To build {self.NAME} without one, set TORCH_CUDA_ARCH_LIST=9.0 or the like."
+                f"no GPU is visible. To build {self.NAME} anyway, set TORCH_CUDA_ARCH_LIST, as in 9.0"
             )
         if not self._targets():
             needed = "sm_90" if self._HOPPER_ONLY else f"sm_{OLDEST_ARCHITECTURE} or newer"
@@ -117,21 +117,16 @@ class CUDAOpBuilder:
         }
         objects = {f"{Path(source).name}.o": Path(source) for source in self.sources()}
 
-        with open(folder / "build.ninja", "w") as file:
-            writer = ninja.Writer(file, width=sys.maxsize)
-            writer.rule("run", "$line")
+        def step(output: str, inputs: Iterable[str], command: list[str]) -> str:
+            line = shlex.join([*command, "-o", output]).replace("$", "$$")
+            return f"build {output}: run {' '.join(inputs)}\n  line = {line}\n"
 
-            def step(output: str, inputs: list[str], command: list[str]) -> None:
-                writer.build(
-                    output,
-                    "run",
-                    inputs,
-                    variables={"line": ninja.escape(shlex.join([*command, "-o", output]))},
-                )
-
-            for name, source in objects.items():
-                step(name, [], [*compilers[source.suffix], *includes, "-c", str(source)])
-            step("op.so", list(objects), [*nvcc, *self.extra_ldflags(), *objects])
+        steps = [
+            step(name, [], [*compilers[path.suffix], *includes, "-c", str(path)])
+            for name, path in objects.items()
+        ]
+        steps.append(step("op.so", objects, [*nvcc, *self.extra_ldflags(), *objects]))
+        (folder / "build.ninja").write_text("".join(["rule run\n  command = $line\n", *steps]))
 
         result = subprocess.run(
             [Path(ninja.BIN_DIR, "ninja"), *(["-v"] if verbose else [])],

@@ -1,6 +1,5 @@
 """The FP8 x FP8 kernel for Hopper: what it supports, how it is tiled, and its launch."""
 
-import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from .problem import Operands, Problem, has_row_scales
 from .tensor import QuantizedTensor
 
 TILE_FEATURES = 128
+WIDEST_TILE = 256  # tokens
 
 
 def objection(problem: Problem) -> str | None:
@@ -42,26 +42,23 @@ class Tiling(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def choose_tiling(rows: int, groups: int, features: int, multiprocessors: int) -> Tiling:
+def choose_tiling(rows: int, groups: int, features: int, depth: int, multiprocessors: int) -> Tiling:
     """The sizes are on the device, so this plans for an even routing. Any routing is computed correctly."""
-    busy_groups = min(groups, rows)
-    mean = rows / busy_groups
-    largest = min(rows, mean + 3 * math.sqrt(mean))
+    busy_groups, feature_tiles = min(groups, rows), ceil_div(features, TILE_FEATURES)
+    mean = ceil_div(rows, busy_groups)
 
-    def tiling(tokens: int) -> Tiling:
-        # Sharing tokens pays once they are a large part of what a block loads.
-        cluster_size = 2 if min(tokens, mean) > 96 and features > TILE_FEATURES else 1
-        most_tiles = (rows // tokens + busy_groups) * ceil_div(features, TILE_FEATURES * cluster_size)
-        return Tiling(tokens, cluster_size, min(most_tiles, multiprocessors // cluster_size) * cluster_size)
+    def tiles(tokens: int) -> int:
+        return busy_groups * ceil_div(mean, tokens) * feature_tiles
 
-    def cost(tokens: int) -> float:
-        token_tiles = math.ceil(largest / tokens)
-        waves = ceil_div(busy_groups * token_tiles * ceil_div(features, TILE_FEATURES), multiprocessors)
-        return waves * (
-            TILE_FEATURES + mean / token_tiles
-        )  # a tile takes as long as its operands take to load
-
-    return tiling(min((64, 128, 256), key=cost))
+    # A wide tile costs a thin group nothing. But if wide tiles leave multiprocessors idle, the narrowest
+    # that make one wave spread the work, and their deeper ring keeps more bytes in flight.
+    tokens = next((tokens for tokens in (64, 128) if tiles(tokens) <= multiprocessors), WIDEST_TILE)
+    # Sharing tokens relieves L2 when tiles are full. It also ties two blocks, which slows short tiles.
+    cluster_size = (
+        2 if tokens == WIDEST_TILE and mean > 1.5 * tokens and depth > 2048 and feature_tiles > 1 else 1
+    )
+    most_tiles = (rows // tokens + busy_groups) * ceil_div(feature_tiles, cluster_size)
+    return Tiling(tokens, cluster_size, min(most_tiles, multiprocessors // cluster_size) * cluster_size)
 
 
 def run(operands: Operands, tiling: Tiling | None = None) -> torch.Tensor:
@@ -84,7 +81,7 @@ def run(operands: Operands, tiling: Tiling | None = None) -> torch.Tensor:
             address(bias),
         ),
         *(out.data_ptr(), DTYPE_CODES[dtype], *integers(group_sizes), groups, rows, features, depth),
-        tiling or choose_tiling(rows, groups, features, _multiprocessors(out.device)),
+        tiling or choose_tiling(rows, groups, features, depth, _multiprocessors(out.device)),
         flags().address,
     )
     return out

@@ -23,7 +23,7 @@ def linear(
     activations: str = "auto",
     kernel: str = "auto",
 ) -> torch.Tensor:
-    """`x @ q.T + bias`, for `x` [..., in] and `q` [out, in]. The result has x's dtype, or bf16 if x is quantized."""
+    """`x @ q.T + bias`, for `x` [..., in] and `q` [out, in]; in bf16 if `x` is quantized."""
     _check_operands(x, q, ("out", "in"))
     dtype = x.dtype if isinstance(x, torch.Tensor) else torch.bfloat16
     if bias is not None:
@@ -44,10 +44,10 @@ def grouped_gemm(
     activations: str = "auto",
     kernel: str = "auto",
 ) -> torch.Tensor:
-    """Multiplies the first `group_sizes[0]` rows of `x` by `q[0].T`, the next `group_sizes[1]` by `q[1].T`, and so on.
+    """Multiplies the first `group_sizes[0]` rows of `x` by `q[0].T`, the next group by `q[1].T`, and so on.
 
-    `x` is [rows, in] and `q` is [experts, out, in]. Rows past the last group come out zero. On a GPU the sizes
-    are not read by the host, so a bad one is raised by a later op or by `check_errors`.
+    `x` is [rows, in] and `q` is [experts, out, in]. Rows past the last group come out zero. On a GPU the
+    sizes are not read by the host, so a bad one is raised by a later op or by `check_errors`.
     """
     _check_operands(x, q, ("experts", "out", "in"))
     if len(x.shape) != 2:
@@ -74,9 +74,7 @@ def _check_operands(x: torch.Tensor | QuantizedTensor, q: QuantizedTensor, axes:
     if len(q.shape) != len(axes):
         raise ValueError(f"q has shape {list(q.shape)}, but must be [{', '.join(axes)}]")
     if x.shape[-1:] != q.shape[-1:]:
-        raise ValueError(
-            f"x has shape {list(x.shape)}, but q takes {q.shape[-1]} inputs; a weight's last axis is its input"
-        )
+        raise ValueError(f"x has shape {list(x.shape)}, but q takes {q.shape[-1]} inputs (its last axis)")
     if x.shape[:-1].numel() > MAX_ROWS:
         raise ValueError(f"x has more than {MAX_ROWS} rows; split it")
 

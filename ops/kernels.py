@@ -66,7 +66,7 @@ def choose(problem: Problem, requested: str) -> KernelChoice:
     if len(problem.shape) not in (2, 3):
         raise ValueError(f"a weight is [out, in] or [experts, out, in], not {list(problem.shape)}")
 
-    passed_over = {}
+    passed_over: dict[str, str] = {}
     for name, kernel in KERNELS.items():
         objection = kernel.objection(problem)
         if objection is None and requested in ("auto", name):

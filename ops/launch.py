@@ -1,6 +1,5 @@
 """Calls a compiled op on a tensor's device and that device's current stream."""
 
-from functools import cache
 from types import ModuleType
 
 import torch
@@ -12,9 +11,13 @@ from .faults import flags
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(FLOAT_DTYPES)}
 
 
-@cache
+_loaded: dict[type[CUDAOpBuilder], ModuleType] = {}
+
+
 def load(builder: type[CUDAOpBuilder]) -> ModuleType:
-    return builder().load()
+    if builder not in _loaded:
+        _loaded[builder] = builder().load()
+    return _loaded[builder]
 
 
 def launch(builder: type[CUDAOpBuilder], function: str, device: torch.device, *arguments: object) -> None:

@@ -38,8 +38,8 @@ def moe(
     """Sends each token of `x` [tokens, hidden] through its experts, and sums the results under its weights.
 
     `gate_up` is [experts, 2 x intermediate, hidden], gate rows first, and `down` is [experts, hidden,
-    intermediate]. `expert_ids` and `routing_weights` are [tokens, top_k]; an id past the last expert is another
-    rank's, and adds nothing. `gate` maps rows of the first product to the inputs of the second.
+    intermediate]. `expert_ids` and `routing_weights` are [tokens, top_k]; an id past the last expert is
+    another rank's, and adds nothing. `gate` maps rows of the first product to the inputs of the second.
     """
     for name, weight, bias in (("gate_up", gate_up, gate_up_bias), ("down", down, down_bias)):
         check_quantized(name, weight)
@@ -121,8 +121,8 @@ def run_experts(
         or routing_weights.shape != expert_ids.shape
     ):
         raise ValueError(
-            "x must be [tokens, hidden], and expert_ids and routing_weights both [tokens, top_k], but they are "
-            f"{list(x.shape)}, {list(expert_ids.shape)} and {list(routing_weights.shape)}"
+            "x must be [tokens, hidden], and expert_ids and routing_weights both [tokens, top_k], "
+            f"but they are {list(x.shape)}, {list(expert_ids.shape)} and {list(routing_weights.shape)}"
         )
     routes = sort_by_expert(expert_ids, up.weight.shape[0])
     hidden = gate(up(x, routes.group_sizes, routes.token_of_row))

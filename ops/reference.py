@@ -58,7 +58,7 @@ def _spread(row_scales: torch.Tensor, grouping: Grouping) -> torch.Tensor:
 def _runs(x: torch.Tensor, length: int) -> torch.Tensor:
     """Cuts the last axis into runs, filling up the last one with zeros."""
     padding = -x.shape[-1] % length
-    return (F.pad(x, (0, padding)) if padding else x).unflatten(-1, (-1, length))
+    return torch.unflatten(F.pad(x, (0, padding)) if padding else x, -1, (-1, length))
 
 
 def _largest_of_groups(x: torch.Tensor, grouping: Grouping) -> torch.Tensor:

@@ -61,9 +61,9 @@ def combine(rows: torch.Tensor, row_of_slot: torch.Tensor, weights: torch.Tensor
         return combined
     rows, weights = rows.contiguous(), weights.contiguous()
     out = rows.new_empty(len(weights), rows.shape[1])
-    arguments = (rows.data_ptr(), out.data_ptr(), DTYPE_CODES[rows.dtype], row_of_slot.data_ptr())
-    arguments += (weights.data_ptr(), DTYPE_CODES[weights.dtype], *weights.shape, rows.shape[1])
-    launch(RoutingBuilder, "combine", rows.device, *arguments)
+    values = (rows.data_ptr(), out.data_ptr(), DTYPE_CODES[rows.dtype])
+    routing = (row_of_slot.data_ptr(), weights.data_ptr(), DTYPE_CODES[weights.dtype])
+    launch(RoutingBuilder, "combine", rows.device, *values, *routing, *weights.shape, rows.shape[1])
     return out
 
 

@@ -63,7 +63,7 @@ class QuantizedTensor:
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
 
     def __repr__(self) -> str:
-        return f"QuantizedTensor({self.format}, {list(self.shape)}, group_size={self.group_size!r}, {self.device})"
+        return f"QuantizedTensor({self.format}/{self.group_size}, {list(self.shape)}, {self.device})"
 
 
 def _same_but_for_unit_axes(scales: torch.Tensor, shape: tuple[int, ...]) -> bool:
@@ -78,5 +78,5 @@ def _infer_group_size(shape: torch.Size, scales: torch.Tensor) -> GroupSize:
         if _same_but_for_unit_axes(scales, scales_shape(shape, candidate)):
             return candidate
     raise ValueError(
-        f"cannot tell how scales of shape {list(scales.shape)} cover codes of shape {list(shape)}; pass group_size"
+        f"cannot tell how scales {list(scales.shape)} cover codes {list(shape)}; pass group_size"
     )

@@ -69,7 +69,7 @@ def relative_error(given, expected):
 
 
 def assert_product_close(given, expected):
-    """Row by row, so that one wrong row cannot hide. Rounding both operands and the result to bf16 costs 0.3%."""
+    """Row by row, so that one wrong row cannot hide. Rounding operands and result to bf16 costs 0.3%."""
     assert given.shape == expected.shape
     errors, norms = (given.double() - expected).norm(dim=-1), expected.norm(dim=-1)
     assert (errors <= 0.01 * norms).all(), f"worst row: {(errors / norms).nan_to_num(0).max():.4f}"

@@ -130,13 +130,28 @@ struct Fp6 : Minifloat<kExponent, kMantissa> {
 #endif
 };
 
+// The code of a magnitude a is 2 a up to 2, a + 2 up to 4 and a / 2 + 4 above, which is the least of the
+// three. Adding 2^23 rounds each to even and leaves it in the low bits of the float.
+struct Fp4E2M1 : Minifloat<2, 1> {
+  __device__ static uint32_t encode_pair(float low, float high) {
+    const auto magnitude = [](float value) {
+      const auto line = [=](float slope, float offset) {
+        return __float_as_uint(fmaf(fabsf(value), slope, 0x1p23f + offset));
+      };
+      return __vimin3_u32(line(2, 0), line(1, 2), line(0.5f, 4));
+    };
+    const uint32_t signs = __funnelshift_l(__float_as_uint(low), __float_as_uint(high) >> 28, 4);
+    return ((magnitude(high) * 16 + magnitude(low)) & 0x77) | (signs & 0x88);
+  }
+};
+
 template <typename Function>
 void with_format(const std::string& name, Function function) {
   if (name == "fp8_e4m3") return function(Fp8E4M3{});
   if (name == "fp8_e5m2") return function(Fp8E5M2{});
   if (name == "fp6_e3m2") return function(Fp6<3, 2, Fp8E5M2>{});
   if (name == "fp6_e2m3") return function(Fp6<2, 3, Fp8E4M3>{});
-  if (name == "fp4_e2m1") return function(Minifloat<2, 1>{});
+  if (name == "fp4_e2m1") return function(Fp4E2M1{});
   if (name == "fp12_e4m7") return function(Minifloat<4, 7>{});
   throw std::invalid_argument("no kernel knows the format " + name);
 }

@@ -31,19 +31,20 @@ __device__ float scale_for(float largest) {
   return isfinite(largest) ? fmaxf(fminf(largest, 0x1.ffffp127f) / Format::kLargest, 0x1p-126f) : NAN;
 }
 
-// Correctly rounded division in three multiply-adds (Markstein). Both sides of a tiny scale are boosted,
-// so that the remainder cannot underflow.
-struct Unscale {
-  float boost, scale, reciprocal;
-
-  __device__ explicit Unscale(float by)
-      : boost(by < 0x1p-60f ? 0x1p64f : 1), scale(by * boost), reciprocal(1 / scale) {}
-
-  __device__ float operator()(float value) const {
-    const float boosted = value * boost, estimate = boosted * reciprocal;
-    return fmaf(fmaf(estimate, scale, -boosted), -reciprocal, estimate);
+// values /= scale, correctly rounded, in three multiply-adds each (Markstein).
+__device__ inline void divide(float (&values)[kChunkValues], float scale) {
+  if (scale < 0x1p-60f) {  // the remainders could underflow
+    scale *= 0x1p64f;
+#pragma unroll
+    for (int i = 0; i < kChunkValues; ++i) values[i] *= 0x1p64f;
   }
-};
+  const float reciprocal = 1 / scale;
+#pragma unroll
+  for (int i = 0; i < kChunkValues; ++i) {
+    const float estimate = values[i] * reciprocal;
+    values[i] = fmaf(fmaf(estimate, scale, -values[i]), -reciprocal, estimate);
+  }
+}
 
 // Uniform in [0, 1): output `index` of SplitMix64, so the result does not depend on who computes it.
 __device__ inline float chance(uint64_t seed, int64_t index) {
@@ -73,7 +74,7 @@ struct Chunk {
     }
     // Shifting values in keeps this rare path a short loop with constant register indexes.
 #pragma unroll
-    for (float& value : values) value = 0;
+    for (int i = 0; i < kChunkValues; ++i) values[i] = 0;
 #pragma unroll 1
     for (int next = count - 1; next >= 0; --next) {
 #pragma unroll
@@ -87,28 +88,29 @@ struct Chunk {
   __device__ float largest() const {
     float result = 0;
 #pragma unroll
-    for (float value : values) result = max_or_nan(result, fabsf(value));
+    for (int i = 0; i < kChunkValues; ++i) result = max_or_nan(result, fabsf(values[i]));
     return result;
   }
 
-  // ORs the codes into `codes`. Under a NaN scale they are zero, which still decodes to NaN.
-  __device__ void encode(const Quantization& job, const Layout& layout, float scale, Codes& codes) const {
+  // Uses up the values, and ORs their codes into `codes`. Under a NaN scale they are zero, which decodes to
+  // NaN.
+  __device__ void encode(const Quantization& job, const Layout& layout, float scale, Codes& codes) {
     if (!job.stochastic) return encode_nearest(scale, codes);
     if (isnan(scale)) return;
-    const Unscale unscale(scale);
+    divide(values, scale);
     const auto code = [&](int i) {
-      return Format::encode_stochastic(unscale(values[i]), chance(job.seed, first_index(layout) + i));
+      return Format::encode_stochastic(values[i], chance(job.seed, first_index(layout) + i));
     };
 #pragma unroll
     for (int i = 0; i < kChunkValues; i += 2) codes.add_pair(i, code(i) | code(i + 1) << Format::kBits);
   }
 
-  __device__ void encode_nearest(float scale, Codes& codes) const {
+  __device__ void encode_nearest(float scale, Codes& codes) {
     if (isnan(scale)) return;
-    const Unscale unscale(scale);
+    divide(values, scale);
 #pragma unroll
     for (int i = 0; i < kChunkValues; i += 2) {
-      codes.add_pair(i, Format::encode_pair(unscale(values[i]), unscale(values[i + 1])));
+      codes.add_pair(i, Format::encode_pair(values[i], values[i + 1]));
     }
   }
 

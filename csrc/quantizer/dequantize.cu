@@ -89,12 +89,21 @@ __global__ void __launch_bounds__(kThreads) single_values_kernel(Work work) {
               Format::decode_pair(code).x * slice.scale(work, row, column));
 }
 
+// Groups that tile their rows in whole bytes are stored like rows of their own, whose scales are easier to
+// find.
+Grouping groups_as_rows(const Grouping& grouping) {
+  const int64_t length = grouping.group_columns;
+  if (grouping.group_rows > 1 || grouping.columns % length != 0 || length % kRun != 0) return grouping;
+  const int64_t rows = grouping.rows * (grouping.columns / length);
+  return {rows, length, rows, 1, length};
+}
+
 }  // namespace
 
 void dequantize(const std::string& format, const Grouping& grouping, const Dequantization& job,
                 const Selection& selection, Stream stream) {
   with_format(format, [&]<typename Format>(Format) {
-    const Layout layout(grouping, Format::kBits);
+    const Layout layout(groups_as_rows(grouping), Format::kBits);
     const bool in_runs = layout.columns % kRun == 0 && layout.groups_hold_runs_of(kRun) &&
                          is_aligned(job.codes, PackedCodes<Format, kRun>::kAlignment) &&
                          is_aligned(job.values, 16);

@@ -32,7 +32,7 @@ struct Layout {
       const auto [matrix, row_in_matrix] = matrix_rows.divide(row);
       row = matrix * scale_rows_per_matrix + group_rows.divide(row_in_matrix).quotient;
     }
-    return row * scales_per_row + group_columns.divide(column).quotient;
+    return scales_per_row == 1 ? row : row * scales_per_row + group_columns.divide(column).quotient;
   }
 };
 

@@ -14,40 +14,43 @@ __device__ Chunk<Format> own_chunk(const Quantization& job, const Layout& layout
 }
 
 // Calls function(part, scale) for each group that the chunk touches. `part` is zero outside that group.
-template <typename Format, typename Function>
+template <bool kChunksStraddle, typename Format, typename Function>
 __device__ void for_each_group(const Chunk<Format>& chunk, const Quantization& job, const Layout& layout,
                                Function function) {
-  for (int first = 0, end; first < chunk.count; first = end) {
-    const int64_t left_in_group =
-        layout.group_columns.value - layout.group_columns.divide(chunk.column + first).remainder;
-    end = min(first + left_in_group, int64_t(chunk.count));
+  const Divisor& length = layout.group_columns;
+  for (int first = 0, end = chunk.count; first < chunk.count; first = end) {
     Chunk<Format> part = chunk;
+    if constexpr (kChunksStraddle) {
+      end = min(first + length.value - length.divide(chunk.column + first).remainder, int64_t(chunk.count));
 #pragma unroll
-    for (int i = 0; i < kChunkValues; ++i) part.values[i] = i >= first && i < end ? chunk.values[i] : 0;
+      for (int i = 0; i < kChunkValues; ++i) part.values[i] = i >= first && i < end ? chunk.values[i] : 0;
+    }
     function(part, job.scales + layout.scale_index(chunk.row, chunk.column + first));
   }
 }
 
 // Scales grow with the largest value and, read as integers, NaN tops them all, so a maximum of bits works.
-template <typename Format>
+template <typename Format, bool kChunksStraddle>
 __global__ void __launch_bounds__(kThreads)
     scales_kernel(Quantization job, Layout layout, Divisor chunks_per_row) {
   const auto chunk = own_chunk<Format>(job, layout, chunks_per_row);
-  for_each_group(chunk, job, layout, [](const Chunk<Format>& part, float* scale) {
+  for_each_group<kChunksStraddle>(chunk, job, layout, [](const Chunk<Format>& part, float* scale) {
     auto* bits = reinterpret_cast<unsigned*>(scale);
-    const unsigned peers = __match_any_sync(__activemask(), uintptr_t(scale));
-    const unsigned wanted = __reduce_max_sync(peers, __float_as_uint(scale_for<Format>(part.largest())));
+    const unsigned wanted = __float_as_uint(scale_for<Format>(part.largest()));
     // Looking first spares nearly all the atomics of a large group.
-    if (lane_id() == __ffs(peers) - 1 && wanted > __ldcg(bits)) atomicMax(bits, wanted);
+    if (wanted <= __ldcg(bits)) return;
+    const unsigned peers = __match_any_sync(__activemask(), uintptr_t(scale));
+    const unsigned highest = __reduce_max_sync(peers, wanted);
+    if (lane_id() == __ffs(peers) - 1) atomicMax(bits, highest);
   });
 }
 
-template <typename Format>
+template <typename Format, bool kChunksStraddle>
 __global__ void __launch_bounds__(kThreads)
     codes_kernel(Quantization job, Layout layout, Divisor chunks_per_row) {
   const auto chunk = own_chunk<Format>(job, layout, chunks_per_row);
   typename Chunk<Format>::Codes codes;
-  for_each_group(chunk, job, layout, [&](const Chunk<Format>& part, const float* scale) {
+  for_each_group<kChunksStraddle>(chunk, job, layout, [&](Chunk<Format>& part, const float* scale) {
     part.encode(job, layout, *scale, codes);
   });
   chunk.store(job, layout, codes);
@@ -59,11 +62,14 @@ void quantize_in_two_passes(const std::string& format, const Grouping& grouping,
                             Stream stream) {
   with_format(format, [&]<typename Format>(Format) {
     const Layout layout(grouping, Format::kBits);
+    const bool straddle = !layout.groups_hold_runs_of(kChunkValues);
     const Divisor chunks_per_row(ceil_div(layout.columns, kChunkValues));
     const Grid grid{ceil_div(layout.rows * chunks_per_row.value, kThreads), kThreads};
     check(cudaMemsetAsync(job.scales, 0, layout.scale_count() * sizeof(float), cudaStream_t(stream)));
-    launch(scales_kernel<Format>, grid, stream, job, layout, chunks_per_row);
-    launch(codes_kernel<Format>, grid, stream, job, layout, chunks_per_row);
+    launch(straddle ? scales_kernel<Format, true> : scales_kernel<Format, false>, grid, stream, job, layout,
+           chunks_per_row);
+    launch(straddle ? codes_kernel<Format, true> : codes_kernel<Format, false>, grid, stream, job, layout,
+           chunks_per_row);
   });
 }
 

@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(kThreads)
     short_groups_kernel(Quantization job, Layout layout, Divisor threads_per_row, int log_team) {
   const int team = 1 << log_team;
   const auto [row, thread_in_row] = threads_per_row.divide(global_thread());
-  const Chunk<Format> chunk(job, layout, row, thread_in_row * kChunkValues, layout.columns);
+  Chunk<Format> chunk(job, layout, row, thread_in_row * kChunkValues, layout.columns);
   const float scale = scale_for<Format>(team_max(chunk.largest(), team));
   if (chunk.count == 0) return;
   if ((threadIdx.x & (team - 1)) == 0) job.scales[global_thread() >> log_team] = scale;

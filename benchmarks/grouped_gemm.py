@@ -1,0 +1,141 @@
+"""The FP8 grouped GEMM beside PyTorch's, FBGEMM's and DeepGEMM's, in microseconds, on quantized operands.
+
+python benchmarks/grouped_gemm.py [--skewed] [--other-models]
+"""
+
+import argparse
+import importlib
+import importlib.util
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import geometric_mean
+
+import torch
+import torch.nn.functional as F
+
+from narrowcast import ops
+from timing import WORKLOADS, check_close, microseconds, print_header, print_row, roofline_microseconds
+
+OTHER_MODELS = {
+    "granite-1b": {"experts": 32, "top_k": 8, "hidden": 1024, "intermediate": 512},
+    "gpt-oss-20b": {"experts": 32, "top_k": 4, "hidden": 2880, "intermediate": 2880},
+    "deepseek-v2-lite": {"experts": 64, "top_k": 6, "hidden": 2048, "intermediate": 1408},
+}
+OPTIONAL_PEERS = {"FBGEMM": "fbgemm_gpu", "DeepGEMM": "deep_gemm"}
+
+Gemm = Callable[[], torch.Tensor]
+
+
+def route(tokens: int, experts: int, top_k: int, skewed: bool) -> torch.Tensor:
+    """Group sizes from a seeded top-k. Skewed, expert e is chosen in proportion to 1 / (e + 1)."""
+    odds = 1 / torch.arange(1, experts + 1) if skewed else torch.ones(experts)
+    ids = torch.multinomial(odds.expand(tokens, -1), top_k, generator=torch.Generator().manual_seed(tokens))
+    return ids.flatten().bincount(minlength=experts).cuda()
+
+
+def cases(
+    models: dict[str, dict[str, int]], skewed: bool
+) -> Iterator[tuple[str, int, torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """(name, tokens, x, weights, group sizes)"""
+    for model, shape in models.items():
+        experts, hidden, intermediate = shape["experts"], shape["hidden"], shape["intermediate"]
+        for projection, features, depth in (("up", 2 * intermediate, hidden), ("down", hidden, intermediate)):
+            weights = torch.randn(experts, features, depth, device="cuda", dtype=torch.bfloat16)
+            for tokens in WORKLOADS["moe_tokens"]:
+                x = torch.randn(tokens * shape["top_k"], depth, device="cuda", dtype=torch.bfloat16)
+                yield (
+                    f"{model} {projection}",
+                    tokens,
+                    x,
+                    weights,
+                    route(tokens, experts, shape["top_k"], skewed),
+                )
+
+
+def deep_gemm_call(x: torch.Tensor, weights: torch.Tensor, sizes: torch.Tensor) -> tuple[Gemm, torch.Tensor]:
+    """It takes block scales, and groups padded (untimed) to 128 rows. Also gives the real rows."""
+    deep_gemm = importlib.import_module("deep_gemm")
+    padded = (sizes + 127) // 128 * 128
+    rows = torch.arange(len(x), device="cuda") + (
+        padded.cumsum(0) - padded - sizes.cumsum(0) + sizes
+    ).repeat_interleave(sizes)
+    group_of_row = torch.arange(len(sizes), device="cuda", dtype=torch.int32).repeat_interleave(padded)
+    a = ops.quantize(x.new_zeros(len(group_of_row), x.shape[1]).index_copy_(0, rows, x), "fp8", 128)
+    b = ops.quantize(weights, "fp8", (128, 128))
+    operands = (float8(a), a.scales.T.contiguous().T), (float8(b), b.scales)
+    out = x.new_empty(len(group_of_row), weights.shape[1])
+
+    def call() -> torch.Tensor:
+        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(*operands, out, group_of_row)
+        return out
+
+    return call, rows
+
+
+def float8(q: ops.QuantizedTensor) -> torch.Tensor:
+    return q.codes.view(torch.float8_e4m3fn)
+
+
+def checked_contenders(
+    x: torch.Tensor, weights: torch.Tensor, sizes: torch.Tensor, peers: list[str]
+) -> dict[str, Gemm]:
+    xq, wq, ends = ops.quantize(x, "fp8"), ops.quantize(weights, "fp8"), sizes.cumsum(0, dtype=torch.int32)
+    scales = xq.scales.squeeze(-1), wq.scales.squeeze(-1)
+    scaled_mm = partial(
+        torch._scaled_grouped_mm, float8(xq), float8(wq).mT, *scales, ends, out_dtype=torch.bfloat16
+    )
+    calls: dict[str, Gemm] = {
+        "ours": partial(ops.grouped_gemm, xq, wq, sizes),
+        "bf16": partial(F.grouped_mm, x, weights.mT, offs=ends),
+        "torch FP8": scaled_mm,
+        "torch FP8 fast": partial(scaled_mm, use_fast_accum=True),
+    }
+    if "FBGEMM" in peers:
+        importlib.import_module("fbgemm_gpu.experimental.gen_ai")
+        calls["FBGEMM"] = partial(
+            torch.ops.fbgemm.f8f8bf16_rowwise_grouped_stacked, float8(xq), float8(wq), *scales, sizes
+        )
+    expected = scaled_mm()
+    for name, call in calls.items():
+        check_close(name, call(), expected, 0.05 if name == "bf16" else 0.006)
+    if "DeepGEMM" in peers:
+        calls["DeepGEMM"], rows = deep_gemm_call(x, weights, sizes)
+        check_close("DeepGEMM", calls["DeepGEMM"]()[rows], expected, 0.07)
+    return calls
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--skewed", action="store_true", help="route most tokens to a few experts")
+    parser.add_argument("--other-models", action="store_true", help="shapes that are not in workloads.json")
+    args = parser.parse_args()
+    peers = [name for name, module in OPTIONAL_PEERS.items() if importlib.util.find_spec(module)]
+    print(
+        f"{torch.cuda.get_device_name()}; peers not installed: {sorted(OPTIONAL_PEERS.keys() - peers) or 'none'}"
+    )
+
+    torch.manual_seed(0)
+    shares: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for name, tokens, x, weights, sizes in cases(
+        OTHER_MODELS if args.other_models else WORKLOADS["moe"], args.skewed
+    ):
+        times = microseconds(checked_contenders(x, weights, sizes, peers))
+        roofline = roofline_microseconds(
+            int(sizes.count_nonzero()) * weights[0].numel(), 2 * len(x) * weights[0].numel()
+        )
+        if not shares:
+            print_header("shape", "tokens", "roofline", *times)
+        print_row([name, tokens, *(f"{time:.0f}" for time in (roofline, *times.values()))])
+        times["best peer"] = min(time for contender, time in times.items() if contender != "ours")
+        for contender, time in times.items():
+            shares[contender][tokens].append(roofline / time)
+
+    print_header("share of the roofline", *map(str, WORKLOADS["moe_tokens"]), "all")
+    for contender, by_tokens in shares.items():
+        means = [geometric_mean(values) for values in by_tokens.values()]
+        print_row([contender, *(f"{mean:.3f}" for mean in (*means, geometric_mean(means)))])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Size, perplexity and KL divergence of a quantized model, beside the original's.
+
+python benchmarks/perplexity.py wikitext2-test.txt
+"""
+
+import argparse
+import copy
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import narrowcast
+
+BLOCKS = [
+    {"weights": "fp8", "activations": "unquantized"},
+    {"weights": "fp8", "activations": "fp8"},
+    {"weights": "fp6"},
+]
+
+
+class ProductsInFp32(TorchFunctionMode):
+    """bf16 in and out with fp32 sums, as ever, but many times faster on a CPU without bf16 instructions."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        products = (F.linear, torch._grouped_mm, F.scaled_dot_product_attention)
+        if function not in products or args[0].is_cuda:
+            return function(*args, **kwargs or {})
+        widened = (arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args)
+        return function(*widened, **kwargs or {}).to(args[0].dtype)
+
+
+def log_probabilities(model: torch.nn.Module, windows: torch.Tensor) -> Iterator[torch.Tensor]:
+    for batch in windows.split(4):
+        with ProductsInFp32():
+            logits = model(batch).logits
+        yield from logits[:, :-1].float().log_softmax(-1)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--window-tokens", type=int, default=512)
+    parser.add_argument("--block", type=json.loads, action="append", help="a narrowcast block; may repeat")
+    args = parser.parse_args()
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tokens = AutoTokenizer.from_pretrained(args.model)(args.text.read_text("utf-8"), verbose=False).input_ids
+    windows = torch.tensor(tokens[: args.windows * args.window_tokens], device=device).view(args.windows, -1)
+    original = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(device)
+    expected = list(log_probabilities(original, windows))
+    base = torch.stack([F.nll_loss(p, w[1:]) for p, w in zip(expected, windows, strict=True)]).mean().exp()
+
+    print("| block | GB | perplexity | change | KL divergence |\n|---|---|---|---|---|")
+    print(f"| bf16 | {sum(p.nbytes for p in original.parameters()) / 1e9:.3f} | {base:.3f} | | |", flush=True)
+    for block in args.block or BLOCKS:
+        model = copy.deepcopy(original)
+        report = narrowcast.inject(model, {"narrowcast": block})
+        scores = [
+            (F.nll_loss(given, window[1:]), F.kl_div(given, wanted, reduction="batchmean", log_target=True))
+            for given, wanted, window in zip(
+                log_probabilities(model, windows), expected, windows, strict=True
+            )
+        ]
+        loss, divergence = torch.tensor(scores).mean(0)
+        cells = f"{report.bytes_after / 1e9:.3f} | {loss.exp():.3f} | {loss.exp() / base - 1:+.2%} | {divergence:.4f}"
+        print(f"| `{json.dumps(block)}` | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""How every benchmark times: graph replays from a cold L2, contenders interleaved, the median taken."""
+
+import json
+import statistics
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import torch
+
+WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
+
+Call = Callable[[], object]
+
+
+def capture(call: Call) -> torch.cuda.CUDAGraph:
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph
+
+
+def microseconds(contenders: Mapping[str, Call], repeats: int = 15) -> dict[str, float]:
+    graphs = {name: capture(call) for name, call in contenders.items()}
+    # Evicting by reading: a write would bill its write-back to the kernel.
+    evictor = torch.ones(64 * 2**20, device="cuda")
+    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in graphs}
+    names = list(graphs)
+    for repeat in range(repeats):
+        first = repeat % len(names)  # nobody always follows the hottest contender
+        for name in names[first:] + names[:first]:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            evictor.sum()
+            start.record()
+            graphs[name].replay()
+            end.record()
+            events[name].append((start, end))
+    torch.cuda.synchronize()
+    return {
+        name: 1e3 * statistics.median(a.elapsed_time(b) for a, b in pairs) for name, pairs in events.items()
+    }
+
+
+def roofline_microseconds(weight_bytes: int, flops: int) -> float:
+    """For an H100 SXM: a launch, and the slower of reading the weights and multiplying in FP8."""
+    return 4 + max(weight_bytes / 3.1e6, flops / 1500e6)
+
+
+def check_close(name: str, given: torch.Tensor, expected: torch.Tensor, tolerance: float) -> float:
+    error = float((given.float() - expected.float()).norm() / expected.float().norm())
+    if not error <= tolerance:
+        raise AssertionError(f"{name} is wrong: its relative error is {error:.3g}")
+    return error
+
+
+def print_header(*cells: str) -> None:
+    print()
+    print_row(cells)
+    print("|" + "---|" * len(cells))
+
+
+def print_row(cells: Iterable[object]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

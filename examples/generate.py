@@ -1,0 +1,59 @@
+"""Generates text with a quantized model.
+
+deepspeed examples/generate.py --deepspeed_config examples/fp8.json --model NAME
+"""
+
+import argparse
+import sys
+import time
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+
+import narrowcast
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--deepspeed_config", required=True, help="a DeepSpeed config with a narrowcast block"
+    )
+    parser.add_argument(
+        "--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a hub name or a folder"
+    )
+    parser.add_argument("--prompt", default="In one sentence, why is the sky blue?")
+    parser.add_argument("--max_new_tokens", type=int, default=48)
+    parser.add_argument("--local_rank", type=int, default=0, help="set by the deepspeed launcher")
+    args = parser.parse_args()
+    speaks = args.local_rank == 0
+
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+    try:
+        report = narrowcast.inject(model, args.deepspeed_config)
+    except (ValueError, FileNotFoundError) as error:
+        sys.exit(f"narrowcast: {error}")
+    engine = narrowcast.init_inference(model, config=args.deepspeed_config)
+    if speaks:
+        print(report, end="\n\n")
+
+    if tokenizer.chat_template:
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": args.prompt}], add_generation_prompt=True, return_tensors="pt"
+        )
+    else:
+        inputs = tokenizer(args.prompt, return_tensors="pt")
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if speaks else None
+    start = time.perf_counter()
+    output = engine.generate(
+        **inputs.to(engine.device), max_new_tokens=args.max_new_tokens, streamer=streamer
+    )
+    if speaks:
+        print(
+            f"\n{output.shape[1] - inputs.input_ids.shape[1]} tokens in {time.perf_counter() - start:.1f} s"
+        )
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import narrowcast
+from support import FAMILIES, load_rounded_weights, quantized_names, relative_error, tiny_model
+
+FP8 = {"narrowcast": {"weights": "fp8"}}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("rules", [{}, {"re:.*gate_up_proj": None}], ids=["all", "down only"])
+def test_a_model_equals_its_stock_self_with_the_rounded_weights(device, family, rules):
+    stock = tiny_model(family, torch.float32).to(device)
+    stock.set_experts_implementation("eager")
+    model = copy.deepcopy(stock)
+    narrowcast.inject(model, {"narrowcast": {"weights": "fp6", "group_size": 16, "rules": rules}})
+
+    projections = {
+        name for name, p in stock.named_parameters() if "_proj" in name and p.ndim > 1 and "bias" not in name
+    }
+    assert quantized_names(model) == {name for name in projections if not (rules and "gate_up" in name)}
+    tokens = torch.randint(128, (2, 9), device=device)
+    assert relative_error(model(tokens).logits, load_rounded_weights(stock, model)(tokens).logits) < 1e-4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_experts_in_bf16_stay_within_fp8_rounding_of_the_originals(device, family):
+    model = tiny_model(family).to(device)
+    name, experts = next(
+        (name, module) for name, module in model.named_modules() if name.endswith(".experts")
+    )
+    stock, calls = copy.deepcopy(experts), []
+    experts.register_forward_hook(lambda _, inputs, output: calls.append((inputs, output.clone())))
+
+    report = narrowcast.inject(model, FP8)
+    model(torch.randint(128, (2, 40), device=device))
+
+    [(inputs, output)] = calls
+    assert 0.01 < relative_error(output, stock(*inputs)) < 0.08
+    hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    assert all(
+        (row.kernel == "fp8_wgmma") == hopper
+        for row in report.layers
+        if row.name.startswith(name) and row.scheme
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        nn.Module.half,
+        nn.Module.float,
+        lambda model: model.to(torch.bfloat16),
+        copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
+        lambda model: narrowcast.inject(model, FP8) and model,
+    ],
+    ids=["half", "float", "to", "deepcopy", "pickle", "second inject"],
+)
+def test_codes_and_scales_survive(device, change):
+    model = tiny_model().to(device)
+    narrowcast.inject(model, FP8)
+    packed = {name: p.clone() for name, p in model.named_parameters() if name.endswith(("_codes", "_scales"))}
+
+    model = change(model)
+
+    assert len(packed) == 24
+    torch.testing.assert_close({name: model.get_parameter(name) for name in packed}, packed, rtol=0, atol=0)
+    assert model.generate(
+        torch.tensor([[5, 6]], device=device), max_new_tokens=2, min_new_tokens=2
+    ).shape == (1, 4)
+
+
+def test_layers_of_awkward_depths_each_get_a_kernel_that_runs_them(device):
+    stock = nn.Sequential(
+        nn.Linear(2048, 10944), nn.Linear(10944, 576), nn.Linear(576, 100), nn.Linear(100, 8)
+    )
+    model = copy.deepcopy(stock.to(device, torch.bfloat16))
+    report = narrowcast.inject(model, FP8)
+
+    x = torch.randn(5, 2048, device=device, dtype=torch.bfloat16)
+    assert relative_error(model(x), stock(x)) < 0.08
+    if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+        assert [row.kernel for row in report.layers] == ["fp8_wgmma"] * 2 + ["dequantize_matmul"] * 2
+
+
+class OwnExperts(nn.Module):
+    """Written by a user, with none of transformers' flags."""
+
+    def __init__(self, gate_first):
+        super().__init__()
+        self.gate_up_proj, self.down_proj = (
+            nn.Parameter(torch.randn(3, 32, 24)),
+            nn.Parameter(torch.randn(3, 24, 16)),
+        )
+        self.act_fn, self.gate_first = nn.GELU(), gate_first
+
+    def forward(self, x, ids, weights):
+        gate, up = torch.einsum("th,tkoh->tko", x, self.gate_up_proj[ids]).chunk(2, -1)[
+            :: 1 if self.gate_first else -1
+        ]
+        return torch.einsum("tki,tkhi,tk->th", self.act_fn(gate) * up, self.down_proj[ids], weights)
+
+
+def test_unknown_experts_are_quantized_only_if_they_compute_what_ours_do():
+    model = nn.ModuleDict({"usual": OwnExperts(True), "swapped": OwnExperts(False)})
+    report = narrowcast.inject(model, FP8)
+    assert quantized_names(model) == {"usual.gate_up_proj", "usual.down_proj"}
+    assert [row.note for row in report.layers if not row.scheme] == ["its forward is not a gated MLP"] * 2
+
+
+def test_a_model_that_reads_a_weight_itself_gets_the_values_and_a_warning():
+    layer = nn.Linear(16, 4)
+    original = layer.weight.detach()
+    narrowcast.inject(layer, FP8)
+    with pytest.warns(UserWarning, match="dequantized each time"):
+        assert relative_error(layer.weight.cpu(), original) < 0.04
+
+
+def test_autocast_sets_a_layers_dtype(device):
+    layer = nn.Linear(16, 8, device=device)
+    narrowcast.inject(layer, FP8)
+    with torch.autocast(device, torch.bfloat16):
+        assert layer(torch.ones(16, device=device)).dtype == torch.bfloat16

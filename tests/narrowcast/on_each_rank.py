@@ -1,0 +1,122 @@
+"""Run by test_launcher.py under the deepspeed launcher. A start is slow, so one launch makes many checks."""
+
+import argparse
+import copy
+import json
+import os
+from pathlib import Path
+
+import deepspeed
+import pytest
+import torch
+from deepspeed.moe.layer import MoE
+from torch import nn
+
+import narrowcast
+from support import load_rounded_weights, quantized_names, relative_error, tiny_model
+
+RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+DEVICE = deepspeed.get_accelerator().device_name(RANK)
+FP8 = {"bf16": {"enabled": True}, "narrowcast": {"weights": "fp8"}}
+TRAINING = FP8 | {"train_micro_batch_size_per_gpu": 1, "narrowcast": {"weights": "fp8", "training": "frozen"}}
+
+
+def inference_equals_the_injected_model(stage):
+    config = FP8 | {
+        "zero_optimization": {"stage": stage},
+        "optimizer": {"type": "Adam"},
+        "train_batch_size": "auto",
+    }
+    alone = tiny_model()
+    narrowcast.inject(alone, config)
+    engine = narrowcast.init_inference(tiny_model(), config=config | {"bf16": {"enabled": "auto"}})
+
+    tokens = torch.arange(3, 8 + RANK, device=DEVICE)[None]
+    assert torch.equal(engine(tokens).logits, alone.to(DEVICE)(tokens).logits)
+    assert torch.equal(
+        engine.generate(tokens, max_new_tokens=2 + 2 * RANK),
+        alone.generate(tokens, max_new_tokens=2 + 2 * RANK),
+    )
+    assert narrowcast.inject(engine.module, config) == narrowcast.inject(alone, config)
+
+
+def zero_3_takes_a_model_that_starts_with_a_packed_weight():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(512, 512, bias=False)), torch.randn(4, 512).to(DEVICE, torch.bfloat16)
+    expected = x.float() @ model[0].weight.T.to(DEVICE)
+    engine = narrowcast.init_inference(model, config=FP8 | {"zero_optimization": {"stage": 3}})
+    assert model[0].weight_codes.ds_tensor.nbytes == 512 * 512 // RANKS
+    assert relative_error(engine(x), expected) < 0.05
+
+
+def each_rank_keeps_its_own_deepspeed_moe_experts():
+    torch.manual_seed(0)
+    expert = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+    stock = MoE(32, expert, num_experts=2 * RANKS, ep_size=RANKS, k=1, drop_tokens=False, use_rts=False)
+    model = copy.deepcopy(stock)
+    torch.manual_seed(RANK)
+    for original, twin in zip(*(m.deepspeed_moe.experts.parameters() for m in (stock, model)), strict=True):
+        twin.data.copy_(original.data.normal_(std=0.1))
+        vars(twin).update(vars(original))  # deepcopy drops DeepSpeed's marks
+
+    config = {"train_micro_batch_size_per_gpu": 1, "narrowcast": {"weights": "fp6"}}
+    narrowcast.inject(model, config)
+    assert quantized_names(model) == {
+        f"deepspeed_moe.experts.deepspeed_experts.{e}.{i}.weight" for e in (0, 1) for i in (0, 2)
+    }
+    expected, *_ = deepspeed.initialize(model=load_rounded_weights(stock, model), config=config)
+    engine = narrowcast.init_inference(model, config=config)
+    expected.eval()
+    x = torch.randn(1, 16, 32, device=DEVICE)
+    assert relative_error(engine(x)[0], expected(x)[0]) < 1e-5
+
+
+def initialize_trains_what_is_not_quantized(stage):
+    model = tiny_model().train()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)  # made before injection, as scripts do
+    with pytest.raises(ValueError, match='"training": "frozen"'):
+        narrowcast.initialize(model=model, optimizer=optimizer, config=TRAINING | FP8)
+    assert not quantized_names(model)
+
+    engine, *_ = narrowcast.initialize(
+        model=model, optimizer=optimizer, config=TRAINING | {"zero_optimization": {"stage": stage}}
+    )
+    tokens, losses = torch.arange(3, 20, device=DEVICE)[None], []
+    for _ in range(4):
+        losses.append(engine(tokens, labels=tokens).loss)
+        engine.backward(losses[-1])
+        engine.step()
+    assert losses[-1] < 0.8 * losses[0] and len(quantized_names(model)) == 12
+
+
+def initialize_reads_the_config_of_the_command_line(folder):
+    path = folder / f"config{RANK}.json"
+    path.write_text(
+        "\ufeff" + json.dumps(TRAINING | {"optimizer": {"type": "Adam", "params": {"torch_adam": True}}})
+    )
+    model = tiny_model()
+    args = argparse.Namespace(deepspeed_config=str(path), local_rank=RANK)
+    _, optimizer, _, _ = narrowcast.initialize(args, model, model_parameters=list(model.parameters()))
+    assert optimizer is not None and len(quantized_names(model)) == 12
+
+
+def a_model_that_zero_has_sharded_is_refused():
+    config = TRAINING | {"zero_optimization": {"stage": 3}}
+    with deepspeed.zero.Init(config_dict_or_path=config):
+        model = nn.Linear(16, 16)
+    with pytest.raises(ValueError, match="outside zero"):
+        narrowcast.inject(model, config)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_known_args()[0].folder
+    for stage in (0, 2, 3):
+        inference_equals_the_injected_model(stage)
+        initialize_trains_what_is_not_quantized(stage)
+    zero_3_takes_a_model_that_starts_with_a_packed_weight()
+    each_rank_keeps_its_own_deepspeed_moe_experts()
+    initialize_reads_the_config_of_the_command_line(folder)
+    a_model_that_zero_has_sharded_is_refused()
+    (folder / f"rank{RANK}.done").touch()

@@ -1,0 +1,56 @@
+import os
+import socket
+import subprocess
+import sys
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+import narrowcast
+from support import ROOT, tiny_model
+
+
+def launch(ranks, *command):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [
+        sys.executable,
+        "-m",
+        "deepspeed.launcher.runner",
+        f"--num_gpus={ranks}",
+        f"--master_port={port}",
+    ]
+    paths = {"PYTHONPATH": [ROOT, ROOT / "tests"], "PATH": [os.path.dirname(sys.executable)]}
+    env = os.environ | {
+        key: os.pathsep.join([*map(str, first), os.environ.get(key, "")]) for key, first in paths.items()
+    }
+    result = subprocess.run(
+        [*launcher, *command], cwd=ROOT, env=env, capture_output=True, text=True, timeout=900
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
+    return result.stdout
+
+
+def test_the_engines_work_on_every_rank(device, tmp_path):
+    ranks = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
+    launch(ranks, "tests/narrowcast/on_each_rank.py", tmp_path)
+    assert len(list(tmp_path.glob("*.done"))) == ranks
+
+
+def test_the_example_prints_the_report_and_the_injected_models_text(device, tmp_path):
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(128)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    model = tiny_model()
+    model.save_pretrained(tmp_path)
+    model = type(model).from_pretrained(tmp_path).to(device)
+    report = narrowcast.inject(model, ROOT / "examples/mixed.json")
+    tokens = model.generate(torch.tensor([[5, 6, 7]], device=device), max_new_tokens=6)[0, 3:]
+
+    options = ["--deepspeed_config", "examples/mixed.json", "--model", tmp_path, "--max_new_tokens=6"]
+    output = launch(1, "examples/generate.py", *options, "--prompt", "w5 w6 w7")
+
+    assert str(report) in output
+    assert " ".join(f"w{token}" for token in tokens) in output

@@ -1,0 +1,124 @@
+"""A tiny op stands in for the real ones, which `.ci/run` compiles. Building needs nvcc, but no GPU."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from narrowcast.op_builder.all_ops import ALL_OPS, Fp8GemmBuilder, QuantizerBuilder
+from narrowcast.op_builder.builder import CUDAOpBuilder
+from narrowcast.op_builder.toolchain import BuildError
+from support import ROOT
+
+needs_nvcc = pytest.mark.skipif(not QuantizerBuilder([80]).is_compatible(), reason="needs nvcc")
+
+SOURCES = {
+    "answer.h": "constexpr int kAnswer = 42;",
+    "kernel.cu": '#include "answer.h"\n__global__ void kernel() {}\nint answer() { return kAnswer; }',
+    "bindings.cpp": """#include <Python.h>
+        int answer();
+        PyModuleDef definition{PyModuleDef_HEAD_INIT, "tiny"};
+        PyMODINIT_FUNC PyInit_tiny() {
+          PyObject* module = PyModule_Create(&definition);
+          PyModule_AddIntConstant(module, "answer", answer());
+          return module;
+        }""",
+}
+BUILDER = """
+import os
+from narrowcast.op_builder.builder import CUDAOpBuilder
+
+class Tiny(CUDAOpBuilder):
+    NAME = "tiny"
+    def include_paths(self):
+        return [os.environ["TINY"]]
+    def sources(self):
+        return [os.environ["TINY"] + name for name in ("/kernel.cu", "/bindings.cpp")]
+"""
+
+
+@pytest.fixture
+def tiny(tmp_path, monkeypatch):
+    (folder := tmp_path / "my ops: here").mkdir()
+    for name, text in SOURCES.items():
+        (folder / name).write_text(text)
+    monkeypatch.setenv("TINY", str(folder))
+    monkeypatch.setenv("NARROWCAST_CACHE_DIR", str(tmp_path / "my cache"))
+    exec(BUILDER, scope := {})
+    return scope["Tiny"]
+
+
+def start(code, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-c", BUILDER + code], cwd=ROOT, **pipes, **options)
+
+
+def libraries(tmp_path):
+    return list((tmp_path / "my cache").glob("*.so"))
+
+
+@needs_nvcc
+def test_eight_ranks_at_once_build_once(tiny):
+    forks = "os.fork(); os.fork(); os.fork(); os.write(1, b'%d ' % Tiny([80]).load().answer)"
+    output, log = start(forks).communicate(timeout=120)
+    assert output.split() == ["42"] * 8
+    assert log.count("building tiny") == 1
+
+
+@needs_nvcc
+@pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["its compilers live on", "with its compilers"])
+def test_a_killed_build_does_not_hold_up_the_next(tiny, tmp_path, kill):
+    with start("Tiny([80]).load()", start_new_session=True) as victim:
+        while victim.poll() is None and not list(tmp_path.glob("my cache/*/bindings.cpp.o")):
+            time.sleep(0.01)
+        kill(victim.pid, signal.SIGKILL)
+    assert victim.returncode == -signal.SIGKILL and not libraries(tmp_path)
+    assert start("print(Tiny([80]).load().answer)").communicate(timeout=120)[0] == "42\n"
+
+
+@needs_nvcc
+def test_the_cache_is_keyed_by_architecture_sources_flags_and_toolchain(tiny, tmp_path, monkeypatch):
+    first = tiny([80]).load()
+    assert tiny([80]).load() is first and len(libraries(tmp_path)) == 1
+
+    assert tiny([90]).load().answer == 42 and len(libraries(tmp_path)) == 2
+
+    next(tmp_path.glob("*/answer.h")).write_text("constexpr int kAnswer = 43;")
+    assert tiny([80]).load().answer == 43
+
+    monkeypatch.setattr(tiny, "cxx_args", lambda self: [*CUDAOpBuilder.cxx_args(self), "-g"])
+    assert tiny([80]).load().answer == 43 and len(libraries(tmp_path)) == 4
+
+    (other := tmp_path / "g++").write_text(
+        f'#!/bin/sh\n[ "$1" = --version ] && echo other\nexec {shutil.which("c++")} "$@"'
+    )
+    other.chmod(0o755)
+    monkeypatch.setenv("CXX", str(other))
+    assert tiny([80]).load().answer == 43 and len(libraries(tmp_path)) == 5
+
+
+@needs_nvcc
+def test_a_compile_error_is_shown_and_nothing_is_cached(tiny, tmp_path):
+    next(tmp_path.glob("*/answer.h")).write_text("#error a mistake of mine")
+    with pytest.raises(BuildError, match="a mistake of mine"):
+        tiny([80]).load()
+    assert not libraries(tmp_path)
+
+
+@pytest.mark.parametrize("builder", ALL_OPS)
+def test_a_missing_nvcc_says_what_to_install(builder, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert not builder([90]).is_compatible()
+    with pytest.raises(BuildError, match="Install the CUDA toolkit"):
+        builder([90]).load()
+
+
+@needs_nvcc
+def test_an_op_is_incompatible_with_a_gpu_that_it_cannot_use():
+    assert [Fp8GemmBuilder([sm]).is_compatible() for sm in (89, 90, 100)] == [False, True, False]
+    with pytest.raises(BuildError, match="sm_80 or newer, and this one is sm_75"):
+        QuantizerBuilder([75]).load()
