@@ -111,9 +111,7 @@ def main() -> None:
     parser.add_argument("--other-models", action="store_true", help="shapes that are not in workloads.json")
     args = parser.parse_args()
     peers = [name for name, module in OPTIONAL_PEERS.items() if importlib.util.find_spec(module)]
-    print(
-        f"{torch.cuda.get_device_name()}; peers not installed: {sorted(OPTIONAL_PEERS.keys() - peers) or 'none'}"
-    )
+    print(f"{torch.cuda.get_device_name()}; not installed: {sorted(OPTIONAL_PEERS.keys() - peers) or 'none'}")
 
     torch.manual_seed(0)
     shares: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))

@@ -71,8 +71,8 @@ def main() -> None:
             )
         ]
         loss, divergence = torch.tensor(scores).mean(0)
-        cells = f"{report.bytes_after / 1e9:.3f} | {loss.exp():.3f} | {loss.exp() / base - 1:+.2%} | {divergence:.4f}"
-        print(f"| `{json.dumps(block)}` | {cells} |", flush=True)
+        cells = f"{report.bytes_after / 1e9:.3f} | {loss.exp():.3f} | {loss.exp() / base - 1:+.2%}"
+        print(f"| `{json.dumps(block)}` | {cells} | {divergence:.4f} |", flush=True)
 
 
 if __name__ == "__main__":

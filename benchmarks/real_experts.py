@@ -15,8 +15,9 @@ from timing import check_close, print_header, print_row
 MODEL, LAYER, EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, 8
 TEXT = (
     "A mixture-of-experts layer sends each token to a few of its experts, so a model can hold many more "
-    "parameters than it uses for any one word. In 1991, Jacobs and his colleagues trained four small networks "
-    "to tell vowels apart.\ndef mean(values):\n    return sum(values) / len(values)\nWie spät ist es in Zürich?"
+    "parameters than it uses for any one word. In 1991, Jacobs and his colleagues trained four small "
+    "networks to tell vowels apart.\ndef mean(values):\n    return sum(values) / len(values)\n"
+    "Wie spät ist es in Zürich?"
 )
 
 

@@ -18,6 +18,9 @@ from .layers import (
     expert_weight_names,
 )
 
+ROUTER_CLASSES = ("Router", "Gate", "Gating")  # endings of their names
+HEADS = ("lm_head", "score", "classifier")
+
 
 @dataclass(frozen=True)
 class Site:
@@ -38,45 +41,40 @@ class Site:
 def find_sites(model: nn.Module) -> Iterator[Site]:
     """Every Linear weight and expert weight, quantized already or not."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    adapters = tuple(
+        f"{name}.{child}.".lstrip(".")
+        for name, module in modules.items()
+        for child in getattr(module, "adapter_layer_names", ())
+    )
     for name, module in modules.items():
         prefix = f"{name}." if name else ""
         parent_name, _, leaf = name.rpartition(".")
         parent = modules[parent_name]
         if isinstance(module, nn.Linear):
-            is_head = module is head or leaf == "lm_head"
+            is_head = module is head or leaf in HEADS
             spared = "output head" if is_head else "router" if _is_router(name, module, parent) else None
-            yield Site(
-                f"{prefix}weight",
-                module,
-                QuantizedLinear,
-                spared=spared,
-                obstacle=_linear_obstacle(module, parent),
-            )
+            obstacle = "adapter" if name.startswith(adapters) else _linear_obstacle(module, parent)
+            yield Site(f"{prefix}weight", module, QuantizedLinear, spared=spared, obstacle=obstacle)
         elif isinstance(module, QuantizedExperts):
-            yield from (
-                Site(prefix + w, module, type(module), module.is_transposed)
-                for w in expert_weight_names(module)
-            )
+            for weight in expert_weight_names(module):
+                yield Site(prefix + weight, module, type(module), module.is_transposed)
         elif (transposed := _expert_orientation(module)) is not None:
             arguments = len(inspect.signature(module.forward).parameters)
             kind = BatchedExperts if arguments == 1 else RoutedExperts
-            obstacle = _wrapped(module) or _experts_obstacle(module, kind, transposed)
-            yield from (
-                Site(prefix + w, module, kind, transposed, obstacle=obstacle)
-                for w in expert_weight_names(module)
-            )
+            obstacle = _wrapped(module) or _experts_obstacle(module, parent, kind, transposed)
+            for weight in expert_weight_names(module):
+                yield Site(prefix + weight, module, kind, transposed, obstacle=obstacle)
 
 
 def _is_router(name: str, linear: nn.Linear, parent: nn.Module) -> bool:
-    leaf = name.rpartition(".")[2]
-    if "router" in name.split(".") or any(
-        type(m).__name__.endswith(("Router", "Gate", "Gating")) for m in (linear, parent)
-    ):
+    parts = name.split(".")
+    classes = (type(linear).__name__, type(parent).__name__)
+    if "router" in parts or any(class_name.endswith(ROUTER_CLASSES) for class_name in classes):
         return True
     # Elsewhere, a layer called "gate" is part of a gated MLP.
     beside_experts = any(child.endswith(("experts", "deepspeed_moe")) for child, _ in parent.named_children())
-    return beside_experts and leaf.endswith(("gate", "router", "coefficient"))
+    return beside_experts and (parts[-1] in ("gate", "coefficient") or linear.out_features == 1)
 
 
 def _wrapped(module: nn.Module) -> str | None:
@@ -98,18 +96,22 @@ def _expert_orientation(module: nn.Module) -> bool | None:
     up, down = (module._parameters.get(name) for name in expert_weight_names(module))
     if up is None or down is None or up.ndim != 3 or down.ndim != 3:
         return None
-    return bool(
-        getattr(module, "is_transposed", up.shape[2] == 2 * down.shape[1] and up.shape[1] == down.shape[2])
-    )
+    looks_transposed = up.shape[2] == 2 * down.shape[1] and up.shape[1] == down.shape[2]
+    return bool(getattr(module, "is_transposed", looks_transposed))
 
 
-def _experts_obstacle(module: nn.Module, kind: type[QuantizedExperts], transposed: bool) -> str | None:
-    """Compares the module's own forward with ours on a few tokens, unless it declares what it does."""
-    if hasattr(module, "_apply_gate") and hasattr(
-        module, "is_concatenated"
-    ):  # transformers' experts interface
-        return None
-    down = module.get_parameter("down_proj")
+def _experts_obstacle(
+    module: nn.Module, parent: nn.Module, kind: type[QuantizedExperts], transposed: bool
+) -> str | None:
+    up, down = map(module.get_parameter, expert_weight_names(module))
+    if hasattr(parent, "adapter_layer_names"):
+        return "an adapter rewrites its weights"
+    if len(up) != len(down):
+        return "its weights differ in their number of experts"
+    if hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated"):
+        return None  # it has transformers' experts interface, which says what it computes
+
+    # For any other module, compare its own forward with ours on a few tokens.
     experts, hidden = down.shape[0], down.shape[2 if transposed else 1]
     generator = torch.Generator().manual_seed(0)
     arguments = [torch.randn(experts, hidden, generator=generator).to(down)]

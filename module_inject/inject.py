@@ -10,37 +10,42 @@ from ..op_builder.all_ops import QuantizerBuilder, RoutingBuilder
 from ..ops.kernels import KERNELS
 from ..ops.launch import load
 from .config import Config
-from .layers import CODES, SCALES, QuantizedLayer, Storage, convert
+from .layers import CODES, SCALES, Storage, convert
 from .plan import Plan, Step, Target, make_plan, storage_of, stored_view
-from .report import Report, Row
+from .report import Report, make_report, whole_bytes
 from .weights import quantize_weight, relative_error
-
-LARGE_SHARE = 0.001  # of the model: a parameter this large is explained in the report if it is left alone
 
 
 def quantize_model(model: nn.Module, config: Config, target: Target) -> Report:
     plan = make_plan(model, config, target)
     if target.device.type == "cuda":  # a build that fails must fail before the first change
-        builders = {builder for step in plan.steps for builder in KERNELS[step.kernel.name].builders}
-        for builder in (QuantizerBuilder, RoutingBuilder, *builders):
-            load(builder)
-    if unmet := next((step for step in plan.steps if step.unmet), None):
-        warnings.warn(
-            f"{unmet.sites[0].name} is already quantized under another scheme, which it keeps; "
-            "reload the model to change it",
-            stacklevel=3,
-        )
+        load(QuantizerBuilder)
+        load(RoutingBuilder)
+        for step in plan.steps:
+            for builder in KERNELS[step.kernel.name].builders:
+                load(builder)
+    _warn_of_surprises(model, plan)
     for step in plan.steps:
         if storage_of(step.sites[0]) is None:
-            _quantize(step, target.device)
-    return _report(model, plan, target.device)
+            _quantize(step, target)
+    return make_report(model, plan, target.device)
 
 
-def _quantize(step: Step, device: torch.device) -> None:
+def _warn_of_surprises(model: nn.Module, plan: Plan) -> None:
+    if unmet := next((step.sites[0].name for step in plan.steps if step.unmet), None):
+        advice = "reload the model to change it"
+        warnings.warn(f"{unmet} is already quantized under another scheme; {advice}", stacklevel=4)
+    unknown = {name: whole_bytes(model.get_parameter(name)) for name in plan.unsupported}
+    if (share := sum(unknown.values()) / sum(map(whole_bytes, model.parameters()))) > 0.25:
+        reason = plan.left_alone[max(unknown, key=unknown.__getitem__)]
+        warnings.warn(f"{share:.0%} of the model stays unquantized: {reason}", stacklevel=4)
+
+
+def _quantize(step: Step, target: Target) -> None:
     first = step.sites[0]
     original = first.module.get_parameter(first.attribute)
     weight = stored_view(first)
-    weight = (weight if weight.is_cuda else weight.to(device)).contiguous()
+    weight = (weight if weight.is_cuda else weight.to(target.device)).contiguous()
     q = quantize_weight(weight, step.scheme)
     storage = Storage(step.scheme, q.shape, weight.dtype, relative_error(weight, q))
     packed = _frozen_parameters(q.to(original.device), original)
@@ -51,6 +56,7 @@ def _quantize(step: Step, device: torch.device) -> None:
             for suffix, parameter in packed.items():
                 layer.register_parameter(site.attribute + suffix, parameter)
             layer.storage[site.attribute] = storage
+            layer.read_dtype = weight.dtype
 
 
 def _frozen_parameters(q: ops.QuantizedTensor, original: nn.Parameter) -> dict[str, nn.Parameter]:
@@ -60,70 +66,3 @@ def _frozen_parameters(q: ops.QuantizedTensor, original: nn.Parameter) -> dict[s
     for parameter in packed.values():
         vars(parameter).update(marks)
     return packed
-
-
-def _report(model: nn.Module, plan: Plan, device: torch.device) -> Report:
-    sizes = {
-        name: _whole_bytes(parameter) for name, parameter in model.named_parameters(remove_duplicate=False)
-    }
-    after = sum(map(_whole_bytes, model.parameters()))
-    rows = {step.sites[0].name + CODES: _quantized_row(step, sizes) for step in plan.steps}
-    before = after + sum(row.bytes_before - row.bytes_after for row in rows.values())
-    rows |= {
-        name: Row(name, sizes.get(name, 0), sizes.get(name, 0), note=why)
-        for name, why in plan.left_alone.items()
-    }
-
-    explained = {
-        id(parameter) for name, parameter in model.named_parameters(remove_duplicate=False) if name in rows
-    }
-    for name, parameter in model.named_parameters():
-        owner = model.get_submodule(name.rpartition(".")[0])
-        if (
-            sizes[name] >= LARGE_SHARE * before
-            and id(parameter) not in explained
-            and not isinstance(owner, QuantizedLayer)
-        ):
-            is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
-            why = (
-                "embedding"
-                if isinstance(owner, nn.Embedding)
-                else f"in {type(owner).__name__}, not a Linear or experts"
-            )
-            if is_matrix:
-                rows[name] = Row(name, sizes[name], sizes[name], note=why)
-    position = {name: index for index, name in enumerate(sizes)}
-    return Report(
-        tuple(rows[name] for name in sorted(rows, key=lambda name: position.get(name, 0))),
-        before,
-        after,
-        device,
-    )
-
-
-def _quantized_row(step: Step, sizes: dict[str, int]) -> Row:
-    site, *tied = step.sites
-    held = storage_of(site)
-    assert held is not None
-    notes = [f"{name} {reason}" for name, reason in step.kernel.passed_over.items()]
-    notes += [f"tied to {other.name}" for other in tied]
-    before, after = (
-        held.shape.numel() * held.dtype.itemsize,
-        sizes[site.name + CODES] + sizes[site.name + SCALES],
-    )
-    return Row(
-        site.name,
-        before,
-        after,
-        str(held.scheme),
-        step.kernel.activations,
-        step.kernel.name,
-        held.relative_error,
-        "; ".join(notes),
-    )
-
-
-def _whole_bytes(parameter: nn.Parameter) -> int:
-    return (
-        getattr(parameter, "ds_numel", parameter.numel()) * parameter.element_size()
-    )  # ZeRO-3 keeps it in shards

@@ -5,8 +5,7 @@ on. A weight `w` becomes two frozen parameters, `w_codes` (uint8) and `w_scales`
 ZeRO shards only parameters, and no cast touches integers.
 """
 
-import warnings
-from functools import cache
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +14,10 @@ from torch import nn
 from .. import ops
 from ..ops.moe import Gate, Projection, run_experts
 from .config import Scheme
+from .stand_in import WeightStandIn
 
-CODES, SCALES = "_codes", "_scales"
+CODES, SCALES, LAYOUT = "_codes", "_scales", "_layout"
+LAYOUT_VERSION = 1  # of the bit order in a state dict
 
 
 class Storage(NamedTuple):
@@ -27,10 +28,15 @@ class Storage(NamedTuple):
     dtype: torch.dtype  # of the original
     relative_error: float
 
+    @property
+    def layout(self) -> str:
+        return f"{self.scheme}, layout {LAYOUT_VERSION}"
+
 
 class QuantizedLayer(nn.Module):
     storage: dict[str, Storage]
-    is_transposed: bool = False  # whether the original weights were [experts, in, out]
+    is_transposed: bool  # whether the original weights were [experts, in, out]
+    read_dtype: torch.dtype  # what the original weights would be by now
 
     def quantized(self, name: str) -> ops.QuantizedTensor:
         scheme, shape, _, _ = self.storage[name]
@@ -39,16 +45,37 @@ class QuantizedLayer(nn.Module):
         return ops.QuantizedTensor(codes, scales, scheme.weights, shape, scheme.group_size)
 
     def __getattr__(self, name: str) -> Any:
-        # Some models read a layer's weight and never call the layer. Under ZeRO-3 it may be away in shards.
-        if name not in self.__dict__.get("storage", ()) or getattr(self, name + CODES).numel() == 0:
+        if name not in self.__dict__.get("storage", ()):
             return super().__getattr__(name)
-        warnings.warn(
-            f"{type(self).__name__}.{name} is dequantized each time it is read, and writes to it are lost. "
-            "If a model does this in its forward pass, a null rule for the layer is faster.",
-            stacklevel=2,
-        )
-        weight = ops.dequantize(self.quantized(name), self.storage[name].dtype)
-        return weight.mT if self.is_transposed else weight
+
+        # Some models look at a layer's weight, and some multiply by it and never call the layer.
+        def read() -> torch.Tensor:
+            weight = ops.dequantize(self.quantized(name), self.read_dtype)
+            return weight.mT if self.is_transposed else weight
+
+        *experts, outputs, inputs = self.storage[name].shape
+        shape = torch.Size((*experts, inputs, outputs) if self.is_transposed else (*experts, outputs, inputs))
+        return WeightStandIn.of(read, shape, self.read_dtype, getattr(self, name + CODES).device)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        self.read_dtype = fn(torch.empty(0, dtype=self.read_dtype)).dtype
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, held in self.storage.items():
+            destination[prefix + name + LAYOUT] = torch.tensor(list(held.layout.encode()), dtype=torch.uint8)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Codes of two formats can have the same shape, so nothing else would notice.
+        for name, held in self.storage.items():
+            tag = state_dict.pop(prefix + name + LAYOUT, None)
+            if tag is not None and (saved := bytes(tag.tolist()).decode()) != held.layout:
+                raise ValueError(
+                    f"{prefix}{name} was saved as {saved}, but the model holds {held.layout}; "
+                    "inject with the config that the checkpoint was made with"
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={held.scheme} {list(held.shape)}" for name, held in self.storage.items())
@@ -56,11 +83,9 @@ class QuantizedLayer(nn.Module):
 
 class QuantizedLinear(QuantizedLayer, nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        scheme = self.storage["weight"].scheme
+        q, scheme = self.quantized("weight"), self.storage["weight"].scheme
         x = _autocast(input)
-        return ops.linear(
-            x, self.quantized("weight"), self.bias, activations=scheme.activations, kernel=scheme.kernel
-        )
+        return ops.linear(x, q, self.bias, activations=scheme.activations, kernel=scheme.kernel)
 
 
 class QuantizedExperts(QuantizedLayer):
@@ -100,10 +125,8 @@ class RoutedExperts(QuantizedExperts):
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         up, down = self.projections()
-        x, top_k_index, top_k_weights = (
-            t.reshape(-1, t.shape[-1]) for t in (hidden_states, top_k_index, top_k_weights)
-        )
-        y = run_experts(_autocast(x), up, down, self._gate, top_k_index, top_k_weights)
+        x, ids, weights = (t.reshape(-1, t.shape[-1]) for t in (hidden_states, top_k_index, top_k_weights))
+        y = run_experts(_autocast(x), up, down, self._gate, ids, weights)
         return y.to(hidden_states.dtype).view(hidden_states.shape)
 
 
@@ -124,9 +147,7 @@ def expert_weight_names(module: nn.Module) -> tuple[str, str]:
 def convert(module: nn.Module, kind: type[QuantizedLayer], transposed: bool) -> QuantizedLayer:
     """Makes `module` a layer of `kind` in place. It holds nothing quantized yet."""
     if not isinstance(module, QuantizedLayer):
-        module.__class__ = (
-            _experts_class((kind, type(module))) if issubclass(kind, QuantizedExperts) else kind
-        )
+        module.__class__ = _experts_class(kind, type(module)) if issubclass(kind, QuantizedExperts) else kind
         module.__dict__.update(storage={}, is_transposed=transposed)
     assert isinstance(module, QuantizedLayer)
     return module
@@ -137,10 +158,14 @@ def _autocast(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
-@cache
-def _experts_class(bases: tuple[type[nn.Module], ...]) -> type[nn.Module]:
-    return type(f"Quantized{bases[-1].__name__}", bases, {"__module__": __name__})
+_experts_classes: dict[tuple[type[nn.Module], ...], type[nn.Module]] = {}
+
+
+def _experts_class(*bases: type[nn.Module]) -> type[nn.Module]:
+    if bases not in _experts_classes:
+        _experts_classes[bases] = type(f"Quantized{bases[-1].__name__}", bases, {"__module__": __name__})
+    return _experts_classes[bases]
 
 
 def _new_experts(*bases: type[nn.Module]) -> nn.Module:
-    return object.__new__(_experts_class(bases))
+    return object.__new__(_experts_class(*bases))

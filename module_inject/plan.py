@@ -1,6 +1,7 @@
 """Decides each weight's scheme and kernel, and finds every error, before the model is touched."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,7 @@ from ..ops.checks import FLOAT_DTYPES
 from ..ops.kernels import KernelChoice, choose
 from ..ops.problem import Problem
 from .config import Config, ConfigError, Scheme
-from .discovery import Site, find_sites
+from .discovery import ROUTER_CLASSES, Site, find_sites
 from .layers import CODES, QuantizedLayer, Storage
 from .rules import Rules
 
@@ -36,7 +37,8 @@ class Step:
 @dataclass(frozen=True)
 class Plan:
     steps: list[Step]
-    left_alone: dict[str, str]  # the reason, by parameter name
+    left_alone: dict[str, str]  # the reason, by parameter name, for every matrix that has no step
+    unsupported: set[str]  # those of them that are in a kind of module we do not know
 
 
 def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
@@ -76,10 +78,15 @@ def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
             steps.append(Step(tied, wanted, _kernel(site.name, wanted, weight.shape, weight.dtype, target)))
         else:
             left_alone[site.name] = wanted
+
+    others = dict(_other_matrices(model, seen))
+    left_alone |= others
     if not steps:
-        reasons = "; ".join(sorted(set(left_alone.values()))) or "it has no Linear layers and no experts"
+        reasons = "; ".join(sorted(set(left_alone.values()))) or "it has no weights"
         raise ConfigError(f"the config quantizes nothing in this model ({reasons})")
-    return Plan(steps, left_alone)
+    return Plan(
+        steps, left_alone, {name for name, why in others.items() if why not in ("embedding", "router")}
+    )
 
 
 def storage_of(site: Site) -> Storage | None:
@@ -90,6 +97,20 @@ def stored_view(site: Site) -> torch.Tensor:
     """The unquantized weight, with its input axis last."""
     weight = site.module.get_parameter(site.attribute).detach()
     return weight.mT if site.transposed else weight
+
+
+def _other_matrices(model: nn.Module, sites: set[str]) -> Iterator[tuple[str, str]]:
+    """Each matrix that is no Linear's or expert's weight, and what it is."""
+    for name, parameter in model.named_parameters():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        kind = type(owner).__name__
+        is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1 and not name.endswith("bias")
+        if not is_matrix or isinstance(owner, QuantizedLayer):
+            continue
+        if isinstance(owner, nn.Embedding):
+            yield name, "embedding"
+        elif name not in sites:
+            yield name, "router" if kind.endswith(ROUTER_CLASSES) else f"{kind} is an unknown kind of layer"
 
 
 def _decide(sites: list[Site], other_holders: list[str], config: Config, rules: Rules) -> Scheme | str:

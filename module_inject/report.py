@@ -10,6 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from torch import nn
+
+from .layers import CODES, SCALES
+from .plan import Plan, Step, storage_of
 
 MOST_UNFOLDED_ROWS = 40
 
@@ -55,6 +59,42 @@ class Report:
         text = io.StringIO()
         Console(file=text, width=1000, color_system=None, force_jupyter=False).print(self)
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines() if line.strip())
+
+
+def make_report(model: nn.Module, plan: Plan, device: torch.device) -> Report:
+    """For a model on which `plan` has been carried out."""
+    sizes = {name: whole_bytes(p) for name, p in model.named_parameters(remove_duplicate=False)}
+    rows = {step.sites[0].name + CODES: _quantized_row(step, sizes) for step in plan.steps}
+    rows |= {
+        name: Row(name, sizes[name], sizes[name], note=why)
+        for name, why in plan.left_alone.items()
+        if name in sizes
+    }
+    after = sum(map(whole_bytes, model.parameters()))
+    saved = sum(row.bytes_before - row.bytes_after for row in rows.values())
+    return Report(tuple(rows[name] for name in sizes if name in rows), after + saved, after, device)
+
+
+def whole_bytes(parameter: nn.Parameter) -> int:
+    """Whether or not ZeRO-3 holds it in shards."""
+    return getattr(parameter, "ds_numel", parameter.numel()) * parameter.element_size()
+
+
+def _quantized_row(step: Step, sizes: dict[str, int]) -> Row:
+    site, *tied = step.sites
+    held = storage_of(site)
+    assert held is not None
+    notes = [f"{name} {reason}" for name, reason in step.kernel.passed_over.items()]
+    return Row(
+        name=site.name,
+        bytes_before=held.shape.numel() * held.dtype.itemsize,
+        bytes_after=sizes[site.name + CODES] + sizes[site.name + SCALES],
+        scheme=str(held.scheme),
+        activations=step.kernel.activations,
+        kernel=step.kernel.name,
+        relative_error=held.relative_error,
+        note="; ".join([*notes, *(f"tied to {other.name}" for other in tied)]),
+    )
 
 
 def _fold(rows: tuple[Row, ...]) -> list[Row]:

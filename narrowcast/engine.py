@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from . import ops
-from .injection import PRECISIONS, inject, setting
+from .injection import PRECISIONS, engine_dtype, inject, quantized_layers, setting
 from .module_inject.config import BLOCK, ConfigError, ConfigSource, parse_block, read_deepspeed_config
 
 TRAINING_KEYS = ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps")
@@ -24,7 +24,8 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     if model is None:
         raise TypeError("initialize needs a model")
     from_command_line = getattr(given.get("args"), "deepspeed_config", None)
-    config = read_deepspeed_config(given.get("config") or given.get("config_params") or from_command_line)  # type: ignore[arg-type]
+    source: Any = given.get("config") or given.get("config_params") or from_command_line
+    config = read_deepspeed_config(source)
     if (optimizer is not None or "optimizer" in config) and parse_block(config).training is None:
         raise ConfigError(
             "quantized weights are frozen, so the optimizer would train only the other parameters. "
@@ -35,7 +36,13 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     inject(model, config)
     replaced = before - {id(parameter) for parameter in model.parameters()}
     if isinstance(optimizer, torch.optim.Optimizer):
-        optimizer.param_groups[:] = _trainable(optimizer.param_groups, replaced)
+        groups = _trainable(optimizer.param_groups, replaced)
+        if len(groups) < len(optimizer.param_groups) and "initial_lr" in optimizer.param_groups[0]:
+            raise ValueError(
+                "a parameter group held only weights that are now quantized, and a scheduler counts on it; "
+                "call narrowcast.inject before making the optimizer"
+            )
+        optimizer.param_groups[:] = groups
     elif optimizer is not None or "optimizer" in config:
         given["model_parameters"] = _trainable(given.get("model_parameters") or model.parameters(), replaced)
     # DeepSpeed gets the config as it was read here, and refuses to be given it twice.
@@ -44,6 +51,8 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
         given["args"].deepspeed_config = None
     given["config"] = config
     engine, optimizer, loader, scheduler = deepspeed.initialize(**given)
+    for layer in quantized_layers(model):  # DeepSpeed casts parameters without telling their modules
+        layer.read_dtype = engine_dtype(config) or layer.read_dtype
     return engine, optimizer, loader, scheduler
 
 
@@ -54,10 +63,9 @@ def init_inference(model: nn.Module, config: ConfigSource) -> Any:
     engine.eval()
     model.requires_grad_(False)
     if hasattr(model, "generate"):
-        # Under ZeRO-3, a rank that has finished must keep running, or the others wait for its shards for ever.
-        defaults = (
-            {"synced_gpus": True} if engine.zero_optimization_stage() == 3 and engine.world_size > 1 else {}
-        )
+        # Under ZeRO-3, a rank that has finished must keep running, or the others wait for its shards.
+        sharded = engine.zero_optimization_stage() == 3 and engine.world_size > 1
+        defaults = {"synced_gpus": True} if sharded else {}
 
         def generate(*args: Any, **kwargs: Any) -> Any:
             result = engine.module.generate(*args, **(defaults | kwargs))
@@ -71,19 +79,17 @@ def init_inference(model: nn.Module, config: ConfigSource) -> Any:
 def _for_inference(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     """Drops the Trainer's "auto" values and what concerns only training, so that one config serves both."""
     dtypes = {parameter.dtype for parameter in model.parameters()}
-    result = {
-        key: _without_auto(value)
-        for key, value in config.items()
-        if key not in TRAINING_KEYS and value != "auto"
-    }
-    for key, dtype in PRECISIONS.items():
-        if setting(config, key, "enabled") == "auto":
-            result[key]["enabled"] = dtype in dtypes
-    if setting(config, "zero_optimization", "stage") != 3:
-        result.pop("zero_optimization", None)  # stages 1 and 2 shard nothing that inference has
-    return (
-        {"train_micro_batch_size_per_gpu": 1} | result | {key: config[key] for key in config if key == BLOCK}
+    result = _without_auto(
+        {key: value for key, value in config.items() if key not in (*TRAINING_KEYS, BLOCK)}
     )
+    for key, dtype in PRECISIONS.items():
+        if setting(config, f"{key}.enabled") == "auto":
+            result[key]["enabled"] = dtype in dtypes
+    if setting(config, "zero_optimization.stage") != 3:
+        result.pop("zero_optimization", None)  # stages 1 and 2 shard nothing that inference has
+    if BLOCK in config:
+        result[BLOCK] = config[BLOCK]  # its "auto"s are its own
+    return {"train_micro_batch_size_per_gpu": 1, **result}
 
 
 def _without_auto(value: Any) -> Any:
@@ -97,9 +103,8 @@ def _trainable(parameters: Iterable[Any], replaced: set[int]) -> list[Any]:
     result = []
     for item in parameters:
         if isinstance(item, dict):
-            item["params"] = _trainable(
-                [item["params"]] if isinstance(item["params"], torch.Tensor) else item["params"], replaced
-            )
+            members = item["params"]
+            item["params"] = _trainable([members] if isinstance(members, torch.Tensor) else members, replaced)
             if item["params"]:
                 result.append(item)
         elif item.is_floating_point() and id(item) not in replaced:

@@ -1,7 +1,7 @@
 """`inject`: quantizes a model, and prepares it for the DeepSpeed engine that its config describes."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +15,16 @@ from .module_inject.report import Report
 
 PRECISIONS = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 
+# A DeepSpeed setting, the values of it that cannot work on packed weights, and why.
+CONFLICTS: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
+    ("quantization.subchannel.enabled", bool, "both would claim the same layers"),
+    ("expert_parallel.enabled", bool, "AutoEP cannot split packed experts"),
+    ("tensor_parallel.autotp_size", lambda size: size not in (0, 1), "AutoTP cannot split packed weights"),
+    ("zero_optimization.offload_param.device", lambda device: device == "nvme", "it would cast the codes"),
+    ("zero_optimization.zero_quantized_weights", bool, "it would quantize the codes again"),
+    ("zero_optimization.zero_quantized_nontrainable_weights", bool, "it would quantize the codes again"),
+)
+
 
 def inject(model: nn.Module, config: ConfigSource) -> Report:
     """Quantizes `model` in place, as the `narrowcast` block of the DeepSpeed `config` says.
@@ -27,56 +37,43 @@ def inject(model: nn.Module, config: ConfigSource) -> Report:
     whole = read_deepspeed_config(config)
     block = parse_block(whole)
     _refuse_conflicts(whole)
-    if any(hasattr(p, "ds_id") for p in model.parameters()) and not any(
-        isinstance(m, QuantizedLayer) for m in model.modules()
-    ):
+    if any(hasattr(p, "ds_id") for p in model.parameters()) and not quantized_layers(model):
         raise ConfigError(
             "ZeRO-3 has already sharded this model; "
             "build it outside zero.Init, and inject before the engine starts"
         )
 
-    dtype = next((dtype for key, dtype in PRECISIONS.items() if setting(whole, key, "enabled") is True), None)
+    dtype = engine_dtype(whole)
     report = quantize_model(model, block, Target(_running_device(model), dtype))
-    if setting(whole, "zero_optimization", "stage") == 3:
+    if setting(whole, "zero_optimization.stage") == 3:
         _put_a_float_first(model, dtype or torch.float32)
-    if hasattr(model, "save_pretrained") and not hasattr(model, "peft_config"):
-        vars(model)["save_pretrained"] = _refuse_to_save
+    for module in model.modules():
+        _guard_transformers_model(module)
     return report
 
 
-def setting(config: Mapping[str, Any], *path: str) -> Any:
+def quantized_layers(model: nn.Module) -> list[QuantizedLayer]:
+    return [module for module in model.modules() if isinstance(module, QuantizedLayer)]
+
+
+def engine_dtype(config: Mapping[str, Any]) -> torch.dtype | None:
+    """The dtype to which DeepSpeed will cast the model, if any."""
+    return next(
+        (dtype for key, dtype in PRECISIONS.items() if setting(config, f"{key}.enabled") is True), None
+    )
+
+
+def setting(config: Mapping[str, Any], path: str) -> Any:
     value: Any = config
-    for key in path:
+    for key in path.split("."):
         value = value.get(key) if isinstance(value, Mapping) else None
     return value
 
 
 def _refuse_conflicts(config: Mapping[str, Any]) -> None:
-    tensor_parallel = setting(config, "tensor_parallel", "autotp_size")
-    conflicts = {
-        "quantization": (setting(config, "quantization"), "both would claim the same layers"),
-        "expert_parallel": (
-            setting(config, "expert_parallel", "enabled"),
-            "AutoEP cannot split packed experts",
-        ),
-        "tensor_parallel": (tensor_parallel not in (None, 0, 1), "AutoTP cannot split packed weights"),
-        "zero_optimization.offload_param on nvme": (
-            setting(config, "zero_optimization", "offload_param", "device") == "nvme",
-            "it would convert packed weights to 16 bits",
-        ),
-        **{
-            f"zero_optimization.{key}": (
-                setting(config, "zero_optimization", key),
-                "it would quantize the codes again",
-            )
-            for key in ("zero_quantized_weights", "zero_quantized_nontrainable_weights")
-        },
-    }
-    for key, (present, reason) in conflicts.items():
-        if present:
-            raise ConfigError(
-                f"narrowcast cannot be combined with {key}: {reason}. Remove one of them from the config"
-            )
+    for path, conflicts, reason in CONFLICTS:
+        if (value := setting(config, path)) is not None and conflicts(value):
+            raise ConfigError(f"narrowcast cannot be combined with {path} = {value!r}: {reason}; remove one")
 
 
 def _running_device(model: nn.Module) -> torch.device:
@@ -94,6 +91,16 @@ def _put_a_float_first(model: nn.Module, dtype: torch.dtype) -> None:
     if not first.is_floating_point():
         anchor = nn.Parameter(torch.zeros(1, dtype=dtype, device=first.device), requires_grad=False)
         model._parameters = {"narrowcast_dtype": anchor, **model._parameters}
+
+
+def _guard_transformers_model(module: nn.Module) -> None:
+    if not hasattr(type(module), "post_init") or not quantized_layers(module):
+        return
+    if not getattr(module, "_hf_peft_config_loaded", False):  # which saves its adapters alone
+        vars(module)["save_pretrained"] = _refuse_to_save
+    # With a static cache, generate would compile the model, and the compiler cannot see into our launches.
+    if (generation := getattr(module, "generation_config", None)) is not None:
+        generation.disable_compile = True
 
 
 def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:

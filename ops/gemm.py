@@ -85,10 +85,8 @@ def _multiply(operands: Operands, activations: str, kernel: str) -> torch.Tensor
     if isinstance(x, torch.Tensor):
         x = x.reshape(matrix)
     elif x.format == "fp8_e4m3" and has_row_scales(x.group_size, matrix[1]):
-        x, activations = (
-            QuantizedTensor(x.codes.view(matrix), x.scales.view(-1, 1), x.format, matrix, "row"),
-            "fp8",
-        )
+        x = QuantizedTensor(x.codes.view(matrix), x.scales.view(-1, 1), x.format, matrix, "row")
+        activations = "fp8"
     else:
         x, activations = dequantize(x, dtype).view(matrix), "unquantized"  # rounding again would add error
     choice = select_kernel(weight, dtype, activations=activations, kernel=kernel)

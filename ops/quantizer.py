@@ -78,6 +78,7 @@ def selective_dequantize(
     check_quantized("q", q)
     check_dtype("dtype", dtype, FLOAT_DTYPES)
     indexes = torch.as_tensor(indexes, device=q.device)
+    indexes = indexes if indexes.numel() else indexes.long()  # an empty list becomes float
     check_dtype("indexes", indexes.dtype, INDEX_DTYPES)
     if len(q.shape) < 2:
         raise ValueError(
@@ -108,7 +109,7 @@ def _stochastic_seed(rounding: str, seed: int | None) -> int | None:
         raise ValueError(f"there is no rounding {rounding!r}; {suggestion(rounding, ROUNDINGS)}")
     if rounding == "nearest":
         return None
-    return int(torch.randint(2**63 - 1, (), device="cpu")) if seed is None else seed % 2**64
+    return int(torch.randint(2**63 - 1, (), device="cpu")) if seed is None else int(seed) % 2**64
 
 
 def _dequantize(q: QuantizedTensor, indexes: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:

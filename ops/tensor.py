@@ -67,6 +67,8 @@ class QuantizedTensor:
 
 
 def _same_but_for_unit_axes(scales: torch.Tensor, shape: tuple[int, ...]) -> bool:
+    if scales.ndim == len(shape):  # [1, n] for [n, 1] would be scales of columns
+        return scales.shape == shape
     return [size for size in scales.shape if size != 1] == [size for size in shape if size != 1]
 
 

@@ -9,7 +9,7 @@
 namespace narrowcast {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 constexpr int kRun = 8;
 constexpr int kRunsPerThread = 2;
 

@@ -5,7 +5,7 @@
 namespace narrowcast {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
 template <typename Format>
 __global__ void __launch_bounds__(kThreads)

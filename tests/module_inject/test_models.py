@@ -1,6 +1,8 @@
 import copy
 import pickle
+import warnings
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -114,12 +116,53 @@ def test_unknown_experts_are_quantized_only_if_they_compute_what_ours_do():
     assert [row.note for row in report.layers if not row.scheme] == ["its forward is not a gated MLP"] * 2
 
 
-def test_a_model_that_reads_a_weight_itself_gets_the_values_and_a_warning():
+def test_experts_that_have_no_down_projection_are_left_alone():
+    model = nn.Sequential(OwnExperts(True), OwnExperts(True))
+    model[1].down_proj = nn.Parameter(torch.randn(2, 24, 16))
+    assert "differ in their number" in narrowcast.inject(model, FP8).layers[-1].note
+
+
+def test_a_model_that_multiplies_by_a_weight_itself_gets_its_values_and_a_warning():
     layer = nn.Linear(16, 4)
     original = layer.weight.detach()
     narrowcast.inject(layer, FP8)
+    with warnings.catch_warnings(action="error"):
+        assert (layer.half().weight.shape, layer.weight.dtype) == ((4, 16), torch.float16)
     with pytest.warns(UserWarning, match="dequantized each time"):
-        assert relative_error(layer.weight.cpu(), original) < 0.04
+        assert relative_error(torch.eye(4).half() @ layer.weight, original) < 0.04
+
+
+@pytest.mark.parametrize(
+    "write", [nn.init.zeros_, nn.init.normal_, lambda w: w.data.mul_(2), lambda w: w.__setitem__(0, 1)]
+)
+def test_writing_to_a_quantized_weight_is_an_error(write):
+    layer = nn.Linear(16, 4)
+    narrowcast.inject(layer, FP8)
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        write(layer.weight)
+
+
+def test_a_state_dict_loads_under_its_own_scheme_only(device):
+    saved, same, other = (nn.Linear(16, 8, device=device) for _ in range(3))
+    for layer, format in ((saved, "fp8"), (same, "fp8"), (other, "fp8_e5m2")):
+        narrowcast.inject(layer, {"narrowcast": {"weights": format}})
+    same.load_state_dict(saved.state_dict())
+    x = torch.randn(16, device=device)
+    assert torch.equal(same(x), saved(x))
+    with pytest.raises(ValueError, match="saved as fp8_e4m3/row, layout 1, but the model holds fp8_e5m2"):
+        other.load_state_dict(saved.state_dict())
+
+
+def test_lora_adapters_stay_trainable_and_cannot_be_merged_away():
+    model = tiny_model()
+    narrowcast.inject(model, FP8)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    narrowcast.inject(model, FP8)
+    tokens = torch.arange(8)[None]
+    model(tokens, labels=tokens).loss.backward()
+    assert [bool(p.grad.any()) for p in model.parameters() if p.requires_grad] == [True] * 4
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        model.merge_and_unload()
 
 
 def test_autocast_sets_a_layers_dtype(device):

@@ -157,3 +157,10 @@ def test_a_linear_with_behaviour_of_its_own_is_left_alone():
     wrapped.forward = torch.relu
     model = nn.Sequential(nn.Linear(16, 16), Doubled(16, 16), wrapped, nn.MultiheadAttention(16, 2))
     assert schemes(model, weights="fp8").keys() == {"0.weight"}
+
+
+def test_a_model_made_mostly_of_unknown_layers_says_so():
+    with pytest.warns(UserWarning, match="stays unquantized: Conv1d is an unknown kind"):
+        schemes(nn.Sequential(nn.Conv1d(64, 64, 1), nn.Linear(16, 16)), weights="fp8")
+    with pytest.raises(ValueError, match=r"quantizes nothing.*Conv1d"):
+        schemes(nn.Conv1d(64, 64, 1), weights="fp8")

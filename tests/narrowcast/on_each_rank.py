@@ -17,6 +17,7 @@ from support import load_rounded_weights, quantized_names, relative_error, tiny_
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = deepspeed.get_accelerator().device_name(RANK)
+ADAM = {"type": "Adam", "params": {"torch_adam": True}}
 FP8 = {"bf16": {"enabled": True}, "narrowcast": {"weights": "fp8"}}
 TRAINING = FP8 | {"train_micro_batch_size_per_gpu": 1, "narrowcast": {"weights": "fp8", "training": "frozen"}}
 
@@ -89,11 +90,20 @@ def initialize_trains_what_is_not_quantized(stage):
     assert losses[-1] < 0.8 * losses[0] and len(quantized_names(model)) == 12
 
 
+def a_checkpoint_resumes_with_its_packed_weights(folder, stage):
+    config = TRAINING | {"zero_optimization": {"stage": stage}, "optimizer": ADAM}
+    saved, resumed = tiny_model(), tiny_model(initializer_range=0.2)
+    saved, resumed = (narrowcast.initialize(model=model, config=config)[0] for model in (saved, resumed))
+    saved.save_checkpoint(folder / f"stage{stage}")
+    resumed.load_checkpoint(folder / f"stage{stage}")
+    tokens = torch.arange(3, 20, device=DEVICE)[None]
+    with torch.no_grad():
+        assert torch.equal(resumed(tokens).logits, saved(tokens).logits)
+
+
 def initialize_reads_the_config_of_the_command_line(folder):
     path = folder / f"config{RANK}.json"
-    path.write_text(
-        "\ufeff" + json.dumps(TRAINING | {"optimizer": {"type": "Adam", "params": {"torch_adam": True}}})
-    )
+    path.write_text("\ufeff" + json.dumps(TRAINING | {"optimizer": ADAM}))
     model = tiny_model()
     args = argparse.Namespace(deepspeed_config=str(path), local_rank=RANK)
     _, optimizer, _, _ = narrowcast.initialize(args, model, model_parameters=list(model.parameters()))
@@ -115,6 +125,7 @@ if __name__ == "__main__":
     for stage in (0, 2, 3):
         inference_equals_the_injected_model(stage)
         initialize_trains_what_is_not_quantized(stage)
+        a_checkpoint_resumes_with_its_packed_weights(folder, stage)
     zero_3_takes_a_model_that_starts_with_a_packed_weight()
     each_rank_keeps_its_own_deepspeed_moe_experts()
     initialize_reads_the_config_of_the_command_line(folder)

@@ -24,6 +24,7 @@ def test_indexes_may_be_a_list_or_a_strided_view(device):
     expected = ops.dequantize(q, torch.float16)[[0, 2, 4]]
     for indexes in ([0, 2, 4], torch.arange(6, device=device)[::2]):
         assert torch.equal(ops.selective_dequantize(q, indexes, torch.float16), expected)
+    assert ops.selective_dequantize(q, []).shape == (0, 16)
 
 
 @pytest.mark.parametrize("index", [4, -5, 2**40])
@@ -67,6 +68,8 @@ def test_from_codes_refuses_what_it_would_have_to_guess():
     assert ops.QuantizedTensor.from_codes(codes, torch.ones(4, 2), "fp8", 128).group_size == 128
     with pytest.raises(ValueError, match=r"need scales of shape \[4, 3\]"):
         ops.QuantizedTensor.from_codes(codes, torch.ones(4, 2), "fp8", 64)
+    with pytest.raises(ValueError, match="cannot tell"):
+        ops.QuantizedTensor.from_codes(codes[:, :4], torch.ones(1, 4), "fp8")  # a scale per column
     with pytest.raises(TypeError, match="float8_e4m3fn"):
         ops.QuantizedTensor.from_codes(codes, torch.ones(4), "fp8_e5m2")
     with pytest.raises(ValueError, match="FP8 only"):

@@ -151,7 +151,7 @@ def test_a_seed_gives_the_same_codes_on_every_device(device, format, group_size)
         ops.quantize(x.to(device), format, group_size, "stochastic", seed).codes.cpu()
         for seed in (-1, 0, None, None)
     ]
-    assert torch.equal(codes[0], ops.quantize(x, format, group_size, "stochastic", -1).codes)
+    assert torch.equal(codes[0], ops.quantize(x, format, group_size, "stochastic", np.int64(-1)).codes)
     assert not torch.equal(codes[0], codes[1]) and not torch.equal(codes[2], codes[3])
 
 

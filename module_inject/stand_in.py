@@ -1,0 +1,45 @@
+"""What `layer.weight` gives once the weight is quantized."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+METADATA = {"shape", "dtype", "device", "ndim", "is_cuda", "is_meta", "requires_grad", "size", "dim", "numel"}
+ALIASES = {"data", "detach"}
+WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+
+
+class WeightStandIn(torch.Tensor):
+    """Asking for its shape or dtype is free, computing with it dequantizes, and writing to it is an error."""
+
+    read: Callable[[], torch.Tensor]
+
+    @classmethod
+    def of(
+        cls, read: Callable[[], torch.Tensor], shape: torch.Size, dtype: torch.dtype, device: torch.device
+    ) -> "WeightStandIn":
+        stand_in = torch.full((), math.nan, dtype=dtype, device=device).expand(shape).as_subclass(cls)
+        stand_in.read = read
+        return stand_in
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        if name in METADATA:
+            return super().__torch_function__(function, types, args, kwargs)
+        if name in ALIASES:
+            return args[0]
+        in_place = name in WRITES or (name.endswith("_") and not name.endswith("__"))
+        if in_place and isinstance(args[0] if args else kwargs.get("tensor"), cls):
+            raise RuntimeError("a quantized weight cannot be changed; merge or initialise before injecting")
+        warnings.warn(
+            "a quantized weight is used outside its layer, so it is dequantized each time; "
+            "if that is in the forward pass, a null rule for the layer is faster",
+            stacklevel=2,
+        )
+        args, kwargs = tree_map_only(cls, lambda stand_in: stand_in.read(), (args, kwargs or {}))
+        return function(*args, **kwargs)
