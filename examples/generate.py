@@ -29,6 +29,8 @@ def main() -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+    if speaks:
+        print("Quantizing; without a GPU this takes a minute or two.")
     try:
         report = narrowcast.inject(model, args.deepspeed_config)
     except (ValueError, FileNotFoundError) as error:

@@ -3,6 +3,8 @@
 import warnings
 
 import torch
+from rich.console import Console
+from rich.progress import track
 from torch import nn
 
 from .. import ops
@@ -25,9 +27,12 @@ def quantize_model(model: nn.Module, config: Config, target: Target) -> Report:
             for builder in KERNELS[step.kernel.name].builders:
                 load(builder)
     _warn_of_surprises(model, plan)
-    for step in plan.steps:
-        if storage_of(step.sites[0]) is None:
-            _quantize(step, target)
+    console = Console(stderr=True)
+    remaining = [step for step in plan.steps if storage_of(step.sites[0]) is None]
+    for step in track(
+        remaining, "quantizing", console=console, transient=True, disable=not console.is_terminal
+    ):
+        _quantize(step, target)
     return make_report(model, plan, target.device)
 
 

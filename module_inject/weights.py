@@ -3,6 +3,8 @@
 import torch
 
 from .. import ops
+from ..ops.formats import FORMATS
+from ..ops.quantizer import quantize_with_searched_scales
 from .config import Scheme
 
 SLAB_VALUES = 1 << 25  # bounds the fp32 temporaries
@@ -10,6 +12,8 @@ SLAB_VALUES = 1 << 25  # bounds the fp32 temporaries
 
 def quantize_weight(weight: torch.Tensor, scheme: Scheme) -> ops.QuantizedTensor:
     assert scheme.weights is not None
+    if FORMATS[scheme.weights].bits == 8 and scheme.group_size == "row":
+        return quantize_with_searched_scales(weight, scheme.weights)
     return ops.quantize(weight, scheme.weights, scheme.group_size)
 
 

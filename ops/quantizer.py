@@ -5,7 +5,7 @@ import torch
 from ..op_builder.all_ops import QuantizerBuilder
 from . import faults, reference
 from .checks import FLOAT_DTYPES, INDEX_DTYPES, check_dtype, check_tensor, suggestion
-from .formats import FORMATS, get_format
+from .formats import FORMATS, Format, get_format
 from .grouping import Grouping, GroupSize, parse_group_size, scales_shape
 from .launch import DTYPE_CODES, integers, launch
 from .tensor import QuantizedTensor
@@ -29,39 +29,37 @@ def quantize(
     check_tensor("x", x, FLOAT_DTYPES)
     spec = get_format(format)
     group_size = spec.default_group_size if group_size is None else parse_group_size(group_size)
-    seed = _stochastic_seed(rounding, seed)
+    return _quantize(x, spec, group_size, seed=_stochastic_seed(rounding, seed))
+
+
+def quantize_with_searched_scales(x: torch.Tensor, format: str) -> QuantizedTensor:
+    """A scale per row: of 32 candidates, the usual one among them, that with the least squared error."""
+    return _quantize(x, get_format(format), "row", search=True)
+
+
+def _quantize(
+    x: torch.Tensor, format: Format, group_size: GroupSize, search: bool = False, seed: int | None = None
+) -> QuantizedTensor:
     shape_of_scales = scales_shape(x.shape, group_size)
-    shape_of_codes = (*x.shape[:-1], spec.row_bytes(x.shape[-1]))
+    shape_of_codes = (*x.shape[:-1], format.row_bytes(x.shape[-1]))
     grouping = Grouping.of(x.shape, group_size)
 
     if x.numel() == 0:
-        codes, scales = (
-            x.new_empty(shape_of_codes, dtype=torch.uint8),
-            x.new_ones(shape_of_scales, dtype=torch.float32),
-        )
+        codes = x.new_empty(shape_of_codes, dtype=torch.uint8)
+        scales = x.new_ones(shape_of_scales, dtype=torch.float32)
     elif x.is_cuda:
         x = x.contiguous()
-        codes, scales = (
-            x.new_empty(shape_of_codes, dtype=torch.uint8),
-            x.new_empty(shape_of_scales, dtype=torch.float32),
-        )
-        values = (x.data_ptr(), DTYPE_CODES[x.dtype])
-        result = (codes.data_ptr(), scales.data_ptr())
-        launch(
-            QuantizerBuilder,
-            "quantize",
-            x.device,
-            spec.name,
-            grouping,
-            *values,
-            *result,
-            seed is not None,
-            seed or 0,
-        )
+        codes = x.new_empty(shape_of_codes, dtype=torch.uint8)
+        scales = x.new_empty(shape_of_scales, dtype=torch.float32)
+        tensors = (x.data_ptr(), DTYPE_CODES[x.dtype], codes.data_ptr(), scales.data_ptr())
+        method = (search, seed is not None, seed or 0)
+        launch(QuantizerBuilder, "quantize", x.device, format.name, grouping, *tensors, *method)
     else:
-        codes, scales = reference.quantize(x.detach().reshape(-1, x.shape[-1]), spec, grouping, seed)
+        codes, scales = reference.quantize(
+            x.detach().reshape(-1, x.shape[-1]), format, grouping, search, seed
+        )
         codes, scales = codes.view(shape_of_codes), scales.view(shape_of_scales)
-    return QuantizedTensor(codes, scales, spec.name, x.shape, group_size)
+    return QuantizedTensor(codes, scales, format.name, x.shape, group_size)
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:

@@ -6,14 +6,19 @@ using namespace narrowcast;
 using GroupingTuple = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t>;
 
 PYBIND11_MODULE(quantizer, module) {
-  module.def("quantize", [](const std::string& format, GroupingTuple sizes, Address values, int dtype,
-                            Address codes, Address scales, bool stochastic, uint64_t seed, Address stream) {
-    const auto grouping = std::make_from_tuple<Grouping>(sizes);
-    const Quantization job{values, DType(dtype), codes, scales, stochastic, seed};
-    if (quantize_short_groups(format, grouping, job, stream)) return;
-    if (quantize_long_groups(format, grouping, job, stream)) return;
-    quantize_in_two_passes(format, grouping, job, stream);
-  });
+  module.def("quantize",
+             [](const std::string& format, GroupingTuple sizes, Address values, int dtype, Address codes,
+                Address scales, bool search, bool stochastic, uint64_t seed, Address stream) {
+               const auto grouping = std::make_from_tuple<Grouping>(sizes);
+               const Quantization job{values, DType(dtype), codes, scales, stochastic, seed};
+               if (search) {
+                 search_row_scales(format, grouping, job, stream);
+                 return quantize_under_scales(format, grouping, job, stream);
+               }
+               if (quantize_short_groups(format, grouping, job, stream)) return;
+               if (quantize_long_groups(format, grouping, job, stream)) return;
+               quantize_in_two_passes(format, grouping, job, stream);
+             });
 
   module.def("dequantize", [](const std::string& format, GroupingTuple sizes, Address codes, Address scales,
                               Address values, int dtype, Address indexes, bool wide_indexes, int64_t count,

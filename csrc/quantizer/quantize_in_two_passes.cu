@@ -56,20 +56,33 @@ __global__ void __launch_bounds__(kThreads)
   chunk.store(job, layout, codes);
 }
 
+using Kernel = void (*)(Quantization, Layout, Divisor);
+
+void launch_pass(Kernel straddling, Kernel aligned, const Layout& layout, const Quantization& job,
+                 Stream stream) {
+  const Divisor chunks_per_row(ceil_div(layout.columns, kChunkValues));
+  launch(layout.groups_hold_runs_of(kChunkValues) ? aligned : straddling,
+         {ceil_div(layout.rows * chunks_per_row.value, kThreads), kThreads}, stream, job, layout,
+         chunks_per_row);
+}
+
 }  // namespace
 
 void quantize_in_two_passes(const std::string& format, const Grouping& grouping, const Quantization& job,
                             Stream stream) {
   with_format(format, [&]<typename Format>(Format) {
     const Layout layout(grouping, Format::kBits);
-    const bool straddle = !layout.groups_hold_runs_of(kChunkValues);
-    const Divisor chunks_per_row(ceil_div(layout.columns, kChunkValues));
-    const Grid grid{ceil_div(layout.rows * chunks_per_row.value, kThreads), kThreads};
     check(cudaMemsetAsync(job.scales, 0, layout.scale_count() * sizeof(float), cudaStream_t(stream)));
-    launch(straddle ? scales_kernel<Format, true> : scales_kernel<Format, false>, grid, stream, job, layout,
-           chunks_per_row);
-    launch(straddle ? codes_kernel<Format, true> : codes_kernel<Format, false>, grid, stream, job, layout,
-           chunks_per_row);
+    launch_pass(scales_kernel<Format, true>, scales_kernel<Format, false>, layout, job, stream);
+  });
+  quantize_under_scales(format, grouping, job, stream);
+}
+
+void quantize_under_scales(const std::string& format, const Grouping& grouping, const Quantization& job,
+                           Stream stream) {
+  with_format(format, [&]<typename Format>(Format) {
+    launch_pass(codes_kernel<Format, true>, codes_kernel<Format, false>, Layout(grouping, Format::kBits), job,
+                stream);
   });
 }
 

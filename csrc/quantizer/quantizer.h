@@ -46,6 +46,10 @@ bool quantize_long_groups(const std::string& format, const Grouping&, const Quan
 
 void quantize_in_two_passes(const std::string& format, const Grouping&, const Quantization&, Stream);
 
+// The first writes only the scales, and the second only the codes.
+void search_row_scales(const std::string& format, const Grouping&, const Quantization&, Stream);
+void quantize_under_scales(const std::string& format, const Grouping&, const Quantization&, Stream);
+
 void dequantize(const std::string& format, const Grouping&, const Dequantization&, const Selection&, Stream);
 
 }  // namespace narrowcast

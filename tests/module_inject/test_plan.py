@@ -156,7 +156,8 @@ def test_a_linear_with_behaviour_of_its_own_is_left_alone():
     wrapped = nn.Linear(16, 16)
     wrapped.forward = torch.relu
     model = nn.Sequential(nn.Linear(16, 16), Doubled(16, 16), wrapped, nn.MultiheadAttention(16, 2))
-    assert schemes(model, weights="fp8").keys() == {"0.weight"}
+    with pytest.warns(UserWarning, match="MultiheadAttention"):
+        assert schemes(model, weights="fp8").keys() == {"0.weight"}
 
 
 def test_a_model_made_mostly_of_unknown_layers_says_so():

@@ -4,7 +4,8 @@ import pytest
 from torch import nn
 
 import narrowcast
-from support import load_rounded_weights, relative_error, tiny_model
+from narrowcast import ops
+from support import exact, load_rounded_weights, relative_error, tiny_model
 
 FP8 = {"narrowcast": {"weights": "fp8"}}
 
@@ -24,6 +25,14 @@ def test_the_figures_are_those_of_the_model(device):
     assert row.relative_error == pytest.approx(
         relative_error(rounded.get_parameter(name), stock.get_parameter(name)), 1e-4
     )
+
+
+def test_fp8_weights_have_less_error_than_their_largest_values_would_give(device):
+    layer = nn.Linear(256, 64, device=device)
+    weight = nn.init.normal_(layer.weight)
+    plain = relative_error(exact(ops.quantize(weight, "fp8")), weight)
+    [row] = narrowcast.inject(layer, FP8).layers
+    assert row.relative_error < 0.96 * plain
 
 
 def test_the_table_says_why_a_weight_was_left_alone_or_has_a_slower_kernel():

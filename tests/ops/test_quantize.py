@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from narrowcast import ops
+from narrowcast.ops.quantizer import quantize_with_searched_scales
 from support import FORMATS, code_values, expected_codes, relative_error, unpacked_codes
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -170,6 +171,34 @@ def test_views_quantize_like_their_contiguous_copies(device, format, group_size)
             for x in (view, view.clone(memory_format=torch.contiguous_format))
         )
         assert torch.equal(given.codes, expected.codes) and torch.equal(given.scales, expected.scales)
+
+
+@every_format
+@pytest.mark.parametrize("shape", [(3, 7, 1024), (9, 75), (2, 1)])
+def test_the_search_finds_the_best_of_its_scales(device, format, shape):
+    x = (torch.randn(shape) * torch.rand(shape).mul(3).exp()).bfloat16()
+    values = x.float().numpy()
+
+    def squared_errors(scales):
+        rounded = code_values(expected_codes(values / scales, format), format) * scales.astype(np.float64)
+        return np.square(rounded - values).sum(-1)
+
+    q = quantize_with_searched_scales(x.to(device), format)
+
+    scales, usual = (
+        q.scales.cpu().numpy(),
+        np.abs(values).max(-1, keepdims=True) / np.float32(FORMATS[format][1]),
+    )
+    least = np.min([squared_errors(usual * np.float32(2 ** (i / 32))) for i in range(32)], axis=0)
+    np.testing.assert_allclose(squared_errors(scales), least, rtol=1e-3, atol=1e-10)
+    np.testing.assert_array_equal(unpacked_codes(q), expected_codes(values / scales, format))
+
+
+def test_the_search_keeps_extreme_rows_finite(device):
+    peaks = torch.tensor([0, 1e-30, torch.finfo(torch.bfloat16).max]).repeat_interleave(50)[:, None]
+    x = (peaks * torch.rand(150, 64).index_fill(1, torch.tensor(0), 1)).to(device, torch.bfloat16)
+    y = ops.dequantize(quantize_with_searched_scales(x, "fp8"))
+    assert ((y.double() - x).abs() <= 0.07 * peaks.to(device)).all()
 
 
 @pytest.mark.parametrize("shape", [(0, 64), (4, 0), (0, 3, 5)])
