@@ -13,6 +13,12 @@ from narrowcast import ops
 from timing import check_close, print_header, print_row
 
 MODEL, LAYER, EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, 8
+CASES = [
+    ("fp8", "fp8", "fp8_wgmma"),
+    ("fp8", "unquantized", "widening_mma"),
+    ("fp6", "unquantized", "widening_mma"),
+    ("fp6", "unquantized", "dequantize_matmul"),
+]
 TEXT = (
     "A mixture-of-experts layer sends each token to a few of its experts, so a model can hold many more "
     "parameters than it uses for any one word. In 1991, Jacobs and his colleagues trained four small "
@@ -35,33 +41,22 @@ def capture(path: str) -> None:
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, path)
 
 
-def run(
-    tensors: dict[str, torch.Tensor], format: str, activations: str
-) -> tuple[str, torch.Tensor, torch.Tensor]:
-    """The kernel, the first projection of every token by every expert, and the layer's output."""
-    x, gate_up, down = (
-        tensors["x"],
-        ops.quantize(tensors["gate_up"], format),
-        ops.quantize(tensors["down"], format),
-    )
+def run(tensors: dict[str, torch.Tensor], format: str, **options: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """The first projection of every token by every expert, and the layer's output."""
+    x, ids, weights = tensors["x"], tensors["ids"], tensors["weights"]
+    gate_up, down = ops.quantize(tensors["gate_up"], format), ops.quantize(tensors["down"], format)
     sizes = torch.full((EXPERTS,), len(x), device=x.device)
-    return (
-        ops.select_kernel(gate_up, activations=activations).name,
-        ops.grouped_gemm(x.repeat(EXPERTS, 1), gate_up, sizes, activations=activations).cpu(),
-        ops.moe(x, gate_up, down, tensors["ids"], tensors["weights"], activations=activations).cpu(),
-    )
+    gemm = ops.grouped_gemm(x.repeat(EXPERTS, 1), gate_up, sizes, **options)
+    return gemm.cpu(), ops.moe(x, gate_up, down, ids, weights, **options).cpu()
 
 
 def compare(path: str) -> None:
-    print_header("weights", "activations", "kernel", "relative error of one GEMM", "of the layer")
-    for format, activations in (("fp8", "fp8"), ("fp8", "unquantized"), ("fp6", "unquantized")):
-        _, expected_gemm, expected_layer = run(load_file(path), format, activations)
-        kernel, gemm, layer = run(load_file(path, device="cuda"), format, activations)
+    print_header("weights", "activations", "kernel", "one GEMM", "the layer")
+    for format, activations, kernel in CASES:
+        expected = run(load_file(path), format, activations=activations)
+        gemm, layer = run(load_file(path, device="cuda"), format, activations=activations, kernel=kernel)
         # In the layer, a difference in the last bit can move a value to the next FP8 code.
-        errors = (
-            check_close(kernel, gemm, expected_gemm, 0.004),
-            check_close(kernel, layer, expected_layer, 0.02),
-        )
+        errors = check_close(kernel, gemm, expected[0], 0.004), check_close(kernel, layer, expected[1], 0.02)
         print_row([format, activations, kernel, *(f"{error:.1e}" for error in errors)])
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from .. import ops
 from ..op_builder.all_ops import QuantizerBuilder, RoutingBuilder
 from ..ops.kernels import KERNELS
-from ..ops.launch import load
+from ..ops.launch import load_together
 from .config import Config
 from .layers import CODES, SCALES, Storage, convert
 from .plan import Plan, Step, Target, make_plan, storage_of, stored_view
@@ -21,11 +21,9 @@ from .weights import quantize_weight, relative_error
 def quantize_model(model: nn.Module, config: Config, target: Target) -> Report:
     plan = make_plan(model, config, target)
     if target.device.type == "cuda":  # a build that fails must fail before the first change
-        load(QuantizerBuilder)
-        load(RoutingBuilder)
-        for step in plan.steps:
-            for builder in KERNELS[step.kernel.name].builders:
-                load(builder)
+        kernels = [KERNELS[choice.name] for step in plan.steps for choice in step.kernels]
+        builders = [builder for kernel in kernels for builder in kernel.builders]
+        load_together([QuantizerBuilder, RoutingBuilder, *builders])
     _warn_of_surprises(model, plan)
     console = Console(stderr=True)
     remaining = [step for step in plan.steps if storage_of(step.sites[0]) is None]

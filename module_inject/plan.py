@@ -30,7 +30,7 @@ class Step:
 
     sites: list[Site]
     scheme: Scheme
-    kernel: KernelChoice
+    kernels: list[KernelChoice]  # from few rows to many
     unmet: Scheme | None = None  # what the config asks of a weight that is already quantized otherwise
 
 
@@ -63,19 +63,19 @@ def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
         tied = [sites[name] for name in names if name in sites]
         wanted = _decide(tied, [name for name in names if name not in sites], config, rules)
         if held:
-            kernel = _kernel(site.name, held.scheme, held.shape, held.dtype, target)
+            kernels = _kernels(site.name, held.scheme, held.shape, held.dtype, target)
             steps.append(
                 Step(
                     tied,
                     held.scheme,
-                    kernel,
+                    kernels,
                     wanted if isinstance(wanted, Scheme) and wanted != held.scheme else None,
                 )
             )
         elif isinstance(wanted, Scheme):
             weight = stored_view(site)
             _check_weight(site.name, weight)
-            steps.append(Step(tied, wanted, _kernel(site.name, wanted, weight.shape, weight.dtype, target)))
+            steps.append(Step(tied, wanted, _kernels(site.name, wanted, weight.shape, weight.dtype, target)))
         else:
             left_alone[site.name] = wanted
 
@@ -164,12 +164,17 @@ def _check_weight(name: str, weight: torch.Tensor) -> None:
         )
 
 
-def _kernel(name: str, scheme: Scheme, shape: torch.Size, dtype: torch.dtype, target: Target) -> KernelChoice:
+def _kernels(
+    name: str, scheme: Scheme, shape: torch.Size, dtype: torch.dtype, target: Target
+) -> list[KernelChoice]:
     assert scheme.weights is not None and scheme.group_size is not None
     problem = Problem(
         scheme.weights, scheme.group_size, shape, target.dtype or dtype, target.device, scheme.activations
     )
     try:
-        return choose(problem, scheme.kernel)
+        choices = [choose(problem, 1, scheme.kernel)]
+        while (limit := choices[-1].most_rows) is not None:
+            choices.append(choose(problem, limit + 1, scheme.kernel))
+        return choices
     except ValueError as error:
         raise ConfigError(f"{name}: {error}") from None

@@ -25,7 +25,7 @@ class Row:
     bytes_after: int
     scheme: str | None = None  # None for a weight that was left alone
     activations: str | None = None
-    kernel: str | None = None
+    kernel: str | None = None  # for many rows; the note names any other for few
     relative_error: float | None = None
     note: str = ""  # why the weight was left alone, or why it has no faster kernel
 
@@ -84,14 +84,17 @@ def _quantized_row(step: Step, sizes: dict[str, int]) -> Row:
     site, *tied = step.sites
     held = storage_of(site)
     assert held is not None
-    notes = [f"{name} {reason}" for name, reason in step.kernel.passed_over.items()]
+    *earlier, last = step.kernels
+    notes = [f"{choice.name} runs up to {choice.most_rows} rows" for choice in earlier]
+    used = {choice.name for choice in earlier}
+    notes += [f"{name} {reason}" for name, reason in last.passed_over.items() if name not in used]
     return Row(
         name=site.name,
         bytes_before=held.shape.numel() * held.dtype.itemsize,
         bytes_after=sizes[site.name + CODES] + sizes[site.name + SCALES],
         scheme=str(held.scheme),
-        activations=step.kernel.activations,
-        kernel=step.kernel.name,
+        activations=last.activations,
+        kernel=last.name,
         relative_error=held.relative_error,
         note="; ".join([*notes, *(f"tied to {other.name}" for other in tied)]),
     )

@@ -22,4 +22,15 @@ class Fp8GemmBuilder(CUDAOpBuilder):
     _HOPPER_ONLY = True
 
 
-ALL_OPS: tuple[type[CUDAOpBuilder], ...] = (QuantizerBuilder, RoutingBuilder, Fp8GemmBuilder)
+class WideningGemmBuilder(CUDAOpBuilder):
+    """The GEMM for few rows, in every weight format."""
+
+    NAME = "widening_gemm"
+
+
+ALL_OPS: tuple[type[CUDAOpBuilder], ...] = (
+    QuantizerBuilder,
+    RoutingBuilder,
+    Fp8GemmBuilder,
+    WideningGemmBuilder,
+)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
+from .launch import aligned
 from .problem import Operands, Problem
 from .quantizer import dequantize, selective_dequantize
 from .routing import group_ends
@@ -72,9 +73,8 @@ def unquantized_grouped_gemm(
 
 
 def grouped_mm(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    x = x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
     trailing = torch.arange(len(x), device=x.device) >= ends[-1]
-    return F.grouped_mm(x, weights.mT, offs=ends).masked_fill_(trailing[:, None], 0)
+    return F.grouped_mm(aligned(x), weights.mT, offs=ends).masked_fill_(trailing[:, None], 0)
 
 
 def loop_mm(

@@ -8,7 +8,7 @@ import torch
 from ..op_builder.all_ops import Fp8GemmBuilder
 from .faults import flags
 from .grouping import ceil_div
-from .launch import DTYPE_CODES, address, integers, launch
+from .launch import DTYPE_CODES, address, aligned, integers, launch, multiprocessors
 from .problem import Operands, Problem, has_row_scales
 from .tensor import QuantizedTensor
 
@@ -68,7 +68,7 @@ def run(operands: Operands, tiling: Tiling | None = None) -> torch.Tensor:
     groups = 1 if group_sizes is None else weight.shape[0]
     if out is None or not out.is_contiguous() or out.data_ptr() % 16:
         out = x.codes.new_empty((rows, features), dtype=dtype)
-    tokens, weights = _aligned(x.codes), _aligned(weight.codes)
+    tokens, weights = aligned(x.codes), aligned(weight.codes)
     launch(
         Fp8GemmBuilder,
         "fp8_gemm",
@@ -81,16 +81,7 @@ def run(operands: Operands, tiling: Tiling | None = None) -> torch.Tensor:
             address(bias),
         ),
         *(out.data_ptr(), DTYPE_CODES[dtype], *integers(group_sizes), groups, rows, features, depth),
-        tiling or choose_tiling(rows, groups, features, depth, _multiprocessors(out.device)),
+        tiling or choose_tiling(rows, groups, features, depth, multiprocessors(out.device)),
         flags().address,
     )
     return out
-
-
-def _aligned(codes: torch.Tensor) -> torch.Tensor:
-    return codes.clone() if codes.data_ptr() % 16 else codes
-
-
-@lru_cache
-def _multiprocessors(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)

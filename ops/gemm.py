@@ -7,12 +7,10 @@ import torch
 from .checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor
 from .dequantized_gemm import input_gradient
 from .kernels import KERNELS, KernelChoice, select_kernel
-from .problem import Operands, has_row_scales
+from .problem import MAX_ROWS, Operands, has_row_scales
 from .quantizer import check_quantized, dequantize, quantize
 from .routing import group_ends
 from .tensor import QuantizedTensor
-
-MAX_ROWS = 2**30
 
 
 def linear(
@@ -89,7 +87,7 @@ def _multiply(operands: Operands, activations: str, kernel: str) -> torch.Tensor
         activations = "fp8"
     else:
         x, activations = dequantize(x, dtype).view(matrix), "unquantized"  # rounding again would add error
-    choice = select_kernel(weight, dtype, activations=activations, kernel=kernel)
+    choice = select_kernel(weight, dtype, rows=matrix[0], activations=activations, kernel=kernel)
     if torch.is_grad_enabled() and any(isinstance(t, torch.Tensor) and t.requires_grad for t in (x, bias)):
         y: torch.Tensor = _FrozenWeightProduct.apply(x, bias, operands._replace(x=x, out=None), choice)
         return y

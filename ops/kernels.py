@@ -7,11 +7,11 @@ from types import MappingProxyType
 
 import torch
 
-from ..op_builder.all_ops import Fp8GemmBuilder
+from ..op_builder.all_ops import Fp8GemmBuilder, WideningGemmBuilder
 from ..op_builder.builder import CUDAOpBuilder
-from . import dequantized_gemm, fp8_gemm
+from . import dequantized_gemm, fp8_gemm, widening_gemm
 from .checks import FLOAT_DTYPES, check_dtype, suggestion
-from .problem import ACTIVATIONS, Operands, Problem
+from .problem import ACTIVATIONS, MAX_ROWS, Operands, Problem
 from .quantizer import check_quantized
 from .tensor import QuantizedTensor
 
@@ -22,9 +22,13 @@ class Kernel:
     run: Callable[[Operands], torch.Tensor]
     builders: tuple[type[CUDAOpBuilder], ...] = ()  # beyond the quantizer and the routing
     needs_fp8_activations: bool = False
+    most_rows: Callable[[Problem], int] | None = None  # beyond which the next kernel is faster
 
 
 KERNELS = {
+    "widening_mma": Kernel(
+        widening_gemm.objection, widening_gemm.run, (WideningGemmBuilder,), most_rows=widening_gemm.most_rows
+    ),
     "fp8_wgmma": Kernel(fp8_gemm.objection, fp8_gemm.run, (Fp8GemmBuilder,), needs_fp8_activations=True),
     "dequantize_matmul": Kernel(dequantized_gemm.matmul_objection, dequantized_gemm.run_matmul),
     "reference": Kernel(lambda problem: None, dequantized_gemm.run_loop),
@@ -36,18 +40,20 @@ class KernelChoice:
     name: str
     activations: str  # what "auto" came to: "fp8" or "unquantized"
     passed_over: Mapping[str, str]  # why each faster kernel was not chosen
+    most_rows: int | None = None  # for which this choice holds, if more rows change it
 
 
 def select_kernel(
     q: QuantizedTensor,
     dtype: torch.dtype = torch.bfloat16,
     *,
+    rows: int = MAX_ROWS,
     activations: str = "auto",
     kernel: str = "auto",
 ) -> KernelChoice:
-    """The kernel that multiplies `dtype` inputs by the weight `q`, and why no faster one does."""
+    """The kernel that multiplies `rows` rows of `dtype` by the weight `q`, and why no faster one does."""
     check_quantized("q", q)
-    return choose(Problem(q.format, q.group_size, q.shape, dtype, q.device, activations), kernel)
+    return choose(Problem(q.format, q.group_size, q.shape, dtype, q.device, activations), rows, kernel)
 
 
 def check_kernel_name(name: str) -> None:
@@ -56,7 +62,7 @@ def check_kernel_name(name: str) -> None:
 
 
 @lru_cache(maxsize=4096)
-def choose(problem: Problem, requested: str) -> KernelChoice:
+def choose(problem: Problem, rows: int, requested: str) -> KernelChoice:
     check_dtype("the input", problem.dtype, FLOAT_DTYPES)
     check_kernel_name(requested)
     if problem.activations not in ACTIVATIONS:
@@ -69,8 +75,13 @@ def choose(problem: Problem, requested: str) -> KernelChoice:
     passed_over: dict[str, str] = {}
     for name, kernel in KERNELS.items():
         objection = kernel.objection(problem)
+        limit = (
+            kernel.most_rows(problem) if kernel.most_rows and not objection and requested == "auto" else None
+        )
+        if limit is not None and rows > limit:
+            objection = f"is slower beyond {limit} rows"
         if objection is None and requested in ("auto", name):
             fp8 = kernel.needs_fp8_activations or problem.activations == "fp8"
-            return KernelChoice(name, "fp8" if fp8 else "unquantized", MappingProxyType(passed_over))
+            return KernelChoice(name, "fp8" if fp8 else "unquantized", MappingProxyType(passed_over), limit)
         passed_over[name] = objection or f"{requested} was asked for"
     raise ValueError(f'the kernel {requested} {passed_over[requested]}; set kernel to "auto" to run another')

@@ -1,5 +1,8 @@
 """Calls a compiled op on a tensor's device and that device's current stream."""
 
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from types import ModuleType
 
 import torch
@@ -20,6 +23,11 @@ def load(builder: type[CUDAOpBuilder]) -> ModuleType:
     return _loaded[builder]
 
 
+def load_together(builders: Iterable[type[CUDAOpBuilder]]) -> None:
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(load, set(builders)))
+
+
 def launch(builder: type[CUDAOpBuilder], function: str, device: torch.device, *arguments: object) -> None:
     """The stream is passed last."""
     faults = flags()
@@ -37,3 +45,14 @@ def address(tensor: torch.Tensor | None) -> int:
 def integers(tensor: torch.Tensor | None) -> tuple[int, bool]:
     """The fields of Integers in csrc/common/types.h, for a contiguous tensor."""
     return address(tensor), tensor is not None and tensor.dtype == torch.int64
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """Contiguous, and starting on a multiple of 16 bytes."""
+    fits = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)

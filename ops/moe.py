@@ -94,7 +94,9 @@ class Projection(NamedTuple):
     def _gather(
         self, x: torch.Tensor, token_of_row: torch.Tensor, weight: QuantizedTensor
     ) -> torch.Tensor | QuantizedTensor:
-        choice = select_kernel(weight, x.dtype, activations=self.activations, kernel=self.kernel)
+        choice = select_kernel(
+            weight, x.dtype, rows=len(token_of_row), activations=self.activations, kernel=self.kernel
+        )
         if choice.activations != "fp8" or (torch.is_grad_enabled() and x.requires_grad):
             return x.index_select(0, token_of_row)
         # Quantize each token once, not once per expert, and copy half the bytes.

@@ -7,6 +7,7 @@ import torch
 from .grouping import GroupSize
 from .tensor import QuantizedTensor
 
+MAX_ROWS = 2**30
 ACTIVATIONS = ("auto", "fp8", "unquantized")
 
 

@@ -55,7 +55,7 @@ def exact(x):
 
 def as_the_kernel_sees(x, q, **options):
     """`x` in float64, rounded to FP8 first if the chosen kernel does that."""
-    fp8 = ops.select_kernel(q, x.dtype, **options).activations == "fp8"
+    fp8 = ops.select_kernel(q, x.dtype, rows=x.shape[:-1].numel(), **options).activations == "fp8"
     return exact(ops.quantize(x, "fp8") if fp8 else x)
 
 

@@ -22,11 +22,13 @@ __host__ __device__ constexpr float power_of_two(int exponent) {
 template <int kExponent, int kMantissa, int kReserved = 0>
 struct Minifloat {
   static constexpr int kBits = 1 + kExponent + kMantissa;
+  static constexpr int kExponentBits = kExponent;
   static constexpr int kBias = (1 << (kExponent - 1)) - 1;
   static constexpr uint32_t kSign = 1 << (kBits - 1);
   static constexpr uint32_t kLargestCode = kSign - 1 - kReserved;
-  static constexpr float kLargest = ((1 << kMantissa) + kLargestCode % (1 << kMantissa)) *
-                                    power_of_two(int(kLargestCode >> kMantissa) - kBias - kMantissa);
+  static constexpr int kHighestExponent = int(kLargestCode >> kMantissa) - kBias;
+  static constexpr float kLargest =
+      ((1 << kMantissa) + kLargestCode % (1 << kMantissa)) * power_of_two(kHighestExponent - kMantissa);
 
   // `value` is at most kLargest in magnitude, give or take fp32 rounding.
   __device__ static uint32_t encode_nearest(float value) {
@@ -130,6 +132,9 @@ struct Fp6 : Minifloat<kExponent, kMantissa> {
 #endif
 };
 
+using Fp6E3M2 = Fp6<3, 2, Fp8E5M2>;
+using Fp6E2M3 = Fp6<2, 3, Fp8E4M3>;
+
 // The code of a magnitude a is 2 a up to 2, a + 2 up to 4 and a / 2 + 4 above, which is the least of the
 // three. Adding 2^23 rounds each to even and leaves it in the low bits of the float.
 struct Fp4E2M1 : Minifloat<2, 1> {
@@ -149,8 +154,8 @@ template <typename Function>
 void with_format(const std::string& name, Function function) {
   if (name == "fp8_e4m3") return function(Fp8E4M3{});
   if (name == "fp8_e5m2") return function(Fp8E5M2{});
-  if (name == "fp6_e3m2") return function(Fp6<3, 2, Fp8E5M2>{});
-  if (name == "fp6_e2m3") return function(Fp6<2, 3, Fp8E4M3>{});
+  if (name == "fp6_e3m2") return function(Fp6E3M2{});
+  if (name == "fp6_e2m3") return function(Fp6E2M3{});
   if (name == "fp4_e2m1") return function(Fp4E2M1{});
   if (name == "fp12_e4m7") return function(Minifloat<4, 7>{});
   throw std::invalid_argument("no kernel knows the format " + name);
@@ -162,8 +167,8 @@ template <typename Format, int kCount>
 struct PackedCodes {
   static constexpr int kBytes = kCount * Format::kBits / 8;
   // The widest access to which every run of kCount codes is aligned.
-  static constexpr int kAlignment = kBytes & -kBytes;
-  static_assert(kAlignment >= 2 && kAlignment <= 16, "a run of codes must move in 2- to 16-byte accesses");
+  static constexpr int kAlignment = kBytes % 16 == 0 ? 16 : kBytes & -kBytes;
+  static_assert(kAlignment >= 2, "a run of codes must be a whole number of 16-bit words");
 
   alignas(16) uint32_t words[(kBytes + 3) / 4] = {};
 

@@ -26,10 +26,6 @@ struct Integers {
   __device__ int64_t operator[](int64_t i) const {
     return wide ? __ldg(static_cast<const int64_t*>(data) + i) : __ldg(static_cast<const int32_t*>(data) + i);
   }
-
-  __device__ void prefetch(int64_t i) const {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(data) + i * (wide ? 8 : 4)));
-  }
 #endif
 };
 

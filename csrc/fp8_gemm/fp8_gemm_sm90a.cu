@@ -46,9 +46,8 @@ __device__ void load_stage(const Parameters& p, const Pipeline& pipeline, const 
   }
 }
 
-__device__ void produce(const Parameters& p, Shared& shared) {
+__device__ void produce(const Parameters& p, Shared& shared, Schedule& schedule) {
   Pipeline pipeline(shared.ring, shared.control, p.tiling);
-  Schedule schedule(p.sizes, p.tiling, p.gemm.features);
   for (Tile tile; (tile = schedule.next()).tokens > 0;) {
     for (int step = 0; step < p.steps; ++step, pipeline.advance()) {
       pipeline.wait_until_empty();
@@ -109,8 +108,8 @@ __device__ void consume(const Parameters& p, Shared& shared, int consumer) {
 }
 
 __device__ void zero_trailing_rows(const Parameters& p) {
-  GroupWindow window;
-  while (window.advance(p.sizes)) continue;
+  GroupWindow window(p.sizes);
+  while (window.advance()) continue;
   const int64_t row_vectors = p.gemm.features / 8;
   for (int64_t i = window.rows_so_far() * row_vectors + blockIdx.x * kWarpSize + lane_id();
        i < p.gemm.rows * row_vectors; i += gridDim.x * kWarpSize) {
@@ -125,8 +124,7 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm_kernel(const __grid_cons
   const int warpgroup = warp / 4;
   const bool paired = p.tiling.cluster_size == 2;
 
-  // The schedule reads the sizes 32 at a time; without this, each read would be a trip to memory.
-  if (p.sizes.sizes.data && threadIdx.x * 4 < p.sizes.groups) p.sizes.sizes.prefetch(threadIdx.x * 4);
+  Schedule schedule(p.sizes, p.tiling, p.gemm.features);  // here, so that the sizes load during the set-up
   if (warp == 1 && elect_one()) {
     p.weights.prefetch();
     p.tokens.prefetch();
@@ -137,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm_kernel(const __grid_cons
 
   if (warpgroup == kConsumers) {
     shrink_registers<72>();
-    if (warp % 4 == 0) produce(p, shared);
+    if (warp % 4 == 0) produce(p, shared, schedule);
     if (warp % 4 == 1) zero_trailing_rows(p);
   } else {
     grow_registers<216>();

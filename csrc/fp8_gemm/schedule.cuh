@@ -22,14 +22,14 @@ struct alignas(16) Tile {
 class Schedule {
  public:
   __device__ Schedule(const GroupSizes& sizes, const Tiling& tiling, int features)
-      : sizes_(sizes),
-        tiling_(tiling),
+      : tiling_(tiling),
         feature_tiles_(ceil_div(features, kTileFeatures * tiling.cluster_size)),
-        index_(blockIdx.x / tiling.cluster_size) {}
+        index_(blockIdx.x / tiling.cluster_size),
+        window_(sizes) {}
 
   __device__ Tile next() {
     while (index_ >= window_end_) {
-      if (!window_.advance(sizes_)) return {};
+      if (!window_.advance()) return {};
       token_tiles_ = ceil_div(window_.end_row - window_.first_row, tiling_.tokens);
       group_end_ = window_end_ + warp_prefix_sum(token_tiles_) * feature_tiles_;
       window_end_ = __shfl_sync(kWholeWarp, group_end_, kWarpSize - 1);
@@ -55,7 +55,6 @@ class Schedule {
  private:
   static constexpr int kPanel = 16;
 
-  const GroupSizes& sizes_;
   const Tiling& tiling_;
   const int feature_tiles_;  // per cluster
   int index_;

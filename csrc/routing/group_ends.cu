@@ -6,7 +6,7 @@ namespace narrowcast {
 namespace {
 
 __global__ void group_ends_kernel(GroupSizes sizes, int32_t* ends) {
-  for (GroupWindow window; window.advance(sizes);) {
+  for (GroupWindow window(sizes); window.advance();) {
     if (window.group < sizes.groups) ends[window.group] = window.end_row;
   }
 }

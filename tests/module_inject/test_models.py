@@ -89,6 +89,7 @@ def test_layers_of_awkward_depths_each_get_a_kernel_that_runs_them(device):
     assert relative_error(model(x), stock(x)) < 0.08
     if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
         assert [row.kernel for row in report.layers] == ["fp8_wgmma"] * 2 + ["dequantize_matmul"] * 2
+        assert ["widening_mma runs up to" in row.note for row in report.layers] == [True, True, True, False]
 
 
 class OwnExperts(nn.Module):

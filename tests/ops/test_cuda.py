@@ -21,16 +21,17 @@ def replayable(function):
     return graph, result
 
 
-@pytest.mark.parametrize("format", ["fp8", "fp6"])
+@pytest.mark.hopper
+@pytest.mark.parametrize("kernel", ["widening_mma", "fp8_wgmma", "dequantize_matmul"])
 @pytest.mark.parametrize("rows", [3, 300])
-def test_a_graph_replays_with_other_group_sizes(format, rows):
-    x, q = randn(rows, 256), ops.quantize(randn(4, 136, 256), format)
+def test_a_graph_replays_with_other_group_sizes(kernel, rows):
+    x, q = randn(rows, 256), ops.quantize(randn(4, 136, 256), "fp8")
     sizes = torch.tensor([1, 1, 1, 0], device="cuda")
-    graph, y = replayable(lambda: ops.grouped_gemm(x, q, sizes))
+    graph, y = replayable(lambda: ops.grouped_gemm(x, q, sizes, kernel=kernel))
     for other in ([0, 0, 0, rows], [rows - 2, 0, 1, 0], [0, 0, 0, 0]):
         sizes.copy_(torch.tensor(other))
         graph.replay()
-        assert torch.equal(y, ops.grouped_gemm(x, q, sizes))
+        assert torch.equal(y, ops.grouped_gemm(x, q, sizes, kernel=kernel))
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp6"])

@@ -1,11 +1,13 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from narrowcast import ops
 from narrowcast.ops import fp8_gemm
+from narrowcast.ops.kernels import KERNELS, choose
 from narrowcast.ops.problem import Operands
 from support import as_the_kernel_sees, assert_product_close, exact, loop_of_matmuls
 
@@ -14,7 +16,21 @@ SCHEMES = [("fp8", torch.bfloat16), ("fp8", torch.float16), ("fp6", torch.bfloat
 every_kernel = pytest.mark.parametrize(("format", "dtype"), SCHEMES, ids=str)
 
 
-def operands(device, rows, experts, features=72, depth=144, format="fp8", dtype=torch.bfloat16):
+@pytest.fixture(params=["all kernels", "no widening"], autouse=True)
+def few_rows(request, monkeypatch):
+    """Most inputs here are small, so each test also runs without the kernel that would take them all."""
+    if request.param == "no widening":
+        if not any(request.node.get_closest_marker(mark) for mark in ("gpu", "hopper")):
+            pytest.skip("the CPU has one kernel")
+        monkeypatch.setitem(
+            KERNELS, "widening_mma", replace(KERNELS["widening_mma"], objection=lambda _: "off")
+        )
+    choose.cache_clear()
+    yield
+    choose.cache_clear()
+
+
+def operands(device, rows, experts, features=72, depth=160, format="fp8", dtype=torch.bfloat16):
     """Rows differ in size, so that a scale taken from the wrong row shows."""
     x = torch.randn(rows, depth, device=device) * torch.rand(rows, 1, device=device).add(0.2)
     weights = torch.randn(experts, features, depth, device=device) * torch.rand(
@@ -112,7 +128,7 @@ def test_views_give_what_contiguous_tensors_give(device, format, dtype):
     sizes = torch.tensor([13, -7, 20], device=device)[::2]
     expected = ops.grouped_gemm(x, q, sizes.contiguous())
     odd = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
-    for view in (x.T.contiguous().T, torch.cat([x, x], dim=1)[:, :144], odd):
+    for view in (x.T.contiguous().T, torch.cat([x, x], dim=1)[:, :160], odd):
         for out in (None, x.new_empty(72, 33).T, x.new_empty(33 * 72 + 1)[1:].view(33, 72)):
             assert_product_close(ops.grouped_gemm(view, q, sizes, out), expected.double())
 
@@ -140,9 +156,9 @@ def test_the_input_gets_its_gradient(device, format, dtype):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"x": torch.ones(4, 72)}, "q takes 144 inputs"),
-        ({"x": torch.ones(2, 2, 144)}, r"must be \[rows, in\]"),
-        ({"q": torch.ones(2, 72, 144)}, "must be a QuantizedTensor"),
+        ({"x": torch.ones(4, 72)}, "q takes 160 inputs"),
+        ({"x": torch.ones(2, 2, 160)}, r"must be \[rows, in\]"),
+        ({"q": torch.ones(2, 72, 160)}, "must be a QuantizedTensor"),
         ({"group_sizes": torch.tensor([4])}, "q has 2 experts"),
         ({"group_sizes": torch.ones(2)}, "torch.int32"),
         ({"group_sizes": [2, 2]}, "must be a tensor"),

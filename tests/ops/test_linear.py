@@ -22,8 +22,9 @@ def test_linear_equals_a_matmul_with_the_dequantized_weight(device, scheme, dtyp
         assert_product_close(y, as_the_kernel_sees(x, q, activations=activations) @ exact(q).T + bias)
 
 
-def test_tiny_weights_times_huge_inputs_stay_finite(device):
-    x = torch.full((1, 64), torch.finfo(torch.bfloat16).max, device=device, dtype=torch.bfloat16)
+@pytest.mark.parametrize("rows", [1, 100])
+def test_tiny_weights_times_huge_inputs_stay_finite(device, rows):
+    x = torch.full((rows, 64), torch.finfo(torch.bfloat16).max, device=device, dtype=torch.bfloat16)
     q = ops.quantize(torch.tensor([0.0, 1e-30], device=device).repeat(4)[:, None].expand(8, 64), "fp8")
     assert_product_close(ops.linear(x, q), exact(x) @ exact(q).T)
 
@@ -56,7 +57,7 @@ def test_the_input_and_the_bias_get_their_gradients(device):
 def test_a_slower_kernel_comes_with_its_reason(shape, format, options, kernel, reason):
     choice = ops.select_kernel(ops.quantize(torch.ones(shape, device="cuda"), format), **options)
     assert choice.name == kernel
-    assert reason in choice.passed_over["fp8_wgmma"] if reason else not choice.passed_over
+    assert reason in choice.passed_over["fp8_wgmma"] if reason else "fp8_wgmma" not in choice.passed_over
 
 
 def test_a_forced_kernel_that_cannot_run_says_why():

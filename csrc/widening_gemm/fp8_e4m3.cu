@@ -1,0 +1,4 @@
+#include "widening_gemm/kernel.cuh"
+
+template void narrowcast::launch_format<narrowcast::Fp8E4M3>(const WideningGemm&, const WideningTiling&,
+                                                             Stream);
