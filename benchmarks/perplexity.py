@@ -21,6 +21,9 @@ BLOCKS = [
     {"weights": "fp8", "activations": "unquantized"},
     {"weights": "fp8", "activations": "fp8"},
     {"weights": "fp6"},
+    {"weights": "fp6_e2m3"},
+    {"weights": "fp4"},
+    {"weights": "fp8_e5m2"},
 ]
 
 
