@@ -37,6 +37,10 @@ def _weight_format(name: str) -> str:
     return format.name
 
 
+def _group_size(value: object) -> GroupSize:
+    return parse_group_size(int(value) if isinstance(value, str) and value.isdecimal() else value)
+
+
 def _kernel_name(name: str) -> str:
     check_kernel_name(name)
     return name
@@ -55,7 +59,7 @@ class Scheme(pydantic.BaseModel, frozen=True, extra="forbid"):
     """How a weight is stored and multiplied."""
 
     weights: Annotated[str, AfterValidator(_weight_format)] | None = None
-    group_size: Annotated[GroupSize, BeforeValidator(parse_group_size)] | None = None
+    group_size: Annotated[GroupSize, BeforeValidator(_group_size)] | None = None
     activations: Annotated[Literal["auto", "fp8", "unquantized"], BeforeValidator(_lower)] = "auto"
     kernel: Annotated[str, BeforeValidator(_lower), AfterValidator(_kernel_name)] = "auto"
 

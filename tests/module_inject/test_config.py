@@ -16,9 +16,10 @@ CLEAN = (ROOT / "examples/mixed.json").read_text()
         CLEAN.replace("\n", "\r\n"),
         "// mine\n" + CLEAN.replace(": null", ": null, # too sensitive"),
         CLEAN.replace("fp8", "FP8"),
+        CLEAN.replace("128", '"128"'),
         CLEAN.replace('"enabled": true}', '"enabled": "auto"}, "train_batch_size": "auto"'),
     ],
-    ids=["byte-order mark", "CRLF", "comments", "capitals", "auto"],
+    ids=["byte-order mark", "CRLF", "comments", "capitals", "quoted number", "auto"],
 )
 def test_a_file_as_people_save_it_works_like_the_dict(tmp_path, text):
     (path := tmp_path / "my config.json").write_bytes(text.encode())
