@@ -3,7 +3,6 @@
 import torch
 
 from .. import ops
-from ..ops.formats import FORMATS
 from ..ops.quantizer import quantize_with_searched_scales
 from .config import Scheme
 
@@ -12,7 +11,8 @@ SLAB_VALUES = 1 << 25  # bounds the fp32 temporaries
 
 def quantize_weight(weight: torch.Tensor, scheme: Scheme) -> ops.QuantizedTensor:
     assert scheme.weights is not None
-    if FORMATS[scheme.weights].bits == 8 and scheme.group_size == "row":
+    # Only where it has measured better: in fp8_e5m2, the search is worse on Granite.
+    if scheme.weights == "fp8_e4m3" and scheme.group_size == "row":
         return quantize_with_searched_scales(weight, scheme.weights)
     return ops.quantize(weight, scheme.weights, scheme.group_size)
 
