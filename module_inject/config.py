@@ -33,7 +33,7 @@ def _lower(value: object) -> object:
 def _weight_format(name: str) -> str:
     format = get_format(name)
     if format.bits > 8:
-        raise ValueError(f"{name} exists in the quantizer only; layers take fp8, fp6 or fp4")
+        raise ValueError(f"{name} exists in the quantizer only; layers take fp8, fp6, fp4 or int4")
     return format.name
 
 

@@ -5,19 +5,22 @@ on. A weight `w` becomes two frozen parameters, `w_codes` (uint8) and `w_scales`
 ZeRO shards only parameters, and no cast touches integers.
 """
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from .. import ops
+from ..ops.formats import Format, get_format
 from ..ops.moe import Gate, Projection, run_experts
+from ..ops.packing import is_in_blocks, repack_stream
 from .config import Scheme
 from .stand_in import WeightStandIn
 
 CODES, SCALES, LAYOUT = "_codes", "_scales", "_layout"
-LAYOUT_VERSION = 1  # of the bit order in a state dict
+LAYOUT_VERSION = 2  # of the bit order in a state dict. In layout 1, every row was a plain bit stream
 
 
 class Storage(NamedTuple):
@@ -32,13 +35,32 @@ class Storage(NamedTuple):
     def layout(self) -> str:
         return f"{self.scheme}, layout {LAYOUT_VERSION}"
 
+    @property
+    def tag(self) -> torch.Tensor:
+        return torch.tensor(list(self.layout.encode()), dtype=torch.uint8)
+
+    @property
+    def format(self) -> Format:
+        assert self.scheme.weights is not None
+        return get_format(self.scheme.weights)
+
+    @property
+    def differs_from_layout_1(self) -> bool:
+        return is_in_blocks(self.format, self.shape[-1])
+
+    def from_layout_1(self, codes: torch.Tensor) -> torch.Tensor:
+        return repack_stream(codes, self.format, self.shape[-1])
+
 
 class QuantizedLayer(nn.Module):
     storage: dict[str, Storage]
     is_transposed: bool  # whether the original weights were [experts, in, out]
     read_dtype: torch.dtype  # what the original weights would be by now
+    layout_1_digests: dict[str, bytes]  # of codes that were repacked on loading, until their next use
 
     def quantized(self, name: str) -> ops.QuantizedTensor:
+        if self.layout_1_digests:
+            self._finish_migration()
         scheme, shape, _, _ = self.storage[name]
         assert scheme.weights is not None and scheme.group_size is not None
         codes, scales = getattr(self, name + CODES), getattr(self, name + SCALES).view(torch.float32)
@@ -61,21 +83,53 @@ class QuantizedLayer(nn.Module):
         self.read_dtype = fn(torch.empty(0, dtype=self.read_dtype)).dtype
         return super()._apply(fn, recurse)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "layout_1_digests" not in state and any(
+            h.differs_from_layout_1 for h in state["storage"].values()
+        ):
+            raise ValueError(
+                f"this model was pickled with its codes in layout 1, but layers hold {LAYOUT_VERSION}; "
+                "load a state dict of it, or inject the original model again"
+            )
+        super().__setstate__({"layout_1_digests": {}} | state)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+        # save_16bit_model and zero_to_fp32 list each module's own buffers, and would otherwise lose the tags.
+        if not recurse:
+            for name, held in self.storage.items():
+                yield f"{prefix}.{name}{LAYOUT}".removeprefix("."), held.tag
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._finish_migration()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, held in self.storage.items():
-            destination[prefix + name + LAYOUT] = torch.tensor(list(held.layout.encode()), dtype=torch.uint8)
+            destination[prefix + name + LAYOUT] = held.tag
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # Codes of two formats can have the same shape, so nothing else would notice.
+        self._finish_migration()
+        state_dict, digests = dict(state_dict), {}
         for name, held in self.storage.items():
-            tag = state_dict.pop(prefix + name + LAYOUT, None)
-            if tag is not None and (saved := bytes(tag.tolist()).decode()) != held.layout:
-                raise ValueError(
-                    f"{prefix}{name} was saved as {saved}, but the model holds {held.layout}; "
-                    "inject with the config that the checkpoint was made with"
-                )
+            key = prefix + name
+            tag, codes = state_dict.pop(key + LAYOUT, None), state_dict.get(key + CODES)
+            version = None if tag is None else _saved_version(key, tag, held)
+            if version == LAYOUT_VERSION or codes is None or not held.differs_from_layout_1:
+                continue
+            _check_migration(key, version, codes, getattr(self, name + CODES))
+            state_dict[key + CODES], digests[name] = held.from_layout_1(codes), _digest(codes)
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self.layout_1_digests = digests
+
+    def _finish_migration(self) -> None:
+        # After load_state_dict, DeepSpeed writes a ZeRO-2 checkpoint's frozen parameters a second time, as
+        # they were saved and past every hook.
+        while self.layout_1_digests:
+            name, digest = self.layout_1_digests.popitem()
+            codes = getattr(self, name + CODES).data
+            if _digest(codes) == digest:
+                codes.copy_(self.storage[name].from_layout_1(codes))
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={held.scheme} {list(held.shape)}" for name, held in self.storage.items())
@@ -148,9 +202,47 @@ def convert(module: nn.Module, kind: type[QuantizedLayer], transposed: bool) -> 
     """Makes `module` a layer of `kind` in place. It holds nothing quantized yet."""
     if not isinstance(module, QuantizedLayer):
         module.__class__ = _experts_class(kind, type(module)) if issubclass(kind, QuantizedExperts) else kind
-        module.__dict__.update(storage={}, is_transposed=transposed)
+        module.__dict__.update(storage={}, is_transposed=transposed, layout_1_digests={})
     assert isinstance(module, QuantizedLayer)
     return module
+
+
+def _saved_version(key: str, tag: torch.Tensor, held: Storage) -> int:
+    saved = bytes(tag.byte().tolist()).decode(errors="replace")  # zero_to_fp32 makes it float
+    scheme, _, version = saved.rpartition(", layout ")
+    # Codes of two formats can have the same shape, so nothing else would notice.
+    if scheme != str(held.scheme):
+        raise ValueError(
+            f"{key} was saved as {saved}, but the model holds {held.layout}; "
+            "inject with the config that the checkpoint was made with"
+        )
+    if not (version.isdecimal() and 1 <= int(version) <= LAYOUT_VERSION):
+        raise ValueError(
+            f"{key} was saved in layout {version}, but this narrowcast reads layouts 1 to {LAYOUT_VERSION}; "
+            "upgrade narrowcast"
+        )
+    return int(version)
+
+
+def _check_migration(key: str, version: int | None, saved: torch.Tensor, own: torch.Tensor) -> None:
+    if version is None:
+        raise ValueError(
+            f"the state dict has {key}{CODES} but no {key}{LAYOUT}, so the order of its bits is unknown; "
+            "load the two together, or inject the original model again and load only the other parameters"
+        )
+    # ZeRO-3 saves placeholders in the state dict, and restores its flat shards past every hook.
+    if hasattr(own, "ds_id") or saved.numel() == 0 < own.numel():
+        raise ValueError(
+            f"{key} was saved in layout 1, which cannot be repacked in ZeRO-3's shards; load a whole state "
+            "dict before the engine starts, or inject the original model again and load only the other "
+            "parameters"
+        )
+    if saved.shape != own.shape:
+        raise ValueError(f"{key}{CODES} was saved with shape {list(saved.shape)}, not {list(own.shape)}")
+
+
+def _digest(codes: torch.Tensor) -> bytes:
+    return hashlib.sha256(codes.detach().byte().cpu().contiguous().numpy().data).digest()
 
 
 def _autocast(x: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
-"""The narrow floating-point formats. Their twin in CUDA is csrc/common/formats.cuh."""
+"""The narrow formats. Their twin in CUDA is csrc/common/formats.cuh."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -11,18 +11,32 @@ from .checks import suggestion
 
 @dataclass(frozen=True)
 class Format:
-    """Sign, exponent and mantissa, with subnormals."""
+    """What storage needs to know. A format that is no `FloatFormat` is int4; see ops/int4.py."""
 
     name: str
-    exponent_bits: int
-    mantissa_bits: int
-    default_group_size: int | str = "row"
-    reserved: tuple[float, ...] = ()  # what the top magnitudes mean, if they are not numbers
-    torch_dtype: torch.dtype | None = None
+    bits: int
+    default_group_size: int | str = field(default="row", kw_only=True)
+    torch_dtype: torch.dtype | None = field(default=None, kw_only=True)
 
     @property
-    def bits(self) -> int:
-        return 1 + self.exponent_bits + self.mantissa_bits
+    def block_codes(self) -> int:
+        """How many codes are stored interleaved, in a row that is a whole number of such blocks."""
+        return {4: 32, 6: 64}.get(self.bits, 1)
+
+    def row_bytes(self, columns: int) -> int:
+        return (columns * self.bits + 7) // 8
+
+
+@dataclass(frozen=True)
+class FloatFormat(Format):
+    """Sign, exponent and mantissa, with subnormals."""
+
+    mantissa_bits: int
+    reserved: tuple[float, ...] = ()  # what the top magnitudes mean, if they are not numbers
+
+    @property
+    def exponent_bits(self) -> int:
+        return self.bits - 1 - self.mantissa_bits
 
     @property
     def lowest_exponent(self) -> int:
@@ -44,19 +58,17 @@ class Format:
     def largest(self) -> float:
         return max(filter(math.isfinite, self.values))
 
-    def row_bytes(self, columns: int) -> int:
-        return (columns * self.bits + 7) // 8
-
 
 FORMATS = {
     format.name: format
     for format in (
-        Format("fp8_e4m3", 4, 3, reserved=(math.nan,), torch_dtype=torch.float8_e4m3fn),
-        Format("fp8_e5m2", 5, 2, reserved=(math.inf, *[math.nan] * 3), torch_dtype=torch.float8_e5m2),
-        Format("fp6_e3m2", 3, 2),
-        Format("fp6_e2m3", 2, 3, default_group_size=64),
-        Format("fp4_e2m1", 2, 1, default_group_size=32),
-        Format("fp12_e4m7", 4, 7),
+        FloatFormat("fp8_e4m3", 8, 3, reserved=(math.nan,), torch_dtype=torch.float8_e4m3fn),
+        FloatFormat("fp8_e5m2", 8, 2, reserved=(math.inf, *[math.nan] * 3), torch_dtype=torch.float8_e5m2),
+        FloatFormat("fp6_e3m2", 6, 2),
+        FloatFormat("fp6_e2m3", 6, 3, default_group_size=64),
+        FloatFormat("fp4_e2m1", 4, 1, default_group_size=32),
+        FloatFormat("fp12_e4m7", 12, 7),
+        Format("int4", 4, default_group_size=128),
     )
 }
 ALIASES = {"fp8": "fp8_e4m3", "fp6": "fp6_e3m2", "fp4": "fp4_e2m1", "fp12": "fp12_e4m7"}

@@ -20,7 +20,7 @@ def quantize(
     rounding: str = "nearest",
     seed: int | None = None,
 ) -> QuantizedTensor:
-    """Scales each group so that its largest magnitude is the format's, and rounds.
+    """Scales each group so that its largest magnitude is the format's, or its range int4's, and rounds.
 
     `group_size` is a number of values along the last axis, "row", "tensor" or [128, 128]; the default depends
     on the format. A NaN or an infinity makes its group's scale NaN. Stochastic rounding gives the same codes
@@ -63,7 +63,7 @@ def _quantize(
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    """code x scale, in fp32, rounded to `dtype`."""
+    """code x scale, or (code - zero) x scale for int4, in fp32, rounded to `dtype`."""
     check_quantized("q", q)
     check_dtype("dtype", dtype, FLOAT_DTYPES)
     return _dequantize(q, None, q.codes.new_empty(q.shape, dtype=dtype))

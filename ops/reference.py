@@ -1,13 +1,15 @@
 """The quantizer in plain PyTorch: the CPU back end, and what the kernels must equal bit for bit."""
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 import torch
-import torch.nn.functional as F
 
-from .formats import Format
+from . import int4
+from .formats import FloatFormat, Format
 from .grouping import Grouping
+from .packing import cut_into_runs, pack, unpack
 
 SLAB_VALUES = 1 << 18  # rows are worked on in slabs whose temporaries stay in cache
 
@@ -16,16 +18,26 @@ def quantize(
     x: torch.Tensor, format: Format, grouping: Grouping, search: bool, seed: int | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`x` is [rows, columns]. Rounds stochastically if there is a seed, else to the nearest even code."""
-    scales = _scales(_largest_of_groups(x, grouping), format)
-    if search:
+    if isinstance(format, FloatFormat):
+        scales = _scales(_largest_of_groups(x, grouping, torch.abs), format)
+    else:
+        low = -_largest_of_groups(x, grouping, torch.neg).clamp_(min=0)
+        high = _largest_of_groups(x, grouping, torch.positive).clamp_(min=0)
+        scales = int4.words_for_range(low, high, x.dtype)
+    if search and isinstance(format, FloatFormat):
         for rows in _slabs(*x.shape):
             scales[0, rows] *= _best_stretch(x[rows], scales[0, rows], format)
     row_scales = scales_of_rows(scales, grouping)
     codes = x.new_empty((grouping.rows, format.row_bytes(grouping.columns)), dtype=torch.uint8)
     for rows in _slabs(grouping.rows, grouping.columns):
-        scaled = x[rows].float() / _spread(row_scales[rows], grouping)
-        chances = None if seed is None else _chances(seed, rows.start * grouping.columns, scaled)
-        codes[rows] = _pack(_encode(scaled.nan_to_num_(nan=0.0), format, chances), format)
+        values = x[rows].float()
+        chances = None if seed is None else _chances(seed, rows.start * grouping.columns, values)
+        if isinstance(format, FloatFormat):
+            scaled = values / _spread(row_scales[rows], grouping)
+            codes[rows] = pack(_encode(scaled.nan_to_num_(nan=0.0), format, chances), format)
+        else:
+            steps, zeros = (_spread(part, grouping) for part in int4.split(row_scales[rows]))
+            codes[rows] = pack(int4.encode((values / steps).nan_to_num_(nan=0.0), zeros, chances), format)
     return codes, scales
 
 
@@ -33,10 +45,14 @@ def dequantize(
     codes: torch.Tensor, row_scales: torch.Tensor, format: Format, grouping: Grouping, out: torch.Tensor
 ) -> None:
     """All three tensors are matrices of the same rows."""
-    table = _value_table(format, codes.device)
     for rows in _slabs(*out.shape):
-        values = table.index_select(0, _unpack(codes[rows], format, grouping.columns).flatten())
-        torch.mul(values.view(-1, grouping.columns), _spread(row_scales[rows], grouping), out=out[rows])
+        unpacked, scales = unpack(codes[rows], format, grouping.columns), row_scales[rows]
+        if isinstance(format, FloatFormat):
+            values = _value_table(format, codes.device).index_select(0, unpacked.flatten()).view_as(unpacked)
+        else:
+            scales, zeros = int4.split(scales)
+            values = unpacked.float().sub_(_spread(zeros, grouping))
+        torch.mul(values, _spread(scales, grouping), out=out[rows])
 
 
 def scales_of_rows(scales: torch.Tensor, grouping: Grouping) -> torch.Tensor:
@@ -58,30 +74,23 @@ def _spread(row_scales: torch.Tensor, grouping: Grouping) -> torch.Tensor:
     return row_scales.repeat_interleave(grouping.group_columns, dim=1)[:, : grouping.columns]
 
 
-def _runs(x: torch.Tensor, length: int) -> torch.Tensor:
-    """Cuts the last axis into runs, filling up the last one with zeros."""
-    padding = -x.shape[-1] % length
-    return torch.unflatten(F.pad(x, (0, padding)) if padding else x, -1, (-1, length))
+def _largest_of_groups(
+    x: torch.Tensor, grouping: Grouping, measure: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    """[matrices, groups down, groups across]. A short group counts as filled up with zeros."""
+    slabs = (measure(x[rows].float()) for rows in _slabs(*x.shape))
+    in_rows = torch.cat([cut_into_runs(slab, grouping.group_columns).amax(-1) for slab in slabs])
+    down = in_rows.unflatten(0, (-1, grouping.matrix_rows)).mT
+    return cut_into_runs(down, grouping.group_rows).amax(-1).mT.contiguous()
 
 
-def _largest_of_groups(x: torch.Tensor, grouping: Grouping) -> torch.Tensor:
-    in_rows = torch.cat(
-        [_runs(x[rows].float().abs(), grouping.group_columns).amax(-1) for rows in _slabs(*x.shape)]
-    )
-    return (
-        _runs(in_rows.unflatten(0, (-1, grouping.matrix_rows)).mT, grouping.group_rows)
-        .amax(-1)
-        .mT.contiguous()
-    )
-
-
-def _scales(largest: torch.Tensor, format: Format) -> torch.Tensor:
+def _scales(largest: torch.Tensor, format: FloatFormat) -> torch.Tensor:
     # The clamps keep the scale's reciprocal, and its product with the largest code, finite.
     scales = largest.clamp(max=float.fromhex("0x1.ffffp127")) / torch.full_like(largest, format.largest)
     return torch.where(largest.isfinite(), scales.clamp(min=2.0**-126), math.nan)
 
 
-def _best_stretch(x: torch.Tensor, scales: torch.Tensor, format: Format) -> torch.Tensor:
+def _best_stretch(x: torch.Tensor, scales: torch.Tensor, format: FloatFormat) -> torch.Tensor:
     """The factor on each row's scale, out of 32 in an octave, under which rounding costs least."""
     stretches = torch.tensor([2 ** (i / 32) for i in range(32)], dtype=torch.float32, device=x.device)
     usual, errors = x.float() / scales, []
@@ -95,7 +104,7 @@ def _best_stretch(x: torch.Tensor, scales: torch.Tensor, format: Format) -> torc
     return torch.where(scales < 2.0**100, stretches[torch.stack(errors).argmin(0)][:, None], 1)
 
 
-def _encode(scaled: torch.Tensor, format: Format, chances: torch.Tensor | None) -> torch.Tensor:
+def _encode(scaled: torch.Tensor, format: FloatFormat, chances: torch.Tensor | None) -> torch.Tensor:
     magnitude = scaled.abs().clamp_(max=format.largest)
     exponent = ((magnitude.view(torch.int32) >> 23) - 127).clamp_(min=format.lowest_exponent)
     steps = magnitude * ((127 + format.mantissa_bits - exponent) << 23).view(torch.float32)
@@ -122,28 +131,6 @@ def _chances(seed: int, first_index: int, like: torch.Tensor) -> torch.Tensor:
     return (shifted(z, 40).float() * 2.0**-24).view(like.shape)
 
 
-def _regroup(fields: torch.Tensor, old_bits: int, new_bits: int, count: int) -> torch.Tensor:
-    """Reads each row as a little-endian bit stream, and cuts `count` fields of another width from it."""
-    if old_bits == new_bits:
-        return fields
-    word_bits = math.lcm(old_bits, new_bits)
-    words = sum(
-        part << (i * old_bits) for i, part in enumerate(_runs(fields, word_bits // old_bits).unbind(-1))
-    )
-    parts = [
-        torch.as_tensor(words >> shift) & ((1 << new_bits) - 1) for shift in range(0, word_bits, new_bits)
-    ]
-    return torch.stack(parts, dim=-1).flatten(1)[:, :count]
-
-
-def _pack(codes: torch.Tensor, format: Format) -> torch.Tensor:
-    return _regroup(codes, format.bits, 8, format.row_bytes(codes.shape[1]))
-
-
-def _unpack(packed: torch.Tensor, format: Format, columns: int) -> torch.Tensor:
-    return _regroup(packed.int(), 8, format.bits, columns)
-
-
 @cache
-def _value_table(format: Format, device: torch.device) -> torch.Tensor:
+def _value_table(format: FloatFormat, device: torch.device) -> torch.Tensor:
     return torch.tensor(format.values, dtype=torch.float32, device=device)

@@ -15,6 +15,7 @@ class QuantizedTensor:
     """value = code x scale. Made by `quantize` or `from_codes`.
 
     `codes` is contiguous uint8, `[..., bytes per row]`. `scales` is contiguous fp32, with as many axes.
+    In int4, value = (code - zero) x scale, and `scales` holds both; `int4.split` parts them.
     """
 
     codes: torch.Tensor

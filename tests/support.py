@@ -21,6 +21,7 @@ FORMATS = {
     "fp4_e2m1": (4, 6, ml_dtypes.float4_e2m1fn),
     "fp12_e4m7": (12, 510, None),
 }
+BITS = {name: bits for name, (bits, *_) in FORMATS.items()} | {"int4": 4}
 FP12_MAGNITUDES = np.array(
     [m * 2.0**-13 for m in range(128)]
     + [(128 + m) * 2.0 ** (e - 14) for e in range(1, 16) for m in range(128)]
@@ -43,10 +44,29 @@ def code_values(codes, format):
     return (FP12_MAGNITUDES[codes % 2048] * np.where(codes < 2048, 1, -1)).astype(np.float32)
 
 
+def bit_positions(bits, columns):
+    """[columns, bits]: where in its row each bit of each code is stored."""
+    column, bit = np.ogrid[:columns, :bits]
+    if bits not in (4, 6) or columns % (32 if bits == 4 else 64):
+        return column * bits + bit
+    run, strand, in_strand = column // 32, column % 8, column % 32 // 8 * bits + bit
+    if bits == 4:
+        return 128 * run + 16 * strand + in_strand
+    low = 128 * (run % 2) + 16 * strand + in_strand
+    third_byte = 8 * (32 + 2 * strand + run % 2) + in_strand - 16
+    return 384 * (run // 2) + np.where(in_strand < 16, low, third_byte)
+
+
 def unpacked_codes(q):
-    bits = FORMATS[q.format][0]
-    stream = np.unpackbits(q.codes.cpu().numpy(), axis=-1, bitorder="little")[..., : q.shape[-1] * bits]
-    return stream.reshape(*q.shape, bits) @ (1 << np.arange(bits))
+    bits = BITS[q.format]
+    stream = np.unpackbits(q.codes.cpu().numpy(), axis=-1, bitorder="little")
+    return stream[..., bit_positions(bits, q.shape[-1])] @ (1 << np.arange(bits))
+
+
+def scales_and_zeros(q):
+    """Of an int4 tensor."""
+    words = q.scales.cpu().numpy().view(np.uint32)
+    return (words // 16 * 16).view(np.float32), (words % 16).astype(np.float32)
 
 
 def exact(x):

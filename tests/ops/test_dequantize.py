@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from narrowcast import ops
-from support import FORMATS, code_values
+from support import BITS, code_values
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", BITS)
 @pytest.mark.parametrize("group_size", ["row", "tensor", 32, 5, (128, 128)], ids=str)
 def test_selective_dequantize_equals_indexing(device, format, group_size):
     shapes = [(5, 130, 136), (4, 3, 13), (200, 264), (4, 2, 3, 64)]

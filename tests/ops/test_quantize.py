@@ -7,18 +7,28 @@ import torch
 
 from narrowcast import ops
 from narrowcast.ops.quantizer import quantize_with_searched_scales
-from support import FORMATS, code_values, expected_codes, relative_error, unpacked_codes
+from support import (
+    BITS,
+    FORMATS,
+    code_values,
+    expected_codes,
+    relative_error,
+    scales_and_zeros,
+    unpacked_codes,
+)
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 GROUP_SIZES = ["row", "tensor", (128, 128), 1, 7, 16, 32, 48, 128, 512, 1024, 1040]
-every_format = pytest.mark.parametrize("format", FORMATS)
+SHAPES = [(1, 1), (3, 5), (2, 130, 136), (2, 2, 3, 576), (3, 2056), (2, 1031), (1, 20000), (5, 96), (2, 4160)]
+every_format = pytest.mark.parametrize("format", BITS)
+every_float = pytest.mark.parametrize("format", FORMATS)
 
 
-def scale_of_each_value(x, group_size, largest):
-    """By slicing out one group at a time."""
-    matrices = np.abs(x).reshape(-1, *np.atleast_2d(x).shape[-2:])
+def largest_in_group(x, group_size):
+    """Of each value, by slicing out one group at a time."""
+    matrices = x.reshape(-1, *np.atleast_2d(x).shape[-2:])
     if group_size == "tensor":
-        return np.full_like(x, np.abs(x).max() / np.float32(largest))
+        return np.full_like(x, x.max())
     rows, columns = (
         (1, x.shape[-1])
         if group_size == "row"
@@ -26,15 +36,23 @@ def scale_of_each_value(x, group_size, largest):
         if isinstance(group_size, int)
         else group_size
     )
-    scales = np.empty_like(matrices)
+    largest = np.empty_like(matrices)
     for row in range(0, matrices.shape[1], rows):
         for column in range(0, matrices.shape[2], columns):
             group = np.s_[:, row : row + rows, column : column + columns]
-            scales[group] = matrices[group].max(axis=(1, 2), keepdims=True) / np.float32(largest)
-    return scales.reshape(x.shape)
+            largest[group] = matrices[group].max(axis=(1, 2), keepdims=True)
+    return largest.reshape(x.shape)
 
 
-@every_format
+def int4_scale_and_zero(x, group_size):
+    """Of each value."""
+    below, above = (largest_in_group(np.maximum(side, 0), group_size) for side in (-x, x))
+    fraction, exponent = np.frexp(np.maximum(above / np.float32(15) + below / np.float32(15), 2.0**-126))
+    scales = np.ldexp(np.ceil(fraction * 256) / 256, exponent)  # bf16 has 8 significant bits
+    return scales, np.rint(below / scales).clip(0, 15)
+
+
+@every_float
 @pytest.mark.parametrize("group_size", [128, "row", "tensor"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_codes_equal_ml_dtypes_for_every_16_bit_value_in_range(device, format, group_size, dtype):
@@ -54,23 +72,76 @@ def test_codes_equal_ml_dtypes_for_every_16_bit_value_in_range(device, format, g
     np.testing.assert_array_equal(ops.dequantize(q, torch.float32).cpu().numpy(), code_values(codes, format))
 
 
-@every_format
+@every_float
 @pytest.mark.parametrize("group_size", GROUP_SIZES, ids=str)
 def test_any_shape_rounds_to_the_nearest_code_of_its_groups_scale(device, format, group_size):
     bits, largest, _ = FORMATS[format]
     chance = random.Random(f"{format}{group_size}")
-    shapes = [(1, 1), (3, 5), (2, 130, 136), (2, 2, 3, 576), (3, 2056), (2, 1031), (1, 20000)]
-    for shape in [*shapes, (chance.randint(1, 9), chance.randint(1, 700))]:
+    for shape in [*SHAPES, (chance.randint(1, 9), chance.randint(1, 700))]:
         dtype, out_dtype = chance.choice(DTYPES), chance.choice(DTYPES)
         x = ((torch.randn(shape) + 0.001) * torch.rand(shape).mul(4).exp()).to(dtype)
         q = ops.quantize(x.to(device), format, group_size)
 
-        scales = scale_of_each_value(x.float().numpy(), group_size, largest)
+        scales = largest_in_group(x.float().abs().numpy(), group_size) / np.float32(largest)
         codes = expected_codes(x.float().numpy() / scales, format)
         np.testing.assert_array_equal(unpacked_codes(q), codes, err_msg=f"{shape} {dtype}")
         expected = torch.from_numpy(code_values(codes, format) * scales).to(out_dtype)
         assert torch.equal(ops.dequantize(q, out_dtype).cpu(), expected)
         assert q.codes.shape == (*shape[:-1], math.ceil(shape[-1] * bits / 8))
+
+
+@pytest.mark.parametrize("group_size", GROUP_SIZES, ids=str)
+def test_int4_spreads_its_codes_over_each_groups_range(device, group_size):
+    chance = random.Random(str(group_size))
+    for shape in SHAPES:
+        dtype, out_dtype = chance.choice(DTYPES), chance.choice(DTYPES)
+        x = (torch.randn(shape) + 3 * torch.randn(*shape[:-1], 1)).to(dtype)  # some rows have only one sign
+        q = ops.quantize(x.to(device), "int4", group_size)
+
+        scales, zeros = int4_scale_and_zero(x.float().numpy(), group_size)
+        codes = (np.rint(x.float().numpy() / scales) + zeros).clip(0, 15)
+        np.testing.assert_array_equal(unpacked_codes(q), codes, err_msg=f"{shape} {dtype}")
+        expected = torch.from_numpy((codes - zeros) * scales).to(out_dtype)
+        assert torch.equal(ops.dequantize(q, out_dtype).cpu(), expected)
+
+
+def test_int4_keeps_its_zero_point_in_the_low_bits_of_its_scale(device):
+    x = torch.tensor(
+        [[-3, 12, 0.5, 1.5], [0, 0, 0, 0], [-30, -1, -3, -5], [15.01, 1, 2, 3], [1, 2, 3, math.inf]]
+    )
+    q = ops.quantize(x.to(device), "int4")
+    assert q.scales.view(torch.int32)[:4, 0].tolist() == [0x3F800003, 0x00800000, 0x4000000F, 0x3F810000]
+    assert unpacked_codes(q).tolist() == [[0, 15, 3, 5], [0] * 4, [0, 15, 13, 13], [15, 1, 2, 3], [0] * 4]
+    scales, zeros = scales_and_zeros(q)
+    assert np.isnan(scales[4]) and zeros[4] == 0
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
+def test_int4_stays_finite_however_a_range_meets_the_top_of_its_type(device, dtype, rounding):
+    ends = torch.cartesian_prod(*[torch.linspace(-1, 1, 201, dtype=torch.float64)] * 2)
+    x = (ends.repeat(1, 8) * torch.finfo(dtype).max).to(dtype)
+    q = ops.quantize(x.to(device), "int4", rounding=rounding, seed=1)
+    assert ops.dequantize(q, dtype).isfinite().all()
+    assert torch.equal(q.scales.cpu(), ops.quantize(x, "int4").scales)
+
+
+@pytest.mark.parametrize(
+    ("format", "columns", "column", "stored"),
+    [
+        ("fp4", 32, 9, {2: 0x70}),
+        ("fp4", 64, 32 + 23, {16 + 15: 0x07}),
+        ("fp4", 48, 9, {4: 0x70}),  # no whole number of blocks
+        ("int4", 32, 26, {5: 0xF0}),
+        ("fp6", 64, 9, {2: 0xC0, 3: 0x07}),
+        ("fp6", 64, 32 + 19, {16 + 7: 0xF0, 32 + 7: 0x01}),
+        ("fp6", 128, 64 + 31, {48 + 32 + 14: 0x7C}),
+        ("fp6", 96, 9, {6: 0xC0, 7: 0x07}),
+    ],
+)
+def test_a_lone_largest_code_lies_where_the_layout_says(device, format, columns, column, stored):
+    q = ops.quantize(torch.eye(columns, device=device)[column], format)
+    assert {place: byte for place, byte in enumerate(q.codes.tolist()) if byte} == stored
 
 
 @pytest.mark.parametrize(
@@ -81,6 +152,7 @@ def test_any_shape_rounds_to_the_nearest_code_of_its_groups_scale(device, format
         ("fp6_e2m3", 768 + 16 * 4),
         ("FP4", 512 + 32 * 4),
         ("fp12", 1536 + 4),
+        ("int4", 512 + 8 * 4),
     ],
 )
 def test_a_vector_takes_its_bits_and_its_default_scales(device, format, nbytes):
@@ -126,7 +198,7 @@ def test_a_nan_or_an_infinity_poisons_its_group_and_no_other(device, format, bad
         assert torch.equal(q.codes.cpu(), ops.quantize(x, format, group_size, rounding, seed=1).codes)
 
 
-@every_format
+@every_float
 def test_stochastic_rounding_is_unbiased_and_picks_a_neighbour(device, format):
     bits, largest, _ = FORMATS[format]
     grid = torch.from_numpy(
@@ -144,6 +216,13 @@ def test_stochastic_rounding_is_unbiased_and_picks_a_neighbour(device, format):
     assert ((magnitudes == high).float().mean(0) - 0.25).abs().max() < 0.015  # five standard deviations
 
 
+def test_stochastic_rounding_to_int4_is_unbiased_on_both_sides_of_zero(device):
+    x = torch.tensor([-5, -4.75, -0.25, 0, 0.25, 9.5, 10]).repeat(30000, 1)
+    y = ops.dequantize(ops.quantize(x.to(device), "int4", rounding="stochastic", seed=5), torch.float32).cpu()
+    assert ((y == x.floor()) | (y == x.ceil())).all()
+    assert (y - x).mean(0).abs().max() < 0.015  # five standard deviations
+
+
 @every_format
 @pytest.mark.parametrize("group_size", [128, "row", 7])
 def test_a_seed_gives_the_same_codes_on_every_device(device, format, group_size):
@@ -156,7 +235,7 @@ def test_a_seed_gives_the_same_codes_on_every_device(device, format, group_size)
     assert not torch.equal(codes[0], codes[1]) and not torch.equal(codes[2], codes[3])
 
 
-@pytest.mark.parametrize("format", ["fp8", "fp6"])
+@pytest.mark.parametrize("format", ["fp8", "fp6", "int4"])
 @pytest.mark.parametrize("group_size", [32, "row", (128, 128)], ids=str)
 def test_views_quantize_like_their_contiguous_copies(device, format, group_size):
     base = torch.randn(640, 640, device=device, dtype=torch.bfloat16)
@@ -173,7 +252,7 @@ def test_views_quantize_like_their_contiguous_copies(device, format, group_size)
         assert torch.equal(given.codes, expected.codes) and torch.equal(given.scales, expected.scales)
 
 
-@every_format
+@every_float
 @pytest.mark.parametrize("shape", [(3, 7, 1024), (9, 75), (2, 1)])
 def test_the_search_finds_the_best_of_its_scales(device, format, shape):
     x = (torch.randn(shape) * torch.rand(shape).mul(3).exp()).bfloat16()
