@@ -7,9 +7,10 @@ import argparse
 import importlib
 import importlib.util
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from statistics import geometric_mean
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +28,14 @@ OPTIONAL_PEERS = {"FBGEMM": "fbgemm_gpu", "DeepGEMM": "deep_gemm"}
 Gemm = Callable[[], torch.Tensor]
 
 
+class Case(NamedTuple):
+    name: str
+    tokens: int
+    x: torch.Tensor
+    weight: torch.Tensor
+    sizes: torch.Tensor | None  # of the groups; None for a dense layer
+
+
 def route(tokens: int, experts: int, top_k: int, skewed: bool) -> torch.Tensor:
     """Group sizes from a seeded top-k. Skewed, expert e is chosen in proportion to 1 / (e + 1)."""
     odds = 1 / torch.arange(1, experts + 1) if skewed else torch.ones(experts)
@@ -35,22 +44,16 @@ def route(tokens: int, experts: int, top_k: int, skewed: bool) -> torch.Tensor:
 
 
 def cases(
-    models: dict[str, dict[str, int]], skewed: bool
-) -> Iterator[tuple[str, int, torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """(name, tokens, x, weights, group sizes)"""
+    models: dict[str, dict[str, int]], skewed: bool, token_counts: Sequence[int] = WORKLOADS["moe_tokens"]
+) -> Iterator[Case]:
     for model, shape in models.items():
         experts, hidden, intermediate = shape["experts"], shape["hidden"], shape["intermediate"]
         for projection, features, depth in (("up", 2 * intermediate, hidden), ("down", hidden, intermediate)):
             weights = torch.randn(experts, features, depth, device="cuda", dtype=torch.bfloat16)
-            for tokens in WORKLOADS["moe_tokens"]:
+            for tokens in token_counts:
                 x = torch.randn(tokens * shape["top_k"], depth, device="cuda", dtype=torch.bfloat16)
-                yield (
-                    f"{model} {projection}",
-                    tokens,
-                    x,
-                    weights,
-                    route(tokens, experts, shape["top_k"], skewed),
-                )
+                sizes = route(tokens, experts, shape["top_k"], skewed)
+                yield Case(f"{model} {projection}", tokens, x, weights, sizes)
 
 
 def deep_gemm_call(x: torch.Tensor, weights: torch.Tensor, sizes: torch.Tensor) -> tuple[Gemm, torch.Tensor]:

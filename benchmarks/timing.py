@@ -3,6 +3,7 @@
 import json
 import statistics
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -12,15 +13,26 @@ WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
 Call = Callable[[], object]
 
 
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
 def capture(call: Call) -> torch.cuda.CUDAGraph:
+    """Not through torch.cuda.graph, whose emptying of the allocator takes longer than most timings."""
     call()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.stream(_capture_stream()):
+        graph.capture_begin()
         call()
+        graph.capture_end()
     return graph
 
 
 def microseconds(contenders: Mapping[str, Call], repeats: int = 15) -> dict[str, float]:
+    # Past graphs keep their memory until this, and a capture that runs short cannot free it.
+    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 2:
+        torch.cuda.empty_cache()
     graphs = {name: capture(call) for name, call in contenders.items()}
     # Evicting by reading: a write would bill its write-back to the kernel.
     evictor = torch.ones(64 * 2**20, device="cuda")

@@ -1,0 +1,207 @@
+"""Dense and grouped layers in each format beside PyTorch's bf16 and Humming's, from bf16 in to bf16 out.
+
+python benchmarks/weight_formats.py [--kinds dense] [--tokens 1 16] [--formats fp4/32] [--no-humming]
+"""
+
+import argparse
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from statistics import geometric_mean
+from typing import NamedTuple
+
+import humming_peer
+import torch
+import torch.nn.functional as F
+from grouped_gemm import Case, Gemm, cases
+
+from narrowcast import ops
+from narrowcast.ops.grouping import GroupSize
+from timing import WORKLOADS, check_close, microseconds, print_header, print_row, roofline_microseconds
+
+FORMATS: dict[str, tuple[str, GroupSize]] = {
+    "fp8/row": ("fp8", "row"),
+    "fp6/row": ("fp6", "row"),
+    "fp6_e2m3/64": ("fp6_e2m3", 64),
+    "fp4/32": ("fp4", 32),
+    "fp4/128": ("fp4", 128),
+    "int4/128": ("int4", 128),
+}
+TOKENS = {"dense": sorted({*WORKLOADS["dense_tokens"], 128}), "grouped": WORKLOADS["moe_tokens"]}
+DECODE_TOKENS = (1, 16)
+MOST_HUMMING_TOKENS = 128
+LARGE_BYTES = 50e6
+# Ours is held to its own dequantized weight, and Humming, whose codes are not ours, to the original.
+OUR_TOLERANCE, HUMMING_TOLERANCE = 0.01, 0.16
+
+
+class Result(NamedTuple):
+    """One format in one case. Times are in microseconds."""
+
+    kind: str
+    shape: str
+    tokens: int
+    format: str
+    kernel: str
+    stored_bytes: int
+    touched_bytes: int
+    roofline: float
+    ours: float
+    bf16: float
+    humming: float | None
+
+
+def cases_of(kind: str, token_counts: list[int]) -> Iterator[Case]:
+    if kind == "grouped":
+        yield from cases(WORKLOADS["moe"], skewed=False, token_counts=token_counts)
+        return
+    for features, depth in WORKLOADS["dense_out_in"]:
+        weight = torch.randn(features, depth, device="cuda", dtype=torch.bfloat16)
+        for tokens in token_counts:
+            x = torch.randn(tokens, depth, device="cuda", dtype=torch.bfloat16)
+            yield Case(f"{features} x {depth}", tokens, x, weight, None)
+
+
+@contextmanager
+def noting_failure(what: str, failures: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        failures.append(what)
+        print(f"{what} failed, and is left out: {error!r:.300}", file=sys.stderr, flush=True)
+
+
+def pytorch_gemm(x: torch.Tensor, weight: torch.Tensor, sizes: torch.Tensor | None) -> Gemm:
+    if sizes is None:
+        return partial(F.linear, x, weight)
+    return partial(F.grouped_mm, x, weight.mT, offs=sizes.cumsum(0, dtype=torch.int32))
+
+
+def our_checked_gemm(case: Case, q: ops.QuantizedTensor) -> Gemm:
+    x, sizes = case.x, case.sizes
+    call = partial(ops.linear, x, q) if sizes is None else partial(ops.grouped_gemm, x, q, sizes)
+    choice = ops.select_kernel(q, rows=len(x))
+    if choice.activations == "fp8":
+        x = ops.dequantize(ops.quantize(x, "fp8", "row"))
+    check_close(choice.name, call(), pytorch_gemm(x, ops.dequantize(q), sizes)(), OUR_TOLERANCE)
+    return call
+
+
+def time_case(
+    case: Case, ours: dict[str, ops.QuantizedTensor], peers: dict[str, torch.nn.Module], failures: list[str]
+) -> dict[str, float]:
+    calls = {"bf16": pytorch_gemm(case.x, case.weight, case.sizes)}
+    for format, q in ours.items():
+        with noting_failure(f"{format} on {case.name} at {case.tokens}", failures):
+            calls[format] = our_checked_gemm(case, q)
+        if format in peers and case.tokens <= MOST_HUMMING_TOKENS:
+            with noting_failure(f"Humming {format} on {case.name} at {case.tokens}", failures):
+                call = humming_peer.gemm(peers[format], case.x, case.sizes)
+                check_close("Humming", call(), calls["bf16"](), HUMMING_TOLERANCE)
+                calls[f"Humming {format}"] = call
+    return microseconds(calls)
+
+
+def measure_weight(
+    kind: str, of_weight: list[Case], formats: list[str], with_humming: bool, failures: list[str]
+) -> Iterator[Result]:
+    weight = of_weight[0].weight
+    ours = {format: ops.quantize(weight, *FORMATS[format]) for format in formats}
+    peers = {}
+    if with_humming and any(case.tokens <= MOST_HUMMING_TOKENS for case in of_weight):
+        for format in formats:
+            with noting_failure(f"Humming {format} on {of_weight[0].name}", failures):
+                peers[format] = humming_peer.quantize(weight, *FORMATS[format])
+
+    for case in of_weight:
+        times = time_case(case, ours, peers, failures)
+        pairs = [(times.get(format), times.get(f"Humming {format}")) for format in formats]
+        print_row([case.name, case.tokens, time_cell(times["bf16"]), *(time_cell(*pair) for pair in pairs)])
+        share_touched = 1 if case.sizes is None else int(case.sizes.count_nonzero()) / len(case.sizes)
+        for (format, q), (time, humming) in zip(ours.items(), pairs, strict=True):
+            if time is not None:
+                touched = round(share_touched * q.nbytes)
+                yield Result(
+                    kind=kind,
+                    shape=case.name,
+                    tokens=case.tokens,
+                    format=format,
+                    kernel=ops.select_kernel(q, rows=len(case.x)).name,
+                    stored_bytes=q.nbytes,
+                    touched_bytes=touched,
+                    roofline=roofline_microseconds(touched, 2 * len(case.x) * weight.shape[-2:].numel()),
+                    ours=time,
+                    bf16=times["bf16"],
+                    humming=humming,
+                )
+
+
+def time_cell(time: float | None, humming: float | None = None) -> str:
+    text = "failed" if time is None else f"{time:.1f}" if time < 100 else f"{time:.0f}"
+    return text if humming is None else f"{text} ({time_cell(humming)})"
+
+
+def print_means(
+    title: str, formats: list[str], ratios: Iterable[tuple[Result, float]], with_totals: bool = True
+) -> None:
+    """A table of geometric means: a row for each kind and number of tokens, and a column for each format."""
+    rows: dict[str, list[tuple[Result, float]]] = {}
+    for kind, group in groupby(ratios, lambda pair: pair[0].kind):
+        pairs = sorted(group, key=lambda pair: pair[0].tokens)
+        rows |= {f"{kind}, {n}": list(row) for n, row in groupby(pairs, lambda pair: pair[0].tokens)}
+        if with_totals:
+            rows[f"{kind}, together"] = pairs
+    if rows:
+        print_header(title, *formats)
+    for label, pairs in rows.items():
+        columns = [[ratio for result, ratio in pairs if result.format == format] for format in formats]
+        print_row([label, *(f"{geometric_mean(column):.3f}" if column else "" for column in columns)])
+
+
+def print_summaries(results: list[Result], formats: list[str]) -> None:
+    shares = [(r, r.roofline / r.ours) for r in results if r.tokens in DECODE_TOKENS]
+    title = f"share of the roofline, {LARGE_BYTES / 1e6:.0f} MB or more"
+    print_means(
+        f"{title} stored", formats, [(r, share) for r, share in shares if r.stored_bytes >= LARGE_BYTES]
+    )
+    touched = [(r, share) for r, share in shares if r.kind == "grouped" and r.touched_bytes >= LARGE_BYTES]
+    print_means(f"{title} touched", formats, touched)
+    print_means("speed against Humming", formats, [(r, r.humming / r.ours) for r in results if r.humming])
+    print_means("speed against bf16", formats, [(r, r.bf16 / r.ours) for r in results], with_totals=False)
+
+    print_header("worst case", "time over bf16's", "shape", "tokens", "kernel")
+    for (kind, format), group in groupby(
+        sorted(results, key=lambda r: (r.kind, formats.index(r.format))), lambda r: (r.kind, r.format)
+    ):
+        worst = max(group, key=lambda r: r.ours / r.bf16)
+        ratio = f"{worst.ours / worst.bf16:.3f}"
+        print_row([f"{kind} {format}", ratio, worst.shape, worst.tokens, worst.kernel])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kinds", nargs="+", choices=TOKENS, default=list(TOKENS))
+    parser.add_argument("--tokens", type=int, nargs="+", help="by default, those of workloads.json")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--no-humming", action="store_true")
+    args = parser.parse_args()
+    with_humming = not args.no_humming and humming_peer.is_installed()
+    peer = "Humming's in brackets" if with_humming else "without Humming"
+    print(f"{torch.cuda.get_device_name()}; microseconds, {peer}")
+
+    torch.manual_seed(0)
+    results: list[Result] = []
+    failures: list[str] = []
+    for kind in args.kinds:
+        print_header(kind, "tokens", "bf16", *args.formats)
+        for _, of_weight in groupby(cases_of(kind, args.tokens or TOKENS[kind]), lambda case: case.name):
+            results += measure_weight(kind, list(of_weight), args.formats, with_humming, failures)
+    print_summaries(results, args.formats)
+    if failures:
+        sys.exit(f"\nfailed, and left out of these means: {'; '.join(failures)}")
+
+
+if __name__ == "__main__":
+    main()
