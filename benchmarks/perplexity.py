@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import narrowcast
+from narrowcast.module_inject import weights
 
 BLOCKS = [
     {"weights": "fp8", "activations": "unquantized"},
@@ -23,6 +24,7 @@ BLOCKS = [
     {"weights": "fp6"},
     {"weights": "fp6_e2m3"},
     {"weights": "fp4"},
+    {"weights": "int4"},
     {"weights": "fp8_e5m2"},
 ]
 
@@ -53,7 +55,10 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=16)
     parser.add_argument("--window-tokens", type=int, default=512)
     parser.add_argument("--block", type=json.loads, action="append", help="a narrowcast block; may repeat")
+    parser.add_argument("--search", choices=["on", "off"], help="overrides whether injection searches scales")
     args = parser.parse_args()
+    if args.search:
+        weights.searches = lambda scheme: args.search == "on"
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokens = AutoTokenizer.from_pretrained(args.model)(args.text.read_text("utf-8"), verbose=False).input_ids
@@ -62,8 +67,9 @@ def main() -> None:
     expected = list(log_probabilities(original, windows))
     base = torch.stack([F.nll_loss(p, w[1:]) for p, w in zip(expected, windows, strict=True)]).mean().exp()
 
-    print("| block | GB | perplexity | change | KL divergence |\n|---|---|---|---|---|")
-    print(f"| bf16 | {sum(p.nbytes for p in original.parameters()) / 1e9:.3f} | {base:.3f} | | |", flush=True)
+    print("| block | GB | perplexity | change | KL divergence | in the median window |\n" + "|---" * 6 + "|")
+    size = sum(p.nbytes for p in original.parameters())
+    print(f"| bf16 | {size / 1e9:.3f} | {base:.3f} | | | |", flush=True)
     for block in args.block or BLOCKS:
         model = copy.deepcopy(original)
         report = narrowcast.inject(model, {"narrowcast": block})
@@ -74,8 +80,9 @@ def main() -> None:
             )
         ]
         loss, divergence = torch.tensor(scores).mean(0)
+        median = torch.tensor(scores)[:, 1].quantile(0.5)  # one fragile window can dominate the mean
         cells = f"{report.bytes_after / 1e9:.3f} | {loss.exp():.3f} | {loss.exp() / base - 1:+.2%}"
-        print(f"| `{json.dumps(block)}` | {cells} | {divergence:.4f} |", flush=True)
+        print(f"| `{json.dumps(block)}` | {cells} | {divergence:.4f} | {median:.4f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,17 +3,24 @@
 import torch
 
 from .. import ops
-from ..ops.quantizer import quantize_with_searched_scales
+from ..ops.quantizer import lies_along_a_row, quantize_with_searched_scales
 from .config import Scheme
 
 SLAB_VALUES = 1 << 25  # bounds the fp32 temporaries
+SEARCHED_FORMATS: tuple[str, ...] = ()
+
+
+def searches(scheme: Scheme) -> bool:
+    """Only where the search has measured better on a whole model; docs/formats.md has the figures."""
+    if scheme.weights == "fp8_e4m3":
+        return scheme.group_size == "row"
+    return scheme.weights in SEARCHED_FORMATS and lies_along_a_row(scheme.group_size)
 
 
 def quantize_weight(weight: torch.Tensor, scheme: Scheme) -> ops.QuantizedTensor:
-    assert scheme.weights is not None
-    # Only where it has measured better: in fp8_e5m2, the search is worse on Granite.
-    if scheme.weights == "fp8_e4m3" and scheme.group_size == "row":
-        return quantize_with_searched_scales(weight, scheme.weights)
+    assert scheme.weights is not None and scheme.group_size is not None
+    if searches(scheme):
+        return quantize_with_searched_scales(weight, scheme.weights, scheme.group_size)
     return ops.quantize(weight, scheme.weights, scheme.group_size)
 
 

@@ -17,6 +17,8 @@ class Format:
     bits: int
     default_group_size: int | str = field(default="row", kw_only=True)
     torch_dtype: torch.dtype | None = field(default=None, kw_only=True)
+    # (first, step): the search's candidate i is the usual scale x 2^(first + i x step)
+    search_octaves: tuple[float, float] = field(default=(0, 1 / 32), kw_only=True)
 
     @property
     def block_codes(self) -> int:
@@ -65,10 +67,10 @@ FORMATS = {
         FloatFormat("fp8_e4m3", 8, 3, reserved=(math.nan,), torch_dtype=torch.float8_e4m3fn),
         FloatFormat("fp8_e5m2", 8, 2, reserved=(math.inf, *[math.nan] * 3), torch_dtype=torch.float8_e5m2),
         FloatFormat("fp6_e3m2", 6, 2),
-        FloatFormat("fp6_e2m3", 6, 3, default_group_size=64),
-        FloatFormat("fp4_e2m1", 4, 1, default_group_size=32),
+        FloatFormat("fp6_e2m3", 6, 3, default_group_size=64, search_octaves=(-1 / 32, 1 / 64)),
+        FloatFormat("fp4_e2m1", 4, 1, default_group_size=32, search_octaves=(-1 / 4, 1 / 32)),
         FloatFormat("fp12_e4m7", 12, 7),
-        Format("int4", 4, default_group_size=128),
+        Format("int4", 4, default_group_size=128, search_octaves=(-3 / 8, 1 / 64)),
     )
 }
 ALIASES = {"fp8": "fp8_e4m3", "fp6": "fp6_e3m2", "fp4": "fp4_e2m1", "fp12": "fp12_e4m7"}

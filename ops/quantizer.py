@@ -32,9 +32,17 @@ def quantize(
     return _quantize(x, spec, group_size, seed=_stochastic_seed(rounding, seed))
 
 
-def quantize_with_searched_scales(x: torch.Tensor, format: str) -> QuantizedTensor:
-    """A scale per row: of 32 candidates, the usual one among them, that with the least squared error."""
-    return _quantize(x, get_format(format), "row", search=True)
+def quantize_with_searched_scales(
+    x: torch.Tensor, format: str, group_size: GroupSize = "row"
+) -> QuantizedTensor:
+    """Of 32 scales around each group's usual one, takes that with the least squared error."""
+    if not lies_along_a_row(group_size):
+        raise ValueError(f'the search needs a group_size of "row" or a number, not {group_size!r}')
+    return _quantize(x, get_format(format), group_size, search=True)
+
+
+def lies_along_a_row(group_size: GroupSize | None) -> bool:
+    return group_size == "row" or isinstance(group_size, int)
 
 
 def _quantize(

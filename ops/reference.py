@@ -10,6 +10,7 @@ from . import int4
 from .formats import FloatFormat, Format
 from .grouping import Grouping
 from .packing import cut_into_runs, pack, unpack
+from .scale_search import best_scales
 
 SLAB_VALUES = 1 << 18  # rows are worked on in slabs whose temporaries stay in cache
 
@@ -24,9 +25,10 @@ def quantize(
         low = -_largest_of_groups(x, grouping, torch.neg).clamp_(min=0)
         high = _largest_of_groups(x, grouping, torch.positive).clamp_(min=0)
         scales = int4.words_for_range(low, high, x.dtype)
-    if search and isinstance(format, FloatFormat):
+    if search:
         for rows in _slabs(*x.shape):
-            scales[0, rows] *= _best_stretch(x[rows], scales[0, rows], format)
+            groups = cut_into_runs(x[rows].float(), grouping.group_columns)
+            scales[0, rows] = best_scales(groups, scales[0, rows], format)
     row_scales = scales_of_rows(scales, grouping)
     codes = x.new_empty((grouping.rows, format.row_bytes(grouping.columns)), dtype=torch.uint8)
     for rows in _slabs(grouping.rows, grouping.columns):
@@ -88,20 +90,6 @@ def _scales(largest: torch.Tensor, format: FloatFormat) -> torch.Tensor:
     # The clamps keep the scale's reciprocal, and its product with the largest code, finite.
     scales = largest.clamp(max=float.fromhex("0x1.ffffp127")) / torch.full_like(largest, format.largest)
     return torch.where(largest.isfinite(), scales.clamp(min=2.0**-126), math.nan)
-
-
-def _best_stretch(x: torch.Tensor, scales: torch.Tensor, format: FloatFormat) -> torch.Tensor:
-    """The factor on each row's scale, out of 32 in an octave, under which rounding costs least."""
-    stretches = torch.tensor([2 ** (i / 32) for i in range(32)], dtype=torch.float32, device=x.device)
-    usual, errors = x.float() / scales, []
-    for stretch in stretches:
-        scaled = usual / stretch
-        # Adding a large power of two and taking it away again rounds to the format.
-        lift = (scaled.view(torch.int32) & 0x7F800000).view(torch.float32)
-        lift.clamp_(min=2.0**format.lowest_exponent).mul_(1.5 * 2 ** (23 - format.mantissa_bits))
-        errors.append((scaled + lift).sub_(lift).sub_(scaled).square_().sum(-1) * stretch * stretch)
-    # Near the top of fp32, a largest value that rounds up would overflow.
-    return torch.where(scales < 2.0**100, stretches[torch.stack(errors).argmin(0)][:, None], 1)
 
 
 def _encode(scaled: torch.Tensor, format: FloatFormat, chances: torch.Tensor | None) -> torch.Tensor:

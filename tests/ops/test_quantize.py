@@ -1,6 +1,7 @@
 import math
 import random
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -252,25 +253,62 @@ def test_views_quantize_like_their_contiguous_copies(device, format, group_size)
         assert torch.equal(given.codes, expected.codes) and torch.equal(given.scales, expected.scales)
 
 
-@every_float
+SEARCH_OCTAVES = {"fp6_e2m3": (-1 / 32, 1 / 64), "fp4_e2m1": (-1 / 4, 1 / 32), "int4": (-3 / 8, 1 / 64)}
+SEARCHES = [(format, "row") for format in BITS]
+SEARCHES += [(format, size) for format in BITS if BITS[format] < 8 for size in (7, 32, 128)]
+
+
+@pytest.mark.parametrize(("format", "group_size"), SEARCHES)
 @pytest.mark.parametrize("shape", [(3, 7, 1024), (9, 75), (2, 1)])
-def test_the_search_finds_the_best_of_its_scales(device, format, shape):
+def test_the_search_finds_the_best_of_its_scales(device, format, group_size, shape):
     x = (torch.randn(shape) * torch.rand(shape).mul(3).exp()).bfloat16()
-    values = x.float().numpy()
+    values, columns = x.float().numpy(), shape[-1]
+    starts = np.arange(0, columns, columns if group_size == "row" else group_size)
+    group_of_column = np.searchsorted(starts, np.arange(columns), side="right") - 1
+    q = quantize_with_searched_scales(x.to(device), format, group_size)
+
+    if format == "int4":
+        usual, zeros = int4_scale_and_zero(values, group_size)
+        chosen, chosen_zeros = scales_and_zeros(q)
+        np.testing.assert_array_equal(chosen_zeros, zeros[..., starts])
+    else:
+        largest = np.float32(FORMATS[format][1])
+        usual, chosen = largest_in_group(np.abs(values), group_size) / largest, q.scales.cpu().numpy()
+
+    def codes(scales):
+        scaled = values / scales[..., group_of_column]
+        if format == "int4":
+            return (np.rint(scaled) + zeros).clip(0, 15)
+        return expected_codes(scaled.clip(-largest, largest), format)
 
     def squared_errors(scales):
-        rounded = code_values(expected_codes(values / scales, format), format) * scales.astype(np.float64)
-        return np.square(rounded - values).sum(-1)
+        steps = codes(scales) - zeros if format == "int4" else code_values(codes(scales), format)
+        rounded = steps * scales[..., group_of_column].astype(np.float64)
+        return np.add.reduceat(np.square(rounded - values), starts, axis=-1)
 
-    q = quantize_with_searched_scales(x.to(device), format)
+    first, step = SEARCH_OCTAVES.get(format, (0, 1 / 32))
+    candidates = np.stack([usual[..., starts] * np.float32(2 ** (first + i * step)) for i in range(32)])
+    if len(starts) > 1 or format == "int4":
+        candidates = candidates.astype(ml_dtypes.bfloat16).astype(np.float32)
+        assert (candidates == chosen).any(0).all()
+    least = np.min([squared_errors(scales) for scales in candidates], axis=0)
+    np.testing.assert_allclose(squared_errors(chosen), least, rtol=1e-3, atol=1e-10)
+    np.testing.assert_array_equal(unpacked_codes(q), codes(chosen))
 
-    scales, usual = (
-        q.scales.cpu().numpy(),
-        np.abs(values).max(-1, keepdims=True) / np.float32(FORMATS[format][1]),
-    )
-    least = np.min([squared_errors(usual * np.float32(2 ** (i / 32))) for i in range(32)], axis=0)
-    np.testing.assert_allclose(squared_errors(scales), least, rtol=1e-3, atol=1e-10)
-    np.testing.assert_array_equal(unpacked_codes(q), expected_codes(values / scales, format))
+
+@pytest.mark.parametrize(("format", "group_size"), SEARCHES)
+def test_the_search_leaves_zeros_huge_values_and_nans_their_usual_scales(device, format, group_size):
+    x = torch.randn(5, 256).clamp(-2, 2) * torch.tensor([0, 1e38, math.nan, math.inf, 1e-39])[:, None]
+    q = quantize_with_searched_scales(x.to(device), format, group_size)
+    usual = ops.quantize(x, format, group_size)
+    torch.testing.assert_close(q.scales[:4].cpu(), usual.scales[:4], rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(q.codes[:4].cpu(), usual.codes[:4]) and (q.scales[4] >= 2.0**-126).all()
+
+
+@pytest.mark.parametrize("group_size", ["tensor", (128, 128)], ids=str)
+def test_the_search_refuses_groups_that_span_rows(group_size):
+    with pytest.raises(ValueError, match='"row" or a number'):
+        quantize_with_searched_scales(torch.ones(4, 4), "fp4", group_size)
 
 
 def test_the_search_keeps_extreme_rows_finite(device):
