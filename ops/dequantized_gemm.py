@@ -1,10 +1,14 @@
 """GEMMs that dequantize the weight and leave the multiplying to PyTorch."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 
+from .grouping import BLOCK, ceil_div
 from .launch import aligned
 from .problem import Operands, Problem
 from .quantizer import dequantize, selective_dequantize
@@ -12,6 +16,9 @@ from .routing import group_ends
 from .tensor import QuantizedTensor
 
 MAX_GROUPED_MM_GROUPS = 1023
+BUFFER_BYTES = 256 * 2**20  # a larger weight is dequantized a slab of output features at a time
+# A slab holds whole tiles of PyTorch's GEMMs if it can, and always what its grouped one needs.
+SLAB_MULTIPLES = (256, 128, 64, 32, 16, 8)
 
 
 def matmul_objection(problem: Problem) -> str | None:
@@ -30,17 +37,85 @@ def grouped_mm_objection(shape: tuple[int, ...], dtype: torch.dtype) -> str | No
 
 
 def run_matmul(operands: Operands) -> torch.Tensor:
-    """One dequantization and one matmul. Group sizes stay on the device."""
+    """A dequantization and a matmul for each slab. Group sizes stay on the device."""
     x, weight, group_sizes, bias, dtype, _ = operands
     x = _as_float(x, dtype)
     if group_sizes is None:
-        return F.linear(x, dequantize(weight, dtype), bias)
+        return _linear(x, weight, bias)
     ends = group_ends(group_sizes, len(x))
     if len(x) >= weight.shape[0]:
-        return grouped_mm(x, dequantize(weight, dtype), ends)
+        return _grouped(x, weight, None, ends)
     # No more experts than rows can be in use. Empty groups fill up the selection, and add no rows.
     chosen = (group_sizes <= 0).argsort(stable=True)[: len(x)].sort().values
-    return grouped_mm(x, selective_dequantize(weight, chosen, dtype), ends[chosen])
+    return _grouped(x, weight, chosen, ends[chosen])
+
+
+def _linear(x: torch.Tensor, weight: QuantizedTensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if weight.shape.numel() * x.itemsize <= BUFFER_BYTES:
+        return F.linear(x, dequantize(weight, x.dtype), bias)
+    slabs, read = _slabs(weight, None, x.dtype)
+    out = x.new_empty(len(x), weight.shape[0])
+    for slab in slabs:
+        if bias is None:
+            torch.mm(x, read(slab)[0].T, out=out[:, slab])
+        else:
+            torch.addmm(bias[slab], x, read(slab)[0].T, out=out[:, slab])
+    return out
+
+
+def _grouped(
+    x: torch.Tensor, weight: QuantizedTensor, chosen: torch.Tensor | None, ends: torch.Tensor
+) -> torch.Tensor:
+    if len(ends) * weight.shape[1:].numel() * x.itemsize <= BUFFER_BYTES:
+        if chosen is None:
+            return grouped_mm(x, dequantize(weight, x.dtype), ends)
+        return grouped_mm(x, selective_dequantize(weight, chosen, x.dtype), ends)
+    slabs, read = _slabs(weight, chosen, x.dtype)
+    x, out = aligned(x), x.new_empty(len(x), weight.shape[1])
+    trailing, zero = _trailing_rows(x, ends), ends.new_zeros((), dtype=torch.int64)
+    for slab in slabs:
+        # grouped_mm takes no `out`. PyTorch's strided copy moves an item per load, so the items are wide.
+        product = F.grouped_mm(x, read(slab).mT, offs=ends).view(torch.int64)
+        torch.where(trailing, zero, product, out=out[:, slab].view(torch.int64))
+        del product  # so that the next one reuses its memory
+    return out
+
+
+def _slabs(
+    weight: QuantizedTensor, experts: torch.Tensor | None, dtype: torch.dtype
+) -> tuple[list[slice], Callable[[slice], torch.Tensor]]:
+    """Even ranges of features that fit the buffer, and a function that gives one as [experts, slab, in]."""
+    features, depth = weight.shape[-2:]
+    if experts is None:
+        experts = torch.arange(weight.shape[:-2].numel(), device=weight.device)
+    most = max(BUFFER_BYTES // (len(experts) * depth * dtype.itemsize), SLAB_MULTIPLES[-1])
+    multiple = next(size for size in SLAB_MULTIPLES if size <= most)
+    units = ceil_div(features, multiple)
+    count = ceil_div(units, most // multiple)
+    edges = [min(ceil_div(units * i, count) * multiple, features) for i in range(count + 1)]
+
+    # A slab of several experts is not contiguous, but it is a selection of bands of features that are.
+    band = math.gcd(features, multiple)
+    bands, per_expert = _in_bands(weight, band), features // band
+    indexes = experts[:, None] * per_expert + torch.arange(per_expert, device=weight.device)
+
+    def read(slab: slice) -> torch.Tensor:
+        selection = indexes[:, slab.start // band : slab.stop // band]
+        return selective_dequantize(bands, selection, dtype).flatten(1, 2)
+
+    return [slice(*pair) for pair in pairwise(edges)], read
+
+
+def _in_bands(weight: QuantizedTensor, band: int) -> QuantizedTensor:
+    """The same codes as [bands, band, in]."""
+    shape = torch.Size((weight.shape[:-1].numel() // band, band, weight.shape[-1]))
+    scales, group_size = weight.scales, weight.group_size
+    if group_size == BLOCK and band % BLOCK[0]:  # bands cut through blocks, so each row needs its scales
+        scales = scales.repeat_interleave(BLOCK[0], dim=-2)[..., : weight.shape[-2], :].contiguous()
+        group_size = BLOCK[1]
+    scales = scales.view(1 if group_size == "tensor" else shape[0], -1, scales.shape[-1])
+    codes = weight.codes.view(*shape[:-1], -1)
+    return replace(weight, codes=codes, scales=scales, shape=shape, group_size=group_size)
 
 
 def run_loop(operands: Operands) -> torch.Tensor:
@@ -56,10 +131,16 @@ def run_loop(operands: Operands) -> torch.Tensor:
 def input_gradient(
     gradient: torch.Tensor, weight: QuantizedTensor, group_sizes: torch.Tensor | None
 ) -> torch.Tensor:
-    if group_sizes is None:
+    if group_sizes is not None:
+        read_expert = _expert_reader(weight, gradient.dtype)
+        return loop_mm(gradient, lambda expert: read_expert(expert).T, group_sizes, weight.shape[2])
+    if weight.shape.numel() * gradient.itemsize <= BUFFER_BYTES:
         return gradient @ dequantize(weight, gradient.dtype)
-    read = _expert_reader(weight, gradient.dtype)
-    return loop_mm(gradient, lambda expert: read(expert).T, group_sizes, weight.shape[2])
+    slabs, read = _slabs(weight, None, gradient.dtype)
+    total = gradient.new_zeros(len(gradient), weight.shape[1], dtype=torch.float32)
+    for slab in slabs:
+        total += gradient[:, slab] @ read(slab)[0]
+    return total.to(gradient.dtype)
 
 
 def unquantized_grouped_gemm(
@@ -73,8 +154,7 @@ def unquantized_grouped_gemm(
 
 
 def grouped_mm(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    trailing = torch.arange(len(x), device=x.device) >= ends[-1]
-    return F.grouped_mm(aligned(x), weights.mT, offs=ends).masked_fill_(trailing[:, None], 0)
+    return F.grouped_mm(aligned(x), weights.mT, offs=ends).masked_fill_(_trailing_rows(x, ends), 0)
 
 
 def loop_mm(
@@ -87,6 +167,11 @@ def loop_mm(
             out[start:end] = F.linear(x[start:end], weight_of(expert))
         start = end
     return out
+
+
+def _trailing_rows(x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """[rows, 1]: those in no group, which PyTorch leaves unwritten."""
+    return torch.arange(len(x), device=x.device)[:, None] >= ends[-1]
 
 
 def _expert_reader(weight: QuantizedTensor, dtype: torch.dtype) -> Callable[[int], torch.Tensor]:
