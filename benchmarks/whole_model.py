@@ -7,6 +7,7 @@ import argparse
 import gc
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3MoeConfig, StaticCache
@@ -17,7 +18,7 @@ from timing import Call, capture, print_header, print_row
 PROMPT_TOKENS, PREFILL_TOKENS = 128, 8192
 
 
-def qwen3_30b_a3b(layers: int) -> PreTrainedModel:
+def qwen3_30b_a3b(layers: int, device: str = "cuda") -> PreTrainedModel:
     config = Qwen3MoeConfig(
         vocab_size=151936,
         hidden_size=2048,
@@ -30,7 +31,7 @@ def qwen3_30b_a3b(layers: int) -> PreTrainedModel:
         moe_intermediate_size=768,
         norm_topk_prob=True,
     )
-    with torch.device("cuda"):
+    with torch.device(device):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
@@ -48,14 +49,32 @@ def milliseconds(call: Call, repeats: int) -> float:
 
 def graph_step_milliseconds(model: PreTrainedModel, tokens: torch.Tensor) -> float:
     cache = StaticCache(model.config, max_cache_len=2 * PROMPT_TOKENS)
-    model(tokens[:, :PROMPT_TOKENS], past_key_values=cache)
+    model(tokens[:, :PROMPT_TOKENS], past_key_values=cache, logits_to_keep=1)
     # A ready mask, because transformers reads the cache's length on the host to make one.
     mask = torch.arange(2 * PROMPT_TOKENS, device="cuda").view(1, 1, 1, -1) <= PROMPT_TOKENS
     position = torch.tensor([[PROMPT_TOKENS]], device="cuda")
+    torch.cuda.empty_cache()  # a graph has its own pool, and cannot free the usual one
     graph = capture(
         lambda: model(tokens[:, -1:], attention_mask=mask, position_ids=position, past_key_values=cache)
     )
     return milliseconds(graph.replay, 30)
+
+
+def generate_milliseconds(generate: Callable[..., object], tokens: torch.Tensor) -> float:
+    """For each new token."""
+    return milliseconds(lambda: generate(tokens[:, :8], max_new_tokens=8, min_new_tokens=8), 1) / 8
+
+
+def prefill_milliseconds(model: PreTrainedModel, tokens: torch.Tensor) -> float:
+    return milliseconds(lambda: model(tokens, logits_to_keep=1), 3)
+
+
+def parse_arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--deepspeed_config", required=True)
+    parser.add_argument("--local_rank", type=int, help="set by the deepspeed launcher")
+    parser.add_argument("--layers", type=int, default=48)
+    return parser.parse_args()
 
 
 def measure(model: PreTrainedModel, tokens: torch.Tensor, experts: list[str]) -> list[float]:
@@ -67,20 +86,14 @@ def measure(model: PreTrainedModel, tokens: torch.Tensor, experts: list[str]) ->
         model.set_experts_implementation(implementation)
         steps.append(graph_step_milliseconds(model, tokens))
     torch.cuda.reset_peak_memory_stats()
-    prefill = milliseconds(lambda: model(tokens, logits_to_keep=1), 3)
+    prefill = prefill_milliseconds(model, tokens)
     peak = torch.cuda.max_memory_allocated() / 1e9
-    eager = milliseconds(lambda: model.generate(tokens[:, :8], max_new_tokens=8, min_new_tokens=8), 1) / 8
-    return [memory, peak, min(steps), eager, prefill]
+    return [memory, peak, min(steps), generate_milliseconds(model.generate, tokens), prefill]
 
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--deepspeed_config", required=True)
-    parser.add_argument("--local_rank", type=int, help="set by the deepspeed launcher")
-    parser.add_argument("--layers", type=int, default=48)
-    args = parser.parse_args()
-
+    args = parse_arguments(__doc__)
     torch.manual_seed(0)
     model = qwen3_30b_a3b(args.layers)
     tokens = torch.randint(model.config.vocab_size, (1, PREFILL_TOKENS), device="cuda")

@@ -1,0 +1,92 @@
+"""Full-size Qwen3-30B-A3B with random weights, as on a 24 GB card: in 22 GB, and without our Hopper kernels.
+
+deepspeed --num_gpus 1 benchmarks/small_card.py --deepspeed_config examples/24gb.json
+"""
+
+import re
+import time
+from collections.abc import Callable
+from functools import partial
+from unittest.mock import patch
+
+import torch
+from transformers import PreTrainedModel
+from whole_model import (
+    PREFILL_TOKENS,
+    PROMPT_TOKENS,
+    generate_milliseconds,
+    graph_step_milliseconds,
+    parse_arguments,
+    prefill_milliseconds,
+    qwen3_30b_a3b,
+)
+
+import narrowcast
+from timing import print_header, print_row
+
+CAP_BYTES = 22e9
+BATCHES = (1, 32)
+
+
+def model_in_host_memory(layers: int) -> PreTrainedModel:
+    """Each layer has Parameters of its own over the same values: drawing them all would take minutes."""
+    source = qwen3_30b_a3b(layers=1)
+    # If the layers outweigh the embedding, a sequence's tokens grow alike and all go to the same experts.
+    source.get_input_embeddings().weight.normal_(std=100)
+    values = {
+        name: torch.empty_like(value, device="cpu", pin_memory=True).copy_(value)
+        for name, value in source.state_dict().items()
+    }
+    model = qwen3_30b_a3b(layers, device="meta")
+    state = {name: values[re.sub(r"layers\.\d+", "layers.0", name)] for name in model.state_dict()}
+    model.load_state_dict(state, assign=True)
+    model.model.rotary_emb = source.model.rotary_emb.cpu()  # its buffers are in no state dict
+    return model
+
+
+def print_timing(name: str, tokens: int, measure: Callable[[], float], model: PreTrainedModel) -> None:
+    routed = {}
+    experts = model.model.layers[-1].mlp.experts
+    torch.cuda.reset_peak_memory_stats()
+    with experts.register_forward_pre_hook(lambda _, inputs: routed.update(ids=inputs[1])):
+        elapsed = measure()
+    speed = f"{elapsed:.1f}", f"{1e3 * tokens / elapsed:.0f}"
+    print_row([name, *speed, peak_gigabytes(), len(routed["ids"].unique())])
+
+
+def peak_gigabytes() -> str:
+    return f"{torch.cuda.max_memory_allocated() / 1e9:.1f}"
+
+
+@torch.no_grad()
+@patch("narrowcast.ops.launch.is_hopper", lambda device: False)
+def main() -> None:
+    args = parse_arguments(__doc__)
+    torch.cuda.set_per_process_memory_fraction(CAP_BYTES / torch.cuda.get_device_properties().total_memory)
+    torch.manual_seed(0)
+    model = model_in_host_memory(args.layers)
+
+    start = time.perf_counter()
+    print(narrowcast.inject(model, args.deepspeed_config))
+    print(f"injected in {time.perf_counter() - start:.1f} s, with a peak of {peak_gigabytes()} GB")
+    engine = narrowcast.init_inference(model, config=args.deepspeed_config)
+    held = torch.cuda.memory_allocated() / 1e9
+    print(
+        f"started after {time.perf_counter() - start:.1f} s, holding {held:.1f} of {CAP_BYTES / 1e9:.0f} GB"
+    )
+
+    print_header(torch.cuda.get_device_name(), "ms", "tokens a second", "peak, GB", "experts in use")
+    draw = partial(torch.randint, model.config.vocab_size, device="cuda")
+    prefill = partial(prefill_milliseconds, model, draw((1, PREFILL_TOKENS)))
+    print_timing(f"prefill of {PREFILL_TOKENS}", PREFILL_TOKENS, prefill, model)
+    for batch in BATCHES:
+        tokens = draw((batch, PROMPT_TOKENS + 1))
+        step = partial(graph_step_milliseconds, model, tokens)
+        print_timing(f"batch {batch}, a step in a graph", batch, step, model)
+        generate = partial(generate_milliseconds, engine.generate, tokens)
+        print_timing(f"batch {batch}, a step in generate", batch, generate, model)
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
