@@ -28,9 +28,17 @@ class WideningGemmBuilder(CUDAOpBuilder):
     NAME = "widening_gemm"
 
 
+class WideningWgmmaBuilder(CUDAOpBuilder):
+    """The GEMM on TMA and wgmma for any number of rows, in every weight format."""
+
+    NAME = "widening_wgmma"
+    _HOPPER_ONLY = True
+
+
 ALL_OPS: tuple[type[CUDAOpBuilder], ...] = (
     QuantizerBuilder,
     RoutingBuilder,
     Fp8GemmBuilder,
     WideningGemmBuilder,
+    WideningWgmmaBuilder,
 )

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 
 from ..op_builder.all_ops import Fp8GemmBuilder
+from . import launch
 from .faults import flags
 from .grouping import ceil_div
-from .launch import DTYPE_CODES, address, aligned, integers, launch, multiprocessors
+from .launch import DTYPE_CODES, address, aligned, integers, multiprocessors
 from .problem import Operands, Problem, has_row_scales
 from .tensor import QuantizedTensor
 
@@ -18,7 +19,7 @@ WIDEST_TILE = 256  # tokens
 
 def objection(problem: Problem) -> str | None:
     features, depth = problem.shape[-2:]
-    if problem.device.type != "cuda" or torch.cuda.get_device_capability(problem.device) != (9, 0):
+    if not launch.is_hopper(problem.device):
         return "needs a Hopper GPU"
     if problem.format != "fp8_e4m3":
         return "needs fp8_e4m3 weights"
@@ -65,11 +66,11 @@ def run(operands: Operands, tiling: Tiling | None = None) -> torch.Tensor:
     x, weight, group_sizes, bias, dtype, out = operands
     assert isinstance(x, QuantizedTensor)
     (rows, depth), features = x.shape, weight.shape[-2]
-    groups = 1 if group_sizes is None else weight.shape[0]
+    groups = operands.groups
     if out is None or not out.is_contiguous() or out.data_ptr() % 16:
         out = x.codes.new_empty((rows, features), dtype=dtype)
     tokens, weights = aligned(x.codes), aligned(weight.codes)
-    launch(
+    launch.launch(
         Fp8GemmBuilder,
         "fp8_gemm",
         out.device,

@@ -7,9 +7,9 @@ from types import MappingProxyType
 
 import torch
 
-from ..op_builder.all_ops import Fp8GemmBuilder, WideningGemmBuilder
+from ..op_builder.all_ops import Fp8GemmBuilder, WideningGemmBuilder, WideningWgmmaBuilder
 from ..op_builder.builder import CUDAOpBuilder
-from . import dequantized_gemm, fp8_gemm, widening_gemm
+from . import dequantized_gemm, fp8_gemm, widening_mma, widening_wgmma
 from .checks import FLOAT_DTYPES, check_dtype, suggestion
 from .problem import ACTIVATIONS, MAX_ROWS, Operands, Problem
 from .quantizer import check_quantized
@@ -27,9 +27,10 @@ class Kernel:
 
 KERNELS = {
     "widening_mma": Kernel(
-        widening_gemm.objection, widening_gemm.run, (WideningGemmBuilder,), most_rows=widening_gemm.most_rows
+        widening_mma.objection, widening_mma.run, (WideningGemmBuilder,), most_rows=widening_mma.most_rows
     ),
     "fp8_wgmma": Kernel(fp8_gemm.objection, fp8_gemm.run, (Fp8GemmBuilder,), needs_fp8_activations=True),
+    "widening_wgmma": Kernel(widening_wgmma.objection, widening_wgmma.run, (WideningWgmmaBuilder,)),
     "dequantize_matmul": Kernel(dequantized_gemm.matmul_objection, dequantized_gemm.run_matmul),
     "reference": Kernel(lambda problem: None, dequantized_gemm.run_loop),
 }

@@ -30,6 +30,10 @@ class Operands(NamedTuple):
     dtype: torch.dtype
     out: torch.Tensor | None = None  # a kernel may write here, or return another tensor
 
+    @property
+    def groups(self) -> int:
+        return 1 if self.group_sizes is None else self.weight.shape[0]
+
 
 def has_row_scales(group_size: GroupSize, columns: int) -> bool:
     return group_size == "row" or (isinstance(group_size, int) and group_size >= columns)

@@ -60,7 +60,7 @@ def _quantize(
         codes = x.new_empty(shape_of_codes, dtype=torch.uint8)
         scales = x.new_empty(shape_of_scales, dtype=torch.float32)
         tensors = (x.data_ptr(), DTYPE_CODES[x.dtype], codes.data_ptr(), scales.data_ptr())
-        method = (search, seed is not None, seed or 0)
+        method = (search, format.search_octaves, seed is not None, seed or 0)
         launch(QuantizerBuilder, "quantize", x.device, format.name, grouping, *tensors, *method)
     else:
         codes, scales = reference.quantize(

@@ -1,4 +1,4 @@
-// The narrow floating-point formats. Their twin in Python is ops/formats.py.
+// The narrow formats. Their twin in Python is ops/formats.py.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -18,11 +18,15 @@ __host__ __device__ constexpr float power_of_two(int exponent) {
   return result;
 }
 
+// Codes are handled in pairs. Below 8 bits, each has its own half of the word, as in common/codes.cuh.
+constexpr int pair_shift(int bits) { return bits < 8 ? 16 : bits; }
+
 // Sign, exponent, mantissa, with subnormals. The top `kReserved` magnitudes are infinity or NaN.
 template <int kExponent, int kMantissa, int kReserved = 0>
 struct Minifloat {
   static constexpr int kBits = 1 + kExponent + kMantissa;
-  static constexpr int kExponentBits = kExponent;
+  static constexpr int kPairShift = pair_shift(kBits);
+  static constexpr int kMantissaBits = kMantissa;
   static constexpr int kBias = (1 << (kExponent - 1)) - 1;
   static constexpr uint32_t kSign = 1 << (kBits - 1);
   static constexpr uint32_t kLargestCode = kSign - 1 - kReserved;
@@ -59,10 +63,10 @@ struct Minifloat {
 
   // Two codes, `low` in the low bits.
   __device__ static uint32_t encode_pair(float low, float high) {
-    return encode_nearest(low) | encode_nearest(high) << kBits;
+    return encode_nearest(low) | encode_nearest(high) << kPairShift;
   }
 
-  __device__ static float2 decode_pair(uint32_t codes) { return {decode(codes), decode(codes >> kBits)}; }
+  __device__ static float2 decode_pair(uint32_t codes) { return {decode(codes), decode(codes >> kPairShift)}; }
 
  private:
   static constexpr int kSurplusBits = 23 - kMantissa;
@@ -126,8 +130,7 @@ struct Fp6 : Minifloat<kExponent, kMantissa> {
   __device__ static uint32_t encode_pair(float low, float high) {
     constexpr float kRebias = power_of_two(Fp6::kBias - Fp8::kBias);
     const uint32_t wide = Fp8::encode_pair(low * kRebias, high * kRebias);
-    const uint32_t bytes = (wide & 0x1f1f) | (wide >> 2 & 0x2020);
-    return (bytes & 0x3f) | (bytes >> 2 & 0xfc0);
+    return __byte_perm((wide & 0x1f1f) | (wide >> 2 & 0x2020), 0, 0x4140);
   }
 #endif
 };
@@ -145,13 +148,50 @@ struct Fp4E2M1 : Minifloat<2, 1> {
       };
       return __vimin3_u32(line(2, 0), line(1, 2), line(0.5f, 4));
     };
-    const uint32_t signs = __funnelshift_l(__float_as_uint(low), __float_as_uint(high) >> 28, 4);
-    return ((magnitude(high) * 16 + magnitude(low)) & 0x77) | (signs & 0x88);
+    uint32_t signs;  // __byte_perm lacks the selectors that fill a byte with a sign
+    asm("prmt.b32 %0, %1, %2, 0xffbb;" : "=r"(signs) : "r"(__float_as_uint(low)), "r"(__float_as_uint(high)));
+    return ((magnitude(high) * 0x10000 + magnitude(low)) & 0x70007) | (signs & 0x80008);
   }
 };
 
+// value = (code - zero) x scale. The zero point is kept in the low four bits of the stored scale.
+struct Int4 {
+  static constexpr int kBits = 4;
+  static constexpr int kPairShift = pair_shift(kBits);
+  static constexpr uint32_t kLargestCode = 15;
+
+  __device__ static float zero_of(float stored) { return __float_as_uint(stored) & kLargestCode; }
+
+  // `steps` is a whole number.
+  __device__ static uint32_t encode(float steps, float stored) {
+    return fminf(fmaxf(steps + zero_of(stored), 0), kLargestCode);
+  }
+
+  __device__ static float decode(uint32_t code, float stored) { return float(code & kLargestCode) - zero_of(stored); }
+};
+
+template <typename Format>
+constexpr bool kHasZeroPoint = std::is_same_v<Format, Int4>;
+
+// A stored scale without its zero point.
+template <typename Format>
+__device__ float step_of(float scale) {
+  return kHasZeroPoint<Format> ? __uint_as_float(__float_as_uint(scale) & ~Int4::kLargestCode) : scale;
+}
+
+template <typename Format>
+__device__ float2 dequantize_pair(uint32_t codes, float scale) {
+  float2 steps;
+  if constexpr (kHasZeroPoint<Format>) {
+    steps = {Format::decode(codes, scale), Format::decode(codes >> Format::kPairShift, scale)};
+  } else {
+    steps = Format::decode_pair(codes);
+  }
+  return {steps.x * step_of<Format>(scale), steps.y * step_of<Format>(scale)};
+}
+
 template <typename Function>
-void with_format(const std::string& name, Function function) {
+void with_float_format(const std::string& name, Function function) {
   if (name == "fp8_e4m3") return function(Fp8E4M3{});
   if (name == "fp8_e5m2") return function(Fp8E5M2{});
   if (name == "fp6_e3m2") return function(Fp6E3M2{});
@@ -161,55 +201,9 @@ void with_format(const std::string& name, Function function) {
   throw std::invalid_argument("no kernel knows the format " + name);
 }
 
-// `kCount` consecutive codes as they are stored: a little-endian bit stream. With constant positions,
-// all of it stays in registers.
-template <typename Format, int kCount>
-struct PackedCodes {
-  static constexpr int kBytes = kCount * Format::kBits / 8;
-  // The widest access to which every run of kCount codes is aligned.
-  static constexpr int kAlignment = kBytes % 16 == 0 ? 16 : kBytes & -kBytes;
-  static_assert(kAlignment >= 2, "a run of codes must be a whole number of 16-bit words");
-
-  alignas(16) uint32_t words[(kBytes + 3) / 4] = {};
-
-  __device__ void add_pair(int first, uint32_t codes) {
-    const int word = first * Format::kBits / 32, shift = first * Format::kBits % 32;
-    words[word] |= codes << shift;
-    if (shift + 2 * Format::kBits > 32) words[word + 1] |= codes >> (32 - shift);
-  }
-
-  // The bits above the pair are those that follow it.
-  __device__ uint32_t pair(int first) const {
-    const int word = first * Format::kBits / 32, shift = first * Format::kBits % 32;
-    return shift + 2 * Format::kBits > 32 ? __funnelshift_r(words[word], words[word + 1], shift)
-                                          : words[word] >> shift;
-  }
-
-  __device__ uint8_t byte(int i) const { return words[i / 4] >> (i % 4 * 8); }
-
-  __device__ void load(const uint8_t* source) {
-#pragma unroll
-    for (int i = 0; i < kBytes / kAlignment; ++i) {
-      const Access access = __ldg(reinterpret_cast<const Access*>(source) + i);
-      if constexpr (kAlignment == 2) {
-        words[i / 2] |= uint32_t(access) << (i % 2 * 16);
-      } else {
-        reinterpret_cast<Access*>(words)[i] = access;
-      }
-    }
-  }
-
-  __device__ void store(uint8_t* target) const {
-#pragma unroll
-    for (int i = 0; i < kBytes / kAlignment; ++i) {
-      reinterpret_cast<Access*>(target)[i] = reinterpret_cast<const Access*>(words)[i];
-    }
-  }
-
- private:
-  using Access = std::conditional_t<
-      kAlignment == 16, uint4,
-      std::conditional_t<kAlignment == 8, uint2, std::conditional_t<kAlignment == 4, uint32_t, uint16_t>>>;
-};
+template <typename Function>
+void with_format(const std::string& name, Function function) {
+  name == "int4" ? function(Int4{}) : with_float_format(name, function);
+}
 
 }  // namespace narrowcast

@@ -29,6 +29,11 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // Arrives once this thread's calls of copy_word have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
   // Arrives at this barrier's twin in a block of the cluster.
   __device__ void arrive_in_block(int rank) {
     asm volatile(
@@ -48,6 +53,11 @@ struct Barrier {
         : "memory");
   }
 };
+
+// Starts a copy to shared memory, for what is too small or too loosely aligned for the TMA.
+__device__ inline void copy_word(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
 
 // Makes initialised barriers visible to the TMA and to the other blocks of the cluster.
 __device__ inline void fence_barrier_init() {
@@ -91,8 +101,8 @@ __device__ inline void store_matrices_transposed(void* row, const uint32_t (&mat
       : "memory");
 }
 
-// A three-dimensional tensor in global memory, which the TMA copies a box at a time. A box's rows are 128
-// bytes, swizzled in shared memory. Outside the tensor, loads give zeros and stores do nothing.
+// A three-dimensional tensor in global memory, which the TMA copies a box at a time. Rows of 64 or 128 bytes
+// are swizzled in shared memory. Outside the tensor, loads give zeros and stores do nothing.
 struct TensorMap {
   static constexpr int kRowBytes = 128;
 
@@ -100,21 +110,27 @@ struct TensorMap {
 
   // Sizes are in elements and strides in bytes, innermost first.
   TensorMap(const void* base, int element_bytes, const cuuint64_t (&sizes)[3], const cuuint64_t (&strides)[2],
-            int box_rows) {
+            int box_rows, int row_bytes = kRowBytes, int promo = 3) {
     // Fetched through the runtime, so that the op links and loads without a driver library.
     static const auto encode = [] {
       void* function;
       check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
       return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
     }();
-    const cuuint32_t box[] = {cuuint32_t(kRowBytes / element_bytes), cuuint32_t(box_rows), 1},
+    const cuuint32_t box[] = {cuuint32_t(row_bytes / element_bytes), cuuint32_t(box_rows), 1},
                      steps[] = {1, 1, 1};
+    const auto swizzle = row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_NONE;
     const CUresult status = encode(
         &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
         const_cast<void*>(base), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        swizzle, CUtensorMapL2promotion(promo), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS)
       throw std::runtime_error("cuTensorMapEncodeTiled: error " + std::to_string(status));
+  }
+
+  // Where a box with rows of `row_bytes` keeps the byte that would otherwise be at `offset`.
+  __device__ static uint32_t swizzled(uint32_t offset, int row_bytes) {
+    return row_bytes == 128 || row_bytes == 64 ? offset ^ (offset >> 3 & (row_bytes - 16)) : offset;
   }
 
   __device__ void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
@@ -133,6 +149,15 @@ struct TensorMap {
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
         "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed)), "h"(uint16_t(0b11))
+        : "memory");
+  }
+
+  __device__ void load_once(void* target, int3 at, Barrier& landed) const {
+    constexpr uint64_t kEvictFirst = 0x12f0000000000000;
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
+        "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed)), "l"(kEvictFirst)
         : "memory");
   }
 

@@ -34,9 +34,10 @@ __device__ void wait() {
 }
 
 // The compiler does not know that sums arrive late. This keeps their readers behind the wait.
-__device__ inline void pin(Sums& sums) {
+template <int kCount>
+__device__ void pin(float (&sums)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 template <int kColumns>

@@ -3,12 +3,10 @@
 #pragma once
 
 #include "common/dtype.cuh"
-#include "common/formats.cuh"
+#include "quantizer/chunk_codes.cuh"
 #include "quantizer/layout.cuh"
 
 namespace narrowcast {
-
-constexpr int kChunkValues = 16;
 
 // Unlike fmaxf, keeps a NaN.
 __device__ inline float max_or_nan(float a, float b) {
@@ -29,6 +27,11 @@ __device__ inline float team_max(float value, int lanes) {
 template <typename Format>
 __device__ float scale_for(float largest) {
   return isfinite(largest) ? fmaxf(fminf(largest, 0x1.ffffp127f) / Format::kLargest, 0x1p-126f) : NAN;
+}
+
+template <typename Format>
+__device__ float clipped(float value) {
+  return fminf(fmaxf(value, -Format::kLargest), Format::kLargest);
 }
 
 // values /= scale, correctly rounded, in three multiply-adds each (Markstein).
@@ -56,10 +59,11 @@ __device__ inline float chance(uint64_t seed, int64_t index) {
 
 template <typename Format>
 struct Chunk {
-  using Codes = PackedCodes<Format, kChunkValues>;
+  using Codes = ChunkCodes<Format>;
 
   int64_t row, column;
-  int count;  // the values past it are zero
+  int first = 0, count;  // the values outside these are zero
+  bool may_clip = false;  // under a searched scale
   float values[kChunkValues];
 
   // Reads from `column` up to `end_column`, or nothing past the last row.
@@ -95,28 +99,48 @@ struct Chunk {
   // Uses up the values, and ORs their codes into `codes`. Under a NaN scale they are zero, which decodes to
   // NaN.
   __device__ void encode(const Quantization& job, const Layout& layout, float scale, Codes& codes) {
-    if (!job.stochastic) return encode_nearest(scale, codes);
+    if constexpr (!kHasZeroPoint<Format>) {
+      if (!job.stochastic) return encode_nearest(scale, codes);
+    }
     if (isnan(scale)) return;
-    divide(values, scale);
+    divide(values, step_of<Format>(scale));
     const auto code = [&](int i) {
-      return Format::encode_stochastic(values[i], chance(job.seed, first_index(layout) + i));
+      const auto own_chance = [&] { return chance(job.seed, first_index(layout) + i); };
+      if constexpr (kHasZeroPoint<Format>) {
+        const float below = floorf(values[i]);
+        const float steps = job.stochastic ? below + (own_chance() < values[i] - below) : rintf(values[i]);
+        return i >= first && i < count ? Format::encode(steps, scale) : 0;  // a zero's code is not zero
+      } else {
+        return Format::encode_stochastic(values[i], own_chance());
+      }
     };
 #pragma unroll
-    for (int i = 0; i < kChunkValues; i += 2) codes.add_pair(i, code(i) | code(i + 1) << Format::kBits);
+    for (int i = 0; i < kChunkValues; i += 2) codes.add_pair(i, code(i) | code(i + 1) << Format::kPairShift);
   }
 
   __device__ void encode_nearest(float scale, Codes& codes) {
     if (isnan(scale)) return;
     divide(values, scale);
+    if (may_clip) {
+#pragma unroll
+      for (int i = 0; i < kChunkValues; ++i) values[i] = clipped<Format>(values[i]);
+    }
 #pragma unroll
     for (int i = 0; i < kChunkValues; i += 2) {
       codes.add_pair(i, Format::encode_pair(values[i], values[i + 1]));
     }
   }
 
+  // The whole warp calls this. Chunks of one block of codes must be in neighbouring lanes, in order.
   __device__ void store(const Quantization& job, const Layout& layout, const Codes& codes) const {
-    uint8_t* target = job.codes + row * layout.row_bytes + uint64_t(column) / kChunkValues * Codes::kBytes;
-    if (count == kChunkValues && uintptr_t(target) % Codes::kAlignment == 0) return codes.store(target);
+    uint8_t* row_codes = job.codes + row * layout.row_bytes;
+    if constexpr (Format::kBits < 8) {
+      if (is_dealt<Format>(layout.columns)) return codes.store_dealt(row_codes, uint64_t(column) / kRun, count > 0);
+    }
+    uint8_t* target = row_codes + uint64_t(column) / kChunkValues * Codes::kBytes;
+    if constexpr (Format::kBits >= 8) {
+      if (count == kChunkValues && uintptr_t(target) % Codes::kAlignment == 0) return codes.store(target);
+    }
 #pragma unroll
     for (int i = 0; i < Codes::kBytes; ++i) {
       if (i * 8 >= count * Format::kBits) return;

@@ -1,23 +1,22 @@
 // values = code x scale, for the whole tensor or for chosen slices of it. Bound by the writes.
-// A block works inside one slice. A thread widens runs of eight codes, each into one 16-byte store, and
-// starts the loads of all its runs before it uses any. Tensors that do not divide into such runs take a
-// thread per value.
+// A block works inside one slice. A thread widens eights of codes, each into one 16-byte store, and starts
+// the loads of all its eights before it uses any. Tensors that do not divide into eights, or into blocks of
+// codes, take a thread per value.
+#include "common/codes.cuh"
 #include "common/dtype.cuh"
-#include "common/formats.cuh"
 #include "quantizer/layout.cuh"
 
 namespace narrowcast {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kRun = 8;
-constexpr int kRunsPerThread = 2;
+constexpr int kEightsPerThread = 2;
 
 struct Work {
   Dequantization job;
   Selection selection;
   Layout layout;
-  int64_t rows_per_slice, items_per_slice;  // an item is a run or a single value
+  int64_t rows_per_slice, items_per_slice;  // an item is eight values or a single value
   Divisor items_per_row, blocks_per_slice;
 };
 
@@ -44,33 +43,55 @@ struct Slice {
   }
 };
 
+// Eight codes, as pairs.
 template <typename Format>
-__global__ void __launch_bounds__(kThreads) runs_kernel(Work work) {
-  using Codes = PackedCodes<Format, kRun>;
-  const Slice slice(work);
-  const int64_t first = slice.block * kThreads * kRunsPerThread + threadIdx.x;
+struct Eight : PackedCodes<Format, 8> {};
 
-  Codes codes[kRunsPerThread];
-  float scales[kRunsPerThread];
+template <typename Format>
+  requires(Format::kBits < 8)
+struct Eight<Format> {
+  static constexpr int kAlignment = 16;
+
+  DealtRun<Format> run;
+  int j;
+
+  __device__ void load(const uint8_t* codes, uint64_t index) {
+    run.load(codes, index / 4);
+    j = index % 4;
+  }
+
+  __device__ uint32_t pair(int first) const {
+    const CodePair codes = run.strands(first / 2).pair(j);
+    return codes.halves >> codes.position;
+  }
+};
+
+template <typename Format>
+__global__ void __launch_bounds__(kThreads) eights_kernel(Work work) {
+  const Slice slice(work);
+  const int64_t first = slice.block * kThreads * kEightsPerThread + threadIdx.x;
+
+  Eight<Format> codes[kEightsPerThread];
+  float scales[kEightsPerThread];
 #pragma unroll
-  for (int i = 0; i < kRunsPerThread; ++i) {
-    const int64_t run = min(first + i * kThreads, work.items_per_slice - 1);
-    codes[i].load(work.job.codes + (slice.source * work.items_per_slice + run) * Codes::kBytes);
-    const auto [row, run_in_row] = work.items_per_row.divide(run);
-    scales[i] = slice.scale(work, row, run_in_row * kRun);
+  for (int i = 0; i < kEightsPerThread; ++i) {
+    const int64_t item = min(first + i * kThreads, work.items_per_slice - 1);
+    codes[i].load(work.job.codes, slice.source * work.items_per_slice + item);
+    const auto [row, item_in_row] = work.items_per_row.divide(item);
+    scales[i] = slice.scale(work, row, item_in_row * 8);
   }
 #pragma unroll
-  for (int i = 0; i < kRunsPerThread; ++i) {
-    const int64_t run = first + i * kThreads;
-    if (run >= work.items_per_slice) return;
-    float values[kRun];
+  for (int i = 0; i < kEightsPerThread; ++i) {
+    const int64_t item = first + i * kThreads;
+    if (item >= work.items_per_slice) return;
+    float values[8];
 #pragma unroll
-    for (int j = 0; j < kRun; j += 2) {
-      const float2 pair = Format::decode_pair(codes[i].pair(j));
-      values[j] = pair.x * scales[i];
-      values[j + 1] = pair.y * scales[i];
+    for (int j = 0; j < 8; j += 2) {
+      const float2 pair = dequantize_pair<Format>(codes[i].pair(j), scales[i]);
+      values[j] = pair.x;
+      values[j + 1] = pair.y;
     }
-    const int64_t offset = (slice.target * work.items_per_slice + run) * kRun * size_of(work.job.dtype);
+    const int64_t offset = (slice.target * work.items_per_slice + item) * 8 * size_of(work.job.dtype);
     store_values(static_cast<char*>(work.job.values) + offset, work.job.dtype, values);
   }
 }
@@ -81,19 +102,16 @@ __global__ void __launch_bounds__(kThreads) single_values_kernel(Work work) {
   const int64_t item = slice.block * kThreads + threadIdx.x;
   if (item >= work.items_per_slice) return;
   const auto [row, column] = work.items_per_row.divide(item);
-  const int shift = column * Format::kBits % 8;
-  const uint8_t* bytes = work.job.codes + (slice.source * work.rows_per_slice + row) * work.layout.row_bytes +
-                         column * Format::kBits / 8;
-  const uint32_t code = (bytes[0] | (shift + Format::kBits > 8 ? bytes[1] << 8 : 0)) >> shift;
+  const uint8_t* codes = work.job.codes + (slice.source * work.rows_per_slice + row) * work.layout.row_bytes;
+  const uint32_t code = read_code<Format>(codes, column, work.layout.columns);
   store_value(work.job.values, work.job.dtype, slice.target * work.items_per_slice + item,
-              Format::decode_pair(code).x * slice.scale(work, row, column));
+              dequantize_pair<Format>(code, slice.scale(work, row, column)).x);
 }
 
-// Groups that tile their rows in whole bytes are stored like rows of their own, whose scales are easier to
-// find.
+// Groups that tile their rows can count as rows of their own, whose scales are easier to find.
 Grouping groups_as_rows(const Grouping& grouping) {
   const int64_t length = grouping.group_columns;
-  if (grouping.group_rows > 1 || grouping.columns % length != 0 || length % kRun != 0) return grouping;
+  if (grouping.group_rows > 1 || grouping.columns % length != 0) return grouping;
   const int64_t rows = grouping.rows * (grouping.columns / length);
   return {rows, length, rows, 1, length};
 }
@@ -103,17 +121,16 @@ Grouping groups_as_rows(const Grouping& grouping) {
 void dequantize(const std::string& format, const Grouping& grouping, const Dequantization& job,
                 const Selection& selection, Stream stream) {
   with_format(format, [&]<typename Format>(Format) {
-    const Layout layout(groups_as_rows(grouping), Format::kBits);
-    const bool in_runs = layout.columns % kRun == 0 && layout.groups_hold_runs_of(kRun) &&
-                         is_aligned(job.codes, PackedCodes<Format, kRun>::kAlignment) &&
-                         is_aligned(job.values, 16);
+    const bool in_eights = (Format::kBits < 8 ? is_dealt<Format>(grouping.columns) : grouping.columns % 8 == 0) &&
+                           Layout(grouping, Format::kBits).groups_hold_runs_of(8) &&
+                           is_aligned(job.codes, Eight<Format>::kAlignment) && is_aligned(job.values, 16);
+    const Layout layout(in_eights ? groups_as_rows(grouping) : grouping, Format::kBits);
     const int64_t rows_per_slice = layout.rows / selection.slices;
-    const int64_t items_per_row = in_runs ? layout.columns / kRun : layout.columns;
+    const int64_t items_per_row = in_eights ? layout.columns / 8 : layout.columns;
     const int64_t items = rows_per_slice * items_per_row;
-    const int64_t blocks = ceil_div(items, in_runs ? kThreads * kRunsPerThread : kThreads);
-    launch(in_runs ? runs_kernel<Format> : single_values_kernel<Format>, {selection.count * blocks, kThreads},
-           stream,
-           Work{job, selection, layout, rows_per_slice, items, Divisor(items_per_row), Divisor(blocks)});
+    const int64_t blocks = ceil_div(items, in_eights ? kThreads * kEightsPerThread : kThreads);
+    launch(in_eights ? eights_kernel<Format> : single_values_kernel<Format>, {selection.count * blocks, kThreads},
+           stream, Work{job, selection, layout, rows_per_slice, items, Divisor(items_per_row), Divisor(blocks)});
   });
 }
 

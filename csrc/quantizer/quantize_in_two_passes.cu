@@ -22,6 +22,8 @@ __device__ void for_each_group(const Chunk<Format>& chunk, const Quantization& j
     Chunk<Format> part = chunk;
     if constexpr (kChunksStraddle) {
       end = min(first + length.value - length.divide(chunk.column + first).remainder, int64_t(chunk.count));
+      part.first = first;
+      part.count = end;
 #pragma unroll
       for (int i = 0; i < kChunkValues; ++i) part.values[i] = i >= first && i < end ? chunk.values[i] : 0;
     }
@@ -51,6 +53,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto chunk = own_chunk<Format>(job, layout, chunks_per_row);
   typename Chunk<Format>::Codes codes;
   for_each_group<kChunksStraddle>(chunk, job, layout, [&](Chunk<Format>& part, const float* scale) {
+    part.may_clip = true;
     part.encode(job, layout, *scale, codes);
   });
   chunk.store(job, layout, codes);
@@ -68,14 +71,12 @@ void launch_pass(Kernel straddling, Kernel aligned, const Layout& layout, const 
 
 }  // namespace
 
-void quantize_in_two_passes(const std::string& format, const Grouping& grouping, const Quantization& job,
-                            Stream stream) {
-  with_format(format, [&]<typename Format>(Format) {
+void find_float_scales(const std::string& format, const Grouping& grouping, const Quantization& job, Stream stream) {
+  with_float_format(format, [&]<typename Format>(Format) {
     const Layout layout(grouping, Format::kBits);
     check(cudaMemsetAsync(job.scales, 0, layout.scale_count() * sizeof(float), cudaStream_t(stream)));
     launch_pass(scales_kernel<Format, true>, scales_kernel<Format, false>, layout, job, stream);
   });
-  quantize_under_scales(format, grouping, job, stream);
 }
 
 void quantize_under_scales(const std::string& format, const Grouping& grouping, const Quantization& job,

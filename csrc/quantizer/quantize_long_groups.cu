@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
     typename Chunk<Format>::Codes codes;
     chunk.encode_nearest(scale, codes);
     chunk.store(job, layout, codes);
-    if ((column += stride) >= end) break;
+    if ((column += stride) - lane_id() * kChunkValues >= end) break;  // a warp leaves together
     chunk = {job, layout, row, column, end};
   }
 }
@@ -54,11 +54,11 @@ bool quantize_long_groups(const std::string& format, const Grouping& grouping, c
   if (job.stochastic) return false;  // its hashes would triple the registers of every call
   const int64_t length = grouping.group_columns;
   if (grouping.group_rows > 1 || length < kShortestGroup || length > kLongestGroup) return false;
-  if (length % kChunkValues != 0 && length < grouping.columns) return false;
+  if (length % (2 * kRun) != 0 && length < grouping.columns) return false;  // whole blocks in any format
 
   const int chunks = ceil_div(length, kChunkValues);
   const int threads = round_up(ceil_div(chunks, ceil_div(chunks, kMaxThreads)), kWarpSize);
-  with_format(format, [&]<typename Format>(Format) {
+  with_float_format(format, [&]<typename Format>(Format) {
     const Layout layout(grouping, Format::kBits);
     launch(long_groups_kernel<Format>, {layout.scale_count(), threads}, stream, job, layout,
            Divisor(layout.scales_per_row));

@@ -14,8 +14,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto [row, thread_in_row] = threads_per_row.divide(global_thread());
   Chunk<Format> chunk(job, layout, row, thread_in_row * kChunkValues, layout.columns);
   const float scale = scale_for<Format>(team_max(chunk.largest(), team));
-  if (chunk.count == 0) return;
-  if ((threadIdx.x & (team - 1)) == 0) job.scales[global_thread() >> log_team] = scale;
+  if (chunk.count > 0 && (threadIdx.x & (team - 1)) == 0) job.scales[global_thread() >> log_team] = scale;
   typename Chunk<Format>::Codes codes;
   chunk.encode(job, layout, scale, codes);
   chunk.store(job, layout, codes);
@@ -32,7 +31,7 @@ bool quantize_short_groups(const std::string& format, const Grouping& grouping, 
   if (kChunkValues << log_team != grouping.group_columns && grouping.group_columns < grouping.columns)
     return false;
 
-  with_format(format, [&]<typename Format>(Format) {
+  with_float_format(format, [&]<typename Format>(Format) {
     const Layout layout(grouping, Format::kBits);
     const int64_t threads_per_row = layout.scales_per_row << log_team;
     launch(short_groups_kernel<Format>, {ceil_div(layout.rows * threads_per_row, kThreads), kThreads}, stream,

@@ -40,14 +40,19 @@ struct Selection {
   FaultFlags faults;
 };
 
-// Each takes the groupings that suit it and returns false for the others.
+// Candidate i of a search is the usual scale x 2^(first + i x step).
+struct Octaves {
+  float first, step;
+};
+
+// For the float formats, in one pass. Each takes the groupings that suit it and returns false for the others.
 bool quantize_short_groups(const std::string& format, const Grouping&, const Quantization&, Stream);
 bool quantize_long_groups(const std::string& format, const Grouping&, const Quantization&, Stream);
 
-void quantize_in_two_passes(const std::string& format, const Grouping&, const Quantization&, Stream);
-
-// The first writes only the scales, and the second only the codes.
-void search_row_scales(const std::string& format, const Grouping&, const Quantization&, Stream);
+// For any grouping, in passes: write the scales, perhaps improve them (along rows only), then write the codes.
+void find_float_scales(const std::string& format, const Grouping&, const Quantization&, Stream);
+void find_int4_scales(const Grouping&, const Quantization&, Stream);
+void search_scales(const std::string& format, const Grouping&, const Quantization&, Octaves, Stream);
 void quantize_under_scales(const std::string& format, const Grouping&, const Quantization&, Stream);
 
 void dequantize(const std::string& format, const Grouping&, const Dequantization&, const Selection&, Stream);

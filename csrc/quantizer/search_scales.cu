@@ -1,6 +1,5 @@
-// Finds, for each row, the scale with the least squared error among 32 that span an octave upwards from the
-// usual one. Nothing clips under any of them: they only slide the grid of codes past the row's values.
-// A warp takes a row and a lane a candidate, so the loads are broadcasts and there is nothing to reduce but
+// Improves each group's scale: of 32 candidates around it, keeps the one with the least squared error.
+// A warp takes a group and a lane a candidate, so the loads are broadcasts and there is nothing to reduce but
 // the winner. Bound by arithmetic, and run once per weight.
 #include "quantizer/chunk.cuh"
 
@@ -10,44 +9,57 @@ namespace {
 constexpr int kThreads = 128;
 
 template <typename Format>
-__global__ void __launch_bounds__(kThreads) search_kernel(Quantization job, Layout layout) {
-  const int64_t row = global_thread() / kWarpSize;
-  if (row >= layout.rows) return;
-
-  float largest = 0;
-#pragma unroll 1
-  for (int64_t column = lane_id() * kChunkValues; column < layout.columns;
-       column += kWarpSize * kChunkValues) {
-    largest = max_or_nan(largest, Chunk<Format>(job, layout, row, column, layout.columns).largest());
+__device__ float2 rounded(float low, float high, float usual) {
+  if constexpr (kHasZeroPoint<Format>) {
+    const float zero = Format::zero_of(usual);
+    const auto nearest = [=](float value) { return fminf(fmaxf(rintf(value), -zero), Format::kLargestCode - zero); };
+    return {nearest(low), nearest(high)};
+  } else {
+    return Format::decode_pair(Format::encode_pair(clipped<Format>(low), clipped<Format>(high)));
   }
-  const float usual = scale_for<Format>(team_max(largest, kWarpSize));
-  // Near the top of fp32, a largest value that rounds up would overflow.
-  const float stretch = usual < 0x1p100f ? exp2f(float(lane_id()) / kWarpSize) : 1;
-  const float scale = usual * stretch, reciprocal = 1 / scale;
+}
 
+template <typename Format>
+__global__ void __launch_bounds__(kThreads)
+    search_kernel(Quantization job, Layout layout, Divisor groups_per_row, Octaves octaves) {
+  const int64_t group = global_thread() / kWarpSize;
+  const auto [row, group_in_row] = groups_per_row.divide(group);
+  if (row >= layout.rows) return;
+  const float stored = job.scales[group], usual = step_of<Format>(stored);
+  if (!(usual < 0x1p100f)) return;  // near the top of fp32, a largest value that rounds up would overflow
+
+  float scale = fmaxf(usual * exp2f(octaves.first + lane_id() * octaves.step), 0x1p-126f);
+  // The GEMM kernels multiply by such scales in 16 bits.
+  if (layout.scales_per_row > 1 || kHasZeroPoint<Format>) scale = __bfloat162float(__float2bfloat16(scale));
+  const float stretch = scale / usual, reciprocal = 1 / scale;
+
+  const int64_t start = group_in_row * layout.group_columns.value;
+  const int64_t end = min(start + layout.group_columns.value, layout.columns);
   float error = 0;
 #pragma unroll 1
-  for (int64_t column = 0; column < layout.columns; column += kChunkValues) {
-    const Chunk<Format> chunk(job, layout, row, column, layout.columns);
+  for (int64_t column = start; column < end; column += kChunkValues) {
+    const Chunk<Format> chunk(job, layout, row, column, end);
 #pragma unroll
     for (int i = 0; i < kChunkValues; i += 2) {
       const float low = chunk.values[i] * reciprocal, high = chunk.values[i + 1] * reciprocal;
-      const float2 rounded = Format::decode_pair(Format::encode_pair(low, high));
-      error = fmaf(rounded.x - low, rounded.x - low, fmaf(rounded.y - high, rounded.y - high, error));
+      const float2 near = rounded<Format>(low, high, stored);
+      error = fmaf(near.x - low, near.x - low, fmaf(near.y - high, near.y - high, error));
     }
   }
   const unsigned bits = __float_as_uint(error * stretch * stretch);  // ordered like the errors
   const unsigned winners = __ballot_sync(kWholeWarp, bits == __reduce_min_sync(kWholeWarp, bits));
-  if (lane_id() == __ffs(winners) - 1) job.scales[row] = scale;
+  const unsigned zero = __float_as_uint(stored) ^ __float_as_uint(usual);
+  if (lane_id() == __ffs(winners) - 1) job.scales[group] = __uint_as_float(__float_as_uint(scale) | zero);
 }
 
 }  // namespace
 
-void search_row_scales(const std::string& format, const Grouping& grouping, const Quantization& job,
-                       Stream stream) {
+void search_scales(const std::string& format, const Grouping& grouping, const Quantization& job, Octaves octaves,
+                   Stream stream) {
   with_format(format, [&]<typename Format>(Format) {
-    launch(search_kernel<Format>, {ceil_div(grouping.rows * kWarpSize, kThreads), kThreads}, stream, job,
-           Layout(grouping, Format::kBits));
+    const Layout layout(grouping, Format::kBits);
+    launch(search_kernel<Format>, {ceil_div(layout.scale_count() * kWarpSize, kThreads), kThreads}, stream, job, layout,
+           Divisor(layout.scales_per_row), octaves);
   });
 }
 

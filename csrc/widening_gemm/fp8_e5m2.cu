@@ -1,4 +1,3 @@
 #include "widening_gemm/kernel.cuh"
 
-template void narrowcast::launch_format<narrowcast::Fp8E5M2>(const WideningGemm&, const WideningTiling&,
-                                                             Stream);
+template void narrowcast::launch_format<narrowcast::Fp8E5M2>(const WideningGemm&, const MmaTiling&, Stream);

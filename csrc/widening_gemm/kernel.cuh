@@ -10,12 +10,12 @@
 #include <algorithm>
 
 #include "common/group_sizes.cuh"
-#include "widening_gemm/widen.cuh"
+#include "widening_gemm/variants.cuh"
 #include "widening_gemm/widening_gemm.h"
 
 namespace narrowcast {
 
-constexpr int kMaxWarps = 16;
+constexpr int kMaxWarps = 8;
 constexpr int kStep = 4 * kRun;
 
 // Each group's rows are cut into tiles, and the rows past the last group likewise.
@@ -52,15 +52,32 @@ struct TokenTile {
   }
 };
 
-// With kGrouped, scales change along a row and multiply the widened weights. Otherwise they multiply the
-// sums.
-template <typename Format, DType kDType, bool kGrouped, int kFeatures, int kTokens>
+// sums[16, 8] += a[16, 16] x b[8, 16]^T
+template <DType kDType>
+__device__ void mma(float (&sums)[4], const uint32_t (&a)[4], const uint32_t* b) {
+#define NC_MMA(TYPE)                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kDType == DType::kBFloat16) {
+    NC_MMA("bf16");
+  } else {
+    NC_MMA("f16");
+  }
+#undef NC_MMA
+}
+
+// The order of a dot product is free, so a lane multiplies a whole run of its rows by the same run of tokens.
+template <typename Widen, int kFeatures, int kTokens>
 struct WarpProduct {
-  using Widen = Widening<Format, kDType, kGrouped>;
+  using Format = Widen::Format;
+  using Codes = std::conditional_t<Format::kBits == 8, PackedCodes<Format, kRun>, DealtRun<Format>>;
+  using Tokens = Vector<uint32_t, kRun / 2>;
   static constexpr int kRows = kFeatures / 8, kColumns = kTokens / 8;  // of which a lane reads one in eight
 
   struct Weights {
-    typename Widen::Codes codes[kRows];
+    Codes codes[kRows];
     float scales[kRows];
   };
 
@@ -73,13 +90,11 @@ struct WarpProduct {
 
   __device__ void run(int first_feature) {
     const int runs = gemm.depth / kRun, stride = blockDim.x / kWarpSize * 4;
-    const int scales_per_row = kGrouped ? runs_per_scale.divide(runs - 1).quotient + 1 : 0;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const int64_t row =
-          int64_t(tile.group) * gemm.features + min(first_feature + i * 8 + lane_id() / 4, gemm.features - 1);
-      row_codes[i] = gemm.codes + row * runs * Widen::Codes::kBytes;
-      row_scales[i] = gemm.scales + row * scales_per_row;
+      const int feature = min(first_feature + i * 8 + lane_id() / 4, gemm.features - 1);
+      row_codes[i] = gemm.codes + (int64_t(tile.group) * gemm.features + feature) * runs * (kRun * Format::kBits / 8);
+      row_scales[i] = gemm.scales + gemm.scale_layout.of_row(tile.group, feature);
     }
     int first_run = threadIdx.x / kWarpSize * 4;
     // Past the end of a row, a lane reads its last run again and meets zero tokens.
@@ -88,11 +103,11 @@ struct WarpProduct {
     for (; first_run < runs; first_run += stride) {
       const Weights weights = next;
       const int run = first_run + lane_id() % 4;
-      typename Widen::Tokens tokens[kColumns] = {};
+      Tokens tokens[kColumns] = {};
 #pragma unroll
       for (int j = 0; j < kColumns; ++j) {
         const int token = j * 8 + lane_id() / 4;
-        const auto* source = static_cast<const typename Widen::Tokens*>(gemm.tokens);
+        const auto* source = static_cast<const Tokens*>(gemm.tokens);
         if (token < tile.count && run < runs) tokens[j] = source[int64_t(tile.first + token) * runs + run];
       }
       if (first_run + stride < runs) next = load_weights(min(run + stride, runs - 1));
@@ -100,22 +115,32 @@ struct WarpProduct {
     }
   }
 
-  __device__ Weights load_weights(int run) const {
+  __device__ Weights load_weights(uint32_t run) const {
     Weights weights;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      weights.codes[i].load(row_codes[i] + run * Widen::Codes::kBytes);
-      if constexpr (kGrouped) weights.scales[i] = __ldg(row_scales[i] + runs_per_scale.divide(run).quotient);
+      weights.codes[i].load(row_codes[i], run);
+      if constexpr (Widen::kScaled) weights.scales[i] = __ldg(row_scales[i] + runs_per_scale.divide(run).quotient);
     }
     return weights;
   }
 
-  __device__ void multiply(const Weights& weights, const typename Widen::Tokens (&tokens)[kColumns]) {
+  __device__ static CodePair pair_of(const Codes& codes, int pair) {
+    if constexpr (Format::kBits == 8) {
+      return Widen::spread(codes.words[pair / 2], pair % 2);
+    } else {
+      return codes.strands(pair % 4).pair(pair / 4);
+    }
+  }
+
+  __device__ void multiply(const Weights& weights, const Tokens (&tokens)[kColumns]) {
+    typename Widen::Scales scales[kRows / 2];
+#pragma unroll
+    for (int i = 0; Widen::kScaled && i < kRows; i += 2) {
+      scales[i / 2] = Widen::prepare(weights.scales[i], weights.scales[i + 1]);
+    }
     const auto widened = [&](int row, int pair) {
-      const uint32_t values = Widen::weight_pair(weights.codes[row], pair);
-      if constexpr (!kGrouped) return values;
-      const float scale = weights.scales[row] * Widen::kUnit;
-      return Pairs<kDType>::multiply(values, pack_pair(kDType, scale, scale));
+      return Widen::widen(pair_of(weights.codes[row], pair), scales[row / 2], row % 2);
     };
 #pragma unroll
     for (int pair = 0; pair < kRun / 2; pair += 2) {
@@ -124,10 +149,7 @@ struct WarpProduct {
         const uint32_t a[] = {widened(i, pair), widened(i + 1, pair), widened(i, pair + 1),
                               widened(i + 1, pair + 1)};
 #pragma unroll
-        for (int j = 0; j < kColumns; ++j) {
-          Pairs<kDType>::mma(sums[i / 2][j], a,
-                             {Widen::token_pair(tokens[j], pair), Widen::token_pair(tokens[j], pair + 1)});
-        }
+        for (int j = 0; j < kColumns; ++j) mma<Widen::kDType>(sums[i / 2][j], a, tokens[j].at + pair);
       }
     }
   }
@@ -137,7 +159,7 @@ struct WarpProduct {
 template <int kFeatures, int kTokens>
 using PartialSums = float[kTokens][kFeatures + 4];
 
-template <typename Format, DType kDType, bool kGrouped, int kFeatures, int kTokens>
+template <typename Widen, int kFeatures, int kTokens>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
     widening_kernel(const __grid_constant__ WideningGemm gemm, Divisor token_tiles,
                     const __grid_constant__ Divisor runs_per_scale) {
@@ -154,10 +176,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
   const int column = threadIdx.x % kFeatures, feature = first_feature + column;
   const bool real = in_group && feature < gemm.features;
   const float scale =
-      real && !kGrouped ? __ldg(gemm.scales + int64_t(tile.group) * gemm.features + feature) : 1;
-  const float bias = real && gemm.bias ? load_value(gemm.bias, kDType, feature) : 0;
+      real && !Widen::kScaled ? __ldg(gemm.scales + gemm.scale_layout.of_row(tile.group, feature)) : 1;
+  const float bias = real && gemm.bias ? load_value(gemm.bias, Widen::kDType, feature) : 0;
   if (in_group) {
-    WarpProduct<Format, kDType, kGrouped, kFeatures, kTokens> product{gemm, tile, runs_per_scale};
+    WarpProduct<Widen, kFeatures, kTokens> product{gemm, tile, runs_per_scale};
     product.run(first_feature);
 #pragma unroll
     for (int i = 0; i < kFeatures * kTokens / kWarpSize; ++i) {
@@ -169,44 +191,32 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
   }
 
   if (feature >= gemm.features) return;
+  const typename Widen::Finish finish(scale, bias);
   for (int token = threadIdx.x / kFeatures; token < tile.count; token += blockDim.x / kFeatures) {
     float sum = 0;
     for (int warp = 0; in_group && warp < blockDim.x / kWarpSize; ++warp) sum += partial[warp][token][column];
-    const double unit =
-        Widening<Format, kDType, kGrouped>::kUnit;  // in fp32, no order of these products is safe
-    const float value = (kGrouped ? sum : float(sum * unit * scale)) + bias;
-    store_value(gemm.output, kDType, int64_t(tile.first + token) * gemm.features + feature, value);
+    store_value(gemm.output, Widen::kDType, int64_t(tile.first + token) * gemm.features + feature, finish(sum));
   }
 }
 
-template <auto kIfTrue, auto kIfFalse, typename Function>
-void with_either(bool condition, Function function) {
-  using Value = decltype(kIfTrue);
-  condition ? function(std::integral_constant<Value, kIfTrue>{})
-            : function(std::integral_constant<Value, kIfFalse>{});
-}
-
-template <typename Format, DType kDType, bool kGrouped, int kFeatures, int kTokens>
+template <typename Widen, int kFeatures, int kTokens>
 void launch_tiles(const WideningGemm& gemm, int warps, Stream stream) {
   // Every group, and the rows past the last, may end in a tile that is not full.
   const int token_tiles = gemm.group_sizes.data ? std::min(gemm.rows / kTokens + gemm.groups + 1, gemm.rows)
                                                 : ceil_div(gemm.rows, kTokens);
   const Grid grid{int64_t(token_tiles) * ceil_div(gemm.features, kFeatures), warps * kWarpSize,
                   warps * int(sizeof(PartialSums<kFeatures, kTokens>))};
-  launch(widening_kernel<Format, kDType, kGrouped, kFeatures, kTokens>, grid, stream, gemm,
-         Divisor(token_tiles), Divisor(gemm.scale_columns / kRun));
+  launch(widening_kernel<Widen, kFeatures, kTokens>, grid, stream, gemm,
+         Divisor(token_tiles), Divisor(gemm.scale_layout.columns / kRun));
 }
 
 // Each format has a file that instantiates this, so that they compile side by side.
 template <typename Format>
-void launch_format(const WideningGemm& gemm, const WideningTiling& tiling, Stream stream) {
-  with_either<DType::kBFloat16, DType::kFloat16>(gemm.dtype == DType::kBFloat16, [&]<typename Type>(Type) {
-    with_either<true, false>(gemm.scale_columns < gemm.depth, [&]<typename Grouped>(Grouped) {
-      with_either<16, 32>(tiling.features == 16, [&]<typename Features>(Features) {
-        with_either<8, 16>(tiling.tokens == 8, [&]<typename Tokens>(Tokens) {
-          launch_tiles<Format, Type::value, Grouped::value, Features::value, Tokens::value>(
-              gemm, tiling.warps, stream);
-        });
+void launch_format(const WideningGemm& gemm, const MmaTiling& tiling, Stream stream) {
+  with_widening<Format>(gemm, [&]<typename Widen>(Widen) {
+    with_either<16, 32>(tiling.features == 16, [&]<typename Features>(Features) {
+      with_either<8, 16>(tiling.tokens == 8, [&]<typename Tokens>(Tokens) {
+        launch_tiles<Widen, Features::value, Tokens::value>(gemm, tiling.warps, stream);
       });
     });
   });

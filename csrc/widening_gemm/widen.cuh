@@ -1,101 +1,121 @@
-// Turns packed codes into 16-bit operands of mma.sync, two to a register.
+// Turns codes into the 16-bit operands of the tensor cores, two to a register.
 //
-// Two codes widen together most cheaply when they lie at the same place in two 16-bit windows of the bit
-// stream. Those are not neighbours, but the order of a dot product is free, so the tokens are paired up to
-// match.
+// A float code is moved so that its exponent is the low end of the wide type's. That is its value, subnormals
+// included, but for the exponent's bias, which one multiplication corrects together with the scale. An integer
+// code is put into the mantissa of a power of two, and the zero point likewise.
 #pragma once
 
+#include "common/codes.cuh"
 #include "common/dtype.cuh"
-#include "common/formats.cuh"
 
 namespace narrowcast {
 
-// A lane's share of one row in one step.
-constexpr int kRun = 32;
+// With kScaled, scales multiply the widened weights. Otherwise there is one to a row, for its sums.
+template <typename TheFormat, DType kTheDType, bool kIsScaled>
+class Widening {
+  static constexpr bool kIsBFloat16 = kTheDType == DType::kBFloat16;
+  using Pair = std::conditional_t<kIsBFloat16, __nv_bfloat162, __half2>;
 
-template <DType kDType>
-struct Pairs {
-  static constexpr int kExponentBits = kDType == DType::kBFloat16 ? 8 : 5;
-  static constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
+ public:
+  using Format = TheFormat;
+  static constexpr DType kDType = kTheDType;
+  static constexpr bool kScaled = kIsScaled;
 
-  __device__ static uint32_t multiply(uint32_t a, uint32_t b) {
-    if constexpr (kDType == DType::kBFloat16) {  // sm_80 has no plain multiply; adding -0 changes nothing
-      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+  // Those of the two rows that a lane has in an MMA, one to a half.
+  struct Scales {
+    Pair factors, zeros;
+  };
+
+  __device__ static Scales prepare(float first, float second) {
+    if constexpr (kHasZeroPoint<Format>) {
+      const uint32_t low_halves = __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x5410);
+      return {as_pair(pack_pair(kDType, first, second)), lift_integers(low_halves)};
+    } else if constexpr (kIsBFloat16) {
+      return {__hmul2(as_pair(pack_pair(kDType, first, second)), power<kMissingBias - kLogUnit>())};
     } else {
-      asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+      constexpr float kTop = power_of_two(Format::kHighestExponent);
+      return {as_pair(pack_pair(kDType, first * kTop, second * kTop))};
     }
-    return a;
   }
 
-  // sums[16, 8] += a[16, 16] x b[8, 16]^T
-  __device__ static void mma(float (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-#define NC_MMA(TYPE)                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-    if constexpr (kDType == DType::kBFloat16) {
-      NC_MMA("bf16");
+  // Two FP8 codes in the low bytes of `codes`, or in the high.
+  __device__ static CodePair spread(uint32_t codes, bool high = false) {
+    return {__byte_perm(codes, 0, high ? 0x4342 : 0x4140), 0};
+  }
+
+  __device__ static uint32_t widen(CodePair codes, const Scales& scales, int row) {
+    const auto own = [=](Pair both) { return row ? Pair{both.y, both.y} : Pair{both.x, both.x}; };
+    Pair values;
+    if constexpr (kHasZeroPoint<Format>) {
+      values = __hsub2(lift_integers(codes.halves >> codes.position), own(scales.zeros));
     } else {
-      NC_MMA("f16");
+      values = place(codes);
+      if constexpr (kIsBFloat16 && !kScaled) values = __hmul2(values, power<kMissingBias - kLogUnit>());
+      // fp16 has no range for a scale that also corrects the bias.
+      if constexpr (!kIsBFloat16 && kScaled) values = __hmul2(values, power<kMissingBias - Format::kHighestExponent>());
     }
-#undef NC_MMA
-  }
-};
-
-template <typename Format, DType kDType, bool kGrouped>
-struct Widening {
-  using Codes = PackedCodes<Format, kRun>;
-  using Tokens = Vector<uint32_t, kRun / 2>;
-
-  // Codes widen to their value over kUnit, which puts the largest below 2. A scale times kUnit is then about
-  // the size of the weights, and fits in 16 bits whenever they do. Where the scale comes after the sum, bf16
-  // tokens could overflow that sum, so the codes are made smaller still.
-  static constexpr int kLogUnit =
-      Format::kHighestExponent + (kDType == DType::kBFloat16 && !kGrouped ? 20 : 0);
-  static constexpr float kUnit = power_of_two(kLogUnit);
-
-  __device__ static uint32_t weight_pair(const Codes& codes, int pair) {
-    constexpr int kPerWindow = 16 / Format::kBits,
-                  kMissingExponent = Wide::kExponentBits - Format::kExponentBits;
-    const int first = first_of(pair), byte = first / kPerWindow * kPerWindow * Format::kBits / 8;
-    const uint32_t windows = two_windows(codes, byte, byte + kDistance * Format::kBits / 8);
-    const int to_top = 16 - Format::kBits - (first * Format::kBits - byte * 8),
-              to_place = to_top - kMissingExponent;
-    constexpr uint32_t kMagnitudes =
-        ((Format::kSign - 1) << (16 - Format::kBits - kMissingExponent)) * 0x10001;
-    const uint32_t magnitudes = (to_place < 0 ? windows >> -to_place : windows << to_place) & kMagnitudes;
-    const uint32_t tiny =
-        (windows << to_top & 0x80008000) | magnitudes;  // exact, but for the exponent's bias
-
-    constexpr int kRebias = Wide::kBias - Format::kBias - kLogUnit;
-    constexpr uint32_t kFactor = kRebias > -Wide::kBias
-                                     ? (kRebias + Wide::kBias) << (15 - Wide::kExponentBits)
-                                     : 1 << (14 - Wide::kExponentBits + kRebias + Wide::kBias);
-    return Wide::multiply(tiny, kFactor * 0x10001);
+    if constexpr (kScaled) values = __hmul2(values, own(scales.factors));
+    return reinterpret_cast<const uint32_t&>(values);
   }
 
-  __device__ static uint32_t token_pair(const Tokens& tokens, int pair) {
-    const int first = first_of(pair);
-    return __byte_perm(tokens.at[first / 2], tokens.at[(first + kDistance) / 2], first % 2 ? 0x7632 : 0x5410);
-  }
+  // Turns a row's sums into outputs. Two factors, since no single order of the products is safe in fp32.
+  struct Finish {
+    float first, second, bias;
+
+    __device__ Finish(float row_scale, float bias) : bias(bias) {
+      constexpr float kUnit = power_of_two(kLogUnit);
+      first = row_scale > 1 ? row_scale : row_scale * kUnit;
+      second = row_scale > 1 ? kUnit : 1;
+    }
+
+    __device__ float operator()(float sum) const { return fmaf(kScaled ? sum : sum * second, first, bias); }
+  };
 
  private:
-  using Wide = Pairs<kDType>;
+  static constexpr int kWideMantissa = kIsBFloat16 ? 7 : 10, kWideBias = kIsBFloat16 ? 127 : 15;
+  static constexpr int kMissingBias = [] {
+    if constexpr (kHasZeroPoint<Format>) {
+      return 0;
+    } else {
+      return kWideBias - Format::kBias;
+    }
+  }();
+  // Widened weights are their values over 2^kLogUnit. In bf16, that leaves room for scales up to 2^32, and for
+  // sums of any tokens. In fp16 without scales, the bias is left to the fp32 sums.
+  static constexpr int kLogUnit = kHasZeroPoint<Format> ? 0 : kIsBFloat16 ? 32 : kScaled ? 0 : kMissingBias;
 
-  // Between the two values of a pair: the fewest codes that fill whole windows.
-  static constexpr int kDistance = 16 / (Format::kBits & -Format::kBits);
+  __device__ static Pair as_pair(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
 
-  __device__ static int first_of(int pair) { return pair / kDistance * 2 * kDistance + pair % kDistance; }
+  template <int kExponent>
+  __device__ static Pair power() {
+    constexpr uint32_t kBits = kExponent > -kWideBias ? (kExponent + kWideBias) << kWideMantissa
+                                                      : 1 << (kWideMantissa - 1 + kExponent + kWideBias);
+    return as_pair(kBits * 0x10001);
+  }
 
-  // The 16 bits that start at each of two bytes.
-  __device__ static uint32_t two_windows(const Codes& codes, int low, int high) {
-    if (low % 4 == 0 && high == low + 2) return codes.words[low / 4];
-    const auto word = [&](int byte) {
-      return byte % 4 == 3 ? __funnelshift_r(codes.words[byte / 4], codes.words[byte / 4 + 1], 24)
-                           : codes.words[byte / 4];
-    };
-    return __byte_perm(word(low), word(high), 0x5410 + 0x11 * (low % 4 % 3) + 0x1100 * (high % 4 % 3));
+  // 2^kWideMantissa plus the low four bits of each half.
+  __device__ static Pair lift_integers(uint32_t halves) {
+    constexpr uint32_t kBase = (kWideMantissa + kWideBias) << kWideMantissa;
+    asm("lop3.b32 %0, %0, 0x000f000f, %1, 0xea;" : "+r"(halves) : "n"(kBase * 0x10001));  // one op, not two
+    return as_pair(halves);
+  }
+
+  __device__ static Pair place(CodePair codes) {
+    constexpr int kPlace = kWideMantissa - Format::kMantissaBits;
+    constexpr uint32_t kSigns = 0x80008000, kMagnitudes = ((Format::kSign - 1) << kPlace) * 0x10001;
+    constexpr uint32_t kCodes = (2 * Format::kSign - 1) * 0x10001;
+    auto [halves, position] = codes;
+    if (position > kPlace) {
+      halves >>= position - kPlace;
+      if (position + Format::kBits == 16) return as_pair((codes.halves & kSigns) | (halves & kMagnitudes));
+      position = kPlace;
+    }
+    if (Format::kBits < 8) halves &= kCodes << position;
+    // One multiply-add moves the codes into place, and carries their signs up through a row of ones.
+    constexpr uint32_t kOnes = kSigns - (Format::kSign << kPlace) * 0x10001;
+    // gridDim.y is 1, but hides the power of two: a shift would go to the logic pipe, which is the busy one.
+    asm("mad.lo.u32 %0, %0, %1, %2;" : "+r"(halves) : "r"(gridDim.y << (kPlace - position)), "n"(kOnes));
+    return as_pair(halves & (kSigns | kMagnitudes));
   }
 };
 

@@ -1,0 +1,62 @@
+// Numbers the tiles of a grouped GEMM. A group is cut into equal tiles of tokens, so that one row too many
+// makes two half tiles, not a full one and an empty one. Tiles that run at the same time share weights and
+// tokens in L2: the order is by group, panel of token tiles, features, token tile.
+#pragma once
+
+#include "common/group_sizes.cuh"
+#include "common/wgmma.cuh"
+
+namespace narrowcast {
+
+struct alignas(16) Tile {
+  int group, first_feature, first_token;
+  int tokens;  // zero past the last tile
+};
+
+// The largest tile, and how many of them span the features.
+struct TileShape {
+  int tokens, features, feature_tiles;
+};
+
+// A whole warp calls each method.
+class TileFinder {
+ public:
+  __device__ TileFinder(const GroupSizes& sizes, const TileShape& shape) : shape_(shape), window_(sizes) {}
+
+  // `index` must not fall from call to call.
+  __device__ Tile at(int index) {
+    while (index >= window_end_) {
+      if (!window_.advance()) return {};
+      token_tiles_ = ceil_div(window_.end_row - window_.first_row, shape_.tokens);
+      group_end_ = window_end_ + warp_prefix_sum(token_tiles_) * shape_.feature_tiles;
+      window_end_ = __shfl_sync(kWholeWarp, group_end_, kWarpSize - 1);
+    }
+    const int owner = __ffs(__ballot_sync(kWholeWarp, index < group_end_)) - 1;
+    const auto of_owner = [=](int value) { return __shfl_sync(kWholeWarp, value, owner); };
+    const int group = of_owner(window_.group), token_tiles = of_owner(token_tiles_);
+    const int first_row = of_owner(window_.first_row), end_row = of_owner(window_.end_row);
+    const int in_group = index - of_owner(group_end_) + token_tiles * shape_.feature_tiles;
+    // Thin groups wait for their first load, and so are spared the divisions.
+    if (token_tiles == 1) return {group, in_group * shape_.features, first_row, end_row - first_row};
+
+    const int panel_start = in_group / (kPanel * shape_.feature_tiles) * kPanel;
+    const int panel_width = min(kPanel, token_tiles - panel_start);
+    const int in_panel = in_group - panel_start * shape_.feature_tiles;
+    const int tokens = round_up(ceil_div(end_row - first_row, token_tiles), wgmma::kColumnStep);
+    const int first_token = first_row + (panel_start + in_panel % panel_width) * tokens;
+    return {group, in_panel / panel_width * shape_.features, first_token, min(tokens, end_row - first_token)};
+  }
+
+  // Once `at` has run out of tiles.
+  __device__ int rows_in_groups() const { return window_.rows_so_far(); }
+
+ private:
+  static constexpr int kPanel = 16;
+
+  const TileShape& shape_;
+  GroupWindow window_;
+  int token_tiles_ = 0, group_end_ = 0;  // of this lane's group
+  int window_end_ = 0;
+};
+
+}  // namespace narrowcast
