@@ -7,7 +7,7 @@ from ..ops.quantizer import lies_along_a_row, quantize_with_searched_scales
 from .config import Scheme
 
 SLAB_VALUES = 1 << 25  # bounds the fp32 temporaries
-SEARCHED_FORMATS: tuple[str, ...] = ()
+SEARCHED_FORMATS = ("fp6_e2m3", "fp4_e2m1")
 
 
 def searches(scheme: Scheme) -> bool:
