@@ -7,14 +7,13 @@ from ..ops.quantizer import lies_along_a_row, quantize_with_searched_scales
 from .config import Scheme
 
 SLAB_VALUES = 1 << 25  # bounds the fp32 temporaries
-SEARCHED_FORMATS = ("fp6_e2m3", "fp4_e2m1")
 
 
 def searches(scheme: Scheme) -> bool:
     """Only where the search has measured better on a whole model; docs/formats.md has the figures."""
     if scheme.weights == "fp8_e4m3":
         return scheme.group_size == "row"
-    return scheme.weights in SEARCHED_FORMATS and lies_along_a_row(scheme.group_size)
+    return scheme.weights == "fp6_e2m3" and lies_along_a_row(scheme.group_size)
 
 
 def quantize_weight(weight: torch.Tensor, scheme: Scheme) -> ops.QuantizedTensor:

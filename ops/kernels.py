@@ -22,15 +22,15 @@ class Kernel:
     run: Callable[[Operands], torch.Tensor]
     builders: tuple[type[CUDAOpBuilder], ...] = ()  # beyond the quantizer and the routing
     needs_fp8_activations: bool = False
-    most_rows: Callable[[Problem], int] | None = None  # beyond which the next kernel is faster
+    most_rows: Callable[[Problem], int | None] | None = None  # beyond which the next kernel is faster
 
 
 KERNELS = {
     "widening_mma": Kernel(
         widening_mma.objection, widening_mma.run, (WideningGemmBuilder,), most_rows=widening_mma.most_rows
     ),
+    "widening_wgmma": Kernel(widening_wgmma.objection, widening_wgmma.run, (WideningWgmmaBuilder,), most_rows=widening_wgmma.most_rows),
     "fp8_wgmma": Kernel(fp8_gemm.objection, fp8_gemm.run, (Fp8GemmBuilder,), needs_fp8_activations=True),
-    "widening_wgmma": Kernel(widening_wgmma.objection, widening_wgmma.run, (WideningWgmmaBuilder,)),
     "dequantize_matmul": Kernel(dequantized_gemm.matmul_objection, dequantized_gemm.run_matmul),
     "reference": Kernel(lambda problem: None, dequantized_gemm.run_loop),
 }

@@ -19,6 +19,10 @@ class Problem(NamedTuple):
     device: torch.device
     activations: str
 
+    @property
+    def groups(self) -> int:
+        return max(self.shape[0], 1) if len(self.shape) == 3 else 1
+
 
 class Operands(NamedTuple):
     """Checked, and not empty. A quantized `x` is FP8 with a scale per row."""

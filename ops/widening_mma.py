@@ -1,4 +1,4 @@
-"""The kernel for few rows, which widens weights in registers: what it supports, its tiling and its launch."""
+"""The widening kernel for every GPU from sm_80 on: what it supports, how it is tiled, and its launch."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -6,52 +6,52 @@ from typing import NamedTuple
 import torch
 
 from ..op_builder.all_ops import WideningGemmBuilder
-from . import fp8_gemm, widening
+from . import dequantized_gemm, widening, widening_wgmma
+from .formats import FORMATS
 from .grouping import ceil_div
 from .launch import multiprocessors
 from .problem import Operands, Problem
 
-MOST_WARPS = 8  # in a block
-WARPS_PER_MULTIPROCESSOR = 16  # that fit, at 128 registers a thread
+THIN_FEATURES = 32  # of a tile of up to 16 tokens
+MOST_FEATURES = THIN_FEATURES * 65535  # a grid has no more rows
 
 
 def objection(problem: Problem) -> str | None:
-    return "needs a GPU" if problem.device.type != "cuda" else widening.objection(problem)
+    if problem.device.type != "cuda":
+        return "needs a GPU"
+    if problem.shape[-2] > MOST_FEATURES:
+        return f"needs at most {MOST_FEATURES} outputs"
+    return widening.objection(problem)
 
 
-def most_rows(problem: Problem) -> int:
-    """It reads a weight once per 16 rows, so beyond some number the next kernel is faster."""
-    groups = problem.shape[0] if len(problem.shape) == 3 else 1
-    return 8 if fp8_gemm.objection(problem) is None else 80 * groups
+def most_rows(problem: Problem) -> int | None:
+    if widening_wgmma.objection(problem):
+        return None if dequantized_gemm.matmul_objection(problem) else 128 * problem.groups
+    # It starts and ends a few microseconds sooner than widening_wgmma, but reads the tokens more often.
+    if problem.groups > 1:
+        return min(problem.groups, 32)
+    return min(max(200_000_000 // max(problem.shape[-2] * problem.shape[-1], 1), 1), 16)
 
 
 class Tiling(NamedTuple):
     """As in csrc/widening_gemm/widening_gemm.h."""
 
-    features: int
     tokens: int
     warps: int
 
 
 @lru_cache(maxsize=4096)
-def choose_tiling(rows: int, groups: int, features: int, depth: int, multiprocessors: int) -> Tiling:
-    """The sizes are on the device, so this plans for an even routing. Any routing is computed correctly."""
-    busy_groups = min(groups, rows)
-    mean = ceil_div(rows, busy_groups)
-    tokens = 8 if rows <= 8 or mean <= 4 else 16
-
-    def blocks(tile_features: int) -> int:
-        return busy_groups * ceil_div(mean, tokens) * ceil_div(features, tile_features)
-
-    # Wide tiles read the tokens half as often, if there are enough of them to go round.
-    tile_features = 32 if blocks(32) >= 2 * multiprocessors else 16
-    # Enough warps to fill the card, and to keep each one's walk short, but with two steps each to overlap.
-    steps = ceil_div(depth, widening.STEP)
-    wanted = max(WARPS_PER_MULTIPROCESSOR * multiprocessors // blocks(tile_features), min(steps // 8, 4), 1)
-    return Tiling(tile_features, tokens, 1 << (min(wanted, ceil_div(steps, 2), MOST_WARPS).bit_length() - 1))
+def choose_tiling(rows: int, groups: int, features: int, bits: int, multiprocessors: int) -> Tiling:
+    tokens = next((tokens for tokens in (8, 16, 32) if widening.room_for(rows, groups) <= tokens), 64)
+    blocks = min(groups, rows) * ceil_div(features, THIN_FEATURES)
+    # Small blocks hide each other's waits, if a multiprocessor gets several. Large ones read longer pieces of
+    # a row, which pays in FP8, where there is least to widen per byte.
+    streams = bits == 8 and groups == 1 and blocks >= 4 * multiprocessors
+    return Tiling(tokens, 8 if tokens > 8 or blocks <= multiprocessors or streams else 4)
 
 
 def run(operands: Operands, tiling: Tiling | None = None) -> torch.Tensor:
-    x, features = operands.x, operands.weight.shape[-2]
-    tiling = tiling or choose_tiling(x.shape[0], operands.groups, features, x.shape[1], multiprocessors(x.device))
+    x, weight = operands.x, operands.weight
+    sizes = x.shape[0], operands.groups, weight.shape[-2], FORMATS[weight.format].bits
+    tiling = tiling or choose_tiling(*sizes, multiprocessors(x.device))
     return widening.multiply(WideningGemmBuilder, operands, tiling)

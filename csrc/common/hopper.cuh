@@ -4,12 +4,11 @@
 #include <cuda.h>
 
 #include "common/launch.cuh"
+#include "common/shared_memory.cuh"
 
 namespace narrowcast {
 
 constexpr int kWarpgroupSize = 128;
-
-__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // A phase ends when all expected threads have arrived and all expected bytes have landed.
 struct Barrier {
@@ -29,9 +28,9 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // Arrives once this thread's calls of copy_word have landed.
-  __device__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  // Keeps the phase open until this thread's copies by cp.async have landed.
+  __device__ void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   // Arrives at this barrier's twin in a block of the cluster.
@@ -54,10 +53,9 @@ struct Barrier {
   }
 };
 
-// Starts a copy to shared memory, for what is too small or too loosely aligned for the TMA.
-__device__ inline void copy_word(void* target, const void* source) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
-}
+__device__ inline void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
+__device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Makes initialised barriers visible to the TMA and to the other blocks of the cluster.
 __device__ inline void fence_barrier_init() {
@@ -149,15 +147,6 @@ struct TensorMap {
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
         "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed)), "h"(uint16_t(0b11))
-        : "memory");
-  }
-
-  __device__ void load_once(void* target, int3 at, Barrier& landed) const {
-    constexpr uint64_t kEvictFirst = 0x12f0000000000000;
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
-        "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed)), "l"(kEvictFirst)
         : "memory");
   }
 

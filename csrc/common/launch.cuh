@@ -34,6 +34,7 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster_size = 1;
+  int rows = 1;  // of blocks: gridDim.y
 };
 
 template <typename... Parameters, typename... Arguments>
@@ -41,7 +42,7 @@ void launch(void (*kernel)(Parameters...), Grid grid, Stream stream, const Argum
   if (grid.blocks > INT32_MAX) throw std::length_error("the tensor is too large for one launch: split it");
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {unsigned(grid.cluster_size), 1, 1};
-  const cudaLaunchConfig_t config{dim3(grid.blocks),    dim3(grid.threads), size_t(grid.shared_bytes),
+  const cudaLaunchConfig_t config{dim3(grid.blocks, grid.rows),    dim3(grid.threads), size_t(grid.shared_bytes),
                                   cudaStream_t(stream), &cluster,           grid.cluster_size > 1};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
@@ -49,6 +50,13 @@ void launch(void (*kernel)(Parameters...), Grid grid, Stream stream, const Argum
 __device__ inline int64_t global_thread() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 __device__ inline int lane_id() { return threadIdx.x % kWarpSize; }
+
+// Exact below 2^20, in a fifth of the instructions of an integer division.
+__device__ inline int small_quotient(int a, int b) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(float(b)));
+  return (a + 0.5f) * inverse;
+}
 
 // Divides by a number known at launch with one high multiply; a true 64-bit division is a subroutine.
 struct Divisor {

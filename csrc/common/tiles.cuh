@@ -21,21 +21,29 @@ struct TileShape {
 // A whole warp calls each method.
 class TileFinder {
  public:
-  __device__ TileFinder(const GroupSizes& sizes, const TileShape& shape) : shape_(shape), window_(sizes) {}
+  static constexpr int kPanel = 16;  // token tiles
+
+  __device__ TileFinder(const GroupSizes& sizes, const TileShape& shape) : sizes_(sizes), shape_(shape), window_(sizes) {}
 
   // `index` must not fall from call to call.
   __device__ Tile at(int index) {
-    while (index >= window_end_) {
-      if (!window_.advance()) return {};
-      token_tiles_ = ceil_div(window_.end_row - window_.first_row, shape_.tokens);
-      group_end_ = window_end_ + warp_prefix_sum(token_tiles_) * shape_.feature_tiles;
-      window_end_ = __shfl_sync(kWholeWarp, group_end_, kWarpSize - 1);
+    int group = 0, first_row = 0, end_row = sizes_.rows, token_tiles, in_group = index;
+    if (!sizes_.sizes.data) {
+      token_tiles = end_row <= shape_.tokens ? 1 : ceil_div(end_row, shape_.tokens);
+      if (index >= token_tiles * shape_.feature_tiles) return {};
+    } else {
+      while (index >= window_end_) {
+        if (!window_.advance()) return {};
+        token_tiles_ = ceil_div(window_.end_row - window_.first_row, shape_.tokens);
+        group_end_ = window_end_ + warp_prefix_sum(token_tiles_) * shape_.feature_tiles;
+        window_end_ = __shfl_sync(kWholeWarp, group_end_, kWarpSize - 1);
+      }
+      const int owner = __ffs(__ballot_sync(kWholeWarp, index < group_end_)) - 1;
+      const auto of_owner = [=](int value) { return __shfl_sync(kWholeWarp, value, owner); };
+      group = of_owner(window_.group), token_tiles = of_owner(token_tiles_);
+      first_row = of_owner(window_.first_row), end_row = of_owner(window_.end_row);
+      in_group = index - of_owner(group_end_) + token_tiles * shape_.feature_tiles;
     }
-    const int owner = __ffs(__ballot_sync(kWholeWarp, index < group_end_)) - 1;
-    const auto of_owner = [=](int value) { return __shfl_sync(kWholeWarp, value, owner); };
-    const int group = of_owner(window_.group), token_tiles = of_owner(token_tiles_);
-    const int first_row = of_owner(window_.first_row), end_row = of_owner(window_.end_row);
-    const int in_group = index - of_owner(group_end_) + token_tiles * shape_.feature_tiles;
     // Thin groups wait for their first load, and so are spared the divisions.
     if (token_tiles == 1) return {group, in_group * shape_.features, first_row, end_row - first_row};
 
@@ -48,11 +56,10 @@ class TileFinder {
   }
 
   // Once `at` has run out of tiles.
-  __device__ int rows_in_groups() const { return window_.rows_so_far(); }
+  __device__ int rows_in_groups() const { return sizes_.sizes.data ? window_.rows_so_far() : sizes_.rows; }
 
  private:
-  static constexpr int kPanel = 16;
-
+  const GroupSizes& sizes_;
   const TileShape& shape_;
   GroupWindow window_;
   int token_tiles_ = 0, group_end_ = 0;  // of this lane's group

@@ -21,6 +21,7 @@ struct Parameters {
   RaggedOutput output;
   Fp8Gemm gemm;
   GroupSizes sizes;
+  TileShape shape;  // of a cluster
   Tiling tiling;
   int steps;  // stages per tile
 };
@@ -124,7 +125,7 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm_kernel(const __grid_cons
   const int warpgroup = warp / 4;
   const bool paired = p.tiling.cluster_size == 2;
 
-  Schedule schedule(p.sizes, p.tiling, p.gemm.features);  // here, so that the sizes load during the set-up
+  Schedule schedule(p.sizes, p.shape, p.tiling.cluster_size);  // here, so that the sizes load during the set-up
   if (warp == 1 && elect_one()) {
     p.weights.prefetch();
     p.tokens.prefetch();
@@ -150,12 +151,14 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm_kernel(const __grid_cons
 void fp8_gemm(const Fp8Gemm& gemm, const Tiling& tiling, Stream stream) {
   check(cudaFuncSetAttribute(fp8_gemm_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
   const cuuint64_t groups = gemm.groups, rows = gemm.rows, features = gemm.features, depth = gemm.depth;
+  const int cluster_features = tiling.cluster_size * kTileFeatures;
   const Parameters parameters{
       TensorMap(gemm.weights, 1, {depth, features, groups}, {depth, features * depth}, kTileFeatures),
       TensorMap(gemm.tokens, 1, {depth, rows, 1}, {depth, rows * depth}, kLoadTokens),
       RaggedOutput(gemm, features * size_of(gemm.dtype)),
       gemm,
       {gemm.group_sizes, gemm.groups, gemm.rows, gemm.faults},
+      {tiling.tokens, cluster_features, ceil_div(gemm.features, cluster_features)},
       tiling,
       ceil_div(gemm.depth, kTileDepth)};
   launch(fp8_gemm_kernel, {tiling.blocks, kThreads, sizeof(Shared), tiling.cluster_size}, stream, parameters);

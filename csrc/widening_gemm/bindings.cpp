@@ -4,7 +4,7 @@
 using namespace narrowcast;
 
 PYBIND11_MODULE(widening_gemm, module) {
-  module.def("multiply", [](const std::string& format, const ProblemFields& fields, std::tuple<int, int, int> tiling,
+  module.def("multiply", [](const std::string& format, const ProblemFields& fields, std::tuple<int, int> tiling,
                             Address stream) {
     widening_mma(format, problem_of(fields), std::make_from_tuple<MmaTiling>(tiling), stream);
   });

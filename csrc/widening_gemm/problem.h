@@ -7,8 +7,8 @@ namespace narrowcast {
 // Where the scale of a weight is. A stride of zero shares scales.
 struct ScaleLayout {
   int64_t group_stride;
-  int row_stride, log_rows;  // 2^log_rows rows share their scales
-  int columns;               // that share a scale: a multiple of 32
+  int row_stride;
+  int log_rows, log_columns;  // of the block that shares a scale, which is at least a run wide
 
 #ifdef __CUDACC__
   __device__ int64_t of_row(int group, int feature) const {

@@ -113,8 +113,8 @@ class Widening {
     if (Format::kBits < 8) halves &= kCodes << position;
     // One multiply-add moves the codes into place, and carries their signs up through a row of ones.
     constexpr uint32_t kOnes = kSigns - (Format::kSign << kPlace) * 0x10001;
-    // gridDim.y is 1, but hides the power of two: a shift would go to the logic pipe, which is the busy one.
-    asm("mad.lo.u32 %0, %0, %1, %2;" : "+r"(halves) : "r"(gridDim.y << (kPlace - position)), "n"(kOnes));
+    // gridDim.z is 1, but hides the power of two: a shift would go to the logic pipe, which is the busy one.
+    asm("mad.lo.u32 %0, %0, %1, %2;" : "+r"(halves) : "r"(gridDim.z << (kPlace - position)), "n"(kOnes));
     return as_pair(halves & (kSigns | kMagnitudes));
   }
 };

@@ -8,9 +8,8 @@ namespace narrowcast {
 
 // Chosen in ops/widening_mma.py.
 struct MmaTiling {
-  int features;  // 16 or 32
-  int tokens;    // 8 or 16
-  int warps;     // up to 8
+  int tokens;  // 8, 16, 32 or 64, by 32, 32, 64 or 128 features
+  int warps;   // 8, or 4 with 8 tokens
 };
 
 void widening_mma(const std::string& format, const WideningGemm&, const MmaTiling&, Stream);

@@ -1,5 +1,5 @@
-// Deals tiles out to the blocks, round robin. The tiles that would leave a last wave half empty come first,
-// each split along its depth among neighbouring blocks, whose exchange the next tile's loads then hide.
+// Deals tiles out to the blocks, round robin. The odd tiles, which would leave a last wave part empty, come first.
+// Each is split along its depth among neighbouring blocks, whose exchange the next tile's loads then hide.
 #pragma once
 
 #include "common/tiles.cuh"
@@ -8,43 +8,39 @@ namespace narrowcast {
 
 struct Task {
   Tile tile;
-  int first_step, steps;
+  int first_step, end_step;
   int part, parts;
 };
 
-// A whole warp calls each method.
-class Schedule {
- public:
-  __device__ Schedule(const GroupSizes& sizes, const TileShape& shape, int most_parts, int steps)
-      : tiles_(sizes, shape), steps_(steps) {
-    // Bad sizes miscount, but alike in every block, which costs only balance.
-    uint32_t token_tiles = 0;
-#pragma unroll 4
-    for (int group = lane_id(); most_parts > 1 && group < sizes.groups; group += kWarpSize) {
-      token_tiles += ceil_div(uint32_t(sizes.sizes.data ? sizes.sizes[group] : sizes.rows), shape.tokens);
+struct Split {
+  int odd_tiles, parts;
+
+  __host__ __device__ static Split of(uint32_t tiles, uint32_t blocks, int most_parts) {
+    const uint32_t odd_tiles = tiles % blocks;
+    return {int(odd_tiles), odd_tiles ? min(int(blocks / odd_tiles), most_parts) : 1};
+  }
+
+  // This block's first task, but for its tile, of which the index is returned.
+  __device__ int first_task(int steps, Task& task) const {
+    if (blockIdx.x >= odd_tiles * parts) {
+      task = {{}, 0, steps, 0, 1};
+      return odd_tiles + blockIdx.x;
     }
-    const uint32_t odd_tiles = __reduce_add_sync(kWholeWarp, token_tiles) * shape.feature_tiles % gridDim.x;
-    parts_ = odd_tiles ? min(gridDim.x / odd_tiles, most_parts) : 1;
-    index_ = odd_tiles + blockIdx.x;
-    if (blockIdx.x >= odd_tiles * parts_) parts_ = 0;
+    const int index = small_quotient(blockIdx.x, parts), part = blockIdx.x - index * parts;
+    task = {{}, small_quotient(part * steps, parts), small_quotient((part + 1) * steps, parts), part, parts};
+    return index;
   }
-
-  __device__ Task next() {
-    const int parts = max(parts_, 1), part = blockIdx.x % parts;
-    const int index = parts_ ? blockIdx.x / parts : index_;
-    if (!parts_) index_ += gridDim.x;
-    parts_ = 0;
-    const int first_step = part * steps_ / parts;
-    return {tiles_.at(index), first_step, (part + 1) * steps_ / parts - first_step, part, parts};
-  }
-
-  __device__ int rows_in_groups() const { return tiles_.rows_in_groups(); }
-
- private:
-  TileFinder tiles_;
-  const int steps_;
-  int parts_;  // of the odd tile that this block has yet to take, or zero
-  int index_;  // of its next other tile
 };
+
+// For groups, whose sizes the host does not know. Bad sizes miscount, but alike in every block, which costs
+// only balance.
+__device__ inline Split split_groups(const GroupSizes& sizes, const TileShape& shape, int most_parts) {
+  uint32_t token_tiles = 0;
+#pragma unroll 4
+  for (int group = lane_id(); group < sizes.groups; group += kWarpSize) {
+    token_tiles += small_quotient(sizes.sizes[group] + shape.tokens - 1, shape.tokens);
+  }
+  return Split::of(__reduce_add_sync(kWholeWarp, token_tiles) * shape.feature_tiles, gridDim.x, most_parts);
+}
 
 }  // namespace narrowcast

@@ -11,6 +11,16 @@ namespace narrowcast {
 constexpr int kStepRuns = 4, kStep = kStepRuns * kRun;
 constexpr int kHalfStep = TensorMap::kRowBytes / 2;  // tokens' values in a row of shared memory
 constexpr int kWarpRows = 16;
+constexpr int kPageScales = 4, kPageBytes = kPageScales * sizeof(float);
+
+// Tiles of up to this many tokens have a kernel of their own, with registers to widen a whole step at once.
+constexpr int kThinTokens = 64;
+
+// At which a tile is multiplied. The kernel for thick tiles saves on code where they turn out thin.
+template <int kMostTokens>
+__host__ __device__ constexpr int width_for(int tokens) {
+  return kMostTokens > kThinTokens && tokens <= kThinTokens ? round_up(tokens, 32) : round_up(tokens, wgmma::kColumnStep);
+}
 
 // A lane holds rows g and g + 8 of its warp's 16. It takes neighbouring features for them, which it can store
 // together. From g = 4 on they are swapped, so that the eight g fall on different banks.
@@ -20,14 +30,32 @@ __device__ inline int feature_in_warp(int g, int row) { return 2 * g + (row ^ g 
 template <typename Widen>
 struct StagedWeights {
   static constexpr int kRowBytes = kStep * Widen::Format::kBits / 8, kCodeBytes = wgmma::kRows * kRowBytes;
-  // Whatever the group size, there is a scale for each run: [lanes' g][run][row].
-  static constexpr int kScaleBytes = Widen::kScaled ? wgmma::kRows * kStepRuns * sizeof(float) : 0;
+  // Scales come a page at a time: four of each feature. A stage has one only if it is the first to need it.
+  static constexpr int kScaleBytes = Widen::kScaled ? wgmma::kRows * kPageBytes : 0;
   static constexpr int kBytes = kCodeBytes + kScaleBytes;
 };
 
-template <typename T>
-__device__ T load_shared(uint32_t address) {
-  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+// Whether `step` needs other scales than the one before it.
+__device__ inline bool starts_page(int step, const ScaleLayout& layout) {
+  return (step * kStep / kPageScales & ((1 << layout.log_columns) - 1)) == 0;
+}
+
+// Starts the copies of one consumer's page of scales.
+__device__ inline void load_page(const WideningGemm& gemm, int group, int first_feature, int step, uint32_t page) {
+  const ScaleLayout& layout = gemm.scale_layout;
+  const int first = (step * kStep >> layout.log_columns) & -kPageScales;
+  const auto row = [&](int i) { return gemm.scales + layout.of_row(group, min(first_feature + i, gemm.features - 1)); };
+  if (layout.row_stride > 0 && (layout.row_stride * sizeof(float) | uintptr_t(gemm.scales)) % kPageBytes == 0) {
+#pragma unroll
+    for (int i = 0; i < wgmma::kRows; i += kWarpSize) copy_16_bytes(page + (i + lane_id()) * kPageBytes, row(i + lane_id()) + first);
+    return;
+  }
+  // Past the end of a row the codes meet zero tokens, and any finite scale will do.
+  const int column = min(first + lane_id() % kPageScales, (gemm.depth - 1) >> layout.log_columns);
+#pragma unroll 1
+  for (int i = lane_id(); i < wgmma::kRows * kPageScales; i += kWarpSize) {
+    copy_4_bytes(page + i * sizeof(float), row(i / kPageScales) + column);
+  }
 }
 
 // Reads a lane's share of StagedWeights, and widens it.
@@ -37,88 +65,52 @@ class WeightReader {
   using Staged = StagedWeights<Widen>;
 
  public:
-  // A half step's codes: [run][row]
-  struct Half {
-    uint32_t first_bytes[2][2], third_bytes[2];
-  };
-
   __device__ explicit WeightReader(int warp) {
-    // FP8 is read a pair at a time. For the others, a lane names one row of one of ldmatrix's four matrices.
-    const int lane = lane_id(), own = warp / 4 * Staged::kBytes;
+    // FP8 is read a pair at a time. For the others, a lane names a row of a matrix: [run][row].
+    const int lane = lane_id(), own = warp / 4 * Staged::kBytes, first = warp % 4 * kWarpRows;
     const int feature = Format::kBits == 8 ? feature_in_warp(lane / 4, 0) : feature_in_warp(lane % 8, lane / 8 % 2);
     const int column = Format::kBits == 8 ? lane % 4 * 2 : lane / 16 * 16;
-    codes_ = own + TensorMap::swizzled((warp % 4 * kWarpRows + feature) * Staged::kRowBytes + column, Staged::kRowBytes);
-    scales_ = own + Staged::kCodeBytes + (warp % 4 * 8 + lane / 4) * kStepRuns * sizeof(float2);
+    codes_ = own + TensorMap::swizzled((first + feature) * Staged::kRowBytes + column, Staged::kRowBytes);
+    scales_ = own + Staged::kCodeBytes + (first + feature_in_warp(lane / 4, 0)) * kPageBytes + lane % 4 * sizeof(float);
   }
 
-  __device__ Half read_half(uint32_t stage, int half) const {
-    Half codes{};
-    if constexpr (Format::kBits < 8) {
-      const uint32_t row = Format::kBits == 4 ? (stage + codes_) ^ half * 32 : stage + codes_ + half * 48;
-      auto& [a, b] = codes.first_bytes;
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(a[0]), "=r"(a[1]), "=r"(b[0]), "=r"(b[1]) : "r"(row) : "memory");
-      if constexpr (Format::kBits == 6) {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-                     : "=r"(codes.third_bytes[0]), "=r"(codes.third_bytes[1]) : "r"(row + 32) : "memory");
-      }
+  // A quad keeps its two rows' page, a scale to a lane.
+  __device__ void read_page(uint32_t stage) {
+    page_ = Widen::prepare(load_shared<float>(stage + scales_), load_shared<float>(stage + (scales_ ^ kPageBytes)));
+  }
+
+  // The operands of the two multiplies of a run, which are taken in order. `scale` counts along the row.
+  __device__ void widen_run(uint32_t stage, int run, int scale, uint32_t (&operands)[2][4]) {
+    if (Format::kBits < 8 && run % 2 == 0) {
+      const uint32_t row = Format::kBits == 4 ? (stage + codes_) ^ run * 16 : stage + codes_ + run * 24;
+      load_matrices(row, first_bytes_);
+      if constexpr (Format::kBits == 6) load_matrices(row + 32, third_bytes_);
     }
-    return codes;
-  }
-
-  // The operands of multiply `k` of the step's eight.
-  __device__ void widen(uint32_t stage, const Half& half, int k, uint32_t (&operands)[4]) const {
-    const int run = k / 2;
     typename Widen::Scales scales;
     if constexpr (Widen::kScaled) {
-      const auto stored = load_shared<float2>(stage + scales_ + run * sizeof(float2));
-      scales = Widen::prepare(stored.x, stored.y);
+      scales.factors = __shfl_sync(kWholeWarp, page_.factors, scale, kPageScales);
+      if constexpr (kHasZeroPoint<Format>) scales.zeros = __shfl_sync(kWholeWarp, page_.zeros, scale, kPageScales);
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int j = k % 2 * 2 + i / 2, row = i % 2;
+    for (int i = 0; i < 8; ++i) {
+      const int j = i / 2, row = i % 2;
       CodePair codes;
       if constexpr (Format::kBits == 8) {
         // The other row and the later pieces differ in bits that the swizzle only flips.
-        const uint32_t piece = (stage + codes_) ^ (TensorMap::swizzled(row * Staged::kRowBytes, Staged::kRowBytes) ^ k * 16);
-        codes = Widen::spread(load_shared<uint16_t>(piece + j % 2 * 8));
+        const uint32_t flips = TensorMap::swizzled(row * Staged::kRowBytes, Staged::kRowBytes) ^ (2 * run + j / 2) * 16;
+        codes = Widen::spread(load_shared<uint16_t>(((stage + codes_) ^ flips) + j % 2 * 8));
       } else {
-        codes = Strands<Format>{half.first_bytes[run % 2][row], half.third_bytes[row], run % 2}.pair(j);
+        codes = Strands<Format>{first_bytes_[run % 2 * 2 + row], third_bytes_[row], run % 2}.pair(j);
       }
-      operands[i] = Widen::widen(codes, scales, row);
+      operands[j / 2][i % 4] = Widen::widen(codes, scales, row);
+      asm volatile("" : "+r"(operands[j / 2][i % 4]));  // or the compiler sinks this among the multiplies
     }
   }
 
  private:
   uint32_t codes_, scales_;  // from the start of a stage
-};
-
-// Fills one consumer's scales in each stage of a tile. Each copy of the warp takes eight features.
-template <typename Widen>
-class ScaleLoader {
- public:
-  __device__ ScaleLoader(const WideningGemm& gemm, int group, int first_feature) {
-    const ScaleLayout& layout = gemm.scale_layout;
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      rows_[i] = gemm.scales + layout.of_row(group, min(first_feature + 8 * i + lane_id() / 4, gemm.features - 1));
-    }
-  }
-
-  // `column` is that of the scale of run lane % 4.
-  __device__ void load(uint8_t* staged, int column) const {
-    float* table = reinterpret_cast<float*>(staged + StagedWeights<Widen>::kCodeBytes);
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      const int row = (lane_id() / 4 ^ i) % 2;
-      copy_word(table + i * kWarpSize + (lane_id() / 8 * kStepRuns + lane_id() % 4) * 2 + row, rows_[i] + column);
-    }
-  }
-
- private:
-  static constexpr int kCopies = wgmma::kRows * kStepRuns / kWarpSize;
-
-  const float* rows_[kCopies];
+  uint32_t first_bytes_[4], third_bytes_[2];
+  Widen::Scales page_;
 };
 
 }  // namespace narrowcast

@@ -15,7 +15,7 @@ def injected_and_usual(device, format, group_size):
 
 
 @pytest.mark.parametrize(
-    ("format", "group_size"), [("fp8", "row"), ("fp6_e2m3", None), ("fp4", None), ("fp4", "row")]
+    ("format", "group_size"), [("fp8", "row"), ("fp6_e2m3", None), ("fp6_e2m3", "row")]
 )
 def test_injection_beats_the_usual_scales_where_it_searches(device, format, group_size):
     weight, injected, usual = injected_and_usual(device, format, group_size)
@@ -24,7 +24,7 @@ def test_injection_beats_the_usual_scales_where_it_searches(device, format, grou
 
 @pytest.mark.parametrize(
     ("format", "group_size"),
-    [("fp8", 128), ("fp8_e5m2", None), ("fp6", None), ("int4", None), ("fp4", "tensor"), ("fp4", [128, 128])],
+    [("fp8", 128), ("fp8_e5m2", None), ("fp6", None), ("int4", None), ("fp4", None), ("fp6_e2m3", "tensor")],
     ids=str,
 )
 def test_elsewhere_injection_equals_quantize(device, format, group_size):

@@ -22,10 +22,10 @@ def replayable(function):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("kernel", ["widening_mma", "fp8_wgmma", "dequantize_matmul"])
+@pytest.mark.parametrize("kernel", ["widening_mma", "widening_wgmma", "fp8_wgmma", "dequantize_matmul"])
 @pytest.mark.parametrize("rows", [3, 300])
 def test_a_graph_replays_with_other_group_sizes(kernel, rows):
-    x, q = randn(rows, 256), ops.quantize(randn(4, 136, 256), "fp8")
+    x, q = randn(rows, 2048), ops.quantize(randn(4, 136, 2048), "fp8")
     sizes = torch.tensor([1, 1, 1, 0], device="cuda")
     graph, y = replayable(lambda: ops.grouped_gemm(x, q, sizes, kernel=kernel))
     for other in ([0, 0, 0, rows], [rows - 2, 0, 1, 0], [0, 0, 0, 0]):

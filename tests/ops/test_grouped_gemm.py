@@ -12,19 +12,17 @@ from narrowcast.ops.problem import Operands
 from support import as_the_kernel_sees, assert_product_close, exact, loop_of_matmuls
 
 # On a GPU, these reach each kernel of the table.
-SCHEMES = [("fp8", torch.bfloat16), ("fp8", torch.float16), ("fp6", torch.bfloat16), ("fp4", torch.float32)]
+SCHEMES = [("fp8", torch.bfloat16), ("fp8", torch.float16), ("int4", torch.bfloat16), ("fp4", torch.float32)]
 every_kernel = pytest.mark.parametrize(("format", "dtype"), SCHEMES, ids=str)
 
 
-@pytest.fixture(params=["all kernels", "no widening"], autouse=True)
-def few_rows(request, monkeypatch):
-    """Most inputs here are small, so each test also runs without the kernel that would take them all."""
-    if request.param == "no widening":
-        if not any(request.node.get_closest_marker(mark) for mark in ("gpu", "hopper")):
-            pytest.skip("the CPU has one kernel")
-        monkeypatch.setitem(
-            KERNELS, "widening_mma", replace(KERNELS["widening_mma"], objection=lambda _: "off")
-        )
+@pytest.fixture(params=[(), ("widening_mma",), ("widening_mma", "widening_wgmma")], ids=str, autouse=True)
+def without_kernels(request, monkeypatch):
+    """Most inputs here are small, so each test also runs without the kernels that would take them all."""
+    if request.param and not any(request.node.get_closest_marker(mark) for mark in ("gpu", "hopper")):
+        pytest.skip("the CPU has one kernel")
+    for name in request.param:
+        monkeypatch.setitem(KERNELS, name, replace(KERNELS[name], objection=lambda _: "off"))
     choose.cache_clear()
     yield
     choose.cache_clear()

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from narrowcast import ops
+from narrowcast.ops.kernels import KERNELS
 from support import as_the_kernel_sees, assert_product_close, exact
 
 
@@ -64,3 +65,34 @@ def test_a_forced_kernel_that_cannot_run_says_why():
     x = torch.ones(16, 16)
     with pytest.raises(ValueError, match="fp8_wgmma needs a Hopper GPU"):
         ops.linear(x, ops.quantize(x, "fp8"), kernel="fp8_wgmma")
+
+
+@pytest.mark.hopper
+def test_the_number_of_rows_picks_the_kernel():
+    def kernels(shape, format, **options):
+        q = ops.quantize(torch.ones(shape, device="cuda"), format)
+        choices = [ops.select_kernel(q, rows=1, **options)]
+        while (limit := choices[-1].most_rows) is not None:
+            assert ops.select_kernel(q, rows=limit, **options).name == choices[-1].name
+            choices.append(ops.select_kernel(q, rows=limit + 1, **options))
+            assert choices[-1].passed_over[choices[-2].name] == f"is slower beyond {limit} rows"
+        return [choice.name for choice in choices]
+
+    assert kernels((64, 256), "fp8") == ["widening_mma", "widening_wgmma", "fp8_wgmma"]
+    assert kernels((64, 256), "fp8", activations="fp8") == ["fp8_wgmma"]
+    assert kernels((64, 256), "fp6") == ["widening_mma", "widening_wgmma", "dequantize_matmul"]
+    assert kernels((4, 64, 256), "int4") == ["widening_mma", "widening_wgmma"]
+    assert kernels((4, 63, 256), "int4") == ["widening_mma"]  # rather than the reference
+    assert kernels((64, 256), "fp4", kernel="widening_mma") == ["widening_mma"]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_every_kernel_passes_gradients_and_gives_the_same_result_with_them(kernel):
+    """So gradient checkpointing, which runs a layer both ways, recomputes what it had."""
+    q = ops.quantize(torch.randn(64, 256, device="cuda"), "fp8")
+    x = torch.randn(20, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    y = ops.linear(x, q, kernel=kernel)
+    y.backward(gradient := torch.randn_like(y))
+    assert torch.equal(y, ops.linear(x.detach(), q, kernel=kernel))
+    assert_product_close(x.grad, gradient.double() @ exact(q))

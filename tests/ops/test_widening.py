@@ -19,12 +19,22 @@ every_format = pytest.mark.parametrize("format", [*FLOATS, "int4"])
 every_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
+RUN = {"widening_mma": widening_mma.run, "widening_wgmma": widening_wgmma.run}
+
+
+def assert_within_rounding(y, expected, q):
+    """No row is further off than rounding each of its values could take it."""
+    assert ((y - expected).norm(dim=1) <= torch.finfo(y.dtype).eps / 2 * expected.norm(dim=1)).all()
+    if q.group_size in ("row", "tensor") and q.format != "int4":  # the weights are exact
+        assert relative_error(y, expected) <= 1.05 * relative_error(expected.to(y.dtype), expected)
+
+
 def tilings(kernel, chance):
     if kernel == "widening_mma":
-        return [widening_mma.Tiling(*t) for t in itertools.product((16, 32), (8, 16), (1, 3, 8))]
+        return [widening_mma.Tiling(*t) for t in [(8, 4), (8, 8), (16, 8), (32, 8), (64, 8)] * 2]
     return [
         widening_wgmma.Tiling(tokens, consumers, chance.choice([1, 2, 3, 7, 16]), chance.choice([5, 50, 114]))
-        for tokens, consumers in itertools.product((16, 80, 128), (1, 2, 3, 4))
+        for tokens, consumers in itertools.product((16, 64, 80, 128), (1, 2, 3, 4))
     ]
 
 
@@ -48,10 +58,9 @@ def test_each_code_widens_to_its_value_in_each_position(kernel, format, dtype, g
 @every_kernel
 @every_format
 @every_dtype
-@pytest.mark.parametrize("group_sizes", [["row", "tensor"], [32, 96, 128, (128, 128)]], ids=["rows", "groups"])
+@pytest.mark.parametrize("group_sizes", [["row", "tensor"], [32, 64, 128, 512, (128, 128)]], ids=["rows", "groups"])
 def test_random_shapes_equal_a_loop_of_matmuls_under_every_tiling(kernel, format, dtype, group_sizes):
     chance = random.Random(f"{kernel}{format}{dtype}{group_sizes}")
-    run = {"widening_mma": widening_mma, "widening_wgmma": widening_wgmma}[kernel].run
     for tiling in tilings(kernel, chance):
         groups = chance.choice([1, 3, chance.randint(4, 70)])
         sizes = [chance.choice([0, 1, 8, 9, chance.randint(2, 300 // groups + 40)]) for _ in range(groups)]
@@ -66,14 +75,31 @@ def test_random_shapes_equal_a_loop_of_matmuls_under_every_tiling(kernel, format
         guarded = torch.full((len(x) + 4, features), math.nan, dtype=dtype, device="cuda")
         job = Operands(x, q, torch.tensor(sizes, device="cuda"), None, dtype, guarded[2:-2])
 
-        y = run(job, tiling)
+        y = RUN[kernel](job, tiling)
 
         assert y is job.out and guarded[[0, 1, -2, -1]].isnan().all()
-        assert torch.equal(y, run(job._replace(out=None), tiling))
-        expected = loop_of_matmuls(x.double(), exact(q), sizes)
-        assert ((y - expected).norm(dim=1) <= torch.finfo(dtype).eps * expected.norm(dim=1)).all()
-        if "row" in group_sizes and format != "int4":  # the weights are exact, so only the output rounds
-            assert relative_error(y, expected) <= 1.05 * relative_error(expected.to(dtype), expected)
+        assert torch.equal(y, RUN[kernel](job._replace(out=None), tiling))
+        assert_within_rounding(y, loop_of_matmuls(x.double(), exact(q), sizes), q)
+
+
+@every_kernel
+@every_format
+@every_dtype
+def test_random_linear_layers_are_right_under_every_tiling(kernel, format, dtype):
+    chance = random.Random(f"{kernel}{format}{dtype}")
+    for tiling in tilings(kernel, chance):
+        rows, features = chance.choice([1, 16, chance.randint(2, 300)]), chance.randint(100, 400) * 2
+        depth = chance.choice([2048, 2880, 10944])
+        if kernel == "widening_wgmma" and chance.random() < 0.4:
+            tiling = tiling._replace(most_parts=2, blocks=114)  # clusters, if the tiles are few
+        q = ops.quantize(torch.randn(features, depth, device="cuda") / 50, format, chance.choice(["row", 32, 128]))
+        x, bias = torch.randn(rows, depth, device="cuda").to(dtype), torch.randn(features, device="cuda").to(dtype)
+        job = Operands(x, q, None, bias, dtype)
+
+        y = RUN[kernel](job, tiling)
+
+        assert torch.equal(y, RUN[kernel](job, tiling))
+        assert_within_rounding(y, x.double() @ exact(q).T + bias, q)
 
 
 @every_kernel
@@ -85,3 +111,23 @@ def test_a_poisoned_scale_spoils_its_feature_alone(kernel, format, group_size):
     q = ops.quantize(weights, format, group_size)
     y = ops.linear(torch.randn(3, 192, device="cuda").bfloat16(), q, kernel=kernel)
     assert y[:, 7].isnan().all() and y.isnan().sum() == 3
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp6", "fp6_e2m3", "fp4", "int4"])
+@pytest.mark.parametrize("depth", [576, 1408, 2880, 10944])
+@pytest.mark.parametrize("rows", [1, 40])
+def test_awkward_shapes_run_fused(format, depth, rows):
+    for features in (1000, 1001):
+        q = ops.quantize(torch.randn(features, depth, device="cuda"), format)
+        x = torch.randn(rows, depth, device="cuda").bfloat16()
+        assert ops.select_kernel(q, rows=rows).name.startswith("widening")
+        assert_within_rounding(ops.linear(x, q), x.double() @ exact(q).T, q)
+
+
+@every_kernel
+@pytest.mark.parametrize("group_size", ["row", 32])
+@pytest.mark.parametrize(("weight_size", "token_size"), [(1e8, 1e25), (1e-12, 1e-12), (1e-15, 1e30)])
+def test_bf16_keeps_its_range(kernel, group_size, weight_size, token_size):
+    q = ops.quantize(torch.randn(256, 256, device="cuda") * weight_size, "fp6", group_size)
+    x = (torch.randn(5, 256, device="cuda") * token_size).bfloat16()
+    assert_within_rounding(ops.linear(x, q, kernel=kernel), x.double() @ exact(q).T, q)
