@@ -11,6 +11,9 @@ from unittest.mock import patch
 
 import torch
 from transformers import PreTrainedModel
+
+import narrowcast
+from timing import print_header, print_row
 from whole_model import (
     PREFILL_TOKENS,
     PROMPT_TOKENS,
@@ -20,9 +23,6 @@ from whole_model import (
     prefill_milliseconds,
     qwen3_30b_a3b,
 )
-
-import narrowcast
-from timing import print_header, print_row
 
 CAP_BYTES = 22e9
 BATCHES = (1, 32)

@@ -12,11 +12,11 @@ from itertools import groupby
 from statistics import geometric_mean
 from typing import NamedTuple
 
-import humming_peer
 import torch
 import torch.nn.functional as F
-from grouped_gemm import Case, Gemm, cases
 
+import humming_peer
+from grouped_gemm import Case, Gemm, cases
 from narrowcast import ops
 from narrowcast.ops.grouping import GroupSize
 from timing import WORKLOADS, check_close, microseconds, print_header, print_row, roofline_microseconds

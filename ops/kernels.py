@@ -29,7 +29,12 @@ KERNELS = {
     "widening_mma": Kernel(
         widening_mma.objection, widening_mma.run, (WideningGemmBuilder,), most_rows=widening_mma.most_rows
     ),
-    "widening_wgmma": Kernel(widening_wgmma.objection, widening_wgmma.run, (WideningWgmmaBuilder,), most_rows=widening_wgmma.most_rows),
+    "widening_wgmma": Kernel(
+        widening_wgmma.objection,
+        widening_wgmma.run,
+        (WideningWgmmaBuilder,),
+        most_rows=widening_wgmma.most_rows,
+    ),
     "fp8_wgmma": Kernel(fp8_gemm.objection, fp8_gemm.run, (Fp8GemmBuilder,), needs_fp8_activations=True),
     "dequantize_matmul": Kernel(dequantized_gemm.matmul_objection, dequantized_gemm.run_matmul),
     "reference": Kernel(lambda problem: None, dequantized_gemm.run_loop),
@@ -80,7 +85,7 @@ def choose(problem: Problem, rows: int, requested: str) -> KernelChoice:
             kernel.most_rows(problem) if kernel.most_rows and not objection and requested == "auto" else None
         )
         if limit is not None and rows > limit:
-            objection = f"is slower beyond {limit} rows"
+            objection = f"is slower beyond {limit} rows" if limit else "is slower for a weight this large"
         if objection is None and requested in ("auto", name):
             fp8 = kernel.needs_fp8_activations or problem.activations == "fp8"
             return KernelChoice(name, "fp8" if fp8 else "unquantized", MappingProxyType(passed_over), limit)

@@ -18,7 +18,11 @@ def objection(problem: Problem) -> str | None:
     depth, group_size, format = problem.shape[-1], problem.group_size, FORMATS[problem.format]
     if format.bits > 8:
         return "needs weights of at most 8 bits"
-    if isinstance(group_size, int) and group_size < depth and (group_size < RUN or group_size.bit_count() > 1):
+    if (
+        isinstance(group_size, int)
+        and group_size < depth
+        and (group_size < RUN or group_size.bit_count() > 1)
+    ):
         return f"needs a group_size that is a power of two, from {RUN} up"
     if problem.activations == "fp8" or problem.dtype == torch.float32:
         return "needs bf16 or fp16 activations"
@@ -28,7 +32,7 @@ def objection(problem: Problem) -> str | None:
 
 
 def room_for(rows: int, groups: int) -> int:
-    """The rows that a tile should have room for. The sizes are on the device, and a wrong guess is only slower."""
+    """The rows that a tile should hold. The sizes are on the device, and a wrong guess is only slower."""
     return min(rows, ceil_div(3 * rows, 2 * groups) + 4)
 
 

@@ -26,7 +26,7 @@ def objection(problem: Problem) -> str | None:
 
 def most_rows(problem: Problem) -> int | None:
     if fp8_gemm.objection(problem) is None:  # from here on, rounding the activations pays
-        return 96 if problem.groups == 1 else 48 * problem.groups
+        return 128 if problem.groups == 1 else 48 * problem.groups
     # Widening once into memory beats widening for every tile, but only beside PyTorch's dense matmul.
     return 3072 if problem.groups == 1 else None
 
@@ -38,7 +38,6 @@ class Tiling(NamedTuple):
     consumers: int
     most_parts: int
     blocks: int
-    flags: int = 7
 
 
 @lru_cache(maxsize=4096)
@@ -52,26 +51,28 @@ def choose_tiling(rows: int, groups: int, features: int, depth: int, bits: int, 
     choices = itertools.product(sorted(widths), range(1, MOST_CONSUMERS + 1), (1, 2, 4, 8))
     tilings = [Tiling(*choice, blocks) for choice in choices if choice[-1] <= steps]
     reading = features * depth * bits / 8 / 3.1e6
-    return min(tilings, key=lambda tiling: _microseconds(tiling, rows, features, steps, reading))
+    return min(tilings, key=lambda tiling: _cost(tiling, rows, features, steps, reading))
 
 
 def _width(tokens: int) -> int:
     return ceil_div(tokens, 16) * 16
 
 
-def _microseconds(tiling: Tiling, rows: int, features: int, steps: int, reading: float) -> float:
-    """A dense product's time, but for what every tiling costs. The constants are fitted on an H100."""
-    tokens, consumers, most_parts, blocks, _ = tiling
-    waves, odd_tiles = divmod(ceil_div(rows, tokens) * ceil_div(features, consumers * CONSUMER_FEATURES), blocks)
+def _cost(tiling: Tiling, rows: int, features: int, steps: int, reading: float) -> float:
+    """Roughly a dense product's microseconds, less what all tilings pay. Fitted to rank them on an H100."""
+    tokens, consumers, most_parts, blocks = tiling
+    waves, odd_tiles = divmod(
+        ceil_div(rows, tokens) * ceil_div(features, consumers * CONSUMER_FEATURES), blocks
+    )
     parts = min(blocks // odd_tiles, most_parts) if odd_tiles else 1
-    step = 0.15 + 0.1 * consumers + tokens * (0.0008 + 0.0016 * consumers)
+    step = 0.09 + 0.085 * consumers + tokens * (0.0015 + 0.0009 * consumers)
     multiplying = step * (waves * steps + (ceil_div(steps, parts) if odd_tiles else 0))
     if parts == 1:
         adding = 0.0
     elif parts == 2 and waves == 0:  # inside a cluster
-        adding = 0.5 + 0.003 * consumers * tokens
+        adding = 0.7 + 0.0023 * consumers * tokens
     else:
-        adding = 1 + 0.1 * parts + 0.012 * consumers * tokens
+        adding = 0.3 + 0.1 * parts + 0.013 * consumers * tokens
     return float((multiplying**6 + reading**6) ** (1 / 6)) + adding  # the two overlap, but not perfectly
 
 

@@ -1,7 +1,7 @@
 // How the codes of a row are stored. The twin in Python is ops/packing.py.
 //
-// A row is a little-endian bit stream, unless its codes are under 8 bits and fill whole blocks. Each run of 32
-// codes is then dealt to 8 strands: strand s is the bit stream of codes s, s + 8, s + 16 and s + 24. The
+// A row is a little-endian bit stream, unless its codes are under 8 bits and fill whole blocks. Each run of
+// 32 codes is then dealt to 8 strands: strand s is the bit stream of codes s, s + 8, s + 16 and s + 24. The
 // strands' first 16 bits make 16 bytes, whose word q is just what lane q of a tensor core's quad multiplies.
 // That is a block of 4-bit codes. A block of 6-bit codes is two runs' 16 bytes, and 16 more in which the two
 // runs' third bytes alternate.
@@ -35,9 +35,8 @@ struct Strands {
 
   // Codes 8 j + 2 q and the next.
   __device__ CodePair pair(int j) const {
-    if (j < 2) return {first_bytes, j * Format::kBits};
-    return {Format::kBits == 4 ? first_bytes >> 8 : __byte_perm(first_bytes, third_bytes, 0x6341 + run_in_block * 0x1010),
-            j * Format::kBits - 8};
+    if (Format::kBits == 4 || j < 2) return {first_bytes, j * Format::kBits};
+    return {__byte_perm(first_bytes, third_bytes, 0x6341 + run_in_block * 0x1010), j * Format::kBits - 8};
   }
 };
 
@@ -70,7 +69,8 @@ __device__ uint32_t read_code(const uint8_t* row, int64_t column, int64_t column
   const int64_t run = column / kRun, bit = (dealt ? column % kRun / 8 : column) * Format::kBits;
   const auto byte = [&](int64_t i) -> uint32_t {
     if (!dealt) return row[i];
-    const int64_t start = i < 2 ? DealtRun<Format>::first_piece(run) * 16 + i : DealtRun<Format>::third_piece(run) * 16 + run % 2;
+    const int64_t start = i < 2 ? DealtRun<Format>::first_piece(run) * 16 + i
+                                : DealtRun<Format>::third_piece(run) * 16 + run % 2;
     return row[start + column % 8 * 2];
   };
   return (byte(bit / 8) | (bit % 8 + Format::kBits > 8 ? byte(bit / 8 + 1) << 8 : 0)) >> bit % 8;

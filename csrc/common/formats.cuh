@@ -66,7 +66,9 @@ struct Minifloat {
     return encode_nearest(low) | encode_nearest(high) << kPairShift;
   }
 
-  __device__ static float2 decode_pair(uint32_t codes) { return {decode(codes), decode(codes >> kPairShift)}; }
+  __device__ static float2 decode_pair(uint32_t codes) {
+    return {decode(codes), decode(codes >> kPairShift)};
+  }
 
  private:
   static constexpr int kSurplusBits = 23 - kMantissa;
@@ -167,7 +169,9 @@ struct Int4 {
     return fminf(fmaxf(steps + zero_of(stored), 0), kLargestCode);
   }
 
-  __device__ static float decode(uint32_t code, float stored) { return float(code & kLargestCode) - zero_of(stored); }
+  __device__ static float decode(uint32_t code, float stored) {
+    return float(code & kLargestCode) - zero_of(stored);
+  }
 };
 
 template <typename Format>

@@ -53,9 +53,13 @@ struct Barrier {
   }
 };
 
-__device__ inline void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+__device__ inline void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
 
-__device__ inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // Makes initialised barriers visible to the TMA and to the other blocks of the cluster.
 __device__ inline void fence_barrier_init() {
@@ -108,7 +112,7 @@ struct TensorMap {
 
   // Sizes are in elements and strides in bytes, innermost first.
   TensorMap(const void* base, int element_bytes, const cuuint64_t (&sizes)[3], const cuuint64_t (&strides)[2],
-            int box_rows, int row_bytes = kRowBytes, int promo = 3) {
+            int box_rows, int row_bytes = kRowBytes) {
     // Fetched through the runtime, so that the op links and loads without a driver library.
     static const auto encode = [] {
       void* function;
@@ -117,11 +121,13 @@ struct TensorMap {
     }();
     const cuuint32_t box[] = {cuuint32_t(row_bytes / element_bytes), cuuint32_t(box_rows), 1},
                      steps[] = {1, 1, 1};
-    const auto swizzle = row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_NONE;
-    const CUresult status = encode(
-        &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
-        const_cast<void*>(base), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-        swizzle, CUtensorMapL2promotion(promo), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    const auto swizzle = row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                         : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                           : CU_TENSOR_MAP_SWIZZLE_NONE;
+    const CUresult status =
+        encode(&map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+               const_cast<void*>(base), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS)
       throw std::runtime_error("cuTensorMapEncodeTiled: error " + std::to_string(status));
   }

@@ -42,8 +42,8 @@ void launch(void (*kernel)(Parameters...), Grid grid, Stream stream, const Argum
   if (grid.blocks > INT32_MAX) throw std::length_error("the tensor is too large for one launch: split it");
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {unsigned(grid.cluster_size), 1, 1};
-  const cudaLaunchConfig_t config{dim3(grid.blocks, grid.rows),    dim3(grid.threads), size_t(grid.shared_bytes),
-                                  cudaStream_t(stream), &cluster,           grid.cluster_size > 1};
+  const cudaLaunchConfig_t config{dim3(grid.blocks, grid.rows), dim3(grid.threads), size_t(grid.shared_bytes),
+                                  cudaStream_t(stream),         &cluster,           grid.cluster_size > 1};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

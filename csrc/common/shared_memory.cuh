@@ -18,10 +18,14 @@ template <int kCount>
 __device__ void load_matrices(uint32_t row, uint32_t (&words)[kCount]) {
   if constexpr (kCount == 2) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(words[0]), "=r"(words[1]) : "r"(row) : "memory");
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(row)
+                 : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(row) : "memory");
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(row)
+                 : "memory");
   }
 }
 
@@ -30,8 +34,12 @@ __device__ inline void copy_4_bytes(uint32_t target, const void* source) {
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
-__device__ inline void copy_16_bytes(uint32_t target, const void* source) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+// L2 fetches the kAhead bytes around the source. More is kinder to DRAM, if they are wanted before they are
+// evicted.
+template <int kAhead>
+__device__ void copy_16_bytes(uint32_t target, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::%2B [%0], [%1], 16;" ::"r"(target), "l"(source), "n"(kAhead)
+               : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -23,7 +23,8 @@ class TileFinder {
  public:
   static constexpr int kPanel = 16;  // token tiles
 
-  __device__ TileFinder(const GroupSizes& sizes, const TileShape& shape) : sizes_(sizes), shape_(shape), window_(sizes) {}
+  __device__ TileFinder(const GroupSizes& sizes, const TileShape& shape)
+      : sizes_(sizes), shape_(shape), window_(sizes) {}
 
   // `index` must not fall from call to call.
   __device__ Tile at(int index) {

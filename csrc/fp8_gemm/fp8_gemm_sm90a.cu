@@ -125,7 +125,8 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm_kernel(const __grid_cons
   const int warpgroup = warp / 4;
   const bool paired = p.tiling.cluster_size == 2;
 
-  Schedule schedule(p.sizes, p.shape, p.tiling.cluster_size);  // here, so that the sizes load during the set-up
+  Schedule schedule(p.sizes, p.shape,
+                    p.tiling.cluster_size);  // here, so that the sizes load during the set-up
   if (warp == 1 && elect_one()) {
     p.weights.prefetch();
     p.tokens.prefetch();

@@ -62,7 +62,7 @@ struct Chunk {
   using Codes = ChunkCodes<Format>;
 
   int64_t row, column;
-  int first = 0, count;  // the values outside these are zero
+  int first = 0, count;   // the values outside these are zero
   bool may_clip = false;  // under a searched scale
   float values[kChunkValues];
 
@@ -135,7 +135,8 @@ struct Chunk {
   __device__ void store(const Quantization& job, const Layout& layout, const Codes& codes) const {
     uint8_t* row_codes = job.codes + row * layout.row_bytes;
     if constexpr (Format::kBits < 8) {
-      if (is_dealt<Format>(layout.columns)) return codes.store_dealt(row_codes, uint64_t(column) / kRun, count > 0);
+      if (is_dealt<Format>(layout.columns))
+        return codes.store_dealt(row_codes, uint64_t(column) / kRun, count > 0);
     }
     uint8_t* target = row_codes + uint64_t(column) / kChunkValues * Codes::kBytes;
     if constexpr (Format::kBits >= 8) {

@@ -19,7 +19,9 @@ struct HalfStrands {
 
   // Of the plain bit stream.
   __device__ uint8_t byte(int i) const {
-    const auto code = [&](int n) { return words[n / 2 % 4] >> (n % 2 * 16 + n / 8 * kBits) & ((1 << kBits) - 1); };
+    const auto code = [&](int n) {
+      return words[n / 2 % 4] >> (n % 2 * 16 + n / 8 * kBits) & ((1 << kBits) - 1);
+    };
     const int first = i * 8 / kBits;
     return (code(first) | code(first + 1) << kBits) >> (i * 8 - first * kBits);
   }
@@ -38,18 +40,21 @@ struct HalfStrands {
     }
     auto* pieces = reinterpret_cast<uint4*>(row);
     if (wanted) {
-      reinterpret_cast<uint2*>(pieces + DealtRun<Format>::first_piece(run))[second] = {first_bytes[0], first_bytes[1]};
+      reinterpret_cast<uint2*>(pieces + DealtRun<Format>::first_piece(run))[second] = {first_bytes[0],
+                                                                                       first_bytes[1]};
     }
     if constexpr (kBits == 6) {  // the block's two runs trade likewise
       const bool odd = run % 2;
       const uint32_t other = __shfl_xor_sync(kWholeWarp, odd ? third_bytes[0] : third_bytes[1], 2);
       const uint32_t both = __byte_perm(odd ? other : third_bytes[0], odd ? third_bytes[1] : other, 0x6240);
-      if (wanted) reinterpret_cast<uint32_t*>(pieces + DealtRun<Format>::third_piece(run))[2 * second + odd] = both;
+      if (wanted)
+        reinterpret_cast<uint32_t*>(pieces + DealtRun<Format>::third_piece(run))[2 * second + odd] = both;
     }
   }
 };
 
 template <typename Format>
-using ChunkCodes = std::conditional_t<(Format::kBits < 8), HalfStrands<Format>, PackedCodes<Format, kChunkValues>>;
+using ChunkCodes =
+    std::conditional_t<(Format::kBits < 8), HalfStrands<Format>, PackedCodes<Format, kChunkValues>>;
 
 }  // namespace narrowcast

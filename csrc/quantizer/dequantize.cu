@@ -121,16 +121,18 @@ Grouping groups_as_rows(const Grouping& grouping) {
 void dequantize(const std::string& format, const Grouping& grouping, const Dequantization& job,
                 const Selection& selection, Stream stream) {
   with_format(format, [&]<typename Format>(Format) {
-    const bool in_eights = (Format::kBits < 8 ? is_dealt<Format>(grouping.columns) : grouping.columns % 8 == 0) &&
-                           Layout(grouping, Format::kBits).groups_hold_runs_of(8) &&
-                           is_aligned(job.codes, Eight<Format>::kAlignment) && is_aligned(job.values, 16);
+    const bool in_eights =
+        (Format::kBits < 8 ? is_dealt<Format>(grouping.columns) : grouping.columns % 8 == 0) &&
+        Layout(grouping, Format::kBits).groups_hold_runs_of(8) &&
+        is_aligned(job.codes, Eight<Format>::kAlignment) && is_aligned(job.values, 16);
     const Layout layout(in_eights ? groups_as_rows(grouping) : grouping, Format::kBits);
     const int64_t rows_per_slice = layout.rows / selection.slices;
     const int64_t items_per_row = in_eights ? layout.columns / 8 : layout.columns;
     const int64_t items = rows_per_slice * items_per_row;
     const int64_t blocks = ceil_div(items, in_eights ? kThreads * kEightsPerThread : kThreads);
-    launch(in_eights ? eights_kernel<Format> : single_values_kernel<Format>, {selection.count * blocks, kThreads},
-           stream, Work{job, selection, layout, rows_per_slice, items, Divisor(items_per_row), Divisor(blocks)});
+    launch(in_eights ? eights_kernel<Format> : single_values_kernel<Format>,
+           {selection.count * blocks, kThreads}, stream,
+           Work{job, selection, layout, rows_per_slice, items, Divisor(items_per_row), Divisor(blocks)});
   });
 }
 

@@ -1,5 +1,5 @@
-// Finds int4's scale and zero point from each group's least and greatest value. A team of up to 32 lanes walks
-// a group a chunk at a time. Run once per weight.
+// Finds int4's scale and zero point from each group's least and greatest value. A team of up to 32 lanes
+// walks a group a chunk at a time. Run once per weight.
 #include "quantizer/chunk.cuh"
 
 namespace narrowcast {
@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(kThreads) int4_scales_kernel(Quantization job,
 #pragma unroll 1
   for (int64_t row = first_row; row < min(end_row, layout.rows); ++row) {
 #pragma unroll 1
-    for (int64_t column = start + threadIdx.x % team * kChunkValues; column < end; column += team * kChunkValues) {
+    for (int64_t column = start + threadIdx.x % team * kChunkValues; column < end;
+         column += team * kChunkValues) {
       const Chunk<Int4> chunk(job, layout, row, column, end);
 #pragma unroll
       for (int i = 0; i < kChunkValues; ++i) {
@@ -49,7 +50,8 @@ void find_int4_scales(const Grouping& grouping, const Quantization& job, Stream 
   const Layout layout(grouping, Int4::kBits);
   int team = 1;
   while (team < kWarpSize && team * kChunkValues < grouping.group_columns) team *= 2;
-  launch(int4_scales_kernel, {ceil_div(layout.scale_count() * team, kThreads), kThreads}, stream, job, layout, team);
+  launch(int4_scales_kernel, {ceil_div(layout.scale_count() * team, kThreads), kThreads}, stream, job, layout,
+         team);
 }
 
 }  // namespace narrowcast

@@ -71,7 +71,8 @@ void launch_pass(Kernel straddling, Kernel aligned, const Layout& layout, const 
 
 }  // namespace
 
-void find_float_scales(const std::string& format, const Grouping& grouping, const Quantization& job, Stream stream) {
+void find_float_scales(const std::string& format, const Grouping& grouping, const Quantization& job,
+                       Stream stream) {
   with_float_format(format, [&]<typename Format>(Format) {
     const Layout layout(grouping, Format::kBits);
     check(cudaMemsetAsync(job.scales, 0, layout.scale_count() * sizeof(float), cudaStream_t(stream)));

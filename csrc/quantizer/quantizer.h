@@ -49,7 +49,8 @@ struct Octaves {
 bool quantize_short_groups(const std::string& format, const Grouping&, const Quantization&, Stream);
 bool quantize_long_groups(const std::string& format, const Grouping&, const Quantization&, Stream);
 
-// For any grouping, in passes: write the scales, perhaps improve them (along rows only), then write the codes.
+// For any grouping, in passes: write the scales, perhaps improve them (along rows only), then write the
+// codes.
 void find_float_scales(const std::string& format, const Grouping&, const Quantization&, Stream);
 void find_int4_scales(const Grouping&, const Quantization&, Stream);
 void search_scales(const std::string& format, const Grouping&, const Quantization&, Octaves, Stream);

@@ -12,7 +12,9 @@ template <typename Format>
 __device__ float2 rounded(float low, float high, float usual) {
   if constexpr (kHasZeroPoint<Format>) {
     const float zero = Format::zero_of(usual);
-    const auto nearest = [=](float value) { return fminf(fmaxf(rintf(value), -zero), Format::kLargestCode - zero); };
+    const auto nearest = [=](float value) {
+      return fminf(fmaxf(rintf(value), -zero), Format::kLargestCode - zero);
+    };
     return {nearest(low), nearest(high)};
   } else {
     return Format::decode_pair(Format::encode_pair(clipped<Format>(low), clipped<Format>(high)));
@@ -54,12 +56,12 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void search_scales(const std::string& format, const Grouping& grouping, const Quantization& job, Octaves octaves,
-                   Stream stream) {
+void search_scales(const std::string& format, const Grouping& grouping, const Quantization& job,
+                   Octaves octaves, Stream stream) {
   with_format(format, [&]<typename Format>(Format) {
     const Layout layout(grouping, Format::kBits);
-    launch(search_kernel<Format>, {ceil_div(layout.scale_count() * kWarpSize, kThreads), kThreads}, stream, job, layout,
-           Divisor(layout.scales_per_row), octaves);
+    launch(search_kernel<Format>, {ceil_div(layout.scale_count() * kWarpSize, kThreads), kThreads}, stream,
+           job, layout, Divisor(layout.scales_per_row), octaves);
   });
 }
 

@@ -17,8 +17,8 @@ struct ScaleLayout {
 #endif
 };
 
-// output[r] = tokens[r] x (the weights of group g)^T + bias, for the rows r of group g; rows past the last group
-// are zero. All matrices are row-major, and tokens and codes are 16-byte aligned.
+// output[r] = tokens[r] x (the weights of group g)^T + bias, for the rows r of group g; rows past the last
+// group are zero. All matrices are row-major, and tokens and codes are 16-byte aligned.
 struct WideningGemm {
   const void* tokens;    // [rows, depth]; depth is whole blocks of codes
   const uint8_t* codes;  // [groups, features, depth], packed

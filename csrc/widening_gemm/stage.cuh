@@ -1,5 +1,6 @@
-// A stage of the ring in shared memory, and the copies that fill it. It holds a step along the depth of a tile:
-// two runs for each slice of warps. Rows are padded so that the eight of a matrix fall on different banks.
+// A stage of the ring in shared memory, and the copies that fill it. It holds a step along the depth of a
+// tile: two runs for each slice of warps. Rows are padded so that the eight of a matrix fall on different
+// banks.
 #pragma once
 
 #include <algorithm>
@@ -28,14 +29,15 @@ struct Stage {
 
   static constexpr int kScalesAt = kFeatures * kCodePitch;
   static constexpr int kTokensAt = kScalesAt + (Widen::kScaled ? kDepth / kRun * kScalePitch : 0);
-  static constexpr int kBytes = kTokensAt + kTokens * kTokenPitch, kStages = std::min(kMostSharedBytes / kBytes, 4);
+  static constexpr int kBytes = kTokensAt + kTokens * kTokenPitch,
+                       kStages = std::min(kMostSharedBytes / kBytes, 4);
 
   // A lane's four rows of the MMAs are 8 apart. They hold neighbouring features, whose scales are one load.
   __device__ static int row_of(int feature) { return (feature & ~31) + feature % 4 * 8 + feature % 32 / 4; }
 };
 
-// Copies kBytes more of each of kRows rows at every step. At least eight lanes share a row, since the less of a
-// cache line one copy takes, the longer it holds up shared memory.
+// Copies kBytes more of each of kRows rows at every step. At least eight lanes share a row, since the less of
+// a cache line one copy takes, the longer it holds up shared memory.
 template <int kRows, int kBytes, int kThreads>
 class RowCopier {
   static constexpr int kLanes = std::max(kThreads / kRows, std::min<int>(std::bit_ceil(kBytes / 16u), 8));
@@ -59,7 +61,8 @@ class RowCopier {
 #pragma unroll
       for (int offset = 0; offset < kBytes; offset += 16 * kLanes) {
         if (row < rows_ && offset < bytes) {
-          copy_16_bytes(stage + target_ + distance(row) + offset, source_ + int64_t(row) * row_bytes_ + offset);
+          copy_16_bytes<256>(stage + target_ + distance(row) + offset,
+                             source_ + int64_t(row) * row_bytes_ + offset);
         }
       }
     }
@@ -86,8 +89,10 @@ class StageLoader {
  public:
   __device__ StageLoader(const WideningGemm& gemm, const TokenTile& tile, int first_feature)
       : codes_(gemm.codes, int64_t(tile.group) * gemm.features + first_feature, gemm.features - first_feature,
-               gemm.depth / kRun * (kRun * Stage::kBits / 8), Stage::row_of(Codes::first_row()) * Stage::kCodePitch),
-        tokens_(gemm.tokens, tile.first, tile.count, 2 * gemm.depth, Stage::kTokensAt + Tokens::first_row() * Stage::kTokenPitch),
+               gemm.depth / kRun * (kRun * Stage::kBits / 8),
+               Stage::row_of(Codes::first_row()) * Stage::kCodePitch),
+        tokens_(gemm.tokens, tile.first, tile.count, 2 * gemm.depth,
+                Stage::kTokensAt + Tokens::first_row() * Stage::kTokenPitch),
         log_columns_(gemm.scale_layout.log_columns) {
     const int feature = first_feature + threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
     scales_ = gemm.scales + gemm.scale_layout.of_row(tile.group, feature) + lane;

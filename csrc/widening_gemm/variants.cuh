@@ -16,15 +16,10 @@ void with_either(bool condition, Function function) {
 // Calls `function` with the Widening that `gemm` needs.
 template <typename Format, typename Function>
 void with_widening(const WideningGemm& gemm, Function function) {
-#ifdef NC_QUICK
-  constexpr DType kOther = DType::kBFloat16;
-#else
-  constexpr DType kOther = DType::kFloat16;
-#endif
-  with_either<DType::kBFloat16, kOther>(gemm.dtype == DType::kBFloat16, [&]<typename Type>(Type) {
-    with_either<true, kHasZeroPoint<Format>>(1 << gemm.scale_layout.log_columns < gemm.depth, [&]<typename Scaled>(Scaled) {
-      function(Widening<Format, Type::value, Scaled::value>{});
-    });
+  with_either<DType::kBFloat16, DType::kFloat16>(gemm.dtype == DType::kBFloat16, [&]<typename Type>(Type) {
+    with_either<true, kHasZeroPoint<Format>>(
+        1 << gemm.scale_layout.log_columns < gemm.depth,
+        [&]<typename Scaled>(Scaled) { function(Widening<Format, Type::value, Scaled::value>{}); });
   });
 }
 

@@ -1,5 +1,5 @@
-// One warp's work in a stage: 32 features by all its tokens, over a slice of its depth. The weights are on the MMA's
-// long side.
+// One warp's work in a stage: 32 features by all its tokens, over a slice of its depth. The weights are on
+// the MMA's long side.
 #pragma once
 
 #include "widening_gemm/stage.cuh"
@@ -35,7 +35,8 @@ class WarpProduct {
     const int lane = lane_id(), column = slice * kWarpDepth;
     codes_ = (first_feature + lane) * Stage::kCodePitch + column * Stage::kBits / 8;
     const int token = Stage::kBits == 8 ? lane / 4 : lane % 8;
-    tokens_ = Stage::kTokensAt + token * Stage::kTokenPitch + 2 * column + (Stage::kBits == 8 ? lane % 4 * 8 : lane / 8 * 16);
+    tokens_ = Stage::kTokensAt + token * Stage::kTokenPitch + 2 * column +
+              (Stage::kBits == 8 ? lane % 4 * 8 : lane / 8 * 16);
 #pragma unroll
     for (int run = 0; run < kWarpRuns; ++run) {
       scales_[run] = Stage::kScalesAt + ((column + run * kRun) >> log_scale_columns) * Stage::kScalePitch +
@@ -68,7 +69,8 @@ class WarpProduct {
   __device__ void multiply_runs(uint32_t stage) {
     uint32_t pieces[kWarpDepth * Stage::kBits / 128][4];  // a lane's word of each 16 bytes of its four rows
 #pragma unroll
-    for (int i = 0; i < kRuns * kRun * Stage::kBits / 128; ++i) load_matrices(stage + codes_ + 16 * i, pieces[i]);
+    for (int i = 0; i < kRuns * kRun * Stage::kBits / 128; ++i)
+      load_matrices(stage + codes_ + 16 * i, pieces[i]);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       typename Widen::Scales scales[2];
@@ -85,7 +87,9 @@ class WarpProduct {
         if constexpr (Stage::kBits == 8) {
           codes = Widen::spread(pieces[2 * run + j / 2][row], j % 2);
         } else {
-          codes = Strands<typename Widen::Format>{pieces[run][row], pieces[Stage::kBits / 2 - 1][row], run}.pair(j);
+          codes =
+              Strands<typename Widen::Format>{pieces[run][row], pieces[Stage::kBits / 2 - 1][row], run}.pair(
+                  j);
         }
         weights[j / 2][row / 2][j % 2 * 2 + row % 2] = Widen::widen(codes, scales[row / 2], row % 2);
       }
@@ -95,13 +99,15 @@ class WarpProduct {
         read_tokens(stage + tokens_ + eight * 8 * Stage::kTokenPitch + run * 2 * kRun, tokens);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          mma<Widen::kDType>(sums_[eight][i % 2], weights[i / 2][i % 2], tokens[i / 2 * 2], tokens[i / 2 * 2 + 1]);
+          mma<Widen::kDType>(sums_[eight][i % 2], weights[i / 2][i % 2], tokens[i / 2 * 2],
+                             tokens[i / 2 * 2 + 1]);
         }
       }
     }
   }
 
-  // In FP8 a lane's word is four neighbouring codes. The order of a dot product is free, so it takes their tokens.
+  // In FP8 a lane's word is four neighbouring codes. The order of a dot product is free, so it takes their
+  // tokens.
   __device__ static void read_tokens(uint32_t address, uint32_t (&tokens)[4]) {
     if constexpr (Stage::kBits == 8) {
       const auto first = load_shared<uint2>(address), second = load_shared<uint2>(address + 32);

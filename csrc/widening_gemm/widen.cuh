@@ -1,8 +1,8 @@
 // Turns codes into the 16-bit operands of the tensor cores, two to a register.
 //
 // A float code is moved so that its exponent is the low end of the wide type's. That is its value, subnormals
-// included, but for the exponent's bias, which one multiplication corrects together with the scale. An integer
-// code is put into the mantissa of a power of two, and the zero point likewise.
+// included, but for the exponent's bias, which one multiplication corrects together with the scale. An
+// integer code is put into the mantissa of a power of two, and the zero point likewise.
 #pragma once
 
 #include "common/codes.cuh"
@@ -52,7 +52,8 @@ class Widening {
       values = place(codes);
       if constexpr (kIsBFloat16 && !kScaled) values = __hmul2(values, power<kMissingBias - kLogUnit>());
       // fp16 has no range for a scale that also corrects the bias.
-      if constexpr (!kIsBFloat16 && kScaled) values = __hmul2(values, power<kMissingBias - Format::kHighestExponent>());
+      if constexpr (!kIsBFloat16 && kScaled)
+        values = __hmul2(values, power<kMissingBias - Format::kHighestExponent>());
     }
     if constexpr (kScaled) values = __hmul2(values, own(scales.factors));
     return reinterpret_cast<const uint32_t&>(values);
@@ -80,8 +81,8 @@ class Widening {
       return kWideBias - Format::kBias;
     }
   }();
-  // Widened weights are their values over 2^kLogUnit. In bf16, that leaves room for scales up to 2^32, and for
-  // sums of any tokens. In fp16 without scales, the bias is left to the fp32 sums.
+  // Widened weights are their values over 2^kLogUnit. In bf16, that leaves room for scales up to 2^32, and
+  // for sums of any tokens. In fp16 without scales, the bias is left to the fp32 sums.
   static constexpr int kLogUnit = kHasZeroPoint<Format> ? 0 : kIsBFloat16 ? 32 : kScaled ? 0 : kMissingBias;
 
   __device__ static Pair as_pair(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
@@ -105,6 +106,14 @@ class Widening {
     constexpr uint32_t kSigns = 0x80008000, kMagnitudes = ((Format::kSign - 1) << kPlace) * 0x10001;
     constexpr uint32_t kCodes = (2 * Format::kSign - 1) * 0x10001;
     auto [halves, position] = codes;
+    if constexpr (Format::kBits == 4 && kIsBFloat16) {
+      // In bf16 a sign lies so far from its magnitude that the two codes of a byte can be parted at once.
+      uint32_t parted;
+      asm("lop3.b32 %0, %1, %2, 0x01dc01dc, 0xe4;"
+          : "=r"(parted)
+          : "r"(position < 8 ? halves << 2 : halves >> 6), "r"(position < 8 ? halves << 8 : halves));
+      return as_pair((position % 8 ? parted : parted << 4) & (kSigns | kMagnitudes));
+    }
     if (position > kPlace) {
       halves >>= position - kPlace;
       if (position + Format::kBits == 16) return as_pair((codes.halves & kSigns) | (halves & kMagnitudes));

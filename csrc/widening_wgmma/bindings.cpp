@@ -5,7 +5,7 @@ using namespace narrowcast;
 
 PYBIND11_MODULE(widening_wgmma, module) {
   module.def("multiply", [](const std::string& format, const ProblemFields& fields,
-                            std::tuple<int, int, int, int, int, Address> tiling, Address stream) {
+                            std::tuple<int, int, int, int, Address> tiling, Address stream) {
     widening_wgmma(format, problem_of(fields), std::make_from_tuple<WgmmaTiling>(tiling), stream);
   });
 }

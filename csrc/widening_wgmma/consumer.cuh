@@ -1,5 +1,5 @@
-// A consumer warpgroup widens 64 features of each stage in registers, and multiplies them by the stage's tokens.
-// While one waits for the tensor cores, the others widen.
+// A consumer warpgroup widens 64 features of each stage in registers, and multiplies them by the stage's
+// tokens. While one waits for the tensor cores, the others widen.
 #pragma once
 
 #include "widening_wgmma/exchange.cuh"
@@ -7,22 +7,23 @@
 
 namespace narrowcast {
 
-// The first TMA load is a microsecond away. Without groups, the idle consumers know what it will want, and set
-// the DRAM going.
+// The first TMA load is a microsecond away. Without groups, the idle consumers know what it will want, and
+// set the DRAM going.
 template <typename Widen>
 __device__ void prefetch_first_codes(const Parameters& p, int thread) {
   if (p.sizes.sizes.data || thread >= p.shape.features) return;
   Task task;
   const int token_tiles = min(small_quotient(p.gemm.rows - 1, p.shape.tokens) + 1, TileFinder::kPanel);
-  const int feature = small_quotient(p.split.first_task(p.steps, task), token_tiles) * p.shape.features + thread;
+  const int feature =
+      small_quotient(p.split.first_task(p.steps, task), token_tiles) * p.shape.features + thread;
   const int64_t code = int64_t(feature) * p.gemm.depth + task.first_step * kStep;
   if (feature < p.gemm.features) prefetch_to_l2(p.gemm.codes + code * Widen::Format::kBits / 8);
 }
 
 // kBatch runs are widened, then multiplied, then waited for.
 template <typename Widen, int kTokens, int kBatch>
-__device__ __forceinline__ void multiply(const Parameters& p, Ring& ring, WeightReader<Widen> reader, int first_step,
-                                         int end_step, wgmma::TokenSums& sums) {
+__device__ __forceinline__ void multiply(const Parameters& p, Ring& ring, WeightReader<Widen> reader,
+                                         int first_step, int end_step, wgmma::TokenSums& sums) {
   const ScaleLayout& layout = p.gemm.scale_layout;
   const uint64_t first_tokens = wgmma::describe(ring.first_stage() + p.tokens_offset);
 #pragma unroll 1
@@ -31,13 +32,12 @@ __device__ __forceinline__ void multiply(const Parameters& p, Ring& ring, Weight
     const uint32_t stage = shared_address(ring.stage());
     const uint64_t tokens = first_tokens + ring.offset() / 16;
     if (Widen::kScaled && (step == first_step || starts_page(step, layout))) reader.read_page(stage);
+    reader.begin_step(step, layout.log_columns);
 #pragma unroll
     for (int first = 0; first < kStepRuns; first += kBatch) {
       uint32_t weights[kBatch][2][4];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        reader.widen_run(stage, first + i, (step * kStep + (first + i) * kRun) >> layout.log_columns, weights[i]);
-      }
+      for (int i = 0; i < kBatch; ++i) reader.widen_run(stage, first + i, weights[i]);
       wgmma::begin();
 #pragma unroll
       for (int i = 0; i < 2 * kBatch; ++i) {
@@ -54,7 +54,8 @@ __device__ __forceinline__ void multiply(const Parameters& p, Ring& ring, Weight
 
 template <typename Widen, int kMostTokens>
 __device__ void consume(const Parameters& p, Ring ring, int warp) {
-  constexpr int kBatch = kMostTokens == kThinTokens ? kStepRuns : 1;  // what fits in registers beside the sums
+  constexpr int kBatch =
+      kMostTokens == kThinTokens ? kStepRuns : 1;  // what fits in registers beside the sums
   const WeightReader<Widen> reader(warp);
   // The shuffle shows the compiler that the warp agrees, which keeps the loops in uniform registers.
   const auto uniform = [](int value) { return __shfl_sync(kWholeWarp, value, 0); };

@@ -1,5 +1,5 @@
-// Adds up a tile whose depth was split among neighbouring blocks. Warps with the same number hold parts of the
-// same sums. The order of the additions is fixed, so a result is the same from run to run.
+// Adds up a tile whose depth was split among neighbouring blocks. Warps with the same number hold parts of
+// the same sums. The order of the additions is fixed, so a result is the same from run to run.
 #pragma once
 
 #include "widening_wgmma/widening_wgmma.h"
@@ -7,11 +7,12 @@
 
 namespace narrowcast {
 
-// For a cluster of two blocks that have one task each. Every other warp hands its sums over, into the partner's
-// spent ring. Returns whether this warp now has whole sums.
+// For a cluster of two blocks that have one task each. Every other warp hands its sums over, into the
+// partner's spent ring. Returns whether this warp now has whole sums.
 template <int kMostTokens>
 __device__ bool add_partner(wgmma::TokenSums& sums, int tokens, int warp, uint8_t* ring) {
-  float4* fours = reinterpret_cast<float4*>(ring) + warp / 2 * round_up(tokens, 16) / 8 * kWarpSize + lane_id();
+  float4* fours =
+      reinterpret_cast<float4*>(ring) + warp / 2 * round_up(tokens, 16) / 8 * kWarpSize + lane_id();
   const bool keeps = warp % 2 == blockIdx.x % 2;
   sync_cluster();
   if (!keeps) {
@@ -28,14 +29,17 @@ __device__ bool add_partner(wgmma::TokenSums& sums, int tokens, int warp, uint8_
   return keeps;
 }
 
-// For any other split. Each warp leaves its part in the workspace and tells the others, then adds up its share of
-// the fours.
+// For any other split. Each warp leaves its part in the workspace and tells the others, then adds up its
+// share of the fours.
 //
 // The workspace need not be cleared: a signal is 64 particular bits, which their only reader wipes.
 class Exchange {
  public:
   __device__ Exchange(const WgmmaTiling& tiling, int warp, int part, int parts)
-      : warp_(warp), part_(part), parts_(parts), block_fours_(tiling.consumers * tiling.tokens / 2 * kWarpSize) {
+      : warp_(warp),
+        part_(part),
+        parts_(parts),
+        block_fours_(tiling.consumers * tiling.tokens / 2 * kWarpSize) {
     auto* signals = static_cast<Signals*>(tiling.workspace);
     const int first_block = blockIdx.x - part;
     inbox_ = &signals[blockIdx.x][warp][min(lane_id(), parts - 1)];
@@ -49,9 +53,11 @@ class Exchange {
 
   template <int kMostTokens>
   __device__ void send(const wgmma::TokenSums& sums, int tokens) const {
-    for_each_four<kMostTokens>(tokens, [&](int i) { __stcg(fours_ + part_ * block_fours_ + i * kWarpSize, four_of(sums, i)); });
+    for_each_four<kMostTokens>(
+        tokens, [&](int i) { __stcg(fours_ + part_ * block_fours_ + i * kWarpSize, four_of(sums, i)); });
     __syncwarp();
-    if (lane_id() < parts_) asm volatile("st.release.gpu.b64 [%0], %1;" ::"l"(outbox_), "n"(kSent) : "memory");
+    if (lane_id() < parts_)
+      asm volatile("st.release.gpu.b64 [%0], %1;" ::"l"(outbox_), "n"(kSent) : "memory");
   }
 
   __device__ void wait() const {
@@ -67,7 +73,8 @@ class Exchange {
   template <typename Write>
   __device__ void add_up(int tokens, Write write) const {
     constexpr int kAtOnce = 4;  // fours, and parts of each, whose loads are in flight together
-    const int fours = ceil_div(tokens, 8), turn = warp_ + part_ - small_quotient(warp_ + part_, parts_) * parts_;
+    const int fours = ceil_div(tokens, 8),
+              turn = warp_ + part_ - small_quotient(warp_ + part_, parts_) * parts_;
     const int end = small_quotient((turn + 1) * fours, parts_);
 #pragma unroll 1
     for (int first = small_quotient(turn * fours, parts_); first < end; first += kAtOnce) {
@@ -91,8 +98,8 @@ class Exchange {
       }
 #pragma unroll
       for (int n = 0; n < kAtOnce; ++n) {
- if (first + n < end) write(first + n, sums[n]);
- }
+        if (first + n < end) write(first + n, sums[n]);
+      }
     }
   }
 

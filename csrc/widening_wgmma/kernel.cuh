@@ -1,11 +1,12 @@
-// The widening GEMM for Hopper: 16-bit tokens by narrow weights, on TMA and wgmma. Persistent, one block to an SM.
+// The widening GEMM for Hopper: 16-bit tokens by narrow weights, on TMA and wgmma. Persistent, one block to
+// an SM.
 //
-// A tile is up to 256 features of one group by up to 128 of its tokens. The tokens are on wgmma's variable side, so
-// thin tiles are bound by reading the weights and thick ones by the tensor cores. A warpgroup of producers feeds a
-// ring of stages to up to four warpgroups of consumers.
+// A tile is up to 256 features of one group by up to 128 of its tokens. The tokens are on wgmma's variable
+// side, so thin tiles are bound by reading the weights and thick ones by the tensor cores. A warpgroup of
+// producers feeds a ring of stages to up to four warpgroups of consumers.
 //
-// Keep each kernel under 64 KB of code. Beyond that, instructions were seen to miss every cache when first reached,
-// at a microsecond or two a time.
+// Keep each kernel under 64 KB of code. Beyond that, instructions were seen to miss every cache when first
+// reached, at a microsecond or two a time.
 #pragma once
 
 #include <algorithm>
@@ -38,7 +39,7 @@ __global__ void __launch_bounds__((kMostConsumers + 1) * kWarpgroupSize, 1)
       control.empty[lane_id()].init(p.tiling.consumers * kWarpgroupSize / kWarpSize);
       fence_barrier_init();
     }
-    if (p.tiling.flags & 4) prefetch_first_codes<Widen>(p, blockDim.x - 1 - threadIdx.x);
+    prefetch_first_codes<Widen>(p, blockDim.x - 1 - threadIdx.x);
     __syncthreads();
     grow_registers<104>();
     consume<Widen, kMostTokens>(p, {p, control}, warp - kProducers);
@@ -52,7 +53,7 @@ void launch_format(const WideningGemm& gemm, const WgmmaTiling& tiling, Stream s
   const TileShape shape{tiling.tokens, tile_features, ceil_div(gemm.features, tile_features)};
   const int tiles = ceil_div(gemm.rows, shape.tokens) * shape.feature_tiles;
   const Split split = Split::of(tiles, tiling.blocks, tiling.most_parts);
-  const bool paired = !gemm.group_sizes.data && split.odd_tiles == tiles && split.parts == 2 && !(tiling.flags & 8);
+  const bool paired = !gemm.group_sizes.data && split.odd_tiles == tiles && split.parts == 2;
   const cuuint64_t groups = gemm.groups, rows = gemm.rows, features = gemm.features, depth = gemm.depth;
   const cuuint64_t row_bytes = depth * Format::kBits / 8;
 
@@ -64,7 +65,8 @@ void launch_format(const WideningGemm& gemm, const WgmmaTiling& tiling, Stream s
     const int wanted_stages = tiling.consumers * Staged::kCodeBytes > 16 * 1024 ? 4 : kMostStages;
     const int stages = std::min<int>((kSharedBytes - sizeof(RingControl)) / stage_bytes, wanted_stages);
     const Parameters parameters{
-        TensorMap(gemm.codes, 1, {row_bytes, features, groups}, {row_bytes, features * row_bytes}, wgmma::kRows, Staged::kRowBytes, tiling.flags & 3),
+        TensorMap(gemm.codes, 1, {row_bytes, features, groups}, {row_bytes, features * row_bytes},
+                  wgmma::kRows, Staged::kRowBytes),
         TensorMap(gemm.tokens, 2, {depth, rows, 1}, {2 * depth, 2 * rows * depth}, kBoxTokens),
         gemm,
         {gemm.group_sizes, gemm.groups, gemm.rows, gemm.faults},
@@ -76,7 +78,8 @@ void launch_format(const WideningGemm& gemm, const WgmmaTiling& tiling, Stream s
         stages,
         stage_bytes,
         tokens_offset};
-    const auto kernel = tiling.tokens <= kThinTokens ? widening_wgmma_kernel<Widen, kThinTokens> : widening_wgmma_kernel<Widen, wgmma::kMostTokens>;
+    const auto kernel = tiling.tokens <= kThinTokens ? widening_wgmma_kernel<Widen, kThinTokens>
+                                                     : widening_wgmma_kernel<Widen, wgmma::kMostTokens>;
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
     const Grid grid{paired ? 2 * tiles : tiling.blocks, (tiling.consumers + 1) * kWarpgroupSize,
                     int(sizeof(RingControl)) + stages * stage_bytes, paired ? 2 : 1};

@@ -13,14 +13,17 @@ __device__ void load_boxes(const Parameters& p, const Ring& ring, const Tile& ti
   int bytes = 0;
   if (producer < p.tiling.consumers) {
     p.codes.load(ring.stage() + producer * Staged::kBytes,
-                 {step * Staged::kRowBytes, tile.first_feature + producer * wgmma::kRows, tile.group}, ring.full());
+                 {step * Staged::kRowBytes, tile.first_feature + producer * wgmma::kRows, tile.group},
+                 ring.full());
     bytes = Staged::kCodeBytes;
   }
   const int half = producer % 2;
-  uint8_t* rows = ring.stage() + p.tokens_offset + half * width_for<kMostTokens>(tile.tokens) * TensorMap::kRowBytes;
+  uint8_t* rows =
+      ring.stage() + p.tokens_offset + half * width_for<kMostTokens>(tile.tokens) * TensorMap::kRowBytes;
 #pragma unroll 1
   for (int token = (producer < 2) * kBoxTokens; token < tile.tokens; token += 2 * kBoxTokens) {
-    p.tokens.load(rows + token * TensorMap::kRowBytes, {step * kStep + half * kHalfStep, tile.first_token + token, 0}, ring.full());
+    p.tokens.load(rows + token * TensorMap::kRowBytes,
+                  {step * kStep + half * kHalfStep, tile.first_token + token, 0}, ring.full());
     bytes += kBoxTokens * TensorMap::kRowBytes;
   }
   ring.full().arrive_expecting(bytes);
@@ -30,8 +33,8 @@ __device__ inline void zero_trailing_rows(const Parameters& p, int first_row) {
   auto* pairs = static_cast<uint32_t*>(p.gemm.output);
   const int64_t row_pairs = p.gemm.features / 2;
 #pragma unroll 1
-  for (int64_t i = first_row * row_pairs + blockIdx.x * kWarpgroupSize + threadIdx.x; i < p.gemm.rows * row_pairs;
-       i += gridDim.x * kWarpgroupSize) {
+  for (int64_t i = first_row * row_pairs + blockIdx.x * kWarpgroupSize + threadIdx.x;
+       i < p.gemm.rows * row_pairs; i += gridDim.x * kWarpgroupSize) {
     pairs[i] = 0;
   }
 }

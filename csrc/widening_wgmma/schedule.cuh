@@ -1,5 +1,6 @@
-// Deals tiles out to the blocks, round robin. The odd tiles, which would leave a last wave part empty, come first.
-// Each is split along its depth among neighbouring blocks, whose exchange the next tile's loads then hide.
+// Deals tiles out to the blocks, round robin. The odd tiles, which would leave a last wave part empty, come
+// first. Each is split along its depth among neighbouring blocks, whose exchange the next tile's loads then
+// hide.
 #pragma once
 
 #include "common/tiles.cuh"

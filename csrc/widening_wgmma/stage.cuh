@@ -1,5 +1,5 @@
-// A stage of the ring in shared memory: a step of 128 along the depth of a tile. It holds each consumer's codes
-// and scales, and then the tokens, as two halves of 64.
+// A stage of the ring in shared memory: a step of 128 along the depth of a tile. It holds each consumer's
+// codes and scales, and then the tokens, as two halves of 64.
 #pragma once
 
 #include "widening_gemm/problem.h"
@@ -19,7 +19,8 @@ constexpr int kThinTokens = 64;
 // At which a tile is multiplied. The kernel for thick tiles saves on code where they turn out thin.
 template <int kMostTokens>
 __host__ __device__ constexpr int width_for(int tokens) {
-  return kMostTokens > kThinTokens && tokens <= kThinTokens ? round_up(tokens, 32) : round_up(tokens, wgmma::kColumnStep);
+  return kMostTokens > kThinTokens && tokens <= kThinTokens ? round_up(tokens, 32)
+                                                            : round_up(tokens, wgmma::kColumnStep);
 }
 
 // A lane holds rows g and g + 8 of its warp's 16. It takes neighbouring features for them, which it can store
@@ -41,13 +42,18 @@ __device__ inline bool starts_page(int step, const ScaleLayout& layout) {
 }
 
 // Starts the copies of one consumer's page of scales.
-__device__ inline void load_page(const WideningGemm& gemm, int group, int first_feature, int step, uint32_t page) {
+__device__ inline void load_page(const WideningGemm& gemm, int group, int first_feature, int step,
+                                 uint32_t page) {
   const ScaleLayout& layout = gemm.scale_layout;
   const int first = (step * kStep >> layout.log_columns) & -kPageScales;
-  const auto row = [&](int i) { return gemm.scales + layout.of_row(group, min(first_feature + i, gemm.features - 1)); };
-  if (layout.row_stride > 0 && (layout.row_stride * sizeof(float) | uintptr_t(gemm.scales)) % kPageBytes == 0) {
+  const auto row = [&](int i) {
+    return gemm.scales + layout.of_row(group, min(first_feature + i, gemm.features - 1));
+  };
+  if (layout.row_stride > 0 &&
+      (layout.row_stride * sizeof(float) | uintptr_t(gemm.scales)) % kPageBytes == 0) {
 #pragma unroll
-    for (int i = 0; i < wgmma::kRows; i += kWarpSize) copy_16_bytes(page + (i + lane_id()) * kPageBytes, row(i + lane_id()) + first);
+    for (int i = 0; i < wgmma::kRows; i += kWarpSize)
+      copy_16_bytes<128>(page + (i + lane_id()) * kPageBytes, row(i + lane_id()) + first);
     return;
   }
   // Past the end of a row the codes meet zero tokens, and any finite scale will do.
@@ -68,36 +74,41 @@ class WeightReader {
   __device__ explicit WeightReader(int warp) {
     // FP8 is read a pair at a time. For the others, a lane names a row of a matrix: [run][row].
     const int lane = lane_id(), own = warp / 4 * Staged::kBytes, first = warp % 4 * kWarpRows;
-    const int feature = Format::kBits == 8 ? feature_in_warp(lane / 4, 0) : feature_in_warp(lane % 8, lane / 8 % 2);
+    const int feature =
+        Format::kBits == 8 ? feature_in_warp(lane / 4, 0) : feature_in_warp(lane % 8, lane / 8 % 2);
     const int column = Format::kBits == 8 ? lane % 4 * 2 : lane / 16 * 16;
     codes_ = own + TensorMap::swizzled((first + feature) * Staged::kRowBytes + column, Staged::kRowBytes);
-    scales_ = own + Staged::kCodeBytes + (first + feature_in_warp(lane / 4, 0)) * kPageBytes + lane % 4 * sizeof(float);
+    scales_ = own + Staged::kCodeBytes + (first + feature_in_warp(lane / 4, 0)) * kPageBytes +
+              lane % 4 * sizeof(float);
   }
 
   // A quad keeps its two rows' page, a scale to a lane.
   __device__ void read_page(uint32_t stage) {
-    page_ = Widen::prepare(load_shared<float>(stage + scales_), load_shared<float>(stage + (scales_ ^ kPageBytes)));
+    page_ = Widen::prepare(load_shared<float>(stage + scales_),
+                           load_shared<float>(stage + (scales_ ^ kPageBytes)));
   }
 
-  // The operands of the two multiplies of a run, which are taken in order. `scale` counts along the row.
-  __device__ void widen_run(uint32_t stage, int run, int scale, uint32_t (&operands)[2][4]) {
+  // Hands each lane of a quad the scales of the run with its number.
+  __device__ void begin_step(int step, int log_columns) {
+    step_ = from_lane(page_, (step * kStep + lane_id() % kStepRuns * kRun) >> log_columns);
+  }
+
+  // The operands of the two multiplies of a run, which are taken in order.
+  __device__ void widen_run(uint32_t stage, int run, uint32_t (&operands)[2][4]) {
     if (Format::kBits < 8 && run % 2 == 0) {
       const uint32_t row = Format::kBits == 4 ? (stage + codes_) ^ run * 16 : stage + codes_ + run * 24;
       load_matrices(row, first_bytes_);
       if constexpr (Format::kBits == 6) load_matrices(row + 32, third_bytes_);
     }
-    typename Widen::Scales scales;
-    if constexpr (Widen::kScaled) {
-      scales.factors = __shfl_sync(kWholeWarp, page_.factors, scale, kPageScales);
-      if constexpr (kHasZeroPoint<Format>) scales.zeros = __shfl_sync(kWholeWarp, page_.zeros, scale, kPageScales);
-    }
+    const auto scales = from_lane(step_, run);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int j = i / 2, row = i % 2;
       CodePair codes;
       if constexpr (Format::kBits == 8) {
         // The other row and the later pieces differ in bits that the swizzle only flips.
-        const uint32_t flips = TensorMap::swizzled(row * Staged::kRowBytes, Staged::kRowBytes) ^ (2 * run + j / 2) * 16;
+        const uint32_t flips =
+            TensorMap::swizzled(row * Staged::kRowBytes, Staged::kRowBytes) ^ (2 * run + j / 2) * 16;
         codes = Widen::spread(load_shared<uint16_t>(((stage + codes_) ^ flips) + j % 2 * 8));
       } else {
         codes = Strands<Format>{first_bytes_[run % 2 * 2 + row], third_bytes_[row], run % 2}.pair(j);
@@ -108,9 +119,15 @@ class WeightReader {
   }
 
  private:
+  __device__ static Widen::Scales from_lane(Widen::Scales scales, int lane) {
+    if constexpr (Widen::kScaled) scales.factors = __shfl_sync(kWholeWarp, scales.factors, lane, 4);
+    if constexpr (kHasZeroPoint<Format>) scales.zeros = __shfl_sync(kWholeWarp, scales.zeros, lane, 4);
+    return scales;
+  }
+
   uint32_t codes_, scales_;  // from the start of a stage
   uint32_t first_bytes_[4], third_bytes_[2];
-  Widen::Scales page_;
+  Widen::Scales page_{}, step_{};
 };
 
 }  // namespace narrowcast

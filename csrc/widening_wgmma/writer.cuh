@@ -7,7 +7,6 @@
 
 namespace narrowcast {
 
-
 __device__ inline float4 four_of(const wgmma::TokenSums& sums, int i) {
   return {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
 }
@@ -33,9 +32,11 @@ class Writer {
   }
 
   __device__ Writer(const WideningGemm& gemm, const Tile& tile, int warp)
-      : finish_{finish_of(gemm, tile, warp, 0), finish_of(gemm, tile, warp, 1)}, row_bytes_(2 * gemm.features) {
+      : finish_{finish_of(gemm, tile, warp, 0), finish_of(gemm, tile, warp, 1)},
+        row_bytes_(2 * gemm.features) {
     const int feature = tile.first_feature + warp * kWarpRows + lane_id() / 4 * 2, token = lane_id() % 4 * 2;
-    first_ = static_cast<uint16_t*>(gemm.output) + int64_t(tile.first_token + token) * gemm.features + feature;
+    first_ =
+        static_cast<uint16_t*>(gemm.output) + int64_t(tile.first_token + token) * gemm.features + feature;
     tokens_ = feature < gemm.features ? tile.tokens - token : 0;
   }
 
@@ -44,8 +45,9 @@ class Writer {
       const uint32_t pair = pack_pair(Widen::kDType, finish_[0](first), finish_[1](second));
       // Left to itself, the compiler spends four times the code on a branch and 64-bit arithmetic.
       asm volatile(
-          "{ .reg .pred p; .reg .b64 at; setp.lt.s32 p, %0, %1; mad.wide.u32 at, %0, %2, %3; @p st.global.b32 [at], %4; }"
-          :: "r"(token), "r"(tokens_), "r"(row_bytes_), "l"(first_), "r"(__funnelshift_l(pair, pair, lane_id() & 16)));
+          "{ .reg .pred p; .reg .b64 at; setp.lt.s32 p, %0, %1; mad.wide.u32 at, %0, %2, %3; @p "
+          "st.global.b32 [at], %4; }" ::"r"(token),
+          "r"(tokens_), "r"(row_bytes_), "l"(first_), "r"(__funnelshift_l(pair, pair, lane_id() & 16)));
     };
     write_token(8 * i, four.x, four.z);
     write_token(8 * i + 1, four.y, four.w);
@@ -53,7 +55,8 @@ class Writer {
 
  private:
   __device__ static int feature_of(const WideningGemm& gemm, const Tile& tile, int warp, int row) {
-    return min(tile.first_feature + warp * kWarpRows + feature_in_warp(lane_id() / 4, row), gemm.features - 1);
+    return min(tile.first_feature + warp * kWarpRows + feature_in_warp(lane_id() / 4, row),
+               gemm.features - 1);
   }
 
   __device__ static Widen::Finish finish_of(const WideningGemm& gemm, const Tile& tile, int warp, int row) {

@@ -14,9 +14,7 @@ def injected_and_usual(device, format, group_size):
     return weight, exact(layer.quantized("weight")), exact(ops.quantize(weight, format, group_size))
 
 
-@pytest.mark.parametrize(
-    ("format", "group_size"), [("fp8", "row"), ("fp6_e2m3", None), ("fp6_e2m3", "row")]
-)
+@pytest.mark.parametrize(("format", "group_size"), [("fp8", "row"), ("fp6_e2m3", None), ("fp6_e2m3", "row")])
 def test_injection_beats_the_usual_scales_where_it_searches(device, format, group_size):
     weight, injected, usual = injected_and_usual(device, format, group_size)
     assert relative_error(injected, weight) < 0.98 * relative_error(usual, weight)

@@ -58,7 +58,9 @@ def test_each_code_widens_to_its_value_in_each_position(kernel, format, dtype, g
 @every_kernel
 @every_format
 @every_dtype
-@pytest.mark.parametrize("group_sizes", [["row", "tensor"], [32, 64, 128, 512, (128, 128)]], ids=["rows", "groups"])
+@pytest.mark.parametrize(
+    "group_sizes", [["row", "tensor"], [32, 64, 128, 512, (128, 128)]], ids=["rows", "groups"]
+)
 def test_random_shapes_equal_a_loop_of_matmuls_under_every_tiling(kernel, format, dtype, group_sizes):
     chance = random.Random(f"{kernel}{format}{dtype}{group_sizes}")
     for tiling in tilings(kernel, chance):
@@ -68,7 +70,9 @@ def test_random_shapes_equal_a_loop_of_matmuls_under_every_tiling(kernel, format
         depth = chance.choice([64, 576, 1408, 2880, chance.randint(2, 20) * (64 if "fp6" in format else 32)])
         if kernel == "widening_wgmma":
             tiling = tiling._replace(most_parts=min(tiling.most_parts, math.ceil(depth / 128)))
-        weights = torch.randn(groups, features, depth, device="cuda") * torch.rand(depth, device="cuda").add(0.1)
+        weights = torch.randn(groups, features, depth, device="cuda") * torch.rand(depth, device="cuda").add(
+            0.1
+        )
         q = ops.quantize(weights / 50, format, chance.choice(group_sizes))
         x = torch.randn(sum(sizes) + chance.choice([1, 20]), depth, device="cuda").to(dtype)
         x[sum(sizes) :] = math.nan
@@ -92,8 +96,13 @@ def test_random_linear_layers_are_right_under_every_tiling(kernel, format, dtype
         depth = chance.choice([2048, 2880, 10944])
         if kernel == "widening_wgmma" and chance.random() < 0.4:
             tiling = tiling._replace(most_parts=2, blocks=114)  # clusters, if the tiles are few
-        q = ops.quantize(torch.randn(features, depth, device="cuda") / 50, format, chance.choice(["row", 32, 128]))
-        x, bias = torch.randn(rows, depth, device="cuda").to(dtype), torch.randn(features, device="cuda").to(dtype)
+        q = ops.quantize(
+            torch.randn(features, depth, device="cuda") / 50, format, chance.choice(["row", 32, 128])
+        )
+        x, bias = (
+            torch.randn(rows, depth, device="cuda").to(dtype),
+            torch.randn(features, device="cuda").to(dtype),
+        )
         job = Operands(x, q, None, bias, dtype)
 
         y = RUN[kernel](job, tiling)
