@@ -65,14 +65,14 @@ def _cost(tiling: Tiling, rows: int, features: int, steps: int, reading: float) 
         ceil_div(rows, tokens) * ceil_div(features, consumers * CONSUMER_FEATURES), blocks
     )
     parts = min(blocks // odd_tiles, most_parts) if odd_tiles else 1
-    step = 0.09 + 0.085 * consumers + tokens * (0.0015 + 0.0009 * consumers)
+    step = 0.13 + 0.085 * consumers + tokens * (0.0008 + 0.0015 * consumers)
     multiplying = step * (waves * steps + (ceil_div(steps, parts) if odd_tiles else 0))
     if parts == 1:
         adding = 0.0
     elif parts == 2 and waves == 0:  # inside a cluster
         adding = 0.7 + 0.0023 * consumers * tokens
     else:
-        adding = 0.3 + 0.1 * parts + 0.013 * consumers * tokens
+        adding = 0.3 + 0.2 * parts + 0.013 * consumers * tokens
     return float((multiplying**6 + reading**6) ** (1 / 6)) + adding  # the two overlap, but not perfectly
 
 
