@@ -17,6 +17,8 @@ CASES = [
     ("fp8", "fp8", "fp8_wgmma"),
     ("fp8", "unquantized", "widening_mma"),
     ("fp6", "unquantized", "widening_mma"),
+    ("fp6", "unquantized", "widening_wgmma"),
+    ("int4", "unquantized", "widening_wgmma"),
     ("fp6", "unquantized", "dequantize_matmul"),
 ]
 TEXT = (

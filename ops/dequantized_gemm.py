@@ -37,7 +37,7 @@ def grouped_mm_objection(shape: tuple[int, ...], dtype: torch.dtype) -> str | No
 
 
 def run_matmul(operands: Operands) -> torch.Tensor:
-    """A dequantization and a matmul for each slab. Group sizes stay on the device."""
+    """A dequantization and a matmul for each slab. On Hopper, group sizes stay on the device."""
     x, weight, group_sizes, bias, dtype, _ = operands
     x = _as_float(x, dtype)
     if group_sizes is None:

@@ -27,7 +27,7 @@ def quantize(
         scales = int4.words_for_range(low, high, x.dtype)
     if search:
         for rows in _slabs(*x.shape):
-            groups = cut_into_runs(x[rows].float(), grouping.group_columns)
+            groups = cut_into_runs(x[rows], grouping.group_columns)
             scales[0, rows] = best_scales(groups, scales[0, rows], format)
     row_scales = scales_of_rows(scales, grouping)
     codes = x.new_empty((grouping.rows, format.row_bytes(grouping.columns)), dtype=torch.uint8)

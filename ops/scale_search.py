@@ -9,7 +9,7 @@ CANDIDATES = 32  # one for each lane of a warp
 
 
 def best_scales(groups: torch.Tensor, usual: torch.Tensor, format: Format) -> torch.Tensor:
-    """`groups` is fp32 [rows, groups in a row, values]. `usual` and the result are stored scales."""
+    """`groups` is [rows, groups in a row, values]. `usual` and the result are stored scales."""
     first, step = format.search_octaves
     stretches = usual.new_tensor([2 ** (first + i * step) for i in range(CANDIDATES)])[:, None, None]
     is_float = isinstance(format, FloatFormat)
@@ -23,13 +23,15 @@ def best_scales(groups: torch.Tensor, usual: torch.Tensor, format: Format) -> to
         stretches = candidates / scales
 
     # In units of the usual scale, so that the squares neither overflow nor vanish.
-    in_units, errors = groups / scales[..., None], []
+    in_units, errors = groups.float() / scales[..., None], []
     for stretch in stretches:
         scaled = in_units / stretch[..., None]
         errors.append(_rounded(scaled, format, zeros).sub_(scaled).square_().sum(-1) * stretch * stretch)
     best = candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
-    # Near the top of fp32, a largest value that rounds up would overflow. A NaN stays as it is, too.
-    return torch.where(scales < 2.0**100, best if zeros is None else int4.join(best, zeros), usual)
+    # Near the top of the input's type, a largest value that rounds up would overflow. A NaN stays, too.
+    largest = format.largest if isinstance(format, FloatFormat) else int4.TOP_CODE
+    limit = 2**15 / largest if groups.dtype == torch.float16 else 2.0**100
+    return torch.where(scales < limit, best if zeros is None else int4.join(best, zeros), usual)
 
 
 def _rounded(scaled: torch.Tensor, format: Format, zeros: torch.Tensor | None) -> torch.Tensor:

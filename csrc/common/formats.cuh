@@ -161,6 +161,7 @@ struct Int4 {
   static constexpr int kBits = 4;
   static constexpr int kPairShift = pair_shift(kBits);
   static constexpr uint32_t kLargestCode = 15;
+  static constexpr float kLargest = kLargestCode;
 
   __device__ static float zero_of(float stored) { return __float_as_uint(stored) & kLargestCode; }
 

@@ -28,7 +28,8 @@ __global__ void __launch_bounds__(kThreads)
   const auto [row, group_in_row] = groups_per_row.divide(group);
   if (row >= layout.rows) return;
   const float stored = job.scales[group], usual = step_of<Format>(stored);
-  if (!(usual < 0x1p100f)) return;  // near the top of fp32, a largest value that rounds up would overflow
+  // Near the top of the input's type, a largest value that rounds up would overflow.
+  if (!(usual < (job.dtype == DType::kFloat16 ? 0x1p15f / Format::kLargest : 0x1p100f))) return;
 
   float scale = fmaxf(usual * exp2f(octaves.first + lane_id() * octaves.step), 0x1p-126f);
   // The GEMM kernels multiply by such scales in 16 bits.

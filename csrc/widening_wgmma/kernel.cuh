@@ -58,6 +58,10 @@ void launch_format(const WideningGemm& gemm, const WgmmaTiling& tiling, Stream s
   const cuuint64_t row_bytes = depth * Format::kBits / 8;
 
   with_widening<Format>(gemm, [&]<typename Widen>(Widen) {
+    const auto kernel = tiling.tokens <= kThinTokens ? widening_wgmma_kernel<Widen, kThinTokens>
+                                                     : widening_wgmma_kernel<Widen, wgmma::kMostTokens>;
+    // First, because it gives a new thread the context that a TensorMap needs.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
     using Staged = StagedWeights<Widen>;
     const int tokens_offset = tiling.consumers * Staged::kBytes;
     const int stage_bytes = tokens_offset + tiling.tokens * kStep * size_of(gemm.dtype);
@@ -78,9 +82,6 @@ void launch_format(const WideningGemm& gemm, const WgmmaTiling& tiling, Stream s
         stages,
         stage_bytes,
         tokens_offset};
-    const auto kernel = tiling.tokens <= kThinTokens ? widening_wgmma_kernel<Widen, kThinTokens>
-                                                     : widening_wgmma_kernel<Widen, wgmma::kMostTokens>;
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
     const Grid grid{paired ? 2 * tiles : tiling.blocks, (tiling.consumers + 1) * kWarpgroupSize,
                     int(sizeof(RingControl)) + stages * stage_bytes, paired ? 2 : 1};
     launch(kernel, grid, stream, parameters);

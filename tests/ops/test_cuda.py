@@ -1,5 +1,7 @@
 """What only a GPU has: streams, graphs, deferred errors and room for more than 2^31 values."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -58,6 +60,15 @@ def test_ops_are_ordered_on_the_current_stream():
         y = work(x.copy_(source))
     torch.cuda.synchronize()
     assert torch.equal(y, expected)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("kernel", ["widening_mma", "widening_wgmma", "fp8_wgmma"])
+def test_a_kernel_can_be_a_threads_first_cuda_call(kernel):
+    x, q = randn(20, 256), ops.quantize(randn(64, 256), "fp8")
+    expected = ops.linear(x, q, kernel=kernel)
+    with ThreadPoolExecutor() as pool:
+        assert torch.equal(pool.submit(ops.linear, x, q, kernel=kernel).result(), expected)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -339,3 +339,9 @@ def test_an_empty_tensor_keeps_its_shape(device, shape, group_size):
 def test_a_bad_argument_is_named(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ops.quantize(**{"x": torch.ones(4, 4), "format": "fp8"} | arguments)
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp6_e2m3", "fp4", "int4"])
+def test_searched_scales_keep_the_largest_fp16_values_finite(device, format):
+    x = torch.rand(512, 32, device=device).mul(2).sub(1).mul(65504).half()
+    assert ops.dequantize(quantize_with_searched_scales(x, format), torch.float16).isfinite().all()
