@@ -51,6 +51,7 @@ class Pipeline {
 
   __device__ void release_previous() const {
     Barrier& empty = control_.empty[(stage_ == 0 ? stages_ : stage_) - 1];
+    __syncwarp();  // all lanes have read the tile
     if (cluster_size_ == 1) {
       if (lane_id() == 0) empty.arrive();
     } else if (lane_id() < cluster_size_) {
