@@ -50,15 +50,14 @@ def choose_tiling(rows: int, groups: int, features: int, depth: int, bits: int, 
     widths = {_width(ceil_div(rows, ceil_div(rows, most))) for most in (32, THIN_TOKENS, THICK_TOKENS)}
     choices = itertools.product(sorted(widths), range(1, MOST_CONSUMERS + 1), (1, 2, 4, 8))
     tilings = [Tiling(*choice, blocks) for choice in choices if choice[-1] <= steps]
-    reading = features * depth * bits / 8 / 3.1e6
-    return min(tilings, key=lambda tiling: _cost(tiling, rows, features, steps, reading))
+    return min(tilings, key=lambda tiling: _cost(tiling, rows, features, steps, bits))
 
 
 def _width(tokens: int) -> int:
     return ceil_div(tokens, 16) * 16
 
 
-def _cost(tiling: Tiling, rows: int, features: int, steps: int, reading: float) -> float:
+def _cost(tiling: Tiling, rows: int, features: int, steps: int, bits: int) -> float:
     """Roughly a dense product's microseconds, less what all tilings pay. Fitted to rank them on an H100."""
     tokens, consumers, most_parts, blocks = tiling
     waves, odd_tiles = divmod(
@@ -73,7 +72,9 @@ def _cost(tiling: Tiling, rows: int, features: int, steps: int, reading: float) 
         adding = 0.7 + 0.0023 * consumers * tokens
     else:
         adding = 0.3 + 0.2 * parts + 0.013 * consumers * tokens
-    return float((multiplying**6 + reading**6) ** (1 / 6)) + adding  # the two overlap, but not perfectly
+    reading, first_stage = features * steps * STEP * bits / 8 / 3.1e6, 0.05 * bits * consumers
+    overlapped: float = (multiplying**6 + reading**6) ** (1 / 6)  # the longer of the two, and a little more
+    return first_stage + overlapped + adding
 
 
 def run(operands: Operands, tiling: Tiling | None = None) -> torch.Tensor:

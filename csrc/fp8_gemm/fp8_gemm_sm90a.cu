@@ -95,12 +95,10 @@ __device__ void consume(const Parameters& p, Shared& shared, int consumer) {
   wgmma::Sums sums = {};
   while (true) {
     pipeline.wait_until_full();
-    const Tile tile = pipeline.tile();
-    // The shuffle shows the compiler that the warp agrees, which keeps the loop in uniform registers.
-    const int tokens = __shfl_sync(kWholeWarp, tile.tokens, 0);
-    if (tokens == 0) break;
+    const Tile tile = pipeline.read_tile();
+    if (tile.tokens == 0) break;
     epilogue.fetch(tile);
-    wgmma::with_width(tokens,
+    wgmma::with_width(tile.tokens,
                       [&](auto width) { multiply_tile<width.value>(sums, pipeline, p.steps, consumer); });
     p.gemm.dtype == DType::kBFloat16 ? epilogue.store<DType::kBFloat16>(tile, sums)
                                      : epilogue.store<DType::kFloat16>(tile, sums);

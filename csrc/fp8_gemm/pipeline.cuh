@@ -40,6 +40,14 @@ class Pipeline {
   __device__ Tile& tile() const { return control_.tiles[stage_]; }
   __device__ Barrier& full() const { return control_.full[stage_]; }
 
+  // Read by the lane that will release the stage in this block, which is all that the producer waits for.
+  __device__ Tile read_tile() const {
+    const int reader = blockIdx.x & (cluster_size_ - 1);
+    const Tile read = lane_id() == reader ? tile() : Tile{};
+    const auto share = [=](int value) { return __shfl_sync(kWholeWarp, value, reader); };
+    return {share(read.group), share(read.first_feature), share(read.first_token), share(read.tokens)};
+  }
+
   __device__ void wait_until_empty() const { control_.empty[stage_].wait(lap_ ^ 1); }
   __device__ void wait_until_full() const { full().wait(lap_); }
 
@@ -51,7 +59,6 @@ class Pipeline {
 
   __device__ void release_previous() const {
     Barrier& empty = control_.empty[(stage_ == 0 ? stages_ : stage_) - 1];
-    __syncwarp();  // all lanes have read the tile
     if (cluster_size_ == 1) {
       if (lane_id() == 0) empty.arrive();
     } else if (lane_id() < cluster_size_) {

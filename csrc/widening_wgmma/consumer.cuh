@@ -47,8 +47,7 @@ __device__ __forceinline__ void multiply(const Parameters& p, Ring& ring, Weight
       wgmma::commit();
       wgmma::wait<0>();
     }
-    __syncwarp();  // one lane releases what all have read
-    if (elect_one()) ring.empty().arrive();
+    ring.empty().arrive();
   }
   wgmma::pin(sums);
 }

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__((kMostConsumers + 1) * kWarpgroupSize, 1)
   } else {
     if (warp == kProducers && lane_id() < p.stages) {
       control.full[lane_id()].init(kProducers);
-      control.empty[lane_id()].init(p.tiling.consumers * kWarpgroupSize / kWarpSize);
+      control.empty[lane_id()].init(p.tiling.consumers * kWarpgroupSize);
       fence_barrier_init();
     }
     prefetch_first_codes<Widen>(p, blockDim.x - 1 - threadIdx.x);
