@@ -12,9 +12,10 @@ from ..op_builder.all_ops import QuantizerBuilder, RoutingBuilder
 from ..ops.kernels import KERNELS
 from ..ops.launch import load_together
 from .config import Config
-from .layers import CODES, SCALES, Storage, convert
+from .layers import convert
 from .plan import Plan, Step, Target, make_plan, storage_of, stored_view
 from .report import Report, make_report, whole_bytes
+from .storage import CODES, SCALES, Storage
 from .weights import quantize_weight, relative_error
 
 

@@ -12,8 +12,9 @@ from ..ops.kernels import KernelChoice, choose
 from ..ops.problem import Problem
 from .config import Config, ConfigError, Scheme
 from .discovery import ROUTER_CLASSES, Site, find_sites
-from .layers import CODES, QuantizedLayer, Storage
+from .layers import QuantizedLayer
 from .rules import Rules
+from .storage import CODES, Storage
 
 
 @dataclass(frozen=True)

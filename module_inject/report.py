@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 from torch import nn
 
-from .layers import CODES, SCALES
 from .plan import Plan, Step, storage_of
+from .storage import CODES, SCALES
 
 MOST_UNFOLDED_ROWS = 40
 
