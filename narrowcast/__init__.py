@@ -1,7 +1,7 @@
 """FP8, FP6 and FP4 Linear and mixture-of-experts layers for DeepSpeed."""
 
-from . import ops
+from . import compat, ops
 from .engine import init_inference, initialize
 from .injection import inject
 
-__all__ = ["init_inference", "initialize", "inject", "ops"]
+__all__ = ["compat", "init_inference", "initialize", "inject", "ops"]
