@@ -1,4 +1,4 @@
-"""FP8, FP6 and FP4 Linear and mixture-of-experts layers for DeepSpeed."""
+"""FP8, FP6, FP4 and INT4 Linear and mixture-of-experts layers for DeepSpeed."""
 
 from . import compat, ops
 from .engine import init_inference, initialize
