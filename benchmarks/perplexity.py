@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import narrowcast
 from narrowcast.module_inject import weights
+from timing import print_header, print_row
 
 BLOCKS = [
     {"weights": "fp8", "activations": "unquantized"},
@@ -67,9 +68,9 @@ def main() -> None:
     expected = list(log_probabilities(original, windows))
     base = torch.stack([F.nll_loss(p, w[1:]) for p, w in zip(expected, windows, strict=True)]).mean().exp()
 
-    print("| block | GB | perplexity | change | KL divergence | in the median window |\n" + "|---" * 6 + "|")
+    print_header("block", "GB", "perplexity", "change", "KL divergence", "in the median window")
     size = sum(p.nbytes for p in original.parameters())
-    print(f"| bf16 | {size / 1e9:.3f} | {base:.3f} | | | |", flush=True)
+    print_row(["bf16", f"{size / 1e9:.3f}", f"{base:.3f}", "", "", ""])
     for block in args.block or BLOCKS:
         model = copy.deepcopy(original)
         report = narrowcast.inject(model, {"narrowcast": block})
@@ -79,10 +80,11 @@ def main() -> None:
                 log_probabilities(model, windows), expected, windows, strict=True
             )
         ]
-        loss, divergence = torch.tensor(scores).mean(0)
-        median = torch.tensor(scores)[:, 1].quantile(0.5)  # one fragile window can dominate the mean
-        cells = f"{report.bytes_after / 1e9:.3f} | {loss.exp():.3f} | {loss.exp() / base - 1:+.2%}"
-        print(f"| `{json.dumps(block)}` | {cells} | {divergence:.4f} | {median:.4f} |", flush=True)
+        losses, divergences = torch.tensor(scores).T
+        perplexity = losses.mean().exp()
+        median = divergences.quantile(0.5)  # one fragile window can dominate the mean
+        cells = f"{report.bytes_after / 1e9:.3f}", f"{perplexity:.3f}", f"{perplexity / base - 1:+.2%}"
+        print_row([f"`{json.dumps(block)}`", *cells, f"{divergences.mean():.4f}", f"{median:.4f}"])
 
 
 if __name__ == "__main__":
