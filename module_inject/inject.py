@@ -12,6 +12,7 @@ from ..op_builder.all_ops import QuantizerBuilder, RoutingBuilder
 from ..ops.kernels import KERNELS
 from ..ops.launch import load_together
 from .config import Config
+from .dense_blocks import make_sparse
 from .layers import convert
 from .plan import Plan, Step, Target, make_plan, storage_of, stored_view
 from .report import Report, make_report, whole_bytes
@@ -32,6 +33,7 @@ def quantize_model(model: nn.Module, config: Config, target: Target) -> Report:
         remaining, "quantizing", console=console, transient=True, disable=not console.is_terminal
     ):
         _quantize(step, target)
+    make_sparse(model)
     return make_report(model, plan, target.device)
 
 

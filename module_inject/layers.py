@@ -11,7 +11,10 @@ import torch
 from torch import nn
 
 from .. import ops
-from ..ops.moe import Gate, Projection, run_experts
+from ..ops.gates import AnyGate, Gate
+from ..ops.moe import Projection, run_experts
+from ..ops.problem import Method
+from .gates import recognise_gate
 from .stand_in import WeightStandIn
 from .storage import CODES, SCALES, StoringModule
 
@@ -56,34 +59,50 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
         return ops.linear(x, q, self.bias, activations=scheme.activations, kernel=scheme.kernel)
 
 
-class QuantizedExperts(QuantizedLayer):
-    """Mixed into the model's own experts class, which supplies the gate. A weight may stay unquantized."""
+class MixedIn(nn.Module):
+    """Put in front of a model's own class by `mix_in`."""
 
-    act_fn: Gate
-    _apply_gate: Gate
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # Pickle cannot find a class that was made at run time, but it can find the two that it was made of.
+        return _new_mixed, type(self).__bases__, self.__getstate__()
+
+
+class QuantizedExperts(QuantizedLayer, MixedIn):
+    """The model's own experts class supplies the gate. A weight may stay unquantized."""
+
+    act_fn: AnyGate
+    _apply_gate: AnyGate
+    fused_gate: Gate | None  # the same gate, if the kernels have it
+    weight_names: tuple[str, str]
 
     def projections(self) -> list[Projection]:
-        return [self._projection(name) for name in expert_weight_names(self)]
+        return [self._projection(name) for name in self.weight_names]
 
     def _projection(self, name: str) -> Projection:
-        bias = getattr(self, f"{name}_bias", None)
+        bias = self._parameters.get(f"{name}_bias")
         if name in self.storage:
             scheme = self.storage[name].scheme
-            return Projection(self.quantized(name), bias, scheme.activations, scheme.kernel)
+            return Projection(self.quantized(name), bias, Method(scheme.activations, scheme.kernel))
         weight = getattr(self, name)
         return Projection(weight.mT if self.is_transposed else weight, bias)
 
     def _gate(self, projected: torch.Tensor) -> torch.Tensor:
-        if expert_weight_names(self)[0] == "up_proj":
+        if self.weight_names[0] == "up_proj":
             return self.act_fn(projected)
         if hasattr(self, "_apply_gate"):
             return self._apply_gate(projected)
         gate, up = projected.chunk(2, dim=-1)
         return self.act_fn(gate) * up
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        # Pickle cannot find a class that was made at run time, but it can find the two that it was made of.
-        return _new_experts, type(self).__bases__, self.__getstate__()
+    def _route(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, scale_inputs: bool
+    ) -> torch.Tensor:
+        if x.ndim != 2 or ids.ndim != 2:
+            x_rows, ids, weights = (t.reshape(-1, t.shape[-1]) for t in (x, ids, weights))
+            return self._route(x_rows, ids, weights, scale_inputs).view(x.shape)
+        up, down = self.projections()
+        y = run_experts(_autocast(x), up, down, self.fused_gate or self._gate, ids, weights, scale_inputs)
+        return y if y.dtype == x.dtype else y.to(x.dtype)
 
 
 class RoutedExperts(QuantizedExperts):
@@ -92,19 +111,25 @@ class RoutedExperts(QuantizedExperts):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        up, down = self.projections()
-        x, ids, weights = (t.reshape(-1, t.shape[-1]) for t in (hidden_states, top_k_index, top_k_weights))
-        y = run_experts(_autocast(x), up, down, self._gate, ids, weights)
-        return y.to(hidden_states.dtype).view(hidden_states.shape)
+        return self._route(hidden_states, top_k_index, top_k_weights, scale_inputs=False)
 
 
 class BatchedExperts(QuantizedExperts):
-    """Called with an equal number of rows for each expert, in order, as in Llama 4."""
+    """Called with an equal number of rows for each expert, in order, as in Llama 4; or by a SparseBlock."""
 
-    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+    is_routed = False
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        ids: torch.Tensor | None = None,
+        weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if ids is not None and weights is not None:
+            return self._route(hidden_states, ids, weights, scale_inputs=True)
         up, down = self.projections()
         x, experts = _autocast(hidden_states).reshape(-1, hidden_states.shape[-1]), up.weight.shape[0]
-        group_sizes = torch.full((experts,), len(x) // experts, device=x.device)
+        group_sizes = torch.full((experts,), x.shape[0] // experts, device=x.device)
         return down(self._gate(up(x, group_sizes)), group_sizes)
 
 
@@ -115,10 +140,18 @@ def expert_weight_names(module: nn.Module) -> tuple[str, str]:
 def convert(module: nn.Module, kind: type[QuantizedLayer], transposed: bool) -> QuantizedLayer:
     """Makes `module` a layer of `kind` in place. It holds nothing quantized yet."""
     if not isinstance(module, QuantizedLayer):
-        module.__class__ = _experts_class(kind, type(module)) if issubclass(kind, QuantizedExperts) else kind
+        module.__class__ = _mixed_class(kind, type(module)) if issubclass(kind, MixedIn) else kind
         module.__dict__.update(storage={}, is_transposed=transposed, layout_1_digests={})
+        if isinstance(module, QuantizedExperts):
+            module.weight_names = expert_weight_names(module)
+            features = module.get_parameter(module.weight_names[0]).shape[2 if transposed else 1]
+            module.fused_gate = recognise_gate(module, module._gate, features)
     assert isinstance(module, QuantizedLayer)
     return module
+
+
+def mix_in(module: nn.Module, kind: type[MixedIn]) -> None:
+    module.__class__ = _mixed_class(kind, type(module))
 
 
 def _autocast(x: torch.Tensor) -> torch.Tensor:
@@ -126,14 +159,14 @@ def _autocast(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
-_experts_classes: dict[tuple[type[nn.Module], ...], type[nn.Module]] = {}
+_mixed_classes: dict[tuple[type[nn.Module], ...], type[nn.Module]] = {}
 
 
-def _experts_class(*bases: type[nn.Module]) -> type[nn.Module]:
-    if bases not in _experts_classes:
-        _experts_classes[bases] = type(f"Quantized{bases[-1].__name__}", bases, {"__module__": __name__})
-    return _experts_classes[bases]
+def _mixed_class(*bases: type[nn.Module]) -> type[nn.Module]:
+    if bases not in _mixed_classes:
+        _mixed_classes[bases] = type(f"Quantized{bases[-1].__name__}", bases, {"__module__": __name__})
+    return _mixed_classes[bases]
 
 
-def _new_experts(*bases: type[nn.Module]) -> nn.Module:
-    return object.__new__(_experts_class(*bases))
+def _new_mixed(*bases: type[nn.Module]) -> nn.Module:
+    return object.__new__(_mixed_class(*bases))

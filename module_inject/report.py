@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 from torch import nn
 
+from .layers import BatchedExperts, QuantizedExperts
 from .plan import Plan, Step, storage_of
 from .storage import CODES, SCALES
 
@@ -96,8 +97,18 @@ def _quantized_row(step: Step, sizes: dict[str, int]) -> Row:
         activations=last.activations,
         kernel=last.name,
         relative_error=held.relative_error,
-        note="; ".join([*notes, *(f"tied to {other.name}" for other in tied)]),
+        note="; ".join([*notes, *_why_not_fused(site.module), *(f"tied to {other.name}" for other in tied)]),
     )
+
+
+def _why_not_fused(layer: nn.Module) -> list[str]:
+    if not isinstance(layer, QuantizedExperts):
+        return []
+    if isinstance(layer, BatchedExperts) and not layer.is_routed:
+        return ["not fused: its block does its own routing"]
+    if layer.fused_gate is None:
+        return ["not fused: the kernels do not have its gate"]
+    return [] if len(layer.storage) == 2 else ["not fused: its other weight is unquantized"]
 
 
 def _fold(rows: tuple[Row, ...]) -> list[Row]:

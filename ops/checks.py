@@ -37,3 +37,7 @@ def check_device(name: str, given: torch.device, needed: torch.device) -> None:
         raise ValueError(
             f"{name} is on {given}, but the quantized tensor is on {needed}; move one with .to()"
         )
+
+
+def needs_gradient(*tensors: object) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(t, torch.Tensor) and t.requires_grad for t in tensors)

@@ -8,6 +8,7 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 
+from .checks import needs_gradient
 from .grouping import BLOCK, ceil_div
 from .launch import aligned
 from .problem import Operands, Problem
@@ -38,7 +39,7 @@ def grouped_mm_objection(shape: tuple[int, ...], dtype: torch.dtype) -> str | No
 
 def run_matmul(operands: Operands) -> torch.Tensor:
     """A dequantization and a matmul for each slab. On Hopper, group sizes stay on the device."""
-    x, weight, group_sizes, bias, dtype, _ = operands
+    x, weight, group_sizes, bias, dtype, *_ = operands
     x = _as_float(x, dtype)
     if group_sizes is None:
         return _linear(x, weight, bias)
@@ -120,7 +121,7 @@ def _in_bands(weight: QuantizedTensor, band: int) -> QuantizedTensor:
 
 def run_loop(operands: Operands) -> torch.Tensor:
     """The reference, and the CPU back end: an expert at a time, with the group sizes read on the host."""
-    x, weight, group_sizes, bias, dtype, _ = operands
+    x, weight, group_sizes, bias, dtype, *_ = operands
     working = dtype if weight.codes.is_cuda else torch.float32
     x = _as_float(x, working)
     if group_sizes is None:
@@ -147,10 +148,20 @@ def unquantized_grouped_gemm(
     x: torch.Tensor, weight: torch.Tensor, group_sizes: torch.Tensor
 ) -> torch.Tensor:
     """For an expert weight that stays as it is while its neighbour is quantized."""
-    needs_gradient = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    if x.is_cuda and len(x) and not needs_gradient and grouped_mm_objection(weight.shape, x.dtype) is None:
+    if needs_gradient(x, weight):
+        return loop_mm(x, weight.__getitem__, group_sizes, weight.shape[1])
+    y: torch.Tensor = _unquantized_op(x, weight, group_sizes)
+    return y
+
+
+@torch.library.custom_op("narrowcast::unquantized_grouped_gemm", mutates_args=())
+def _unquantized_op(x: torch.Tensor, weight: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
+    if x.is_cuda and len(x) and grouped_mm_objection(weight.shape, x.dtype) is None:
         return grouped_mm(x, weight, group_ends(group_sizes, len(x)))
     return loop_mm(x, weight.__getitem__, group_sizes, weight.shape[1])
+
+
+_unquantized_op.register_fake(lambda x, weight, group_sizes: x.new_empty(x.shape[0], weight.shape[1]))
 
 
 def grouped_mm(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:

@@ -6,25 +6,22 @@ from typing import NamedTuple
 import torch
 
 from ..op_builder.all_ops import Fp8GemmBuilder
-from . import launch
-from .faults import flags
-from .grouping import ceil_div
-from .launch import DTYPE_CODES, address, aligned, integers, multiprocessors
+from . import gemm_launch, launch
+from .grouping import BLOCK, ceil_div
 from .problem import Operands, Problem, has_row_scales
-from .tensor import QuantizedTensor
 
-TILE_FEATURES = 128
-WIDEST_TILE = 256  # tokens
+CONSUMER_FEATURES = 64
+WIDEST_TILE = 256  # tokens; half that if promoting
 
 
-def objection(problem: Problem) -> str | None:
+def promoting_objection(problem: Problem) -> str | None:
     features, depth = problem.shape[-2:]
     if not launch.is_hopper(problem.device):
         return "needs a Hopper GPU"
     if problem.format != "fp8_e4m3":
         return "needs fp8_e4m3 weights"
-    if not has_row_scales(problem.group_size, depth):
-        return 'needs group_size "row"'
+    if not (has_row_scales(problem.group_size, depth) or problem.group_size in ("tensor", BLOCK, BLOCK[1])):
+        return 'needs group_size "row", "tensor", 128 or [128, 128]'
     if problem.activations == "unquantized":
         return "needs FP8 activations"
     if problem.dtype == torch.float32:
@@ -34,55 +31,52 @@ def objection(problem: Problem) -> str | None:
     return None
 
 
+def fast_objection(problem: Problem) -> str | None:
+    if objection := promoting_objection(problem):
+        return objection
+    if not (has_row_scales(problem.group_size, problem.shape[-1]) or problem.group_size == "tensor"):
+        return 'needs group_size "row" or "tensor"'
+    return None if problem.fast_accum else "needs fast_accum, and one scale to a token"
+
+
 class Tiling(NamedTuple):
     """As in csrc/fp8_gemm/fp8_gemm.h."""
 
     tokens: int
+    consumers: int
     cluster_size: int
     blocks: int
 
 
 @lru_cache(maxsize=4096)
-def choose_tiling(rows: int, groups: int, features: int, depth: int, multiprocessors: int) -> Tiling:
+def choose_tiling(
+    rows: int, groups: int, features: int, depth: int, promotes: bool, multiprocessors: int
+) -> Tiling:
     """The sizes are on the device, so this plans for an even routing. Any routing is computed correctly."""
-    busy_groups, feature_tiles = min(groups, rows), ceil_div(features, TILE_FEATURES)
+    busy_groups, widest = min(groups, rows), WIDEST_TILE // (2 if promotes else 1)
     mean = ceil_div(rows, busy_groups)
 
-    def tiles(tokens: int) -> int:
-        return busy_groups * ceil_div(mean, tokens) * feature_tiles
+    def in_one_wave(tokens: int, consumers: int) -> bool:
+        return (
+            busy_groups * ceil_div(mean, tokens) * ceil_div(features, consumers * CONSUMER_FEATURES)
+            <= multiprocessors
+        )
 
-    # A wide tile costs a thin group nothing. But if wide tiles leave multiprocessors idle, the narrowest
+    # A wide tile costs a thin group nothing. But if wide tiles leave multiprocessors idle, the smallest
     # that make one wave spread the work, and their deeper ring keeps more bytes in flight.
-    tokens = next((tokens for tokens in (64, 128) if tiles(tokens) <= multiprocessors), WIDEST_TILE)
+    tokens, consumers = next(
+        (tile for tile in ((64, 1), (64, 2), (128, 2)) if in_one_wave(*tile)), (widest, 2)
+    )
+    feature_tiles = ceil_div(features, consumers * CONSUMER_FEATURES)
     # Sharing tokens relieves L2 when tiles are full. It also ties two blocks, which slows short tiles.
-    cluster_size = (
-        2 if tokens == WIDEST_TILE and mean > 1.5 * tokens and depth > 2048 and feature_tiles > 1 else 1
-    )
+    cluster_size = 2 if tokens == widest and mean > 1.5 * tokens and depth > 2048 and feature_tiles > 1 else 1
     most_tiles = (rows // tokens + busy_groups) * ceil_div(feature_tiles, cluster_size)
-    return Tiling(tokens, cluster_size, min(most_tiles, multiprocessors // cluster_size) * cluster_size)
-
-
-def run(operands: Operands, tiling: Tiling | None = None) -> torch.Tensor:
-    x, weight, group_sizes, bias, dtype, out = operands
-    assert isinstance(x, QuantizedTensor)
-    (rows, depth), features = x.shape, weight.shape[-2]
-    groups = operands.groups
-    if out is None or not out.is_contiguous() or out.data_ptr() % 16:
-        out = x.codes.new_empty((rows, features), dtype=dtype)
-    tokens, weights = aligned(x.codes), aligned(weight.codes)
-    launch.launch(
-        Fp8GemmBuilder,
-        "fp8_gemm",
-        out.device,
-        *(
-            tokens.data_ptr(),
-            x.scales.data_ptr(),
-            weights.data_ptr(),
-            weight.scales.data_ptr(),
-            address(bias),
-        ),
-        *(out.data_ptr(), DTYPE_CODES[dtype], *integers(group_sizes), groups, rows, features, depth),
-        tiling or choose_tiling(rows, groups, features, depth, multiprocessors(out.device)),
-        flags().address,
+    return Tiling(
+        tokens, consumers, cluster_size, min(most_tiles, multiprocessors // cluster_size) * cluster_size
     )
-    return out
+
+
+def run(operands: Operands, tiling: Tiling | None = None, promotes: bool = False) -> torch.Tensor:
+    sizes = operands.rows, operands.groups, *operands.weight.shape[-2:]
+    tiling = tiling or choose_tiling(*sizes, promotes, launch.multiprocessors(operands.x.device))
+    return gemm_launch.multiply(Fp8GemmBuilder, promotes, operands, tiling)

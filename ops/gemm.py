@@ -1,15 +1,14 @@
 """Multiplying by a quantized weight: `linear`, and `grouped_gemm` for experts."""
 
-from typing import Any
+import math
 
 import torch
 
+from . import product
 from .checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor
-from .dequantized_gemm import input_gradient
-from .kernels import KERNELS, KernelChoice, select_kernel
-from .problem import MAX_ROWS, Operands, has_row_scales
-from .quantizer import check_quantized, dequantize, quantize
-from .routing import group_ends
+from .grouping import BLOCK
+from .problem import MAX_ROWS, Method, Operands, has_row_scales
+from .quantizer import check_quantized, dequantize
 from .tensor import QuantizedTensor
 
 
@@ -20,6 +19,7 @@ def linear(
     *,
     activations: str = "auto",
     kernel: str = "auto",
+    fast_accum: bool = True,
 ) -> torch.Tensor:
     """`x @ q.T + bias`, for `x` [..., in] and `q` [out, in]; in bf16 if `x` is quantized."""
     _check_operands(x, q, ("out", "in"))
@@ -29,7 +29,7 @@ def linear(
         if bias.shape != q.shape[:1]:
             raise ValueError(f"bias has shape {list(bias.shape)}, but q has {q.shape[0]} outputs")
         bias = bias.to(dtype).contiguous()
-    y = _multiply(Operands(x, q, None, bias, dtype), activations, kernel)
+    y = _multiply(Operands(x, q, None, bias, dtype), Method(activations, kernel, fast_accum))
     return y.view(*x.shape[:-1], q.shape[0])
 
 
@@ -41,6 +41,7 @@ def grouped_gemm(
     *,
     activations: str = "auto",
     kernel: str = "auto",
+    fast_accum: bool = True,
 ) -> torch.Tensor:
     """Multiplies the first `group_sizes[0]` rows of `x` by `q[0].T`, the next group by `q[1].T`, and so on.
 
@@ -58,7 +59,9 @@ def grouped_gemm(
         check_tensor("out", out, (dtype,), q.device)
         if out.shape != (x.shape[0], q.shape[1]):
             raise ValueError(f"out has shape {list(out.shape)}, but the result is {[x.shape[0], q.shape[1]]}")
-    y = _multiply(Operands(x, q, group_sizes.contiguous(), None, dtype, out), activations, kernel)
+    y = _multiply(
+        Operands(x, q, group_sizes.contiguous(), None, dtype, out), Method(activations, kernel, fast_accum)
+    )
     return y if out is None or y is out else out.copy_(y)
 
 
@@ -73,49 +76,22 @@ def _check_operands(x: torch.Tensor | QuantizedTensor, q: QuantizedTensor, axes:
         raise ValueError(f"q has shape {list(q.shape)}, but must be [{', '.join(axes)}]")
     if x.shape[-1:] != q.shape[-1:]:
         raise ValueError(f"x has shape {list(x.shape)}, but q takes {q.shape[-1]} inputs (its last axis)")
-    if x.shape[:-1].numel() > MAX_ROWS:
+    if math.prod(x.shape[:-1]) > MAX_ROWS:
         raise ValueError(f"x has more than {MAX_ROWS} rows; split it")
 
 
-def _multiply(operands: Operands, activations: str, kernel: str) -> torch.Tensor:
-    x, weight, _, bias, dtype, _ = operands
-    matrix = torch.Size((x.shape[:-1].numel(), x.shape[-1]))
+def _multiply(operands: Operands, method: Method) -> torch.Tensor:
+    x = operands.x
+    rows, depth = math.prod(x.shape[:-1]), x.shape[-1]
     if isinstance(x, torch.Tensor):
-        x = x.reshape(matrix)
-    elif x.format == "fp8_e4m3" and has_row_scales(x.group_size, matrix[1]):
-        x = QuantizedTensor(x.codes.view(matrix), x.scales.view(-1, 1), x.format, matrix, "row")
-        activations = "fp8"
+        x = x.reshape(rows, depth)
+    elif x.format == "fp8_e4m3" and (has_row_scales(x.group_size, depth) or x.group_size == BLOCK[1]):
+        scales = x.scales.view(rows, x.scales.shape[-1])
+        x = QuantizedTensor(
+            x.codes.view(rows, depth), scales, x.format, torch.Size((rows, depth)), x.group_size
+        )
+        method = Method("fp8", method.kernel, method.fast_accum and scales.shape[1] == 1)
     else:
-        x, activations = dequantize(x, dtype).view(matrix), "unquantized"  # rounding again would add error
-    choice = select_kernel(weight, dtype, rows=matrix[0], activations=activations, kernel=kernel)
-    if torch.is_grad_enabled() and any(isinstance(t, torch.Tensor) and t.requires_grad for t in (x, bias)):
-        y: torch.Tensor = _FrozenWeightProduct.apply(x, bias, operands._replace(x=x, out=None), choice)
-        return y
-    return _run(operands._replace(x=x), choice)
-
-
-def _run(operands: Operands, choice: KernelChoice) -> torch.Tensor:
-    x, weight, group_sizes, bias, dtype, _ = operands
-    if x.shape[0] == 0 or weight.shape.numel() == 0:
-        if group_sizes is not None:
-            group_ends(group_sizes, x.shape[0])  # still reports bad sizes
-        zeros = torch.zeros(x.shape[0], weight.shape[-2], dtype=dtype, device=x.device)
-        return zeros if bias is None else zeros + bias
-    if choice.activations == "fp8" and isinstance(x, torch.Tensor):
-        operands = operands._replace(x=quantize(x, "fp8_e4m3", "row"))
-    return KERNELS[choice.name].run(operands)
-
-
-class _FrozenWeightProduct(torch.autograd.Function):
-    """Passes gradients to the input and the bias, straight through the rounding of activations."""
-
-    @staticmethod
-    def forward(ctx: Any, x: object, bias: object, operands: Operands, choice: KernelChoice) -> torch.Tensor:
-        ctx.weight, ctx.group_sizes = operands.weight, operands.group_sizes
-        return _run(operands, choice)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        for_x, for_bias = ctx.needs_input_grad[:2]
-        of_x = input_gradient(gradient, ctx.weight, ctx.group_sizes) if for_x else None
-        return of_x, gradient.sum(0) if for_bias else None, None, None
+        x = dequantize(x, operands.dtype).view(rows, depth)
+        method = method._replace(activations="unquantized")  # rounding again would add error
+    return product.multiply(Operands(x, *operands[1:]), method)

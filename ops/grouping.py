@@ -20,6 +20,10 @@ def parse_group_size(given: object) -> GroupSize:
     )
 
 
+def group_size_from_text(text: str) -> GroupSize:
+    return int(text) if text.isdecimal() else BLOCK if text == str(BLOCK) else text
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import MappingProxyType
 
 import torch
@@ -24,6 +24,11 @@ class Kernel:
     needs_fp8_activations: bool = False
     most_rows: Callable[[Problem], int | None] | None = None  # beyond which the next kernel is faster
 
+    @property
+    def has_epilogue(self) -> bool:
+        """Whether it applies a gate, and a bias for each expert."""
+        return bool(self.builders)
+
 
 KERNELS = {
     "widening_mma": Kernel(
@@ -35,7 +40,13 @@ KERNELS = {
         (WideningWgmmaBuilder,),
         most_rows=widening_wgmma.most_rows,
     ),
-    "fp8_wgmma": Kernel(fp8_gemm.objection, fp8_gemm.run, (Fp8GemmBuilder,), needs_fp8_activations=True),
+    "fp8_wgmma": Kernel(fp8_gemm.fast_objection, fp8_gemm.run, (Fp8GemmBuilder,), needs_fp8_activations=True),
+    "fp8_promoting": Kernel(
+        fp8_gemm.promoting_objection,
+        partial(fp8_gemm.run, promotes=True),
+        (Fp8GemmBuilder,),
+        needs_fp8_activations=True,
+    ),
     "dequantize_matmul": Kernel(dequantized_gemm.matmul_objection, dequantized_gemm.run_matmul),
     "reference": Kernel(lambda problem: None, dequantized_gemm.run_loop),
 }
@@ -56,10 +67,13 @@ def select_kernel(
     rows: int = MAX_ROWS,
     activations: str = "auto",
     kernel: str = "auto",
+    fast_accum: bool = True,
 ) -> KernelChoice:
     """The kernel that multiplies `rows` rows of `dtype` by the weight `q`, and why no faster one does."""
     check_quantized("q", q)
-    return choose(Problem(q.format, q.group_size, q.shape, dtype, q.device, activations), rows, kernel)
+    return choose(
+        Problem(q.format, q.group_size, q.shape, dtype, q.device, activations, fast_accum), rows, kernel
+    )
 
 
 def check_kernel_name(name: str) -> None:

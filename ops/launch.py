@@ -33,9 +33,12 @@ def launch(builder: type[CUDAOpBuilder], function: str, device: torch.device, *a
     faults = flags()
     faults.raise_if_set()
     faults.devices.add(device.index)
-    with torch.cuda.device(device.index):
-        # The public current_stream() builds an object, which takes as long as the launch.
+    # The public device() and current_stream() build objects, each of which takes as long as the launch.
+    previous = torch.cuda._exchange_device(device.index)
+    try:
         getattr(load(builder), function)(*arguments, torch._C._cuda_getCurrentRawStream(device.index))
+    finally:
+        torch.cuda._maybe_exchange_device(previous)
 
 
 def address(tensor: torch.Tensor | None) -> int:

@@ -1,25 +1,18 @@
 """A whole layer of experts: sort, project up, gate, project down, combine."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 
-from .checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor
+from . import fused_moe, product
+from .checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor, needs_gradient
 from .dequantized_gemm import unquantized_grouped_gemm
+from .gates import AnyGate, Gate, parse_gate
 from .gemm import grouped_gemm
-from .kernels import select_kernel
-from .quantizer import check_quantized, quantize
+from .problem import MAX_ROWS, Method
+from .quantizer import check_quantized
 from .routing import combine, sort_by_expert
 from .tensor import QuantizedTensor
-
-Gate = Callable[[torch.Tensor], torch.Tensor]
-
-
-def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
 
 
 def moe(
@@ -29,17 +22,21 @@ def moe(
     expert_ids: torch.Tensor,
     routing_weights: torch.Tensor,
     *,
-    gate: Gate = swiglu,
+    gate: str | AnyGate = "silu",
     gate_up_bias: torch.Tensor | None = None,
     down_bias: torch.Tensor | None = None,
+    scale_inputs: bool = False,
     activations: str = "auto",
     kernel: str = "auto",
+    fast_accum: bool = True,
 ) -> torch.Tensor:
     """Sends each token of `x` [tokens, hidden] through its experts, and sums the results under its weights.
 
     `gate_up` is [experts, 2 x intermediate, hidden], gate rows first, and `down` is [experts, hidden,
     intermediate]. `expert_ids` and `routing_weights` are [tokens, top_k]; an id past the last expert is
-    another rank's, and adds nothing. `gate` maps rows of the first product to the inputs of the second.
+    another rank's, and adds nothing. `gate` is "silu", "gelu", "gelu_tanh", "gpt_oss" (whose gate and up rows
+    alternate), or any function from rows of the first product to the inputs of the second, which is slower.
+    With `scale_inputs` the weights multiply the experts' inputs and not their outputs, as in Llama 4.
     """
     for name, weight, bias in (("gate_up", gate_up, gate_up_bias), ("down", down, down_bias)):
         check_quantized(name, weight)
@@ -54,10 +51,9 @@ def moe(
                 raise ValueError(
                     f"{name}_bias has shape {list(bias.shape)}, but must be {list(weight.shape[:2])}"
                 )
-    first = Projection(gate_up, gate_up_bias, activations, kernel)
-    return run_experts(
-        x, first, Projection(down, down_bias, activations, kernel), gate, expert_ids, routing_weights
-    )
+    method = Method(activations, kernel, fast_accum)
+    halves = Projection(gate_up, gate_up_bias, method), Projection(down, down_bias, method)
+    return run_experts(x, *halves, parse_gate(gate), expert_ids, routing_weights, scale_inputs)
 
 
 class Projection(NamedTuple):
@@ -65,67 +61,66 @@ class Projection(NamedTuple):
 
     weight: QuantizedTensor | torch.Tensor
     bias: torch.Tensor | None = None
-    activations: str = "auto"
-    kernel: str = "auto"
+    method: Method = Method()
 
-    def __call__(
-        self, x: torch.Tensor, group_sizes: torch.Tensor, token_of_row: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """Projects the rows `x[token_of_row]`, or `x` itself."""
+    def __call__(self, x: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
         if isinstance(self.weight, torch.Tensor):
-            y = unquantized_grouped_gemm(
-                x if token_of_row is None else x[token_of_row], self.weight, group_sizes
-            )
+            y = unquantized_grouped_gemm(x, self.weight, group_sizes)
         else:
-            rows = x if token_of_row is None else self._gather(x, token_of_row, self.weight)
-            # Quantized rows do not say which dtype is wanted back.
-            out = None if isinstance(rows, torch.Tensor) else x.new_empty(rows.shape[0], self.weight.shape[1])
+            activations, kernel, fast_accum = self.method
             y = grouped_gemm(
-                rows, self.weight, group_sizes, out, activations=self.activations, kernel=self.kernel
+                x, self.weight, group_sizes, activations=activations, kernel=kernel, fast_accum=fast_accum
             )
-        if self.bias is None:
-            return y
-        row = torch.arange(len(y), device=y.device)
-        expert_of_row = torch.searchsorted(group_sizes.cumsum(0), row, right=True).clamp_(
-            max=len(group_sizes) - 1
-        )
-        return y + self.bias.to(y.dtype)[expert_of_row]
-
-    def _gather(
-        self, x: torch.Tensor, token_of_row: torch.Tensor, weight: QuantizedTensor
-    ) -> torch.Tensor | QuantizedTensor:
-        choice = select_kernel(
-            weight, x.dtype, rows=len(token_of_row), activations=self.activations, kernel=self.kernel
-        )
-        if choice.activations != "fp8" or (torch.is_grad_enabled() and x.requires_grad):
-            return x.index_select(0, token_of_row)
-        # Quantize each token once, not once per expert, and copy half the bytes.
-        q = quantize(x, "fp8_e4m3", "row")
-        codes, scales = q.codes.index_select(0, token_of_row), q.scales.index_select(0, token_of_row)
-        return QuantizedTensor(codes, scales, q.format, codes.shape, q.group_size)
+        return y if self.bias is None else product.add_bias_by_group(y, self.bias, group_sizes)
 
 
 def run_experts(
     x: torch.Tensor,
     up: Projection,
     down: Projection,
-    gate: Gate,
+    gate: AnyGate,
     expert_ids: torch.Tensor,
     routing_weights: torch.Tensor,
+    scale_inputs: bool = False,
 ) -> torch.Tensor:
-    check_tensor("x", x, FLOAT_DTYPES, up.weight.device)
-    check_tensor("expert_ids", expert_ids, INDEX_DTYPES, x.device)
-    check_tensor("routing_weights", routing_weights, FLOAT_DTYPES, x.device)
-    if (
-        x.ndim != 2
-        or expert_ids.ndim != 2
-        or len(expert_ids) != len(x)
-        or routing_weights.shape != expert_ids.shape
-    ):
+    _check_routing(x, expert_ids, routing_weights, up.weight)
+    if scale_inputs:
+        x = (x[:, None] * routing_weights[..., None]).to(x.dtype).flatten(0, 1)
+        routing_weights = torch.ones_like(routing_weights)
+    if isinstance(gate, Gate):
+        if up.weight.shape[1] != 2 * down.weight.shape[2]:
+            raise ValueError(
+                f"gate_up has {up.weight.shape[1]} outputs, but must have twice the "
+                f"{down.weight.shape[2]} inputs of down"
+            )
+        halves = _fusable(up, x.dtype), _fusable(down, x.dtype)
+        if halves[0] and halves[1] and not needs_gradient(x, routing_weights, up.bias, down.bias):
+            return fused_moe.run(x, halves[0], halves[1], gate, expert_ids, routing_weights)
+
+    slots = expert_ids.reshape(-1, 1) if scale_inputs else expert_ids
+    sizes, token_of_row, row_of_slot = sort_by_expert(slots, up.weight.shape[0])
+    hidden = gate(up(x.index_select(0, token_of_row), sizes))
+    return combine(down(hidden, sizes), row_of_slot.view(expert_ids.shape), routing_weights)
+
+
+def _fusable(projection: Projection, dtype: torch.dtype) -> fused_moe.Half | None:
+    weight, bias, method = projection
+    if isinstance(weight, torch.Tensor):
+        return None
+    return fused_moe.Half(weight, None if bias is None else bias.to(dtype).contiguous(), method)
+
+
+def _check_routing(
+    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: QuantizedTensor | torch.Tensor
+) -> None:
+    device = up.device
+    check_tensor("x", x, FLOAT_DTYPES, device)
+    check_tensor("expert_ids", ids, INDEX_DTYPES, device)
+    check_tensor("routing_weights", weights, FLOAT_DTYPES, device)
+    if ids.ndim != 2 or x.shape != (ids.shape[0], up.shape[2]) or weights.shape != ids.shape:
         raise ValueError(
-            "x must be [tokens, hidden], and expert_ids and routing_weights both [tokens, top_k], "
-            f"but they are {list(x.shape)}, {list(expert_ids.shape)} and {list(routing_weights.shape)}"
+            f"x must be [tokens, {up.shape[2]}], and expert_ids and routing_weights both [tokens, top_k], "
+            f"but they are {list(x.shape)}, {list(ids.shape)} and {list(weights.shape)}"
         )
-    routes = sort_by_expert(expert_ids, up.weight.shape[0])
-    hidden = gate(up(x, routes.group_sizes, routes.token_of_row))
-    return combine(down(hidden, routes.group_sizes), routes.row_of_slot, routing_weights)
+    if ids.numel() > MAX_ROWS:
+        raise ValueError(f"tokens x top_k is more than {MAX_ROWS}; split the tokens")

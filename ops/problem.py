@@ -4,11 +4,20 @@ from typing import NamedTuple
 
 import torch
 
-from .grouping import GroupSize
+from .gates import Gate
+from .grouping import BLOCK, GroupSize
 from .tensor import QuantizedTensor
 
 MAX_ROWS = 2**30
 ACTIVATIONS = ("auto", "fp8", "unquantized")
+
+
+class Method(NamedTuple):
+    """What a caller asks of a product."""
+
+    activations: str = "auto"
+    kernel: str = "auto"
+    fast_accum: bool = True
 
 
 class Problem(NamedTuple):
@@ -18,6 +27,7 @@ class Problem(NamedTuple):
     dtype: torch.dtype  # of the output
     device: torch.device
     activations: str
+    fast_accum: bool = True
 
     @property
     def groups(self) -> int:
@@ -25,18 +35,35 @@ class Problem(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Checked, and not empty. A quantized `x` is FP8 with a scale per row."""
+    """Checked, and not empty. A quantized `x` is FP8 with a scale per row or per 128 values."""
 
     x: torch.Tensor | QuantizedTensor  # [rows, in]
     weight: QuantizedTensor
     group_sizes: torch.Tensor | None  # None for a Linear layer
-    bias: torch.Tensor | None  # [out], for a Linear layer
+    bias: torch.Tensor | None  # [out] or [experts, out], in `dtype`
     dtype: torch.dtype
     out: torch.Tensor | None = None  # a kernel may write here, or return another tensor
+    gate: Gate | None = None
+    slot_ids: torch.Tensor | None = (
+        None  # in place of group_sizes, each output row's expert; widening_mma only
+    )
 
     @property
     def groups(self) -> int:
-        return 1 if self.group_sizes is None else self.weight.shape[0]
+        return self.weight.shape[0] if len(self.weight.shape) == 3 else 1
+
+    @property
+    def rows(self) -> int:
+        return self.x.shape[0] if self.slot_ids is None else self.slot_ids.numel()
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[-2] // (1 if self.gate is None else 2)
+
+
+def activation_group_size(format: str, group_size: GroupSize) -> GroupSize:
+    """FP8 activations have a scale per row, or per 128 values beside FP8 weights that do."""
+    return BLOCK[1] if format == "fp8_e4m3" and group_size in (BLOCK, BLOCK[1]) else "row"
 
 
 def has_row_scales(group_size: GroupSize, columns: int) -> bool:

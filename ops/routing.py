@@ -1,12 +1,15 @@
 """The steps around an expert layer's GEMMs, each as a kernel and as its reference."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from ..op_builder.all_ops import RoutingBuilder
 from . import faults
-from .launch import DTYPE_CODES, integers, launch
+from .checks import needs_gradient
+from .launch import DTYPE_CODES, address, integers, launch
+from .tensor import QuantizedTensor
 
 
 class Routes(NamedTuple):
@@ -33,12 +36,12 @@ def group_ends(group_sizes: torch.Tensor, rows: int) -> torch.Tensor:
 
 
 def sort_by_expert(expert_ids: torch.Tensor, experts: int) -> Routes:
+    if torch.compiler.is_compiling():
+        return Routes(*_sort_op(expert_ids, experts))
     slots, top_k = expert_ids.numel(), expert_ids.shape[1]
     if expert_ids.is_cuda:
         ids = expert_ids.contiguous()
-        routes = Routes(
-            *(ids.new_empty(shape, dtype=torch.int32) for shape in ((experts,), (slots,), ids.shape))
-        )
+        routes = _empty_routes(ids, experts)
         arguments = (*integers(ids), slots, top_k, experts, *(part.data_ptr() for part in routes))
         launch(RoutingBuilder, "sort_by_expert", ids.device, *arguments, faults.flags().address)
         return routes
@@ -52,18 +55,72 @@ def sort_by_expert(expert_ids: torch.Tensor, experts: int) -> Routes:
     )
 
 
+def _empty_routes(expert_ids: torch.Tensor, experts: int) -> Routes:
+    shapes = (experts,), (expert_ids.numel(),), expert_ids.shape
+    return Routes(*(expert_ids.new_empty(shape, dtype=torch.int32) for shape in shapes))
+
+
+@torch.library.custom_op("narrowcast::sort_by_expert", mutates_args=())
+def _sort_op(expert_ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return sort_by_expert(expert_ids, experts)
+
+
+_sort_op.register_fake(_empty_routes)
+
+
+def gather(x: torch.Tensor | QuantizedTensor, row_of_slot: torch.Tensor) -> torch.Tensor | QuantizedTensor:
+    """Copies each token to the rows of its slots. The other rows hold anything."""
+    values, scales = (x.contiguous(), None) if isinstance(x, torch.Tensor) else (x.codes, x.scales)
+    rows = values.new_empty(row_of_slot.numel(), values.shape[1])
+    row_scales = None if scales is None else scales.new_empty(len(rows), scales.shape[1])
+    if rows.is_cuda and rows.numel():
+        tensors = map(address, (values, scales, rows, row_scales, row_of_slot))
+        sizes = (
+            *row_of_slot.shape,
+            values.shape[1] * values.itemsize,
+            0 if scales is None else scales.shape[1],
+        )
+        launch(RoutingBuilder, "gather", rows.device, *tensors, *sizes)
+    else:
+        token, choice = (row_of_slot >= 0).nonzero(as_tuple=True)
+        for target, source in ((rows, values), (row_scales, scales)):
+            if target is not None and source is not None:
+                target[row_of_slot[token, choice]] = source[token]
+    return (
+        rows
+        if isinstance(x, torch.Tensor) or row_scales is None
+        else replace(x, codes=rows, scales=row_scales, shape=rows.shape)
+    )
+
+
 def combine(rows: torch.Tensor, row_of_slot: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Each token's rows, summed in fp32 under its routing weights."""
-    if not rows.is_cuda or rows.numel() == 0:
-        return _combine_reference(rows, row_of_slot, weights)
-    if torch.is_grad_enabled() and (rows.requires_grad or weights.requires_grad):
-        combined: torch.Tensor = _Combine.apply(rows, row_of_slot, weights)
+    if torch.compiler.is_compiling() or needs_gradient(rows, weights):
+        combined: torch.Tensor = _combine_op(rows, row_of_slot, weights)
         return combined
-    rows, weights = rows.contiguous(), weights.contiguous()
-    out = rows.new_empty(len(weights), rows.shape[1])
+    return _combine(rows, row_of_slot, weights)
+
+
+def _combine(rows: torch.Tensor, row_of_slot: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    if rows.is_cuda and rows.numel():
+        return combine_unsorted(rows, row_of_slot, 0, weights)
+    return _combine_reference(rows, row_of_slot, weights)
+
+
+def combine_unsorted(
+    rows: torch.Tensor, expert_ids: torch.Tensor, experts: int, weights: torch.Tensor
+) -> torch.Tensor:
+    """For a row to each slot, on a GPU. With no `experts`, the kernel takes the ids for row numbers."""
+    rows, weights, (tokens, top_k), width = (
+        rows.contiguous(),
+        weights.contiguous(),
+        weights.shape,
+        rows.shape[1],
+    )
+    out = rows.new_empty(tokens, width)
     values = (rows.data_ptr(), out.data_ptr(), DTYPE_CODES[rows.dtype])
-    routing = (row_of_slot.data_ptr(), weights.data_ptr(), DTYPE_CODES[weights.dtype])
-    launch(RoutingBuilder, "combine", rows.device, *values, *routing, *weights.shape, rows.shape[1])
+    routing = (*integers(expert_ids), experts, weights.data_ptr(), DTYPE_CODES[weights.dtype])
+    launch(RoutingBuilder, "combine", rows.device, *values, *routing, tokens, top_k, width)
     return out
 
 
@@ -76,20 +133,18 @@ def _combine_reference(rows: torch.Tensor, row_of_slot: torch.Tensor, weights: t
     return weighted.sum(1).to(rows.dtype)
 
 
-class _Combine(torch.autograd.Function):
-    """The kernel forward, and the reference's gradients backward."""
+def _combine_backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    rows, row_of_slot, weights = ctx.saved_tensors
+    foreign, of_slots = row_of_slot < 0, gradient[:, None].float()
+    of_weights = (rows[row_of_slot] * of_slots).sum(-1).masked_fill(foreign, 0)
+    # Foreign slots all land in the spare last row.
+    of_rows = rows.new_zeros(rows.shape[0] + 1, rows.shape[1])
+    of_rows[row_of_slot] = (weights[..., None] * of_slots).to(rows.dtype)
+    return of_rows[:-1], None, of_weights.to(weights.dtype)
 
-    @staticmethod
-    def forward(
-        ctx: Any, rows: torch.Tensor, row_of_slot: torch.Tensor, weights: torch.Tensor
-    ) -> torch.Tensor:
-        ctx.save_for_backward(rows, row_of_slot, weights)
-        return combine(rows, row_of_slot, weights)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        rows, row_of_slot, weights = ctx.saved_tensors
-        _, (of_rows, of_weights) = torch.autograd.functional.vjp(
-            lambda rows, weights: _combine_reference(rows, row_of_slot, weights), (rows, weights), gradient
-        )
-        return of_rows, None, of_weights
+_combine_op = torch.library.custom_op("narrowcast::combine", _combine, mutates_args=())
+_combine_op.register_fake(lambda rows, row_of_slot, weights: rows.new_empty(weights.shape[0], rows.shape[1]))
+_combine_op.register_autograd(
+    _combine_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..op_builder.all_ops import WideningGemmBuilder
-from . import dequantized_gemm, widening, widening_wgmma
+from . import dequantized_gemm, gemm_launch, widening, widening_wgmma
 from .formats import FORMATS
 from .grouping import ceil_div
 from .launch import multiprocessors
@@ -56,6 +56,6 @@ def choose_tiling(rows: int, groups: int, features: int, bits: int, multiprocess
 
 def run(operands: Operands, tiling: Tiling | None = None) -> torch.Tensor:
     x, weight = operands.x, operands.weight
-    sizes = x.shape[0], operands.groups, weight.shape[-2], FORMATS[weight.format].bits
+    sizes = operands.rows, operands.groups, weight.shape[-2], FORMATS[weight.format].bits
     tiling = tiling or choose_tiling(*sizes, multiprocessors(x.device))
-    return widening.multiply(WideningGemmBuilder, operands, tiling)
+    return gemm_launch.multiply(WideningGemmBuilder, weight.format, operands, tiling)

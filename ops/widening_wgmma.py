@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..op_builder.all_ops import WideningWgmmaBuilder
-from . import fp8_gemm, launch, widening
+from . import fp8_gemm, gemm_launch, launch, widening
 from .formats import FORMATS
 from .grouping import ceil_div
 from .problem import Operands, Problem
@@ -25,7 +25,7 @@ def objection(problem: Problem) -> str | None:
 
 
 def most_rows(problem: Problem) -> int | None:
-    if fp8_gemm.objection(problem) is None:  # from here on, rounding the activations pays
+    if fp8_gemm.promoting_objection(problem) is None:  # from here on, rounding the activations pays
         return 128 if problem.groups == 1 else 48 * problem.groups
     # Widening once into memory beats widening for every tile, but only beside PyTorch's dense matmul.
     return 3072 if problem.groups == 1 else None
@@ -83,4 +83,6 @@ def run(operands: Operands, tiling: Tiling | None = None) -> torch.Tensor:
     tiling = tiling or choose_tiling(*sizes, launch.multiprocessors(x.device))
     size = tiling.blocks * (2048 + 256 * tiling.consumers * tiling.tokens) if tiling.most_parts > 1 else 0
     workspace = weight.codes.new_empty(size)
-    return widening.multiply(WideningWgmmaBuilder, operands, (*tiling, workspace.data_ptr()))
+    return gemm_launch.multiply(
+        WideningWgmmaBuilder, weight.format, operands, (*tiling, workspace.data_ptr())
+    )

@@ -76,11 +76,31 @@ def exact(x):
 def as_the_kernel_sees(x, q, **options):
     """`x` in float64, rounded to FP8 first if the chosen kernel does that."""
     fp8 = ops.select_kernel(q, x.dtype, rows=x.shape[:-1].numel(), **options).activations == "fp8"
-    return exact(ops.quantize(x, "fp8") if fp8 else x)
+    in_blocks = q.format == "fp8_e4m3" and q.group_size in (128, (128, 128))
+    return exact(ops.quantize(x, "fp8", 128 if in_blocks else "row") if fp8 else x)
 
 
-def loop_of_matmuls(x, weights, sizes):
-    parts = [rows @ weight.T for rows, weight in zip(x[: sum(sizes)].split(sizes), weights, strict=True)]
+def gpt_oss_gate(both):
+    gate, up = both[..., ::2].clamp(max=7), both[..., 1::2].clamp(-7, 7)
+    return (up + 1) * gate / (1 + torch.exp(-1.702 * gate))
+
+
+def in_halves(activation):
+    return lambda both: activation(both.chunk(2, -1)[0]) * both.chunk(2, -1)[1]
+
+
+STOCK_GATES = {
+    "silu": in_halves(torch.nn.SiLU()),
+    "gelu": in_halves(torch.nn.GELU()),
+    "gelu_tanh": in_halves(torch.nn.GELU("tanh")),
+    "gpt_oss": gpt_oss_gate,
+}
+
+
+def loop_of_matmuls(x, weights, sizes, biases=None):
+    biases = [0] * len(sizes) if biases is None else biases
+    groups = zip(x[: sum(sizes)].split(sizes), weights, biases, strict=True)
+    parts = [rows @ weight.T + bias for rows, weight, bias in groups]
     return torch.cat([*parts, x.new_zeros(len(x) - sum(sizes), weights.shape[1])])
 
 

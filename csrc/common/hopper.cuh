@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <initializer_list>
+
 #include "common/launch.cuh"
 #include "common/shared_memory.cuh"
 
@@ -103,31 +105,38 @@ __device__ inline void store_matrices_transposed(void* row, const uint32_t (&mat
       : "memory");
 }
 
-// A three-dimensional tensor in global memory, which the TMA copies a box at a time. Rows of 64 or 128 bytes
-// are swizzled in shared memory. Outside the tensor, loads give zeros and stores do nothing.
+// A tensor in global memory, which the TMA copies a box at a time. Rows of 64 or 128 bytes are swizzled in
+// shared memory. Outside the tensor, loads give zeros and stores do nothing.
 struct TensorMap {
   static constexpr int kRowBytes = 128;
 
+  struct Axis {
+    int64_t size, stride;  // in elements and in bytes
+    int box = 1;
+  };
+
   CUtensorMap map;
 
-  // Sizes are in elements and strides in bytes, innermost first.
-  TensorMap(const void* base, int element_bytes, const cuuint64_t (&sizes)[3], const cuuint64_t (&strides)[2],
-            int box_rows, int row_bytes = kRowBytes) {
+  // The axes go from the innermost, whose stride is the size of an element: 1 or 2.
+  TensorMap(const void* base, std::initializer_list<Axis> axes) {
     // Fetched through the runtime, so that the op links and loads without a driver library.
     static const auto encode = [] {
       void* function;
       check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
       return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
     }();
-    const cuuint32_t box[] = {cuuint32_t(row_bytes / element_bytes), cuuint32_t(box_rows), 1},
-                     steps[] = {1, 1, 1};
+    cuuint64_t sizes[5], strides[5];
+    cuuint32_t box[5], steps[] = {1, 1, 1, 1, 1}, rank = 0;
+    for (const Axis& axis : axes)
+      sizes[rank] = axis.size, strides[rank] = axis.stride, box[rank++] = axis.box;
+    const int row_bytes = box[0] * strides[0];
     const auto swizzle = row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                          : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
     const CUresult status =
-        encode(&map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
-               const_cast<void*>(base), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        encode(&map, strides[0] == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
+               const_cast<void*>(base), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+               swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS)
       throw std::runtime_error("cuTensorMapEncodeTiled: error " + std::to_string(status));
   }
@@ -143,6 +152,15 @@ struct TensorMap {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(target)),
+        "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed))
+        : "memory");
+  }
+
+  // For five axes, from the start of the second and the third.
+  __device__ void load_folded(void* target, int3 at, Barrier& landed) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, 0, 0, %3, %4}], [%5];" ::"r"(shared_address(target)),
         "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed))
         : "memory");
   }

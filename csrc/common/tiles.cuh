@@ -3,6 +3,7 @@
 // tokens in L2: the order is by group, panel of token tiles, features, token tile.
 #pragma once
 
+#include "common/gemm.h"
 #include "common/group_sizes.cuh"
 #include "common/wgmma.cuh"
 
@@ -66,5 +67,28 @@ class TileFinder {
   int token_tiles_ = 0, group_end_ = 0;  // of this lane's group
   int window_end_ = 0;
 };
+
+// The codes as a map for load_folded, whose boxes hold `run` gates, their `run` partners, and so on. Without
+// a gate, a `run` of 1 is the stored order.
+inline TensorMap paired_codes(const Gemm& gemm, int64_t row_bytes, int box_bytes, int box_rows, int run) {
+  const int64_t to_partner = gemm.gate.row_of(1) * row_bytes, to_next = gemm.gate.row_of(2) * row_bytes;
+  return {gemm.codes,
+          {{row_bytes, 1, box_bytes},
+           {run, to_next, run},
+           {2, to_partner, 2},
+           {gemm.features / (2 * run), run * to_next, box_rows / (2 * run)},
+           {gemm.groups, gemm.features * row_bytes}}};
+}
+
+// `threads` of every block call this. A row of the output is a whole number of Vectors.
+template <typename Vector>
+__device__ void zero_rows_from(int first_row, const Gemm& gemm, int thread, int threads) {
+  const int64_t row_vectors = gemm.outputs() / int(sizeof(Vector) / 2);
+#pragma unroll 1
+  for (int64_t i = first_row * row_vectors + blockIdx.x * threads + thread; i < gemm.rows * row_vectors;
+       i += gridDim.x * threads) {
+    static_cast<Vector*>(gemm.output)[i] = {};
+  }
+}
 
 }  // namespace narrowcast

@@ -3,6 +3,12 @@
 
 #include <cstdint>
 
+#ifdef __CUDACC__
+#define NC_ANYWHERE __host__ __device__
+#else
+#define NC_ANYWHERE
+#endif
+
 namespace narrowcast {
 
 using Stream = void*;

@@ -12,7 +12,8 @@ constexpr int kDepth = 32;
 constexpr int kMaxColumns = 256;
 constexpr int kColumnStep = 16;
 
-using Sums = float[kRows * kMaxColumns / kWarpgroupSize];
+template <int kColumns>
+using Sums = float[kRows * kColumns / kWarpgroupSize];
 
 // Describes rows of 128 swizzled bytes, as a TensorMap loads them.
 __device__ inline uint64_t describe(const void* rows) {
@@ -41,7 +42,7 @@ __device__ void pin(float (&sums)[kCount]) {
 }
 
 template <int kColumns>
-__device__ void multiply(Sums& sums, uint64_t a, uint64_t b, int accumulate);
+__device__ void multiply(float* sums, uint64_t a, uint64_t b, int accumulate);
 
 // The instruction names each register, so each width is spelt out: NC_SUMS_N calls X(first sum, eight operand
 // numbers) for all but the first eight of its N / 2 sums. Operands 0 to 2 are `a`, `b` and `accumulate`.
@@ -67,7 +68,7 @@ __device__ void multiply(Sums& sums, uint64_t a, uint64_t b, int accumulate);
                               "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
 #define NC_MULTIPLY(N)                                                                             \
   template <>                                                                                      \
-  __device__ inline void multiply<N>(Sums& sums, uint64_t a, uint64_t b, int accumulate) {         \
+  __device__ inline void multiply<N>(float* sums, uint64_t a, uint64_t b, int accumulate) {        \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;\n"                                         \
                  "  wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 "                     \
                  "  {%3, %4, %5, %6, %7, %8, %9, %10" NC_SUMS_##N(NC_NAMES) "}, %0, %1, p, 1, 1; }" \

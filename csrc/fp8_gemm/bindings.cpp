@@ -1,27 +1,12 @@
-#include "common/bindings.h"
-
+#include "common/gemm_from_python.h"
 #include "fp8_gemm/fp8_gemm.h"
 
 using namespace narrowcast;
 
 PYBIND11_MODULE(fp8_gemm, module) {
-  module.def("fp8_gemm",
-             [](Address tokens, Address token_scales, Address weights, Address weight_scales, Address bias,
-                Address output, int dtype, Address sizes, bool wide_sizes, int groups, int rows, int features,
-                int depth, std::tuple<int, int, int> tiling, Address faults, Address stream) {
-               fp8_gemm({tokens,
-                         token_scales,
-                         weights,
-                         weight_scales,
-                         bias,
-                         output,
-                         DType(dtype),
-                         {sizes, wide_sizes},
-                         groups,
-                         rows,
-                         features,
-                         depth,
-                         faults},
-                        std::make_from_tuple<Tiling>(tiling), stream);
-             });
+  module.def("multiply", [](bool promotes, const GemmFields& fields, std::tuple<int, int, int, int> tiling,
+                            Address stream) {
+    (promotes ? fp8_gemm<true> : fp8_gemm<false>)(gemm_of(fields), std::make_from_tuple<Fp8Tiling>(tiling),
+                                                  stream);
+  });
 }

@@ -16,9 +16,27 @@ PYBIND11_MODULE(routing, module) {
                               {group_sizes, token_of_row, row_of_slot}, faults, stream);
              });
 
-  module.def("combine", [](Address rows, Address output, int dtype, Address row_of_slot, Address weights,
-                           int weights_dtype, int tokens, int top_k, int width, Address stream) {
-    combine({rows, output, DType(dtype), row_of_slot, weights, DType(weights_dtype), tokens, top_k, width},
-            stream);
+  module.def("gather", [](Address values, Address scales, Address row_values, Address row_scales,
+                          Address row_of_slot, int tokens, int top_k, int64_t token_bytes,
+                          int scales_per_token, Address stream) {
+    gather(
+        {values, scales, row_values, row_scales, row_of_slot, tokens, top_k, token_bytes, scales_per_token},
+        stream);
   });
+
+  module.def("combine",
+             [](Address rows, Address output, int dtype, Address row_of_slot, bool wide, int unsorted_experts,
+                Address weights, int weights_dtype, int tokens, int top_k, int width, Address stream) {
+               combine({rows,
+                        output,
+                        DType(dtype),
+                        {row_of_slot, wide},
+                        unsorted_experts,
+                        weights,
+                        DType(weights_dtype),
+                        tokens,
+                        top_k,
+                        width},
+                       stream);
+             });
 }

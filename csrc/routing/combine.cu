@@ -22,10 +22,12 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(Combination job, Divi
 #pragma unroll 4
   for (int choice = 0; choice < job.top_k; ++choice) {
     const int64_t slot = token * job.top_k + choice;
-    const int row = job.row_of_slot[slot];
+    const int64_t given = job.row_of_slot[slot];
+    const int row = !job.unsorted_experts ? given : uint64_t(given) < job.unsorted_experts ? slot : -1;
     const float weight = load_value(job.weights, job.weights_dtype, slot);
     // Loading some row regardless lets the loads of several slots overlap.
-    const char* source = static_cast<const char*>(job.rows) + offset(max(row, 0));
+    const char* source =
+        static_cast<const char*>(job.rows) + offset(job.unsorted_experts ? slot : max(row, 0));
     float values[kColumns];
     if constexpr (kColumns == 1) {
       values[0] = load_value(source, kDType, 0);

@@ -17,12 +17,27 @@ struct Routes {
 void sort_by_expert(Integers expert_ids, int slots, int top_k, int experts, const Routes&, FaultFlags,
                     Stream);
 
+// The rows of other ranks' slots are left as they were.
+struct Gathering {
+  const void* values;
+  const float* scales;
+  void* row_values;  // 16-byte aligned
+  float* row_scales;
+  const int32_t* row_of_slot;
+  int tokens, top_k;
+  int64_t token_bytes;
+  int scales_per_token;  // at most one to 16 bytes
+};
+
+void gather(const Gathering&, Stream);
+
 // output[t] = the sum over the slots s of token t of weights[s] * rows[row_of_slot[s]].
 struct Combination {
   const void* rows;
   void* output;
   DType dtype;  // of both
-  const int32_t* row_of_slot;
+  Integers row_of_slot;
+  int unsorted_experts;  // if not zero, each slot is its own row, and `row_of_slot` holds the expert ids
   const void* weights;
   DType weights_dtype;
   int tokens, top_k, width;

@@ -1,3 +1,3 @@
 #include "widening_gemm/kernel.cuh"
 
-template void narrowcast::launch_format<narrowcast::Fp6E3M2>(const WideningGemm&, const MmaTiling&, Stream);
+template void narrowcast::launch_format<narrowcast::Fp6E3M2>(const Gemm&, const MmaTiling&, Stream);

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 
+#include "common/gate.cuh"
 #include "widening_gemm/variants.cuh"
 #include "widening_gemm/warp_product.cuh"
 #include "widening_gemm/widening_gemm.h"
@@ -20,7 +21,7 @@ template <typename Stage>
 using SliceSums = float[Stage::kSlices][Stage::kTokens][Stage::kFeatures + 4];
 
 template <typename Stage>
-__device__ void multiply_tile(const WideningGemm& gemm, const TokenTile& tile, int first_feature,
+__device__ void multiply_tile(const Gemm& gemm, const TokenTile& tile, int first_feature,
                               SliceSums<Stage>& sums) {
   const uint32_t first_stage = shared_address(sums),
                  last_stage = first_stage + (Stage::kStages - 1) * Stage::kBytes;
@@ -32,11 +33,11 @@ __device__ void multiply_tile(const WideningGemm& gemm, const TokenTile& tile, i
                              gemm.scale_layout.log_columns);
   uint32_t full = first_stage, empty = last_stage;
 #pragma unroll 1
-  for (int depth = gemm.depth; depth > 0; depth -= Stage::kDepth) {
+  for (int column = 0; column < gemm.depth; column += Stage::kDepth) {
     wait_for_copies<Stage::kStages - 2>();
     __syncthreads();
     loader.load(empty);
-    product.multiply(full, depth);
+    product.multiply(gemm, full, column);
     empty = full;
     full = full == last_stage ? first_stage : full + Stage::kBytes;
   }
@@ -50,25 +51,23 @@ __device__ void multiply_tile(const WideningGemm& gemm, const TokenTile& tile, i
 
 template <typename Stage>
 __global__ void __launch_bounds__(Stage::kThreads, Stage::kTokens > 32 ? 1 : 3)
-    widening_mma_kernel(const __grid_constant__ WideningGemm gemm) {
+    widening_mma_kernel(const __grid_constant__ Gemm gemm) {
   using Widen = Stage::Widen;
   extern __shared__ float4 memory[];
   auto& sums = *reinterpret_cast<SliceSums<Stage>*>(memory);
   // Blocks that read the same weights are neighbours, so all but one find them in L2.
   const int first_feature = blockIdx.y * Stage::kFeatures;
-  const TokenTile tile({gemm.group_sizes, gemm.groups, gemm.rows, gemm.faults}, blockIdx.x, Stage::kTokens);
+  const TokenTile tile(gemm, blockIdx.x, Stage::kTokens);
   if (tile.count <= 0) return;
 
   const bool in_group = tile.group != TokenTile::kNoGroup;
   // A thread's outputs all have one feature. Its scale and bias are fetched now, to hide their latency.
   const int column = threadIdx.x % Stage::kFeatures, feature = first_feature + column;
   const bool real = in_group && feature < gemm.features;
-  const float scale =
-      real && !Widen::kScaled ? __ldg(gemm.scales + gemm.scale_layout.of_row(tile.group, feature)) : 1;
-  const uint32_t bias = real && gemm.bias ? __ldg(static_cast<const uint16_t*>(gemm.bias) + feature) : 0;
+  const float scale = real && !Widen::kScaled ? __ldg(gemm.scales_of(tile.group, feature)) : 1;
+  const uint32_t bias = real && gemm.bias ? __ldg(gemm.bias_of(tile.group, feature)) : 0;
   if (in_group) multiply_tile<Stage>(gemm, tile, first_feature, sums);
 
-  if (feature >= gemm.features) return;
   const typename Widen::Finish finish(scale, unpack_pair(Widen::kDType, bias).x);
 #pragma unroll 1
   for (int token = threadIdx.x / Stage::kFeatures; token < tile.count;
@@ -76,15 +75,21 @@ __global__ void __launch_bounds__(Stage::kThreads, Stage::kTokens > 32 ? 1 : 3)
     float sum = 0;
 #pragma unroll
     for (int slice = 0; slice < Stage::kSlices; ++slice) sum += in_group ? sums[slice][token][column] : 0;
-    store_value(gemm.output, Widen::kDType, int64_t(tile.first + token) * gemm.features + feature,
-                finish(sum));
+    float value = finish(sum);
+    const int gated = gemm.gate.partner > 0;
+    if (gated) value = apply_gate(gemm.gate, value, __shfl_xor_sync(kWholeWarp, value, 1));
+    if (feature < gemm.features && (feature & gated) == 0) {
+      store_value(gemm.output, Widen::kDType,
+                  int64_t(tile.first + token) * gemm.outputs() + (feature >> gated), value);
+    }
   }
 }
 
 template <typename Stage>
-void launch_tiles(const WideningGemm& gemm, Stream stream) {
+void launch_tiles(const Gemm& gemm, Stream stream) {
   // Every group, and the rows past the last, may end in a tile that is not full.
-  const int token_tiles = gemm.group_sizes.data
+  const int token_tiles = gemm.slots.top_k ? gemm.rows
+                          : gemm.group_sizes.data
                               ? std::min(gemm.rows / Stage::kTokens + gemm.groups + 1, gemm.rows)
                               : ceil_div(gemm.rows, Stage::kTokens);
   constexpr int kBytes = std::max<int>(Stage::kStages * Stage::kBytes, sizeof(SliceSums<Stage>));
@@ -95,9 +100,8 @@ void launch_tiles(const WideningGemm& gemm, Stream stream) {
          gemm);
 }
 
-// Each format has a file that instantiates this, so that they compile side by side.
-template <typename Format>
-void launch_format(const WideningGemm& gemm, const MmaTiling& tiling, Stream stream) {
+template <typename Format, typename Tiling>
+void launch_format(const Gemm& gemm, const Tiling& tiling, Stream stream) {
   with_widening<Format>(gemm, [&]<typename Widen>(Widen) {
     const auto launch = tiling.tokens == 64   ? launch_tiles<Stage<Widen, 8, 128, 64>>
                         : tiling.tokens == 32 ? launch_tiles<Stage<Widen, 8, 64, 32>>

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "common/gemm.h"
 #include "common/shared_memory.cuh"
-#include "widening_gemm/problem.h"
 #include "widening_gemm/token_tile.cuh"
 #include "widening_gemm/widen.cuh"
 
@@ -45,10 +45,12 @@ class RowCopier {
  public:
   __device__ static int first_row() { return threadIdx.x / kLanes; }
 
-  __device__ RowCopier(const void* matrix, int64_t row, int rows, int row_bytes, uint32_t first_target)
-      : source_(static_cast<const char*>(matrix) + (row + first_row()) * row_bytes + column()),
+  // This thread starts at `row` of the matrix. Its rows are an even number n apart, and n x pitch bytes.
+  __device__ RowCopier(const void* matrix, int64_t row, int rows, int row_bytes, int pitch,
+                       uint32_t first_target)
+      : source_(static_cast<const char*>(matrix) + row * row_bytes + column()),
         target_(first_target + column()),
-        row_bytes_(row_bytes),
+        pitch_(pitch),
         rows_(rows - first_row()),
         bytes_left_(row_bytes - column()) {}
 
@@ -62,7 +64,7 @@ class RowCopier {
       for (int offset = 0; offset < kBytes; offset += 16 * kLanes) {
         if (row < rows_ && offset < bytes) {
           copy_16_bytes<256>(stage + target_ + distance(row) + offset,
-                             source_ + int64_t(row) * row_bytes_ + offset);
+                             source_ + int64_t(row) * pitch_ + offset);
         }
       }
     }
@@ -75,7 +77,7 @@ class RowCopier {
 
   const char* source_;
   const uint32_t target_;
-  const int row_bytes_, rows_;
+  const int pitch_, rows_;
   int bytes_left_;
 };
 
@@ -87,15 +89,16 @@ class StageLoader {
   static constexpr int kLanes = Stage::kThreads / Stage::kFeatures;  // to a feature, for its scales
 
  public:
-  __device__ StageLoader(const WideningGemm& gemm, const TokenTile& tile, int first_feature)
-      : codes_(gemm.codes, int64_t(tile.group) * gemm.features + first_feature, gemm.features - first_feature,
-               gemm.depth / kRun * (kRun * Stage::kBits / 8),
+  __device__ StageLoader(const Gemm& gemm, const TokenTile& tile, int first_feature)
+      : codes_(gemm.codes,
+               int64_t(tile.group) * gemm.features + gemm.gate.row_of(first_feature + Codes::first_row()),
+               gemm.features - first_feature, row_bytes(gemm), row_bytes(gemm) / 2 * gemm.gate.row_of(2),
                Stage::row_of(Codes::first_row()) * Stage::kCodePitch),
-        tokens_(gemm.tokens, tile.first, tile.count, 2 * gemm.depth,
-                Stage::kTokensAt + Tokens::first_row() * Stage::kTokenPitch),
+        tokens_(gemm.tokens, tile.first_token + Tokens::first_row(), tile.count, 2 * gemm.depth,
+                2 * gemm.depth, Stage::kTokensAt + Tokens::first_row() * Stage::kTokenPitch),
         log_columns_(gemm.scale_layout.log_columns) {
     const int feature = first_feature + threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
-    scales_ = gemm.scales + gemm.scale_layout.of_row(tile.group, feature) + lane;
+    scales_ = gemm.scales_of(tile.group, feature) + lane;
     scale_target_ = Stage::kScalesAt + lane * Stage::kScalePitch + threadIdx.x / kLanes * sizeof(float);
     scales_in_step_ = ((Stage::kDepth - 1) >> log_columns_) + 1 - lane;
     scales_in_row_ = feature < gemm.features ? ((gemm.depth - 1) >> log_columns_) + 1 - lane : 0;
@@ -116,6 +119,8 @@ class StageLoader {
   }
 
  private:
+  __device__ static int row_bytes(const Gemm& gemm) { return gemm.depth / kRun * (kRun * Stage::kBits / 8); }
+
   Codes codes_;
   Tokens tokens_;
   const int log_columns_;

@@ -1,16 +1,32 @@
 #pragma once
 
+#include "common/gemm.h"
 #include "common/group_sizes.cuh"
 
 namespace narrowcast {
 
-// Each group's rows are cut into tiles, and the rows past the last group likewise.
+// Each group's rows are cut into tiles, and the rows past the last group likewise. A slot is a tile of its
+// own.
 struct TokenTile {
   static constexpr int kNoGroup = -1;
 
   int group = kNoGroup, first = 0, count = 0;
+  int first_token;  // differs from the first row only for a slot
 
-  __device__ TokenTile(const GroupSizes& sizes, int index, int tokens) {
+  __device__ TokenTile(const Gemm& gemm, int index, int tokens) {
+    if (gemm.slots.top_k) {
+      const int64_t id = gemm.slots.ids[index];
+      if (id < 0) gemm.faults[kNegativeExpertId] = 1;
+      if (id >= 0 && id < gemm.groups) group = id;
+      first = index, count = 1, first_token = small_quotient(index, gemm.slots.top_k);
+    } else {
+      find({gemm.group_sizes, gemm.groups, gemm.rows, gemm.faults}, index, tokens);
+      first_token = first;
+    }
+  }
+
+ private:
+  __device__ void find(const GroupSizes& sizes, int index, int tokens) {
     int end = sizes.rows;
     if (!sizes.sizes.data) {
       group = 0;

@@ -1,7 +1,7 @@
 // From a problem's run-time properties to the template arguments of the widening kernels.
 #pragma once
 
-#include "widening_gemm/problem.h"
+#include "common/gemm.h"
 #include "widening_gemm/widen.cuh"
 
 namespace narrowcast {
@@ -15,10 +15,10 @@ void with_either(bool condition, Function function) {
 
 // Calls `function` with the Widening that `gemm` needs.
 template <typename Format, typename Function>
-void with_widening(const WideningGemm& gemm, Function function) {
+void with_widening(const Gemm& gemm, Function function) {
   with_either<DType::kBFloat16, DType::kFloat16>(gemm.dtype == DType::kBFloat16, [&]<typename Type>(Type) {
     with_either<true, kHasZeroPoint<Format>>(
-        1 << gemm.scale_layout.log_columns < gemm.depth,
+        1 << gemm.scale_layout.log_columns < gemm.depth || gemm.scale_layout.half_columns,
         [&]<typename Scaled>(Scaled) { function(Widening<Format, Type::value, Scaled::value>{}); });
   });
 }

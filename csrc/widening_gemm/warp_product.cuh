@@ -44,12 +44,12 @@ class WarpProduct {
     }
   }
 
-  // `depth` is what remains of the tile's, from this stage on.
-  __device__ void multiply(uint32_t stage, int depth) {
-    if (depth >= (slice + 1) * kWarpDepth) {
-      multiply_runs<kWarpRuns>(stage);
-    } else if (kBlockCodes<typename Widen::Format> == kRun && depth > slice * kWarpDepth) {
-      multiply_runs<1>(stage);
+  __device__ void multiply(const Gemm& gemm, uint32_t stage, int stage_column) {
+    const int column = stage_column + slice * kWarpDepth;
+    if (column + kWarpDepth <= gemm.depth) {
+      multiply_runs<kWarpRuns>(stage, column, gemm.scale_layout.half_columns);
+    } else if (kBlockCodes<typename Widen::Format> == kRun && column < gemm.depth) {
+      multiply_runs<1>(stage, column, gemm.scale_layout.half_columns);
     }
   }
 
@@ -66,7 +66,7 @@ class WarpProduct {
 
  private:
   template <int kRuns>
-  __device__ void multiply_runs(uint32_t stage) {
+  __device__ void multiply_runs(uint32_t stage, int column, int half_columns) {
     uint32_t pieces[kWarpDepth * Stage::kBits / 128][4];  // a lane's word of each 16 bytes of its four rows
 #pragma unroll
     for (int i = 0; i < kRuns * kRun * Stage::kBits / 128; ++i)
@@ -76,8 +76,9 @@ class WarpProduct {
       typename Widen::Scales scales[2];
       if constexpr (Widen::kScaled) {
         const auto stored = load_shared<float4>(stage + scales_[run]);
-        scales[0] = Widen::prepare(stored.x, stored.y);
-        scales[1] = Widen::prepare(stored.z, stored.w);
+        const bool low = ~(column | run * kRun) & half_columns;
+        scales[0] = Widen::prepare(stored.x, stored.y, low);
+        scales[1] = Widen::prepare(stored.z, stored.w, low);
       }
       uint32_t weights[2][2][4];  // [half of the run][pair of rows]
 #pragma unroll

@@ -26,7 +26,17 @@ class Widening {
     Pair factors, zeros;
   };
 
-  __device__ static Scales prepare(float first, float second) {
+  // Whether the scales are bf16 numbers, which may be stored two to a word.
+  static constexpr bool kShortScales = kScaled && Format::kBits < 8 && !kHasZeroPoint<Format>;
+
+  // From the two rows' stored words, or with kShortScales from their low or high halves.
+  __device__ static Scales prepare(float first, float second, bool low) {
+    if constexpr (kShortScales) {
+      const uint32_t both =
+          __byte_perm(__float_as_uint(first), __float_as_uint(second), low ? 0x5410 : 0x7632);
+      if constexpr (kIsBFloat16) return {__hmul2(as_pair(both), power<kMissingBias - kLogUnit>())};
+      first = __uint_as_float(both << 16), second = __uint_as_float(both & 0xffff0000);
+    }
     if constexpr (kHasZeroPoint<Format>) {
       const uint32_t low_halves = __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x5410);
       return {as_pair(pack_pair(kDType, first, second)), lift_integers(low_halves)};

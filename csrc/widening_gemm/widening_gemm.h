@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "widening_gemm/problem.h"
+#include "common/gemm.h"
 
 namespace narrowcast {
 
@@ -12,6 +12,8 @@ struct MmaTiling {
   int warps;   // 8, or 4 with 8 tokens
 };
 
-void widening_mma(const std::string& format, const WideningGemm&, const MmaTiling&, Stream);
+// The kind of tiling picks the kernel. The tokens are in 16 bits, and the depth is whole blocks of codes.
+template <typename Tiling>
+void widening_gemm(const std::string& format, const Gemm&, const Tiling&, Stream);
 
 }  // namespace narrowcast

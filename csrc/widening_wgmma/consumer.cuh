@@ -2,8 +2,8 @@
 // tokens. While one waits for the tensor cores, the others widen.
 #pragma once
 
+#include "widening_wgmma/block.cuh"
 #include "widening_wgmma/exchange.cuh"
-#include "widening_wgmma/ring.cuh"
 
 namespace narrowcast {
 
@@ -32,7 +32,7 @@ __device__ __forceinline__ void multiply(const Parameters& p, Ring& ring, Weight
     const uint32_t stage = shared_address(ring.stage());
     const uint64_t tokens = first_tokens + ring.offset() / 16;
     if (Widen::kScaled && (step == first_step || starts_page(step, layout))) reader.read_page(stage);
-    reader.begin_step(step, layout.log_columns);
+    reader.begin_step(step, layout);
 #pragma unroll
     for (int first = 0; first < kStepRuns; first += kBatch) {
       uint32_t weights[kBatch][2][4];
@@ -53,16 +53,17 @@ __device__ __forceinline__ void multiply(const Parameters& p, Ring& ring, Weight
 }
 
 template <typename Widen, int kMostTokens>
-__device__ void consume(const Parameters& p, Ring ring, int warp) {
+__device__ void consume(const Parameters& p, Control& control, int warp) {
   constexpr int kBatch =
       kMostTokens == kThinTokens ? kStepRuns : 1;  // what fits in registers beside the sums
   const WeightReader<Widen> reader(warp);
+  Ring ring = control.ring(p);
   // The shuffle shows the compiler that the warp agrees, which keeps the loops in uniform registers.
   const auto uniform = [](int value) { return __shfl_sync(kWholeWarp, value, 0); };
 #pragma unroll 1
   for (uint32_t count = 0;; ++count) {
     ring.wait_until_full();
-    const Task& task = ring.task(count);
+    const Task& task = control.task(count);
     const int tokens = uniform(task.tile.tokens), parts = uniform(task.parts);
     const int first_step = uniform(task.first_step), end_step = uniform(task.end_step);
     if (tokens == 0) break;
@@ -84,9 +85,9 @@ __device__ void consume(const Parameters& p, Ring ring, int warp) {
       const Exchange exchange(p.tiling, warp, uniform(task.part), parts);
       exchange.send<kMostTokens>(sums, tokens);
       exchange.wait();
-      exchange.add_up(tokens, [&](int i, float4 four) { writer.write(i, four); });
+      exchange.add_up(tokens, writer);
     } else {
-      for_each_four<kMostTokens>(tokens, [&](int i) { writer.write(i, four_of(sums, i)); });
+      writer.template write_all<kMostTokens>(sums, tokens);
     }
   }
 }

@@ -69,10 +69,9 @@ class Exchange {
     __syncwarp();
   }
 
-  // Calls write(i, four) for this warp's share.
-  template <typename Write>
-  __device__ void add_up(int tokens, Write write) const {
-    constexpr int kAtOnce = 4;  // fours, and parts of each, whose loads are in flight together
+  // Writes this warp's share. The loads of kAtOnce parts of kAtOnce fours are in flight together.
+  template <typename Writer>
+  __device__ void add_up(int tokens, const Writer& writer) const {
     const int fours = ceil_div(tokens, 8),
               turn = warp_ + part_ - small_quotient(warp_ + part_, parts_) * parts_;
     const int end = small_quotient((turn + 1) * fours, parts_);
@@ -96,10 +95,7 @@ class Exchange {
           sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
         }
       }
-#pragma unroll
-      for (int n = 0; n < kAtOnce; ++n) {
-        if (first + n < end) write(first + n, sums[n]);
-      }
+      writer.write(first, end, sums);
     }
   }
 

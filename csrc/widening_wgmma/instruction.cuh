@@ -8,7 +8,7 @@ namespace narrowcast::wgmma {
 
 constexpr int kMostTokens = 128;
 
-using TokenSums = float[kRows * kMostTokens / kWarpgroupSize];
+using TokenSums = Sums<kMostTokens>;
 
 // clang-format off
 #define NC_16 "%0, %1, %2, %3, %4, %5, %6, %7"

@@ -17,13 +17,11 @@
 
 namespace narrowcast {
 
-constexpr int kSharedBytes = 227 * 1024;
-
 template <typename Widen, int kMostTokens>
 __global__ void __launch_bounds__((kMostConsumers + 1) * kWarpgroupSize, 1)
     widening_wgmma_kernel(const __grid_constant__ Parameters p) {
   extern __shared__ __align__(1024) uint8_t memory[];  // the swizzle repeats every 1024 bytes
-  auto& control = *reinterpret_cast<RingControl*>(memory);
+  auto& control = *reinterpret_cast<Control*>(memory);
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
 
   if (warp < kProducers) {
@@ -32,30 +30,24 @@ __global__ void __launch_bounds__((kMostConsumers + 1) * kWarpgroupSize, 1)
     TileFinder tiles(p.sizes, p.shape);
     const Split split = p.sizes.sizes.data ? split_groups(p.sizes, p.shape, p.tiling.most_parts) : p.split;
     __syncthreads();
-    produce<Widen, kMostTokens>(p, {p, control}, tiles, split, warp);
+    produce<Widen, kMostTokens>(p, control, tiles, split, warp);
   } else {
-    if (warp == kProducers && lane_id() < p.stages) {
-      control.full[lane_id()].init(kProducers);
-      control.empty[lane_id()].init(p.tiling.consumers * kWarpgroupSize);
-      fence_barrier_init();
-    }
+    if (warp == kProducers) control.barriers.init(kProducers, p.tiling.consumers * kWarpgroupSize);
     prefetch_first_codes<Widen>(p, blockDim.x - 1 - threadIdx.x);
     __syncthreads();
     grow_registers<104>();
-    consume<Widen, kMostTokens>(p, {p, control}, warp - kProducers);
+    consume<Widen, kMostTokens>(p, control, warp - kProducers);
   }
 }
 
-// Each format has a file that instantiates this, so that they compile side by side.
-template <typename Format>
-void launch_format(const WideningGemm& gemm, const WgmmaTiling& tiling, Stream stream) {
+template <typename Format, typename Tiling>
+void launch_format(const Gemm& gemm, const Tiling& tiling, Stream stream) {
   const int tile_features = tiling.consumers * wgmma::kRows;
   const TileShape shape{tiling.tokens, tile_features, ceil_div(gemm.features, tile_features)};
   const int tiles = ceil_div(gemm.rows, shape.tokens) * shape.feature_tiles;
   const Split split = Split::of(tiles, tiling.blocks, tiling.most_parts);
   const bool paired = !gemm.group_sizes.data && split.odd_tiles == tiles && split.parts == 2;
-  const cuuint64_t groups = gemm.groups, rows = gemm.rows, features = gemm.features, depth = gemm.depth;
-  const cuuint64_t row_bytes = depth * Format::kBits / 8;
+  const int64_t depth = gemm.depth;
 
   with_widening<Format>(gemm, [&]<typename Widen>(Widen) {
     const auto kernel = tiling.tokens <= kThinTokens ? widening_wgmma_kernel<Widen, kThinTokens>
@@ -67,11 +59,11 @@ void launch_format(const WideningGemm& gemm, const WgmmaTiling& tiling, Stream s
     const int stage_bytes = tokens_offset + tiling.tokens * kStep * size_of(gemm.dtype);
     // More than about 100 KB of codes in flight only lets some SMs starve the others.
     const int wanted_stages = tiling.consumers * Staged::kCodeBytes > 16 * 1024 ? 4 : kMostStages;
-    const int stages = std::min<int>((kSharedBytes - sizeof(RingControl)) / stage_bytes, wanted_stages);
+    const int stages = std::min<int>((kSharedBytes - sizeof(Control)) / stage_bytes, wanted_stages);
     const Parameters parameters{
-        TensorMap(gemm.codes, 1, {row_bytes, features, groups}, {row_bytes, features * row_bytes},
-                  wgmma::kRows, Staged::kRowBytes),
-        TensorMap(gemm.tokens, 2, {depth, rows, 1}, {2 * depth, 2 * rows * depth}, kBoxTokens),
+        paired_codes(gemm, depth * Format::kBits / 8, Staged::kRowBytes, wgmma::kRows, 1),
+        {gemm.tokens,
+         {{depth, 2, kHalfStep}, {gemm.rows, 2 * depth, kBoxTokens}, {1, 2 * depth * gemm.rows}}},
         gemm,
         {gemm.group_sizes, gemm.groups, gemm.rows, gemm.faults},
         shape,
@@ -79,11 +71,10 @@ void launch_format(const WideningGemm& gemm, const WgmmaTiling& tiling, Stream s
         split,
         paired,
         ceil_div(gemm.depth, kStep),
-        stages,
-        stage_bytes,
+        {stages, stage_bytes},
         tokens_offset};
     const Grid grid{paired ? 2 * tiles : tiling.blocks, (tiling.consumers + 1) * kWarpgroupSize,
-                    int(sizeof(RingControl)) + stages * stage_bytes, paired ? 2 : 1};
+                    int(sizeof(Control)) + stages * stage_bytes, paired ? 2 : 1};
     launch(kernel, grid, stream, parameters);
   });
 }

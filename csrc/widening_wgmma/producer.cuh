@@ -1,7 +1,7 @@
 // A producer warp loads the codes and scales of the consumer with its number, and a quarter of the tokens.
 #pragma once
 
-#include "widening_wgmma/ring.cuh"
+#include "widening_wgmma/block.cuh"
 
 namespace narrowcast {
 
@@ -12,9 +12,10 @@ __device__ void load_boxes(const Parameters& p, const Ring& ring, const Tile& ti
   using Staged = StagedWeights<Widen>;
   int bytes = 0;
   if (producer < p.tiling.consumers) {
-    p.codes.load(ring.stage() + producer * Staged::kBytes,
-                 {step * Staged::kRowBytes, tile.first_feature + producer * wgmma::kRows, tile.group},
-                 ring.full());
+    p.codes.load_folded(
+        ring.stage() + producer * Staged::kBytes,
+        {step * Staged::kRowBytes, (tile.first_feature + producer * wgmma::kRows) >> 1, tile.group},
+        ring.full());
     bytes = Staged::kCodeBytes;
   }
   const int half = producer % 2;
@@ -29,19 +30,11 @@ __device__ void load_boxes(const Parameters& p, const Ring& ring, const Tile& ti
   ring.full().arrive_expecting(bytes);
 }
 
-__device__ inline void zero_trailing_rows(const Parameters& p, int first_row) {
-  auto* pairs = static_cast<uint32_t*>(p.gemm.output);
-  const int64_t row_pairs = p.gemm.features / 2;
-#pragma unroll 1
-  for (int64_t i = first_row * row_pairs + blockIdx.x * kWarpgroupSize + threadIdx.x;
-       i < p.gemm.rows * row_pairs; i += gridDim.x * kWarpgroupSize) {
-    pairs[i] = 0;
-  }
-}
-
 template <typename Widen, int kMostTokens>
-__device__ void produce(const Parameters& p, Ring ring, TileFinder& tiles, const Split& split, int producer) {
+__device__ void produce(const Parameters& p, Control& control, TileFinder& tiles, const Split& split,
+                        int producer) {
   using Staged = StagedWeights<Widen>;
+  Ring ring = control.ring(p);
   const bool loads_scales = Widen::kScaled && producer < p.tiling.consumers;
   Task task;
   int index = split.first_task(p.steps, task);
@@ -49,7 +42,7 @@ __device__ void produce(const Parameters& p, Ring ring, TileFinder& tiles, const
   for (uint32_t count = 0;; ++count) {
     const Tile& tile = task.tile = tiles.at(index);
     ring.wait_until_empty();
-    if (producer == 0 && elect_one()) ring.task(count) = task;
+    if (producer == 0 && elect_one()) control.task(count) = task;
     if (tile.tokens == 0) break;
 #pragma unroll 1
     for (int step = task.first_step; step < task.end_step; ++step, ring.advance()) {
@@ -66,7 +59,7 @@ __device__ void produce(const Parameters& p, Ring ring, TileFinder& tiles, const
     task = {{}, 0, p.steps, 0, 1};
   }
   if (elect_one()) ring.full().arrive();
-  zero_trailing_rows(p, tiles.rows_in_groups());
+  zero_rows_from<uint32_t>(tiles.rows_in_groups(), p.gemm, threadIdx.x, kWarpgroupSize);
 }
 
 }  // namespace narrowcast

@@ -2,7 +2,7 @@
 // codes and scales, and then the tokens, as two halves of 64.
 #pragma once
 
-#include "widening_gemm/problem.h"
+#include "common/gemm.h"
 #include "widening_gemm/widen.cuh"
 #include "widening_wgmma/instruction.cuh"
 
@@ -11,7 +11,7 @@ namespace narrowcast {
 constexpr int kStepRuns = 4, kStep = kStepRuns * kRun;
 constexpr int kHalfStep = TensorMap::kRowBytes / 2;  // tokens' values in a row of shared memory
 constexpr int kWarpRows = 16;
-constexpr int kPageScales = 4, kPageBytes = kPageScales * sizeof(float);
+constexpr int kPageWords = 4, kPageBytes = kPageWords * sizeof(float);
 
 // Tiles of up to this many tokens have a kernel of their own, with registers to widen a whole step at once.
 constexpr int kThinTokens = 64;
@@ -31,24 +31,22 @@ __device__ inline int feature_in_warp(int g, int row) { return 2 * g + (row ^ g 
 template <typename Widen>
 struct StagedWeights {
   static constexpr int kRowBytes = kStep * Widen::Format::kBits / 8, kCodeBytes = wgmma::kRows * kRowBytes;
-  // Scales come a page at a time: four of each feature. A stage has one only if it is the first to need it.
+  // Scales come a page at a time: four words of each feature. A stage has one only if it is the first to need
+  // it.
   static constexpr int kScaleBytes = Widen::kScaled ? wgmma::kRows * kPageBytes : 0;
   static constexpr int kBytes = kCodeBytes + kScaleBytes;
 };
 
 // Whether `step` needs other scales than the one before it.
 __device__ inline bool starts_page(int step, const ScaleLayout& layout) {
-  return (step * kStep / kPageScales & ((1 << layout.log_columns) - 1)) == 0;
+  return (step * kStep / kPageWords & ((1 << layout.log_columns) - 1)) == 0;
 }
 
 // Starts the copies of one consumer's page of scales.
-__device__ inline void load_page(const WideningGemm& gemm, int group, int first_feature, int step,
-                                 uint32_t page) {
+__device__ inline void load_page(const Gemm& gemm, int group, int first_feature, int step, uint32_t page) {
   const ScaleLayout& layout = gemm.scale_layout;
-  const int first = (step * kStep >> layout.log_columns) & -kPageScales;
-  const auto row = [&](int i) {
-    return gemm.scales + layout.of_row(group, min(first_feature + i, gemm.features - 1));
-  };
+  const int first = (step * kStep >> layout.log_columns) & -kPageWords;
+  const auto row = [&](int i) { return gemm.scales_of(group, min(first_feature + i, gemm.features - 1)); };
   if (layout.row_stride > 0 &&
       (layout.row_stride * sizeof(float) | uintptr_t(gemm.scales)) % kPageBytes == 0) {
 #pragma unroll
@@ -57,10 +55,10 @@ __device__ inline void load_page(const WideningGemm& gemm, int group, int first_
     return;
   }
   // Past the end of a row the codes meet zero tokens, and any finite scale will do.
-  const int column = min(first + lane_id() % kPageScales, (gemm.depth - 1) >> layout.log_columns);
+  const int column = min(first + lane_id() % kPageWords, (gemm.depth - 1) >> layout.log_columns);
 #pragma unroll 1
-  for (int i = lane_id(); i < wgmma::kRows * kPageScales; i += kWarpSize) {
-    copy_4_bytes(page + i * sizeof(float), row(i / kPageScales) + column);
+  for (int i = lane_id(); i < wgmma::kRows * kPageWords; i += kWarpSize) {
+    copy_4_bytes(page + i * sizeof(float), row(i / kPageWords) + column);
   }
 }
 
@@ -82,15 +80,22 @@ class WeightReader {
               lane % 4 * sizeof(float);
   }
 
-  // A quad keeps its two rows' page, a scale to a lane.
+  // A quad keeps its two rows' page, a word to a lane.
   __device__ void read_page(uint32_t stage) {
-    page_ = Widen::prepare(load_shared<float>(stage + scales_),
-                           load_shared<float>(stage + (scales_ ^ kPageBytes)));
+    const float first = load_shared<float>(stage + scales_),
+                second = load_shared<float>(stage + (scales_ ^ kPageBytes));
+    page_ = Widen::prepare(first, second, false);
+    low_page_ = Widen::prepare(first, second, true);
   }
 
   // Hands each lane of a quad the scales of the run with its number.
-  __device__ void begin_step(int step, int log_columns) {
-    step_ = from_lane(page_, (step * kStep + lane_id() % kStepRuns * kRun) >> log_columns);
+  __device__ void begin_step(int step, const ScaleLayout& layout) {
+    const int column = step * kStep + lane_id() % kStepRuns * kRun;
+    step_ = from_lane(page_, column >> layout.log_columns);
+    if constexpr (Widen::kShortScales) {
+      const auto low = from_lane(low_page_, column >> layout.log_columns);
+      if (~column & layout.half_columns) step_ = low;
+    }
   }
 
   // The operands of the two multiplies of a run, which are taken in order.
@@ -127,7 +132,7 @@ class WeightReader {
 
   uint32_t codes_, scales_;  // from the start of a stage
   uint32_t first_bytes_[4], third_bytes_[2];
-  Widen::Scales page_{}, step_{};
+  Widen::Scales page_{}, low_page_{}, step_{};
 };
 
 }  // namespace narrowcast

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <string>
-
-#include "widening_gemm/problem.h"
+#include "widening_gemm/widening_gemm.h"
 
 namespace narrowcast {
 
@@ -16,7 +14,5 @@ struct WgmmaTiling {
   int blocks;       // at most one to a multiprocessor
   void* workspace;  // for split tiles, a block has 2 KB, and 256 bytes more per consumer and token
 };
-
-void widening_wgmma(const std::string& format, const WideningGemm&, const WgmmaTiling&, Stream);
 
 }  // namespace narrowcast

@@ -15,7 +15,8 @@ FP8 = {"narrowcast": {"weights": "fp8"}}
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("rules", [{}, {"re:.*gate_up_proj": None}], ids=["all", "down only"])
-def test_a_model_equals_its_stock_self_with_the_rounded_weights(device, family, rules):
+@pytest.mark.parametrize("gradients", [False, True], ids=["fused", "with gradients"])
+def test_a_model_equals_its_stock_self_with_the_rounded_weights(device, family, rules, gradients):
     stock = tiny_model(family, torch.float32).to(device)
     stock.set_experts_implementation("eager")
     model = copy.deepcopy(stock)
@@ -26,7 +27,9 @@ def test_a_model_equals_its_stock_self_with_the_rounded_weights(device, family, 
     }
     assert quantized_names(model) == {name for name in projections if not (rules and "gate_up" in name)}
     tokens = torch.randint(128, (2, 9), device=device)
-    assert relative_error(model(tokens).logits, load_rounded_weights(stock, model)(tokens).logits) < 1e-4
+    with torch.set_grad_enabled(gradients):
+        logits = model(tokens).logits
+    assert relative_error(logits, load_rounded_weights(stock, model)(tokens).logits) < 1e-4
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -43,7 +46,14 @@ def test_experts_in_bf16_stay_within_fp8_rounding_of_the_originals(device, famil
     model(torch.randint(128, (2, 40), device=device))
 
     [(inputs, output)] = calls
-    assert 0.01 < relative_error(output, stock(*inputs)) < 0.08
+    if family == "llama4_text":  # whose own experts take every token, scaled by its score
+        x, ids, weights = inputs
+        scores = x.new_zeros(len(x), 4).scatter(1, ids, weights)
+        expected = stock((scores.T[..., None] * x).flatten(0, 1)).view(4, *x.shape).sum(0)
+    else:
+        expected = stock(*inputs)
+    assert 0.01 < relative_error(output, expected) < 0.08
+    assert not any("not fused" in row.note for row in report.layers)
     hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
     assert all(
         (row.kernel == "fp8_wgmma") == hopper

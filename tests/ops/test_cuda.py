@@ -24,7 +24,9 @@ def replayable(function):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("kernel", ["widening_mma", "widening_wgmma", "fp8_wgmma", "dequantize_matmul"])
+@pytest.mark.parametrize(
+    "kernel", ["widening_mma", "widening_wgmma", "fp8_wgmma", "fp8_promoting", "dequantize_matmul"]
+)
 @pytest.mark.parametrize("rows", [3, 300])
 def test_a_graph_replays_with_other_group_sizes(kernel, rows):
     x, q = randn(rows, 2048), ops.quantize(randn(4, 136, 2048), "fp8")
@@ -37,13 +39,27 @@ def test_a_graph_replays_with_other_group_sizes(kernel, rows):
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp6"])
-def test_a_graph_of_a_whole_layer_replays_with_another_routing(format):
-    x, weights, ids = randn(9, 64), randn(9, 2), torch.randint(8, (9, 2), device="cuda")
-    gate_up, down = ops.quantize(randn(8, 64, 64), format), ops.quantize(randn(8, 64, 32), format)
+@pytest.mark.parametrize("tokens", [1, 9, 300])
+def test_a_graph_of_a_whole_layer_replays_with_another_routing(format, tokens):
+    x, weights, ids = randn(tokens, 64), randn(tokens, 2), torch.randint(8, (tokens, 2), device="cuda")
+    gate_up, down = ops.quantize(randn(8, 128, 64), format), ops.quantize(randn(8, 64, 64), format)
     graph, y = replayable(lambda: ops.moe(x, gate_up, down, ids, weights))
     ids.random_(10)
     graph.replay()
     assert torch.equal(y, ops.moe(x, gate_up, down, ids, weights))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (20, 5), (500, 7)])
+def test_a_layer_is_a_handful_of_our_own_launches(tokens, launches):
+    routing = torch.randint(8, (tokens, 2), device="cuda"), randn(tokens, 2)
+    arguments = randn(tokens, 256), *(ops.quantize(randn(8, n, 256), "fp8") for n in (512, 256)), *routing
+    biases = {"gate_up_bias": randn(8, 512), "down_bias": randn(8, 256)}
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        ops.moe(*arguments, gate="gpt_oss", **biases)
+        torch.cuda.synchronize()
+    names = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    assert len(names) == launches and all("narrowcast" in name for name in names)
 
 
 def test_ops_are_ordered_on_the_current_stream():

@@ -7,9 +7,17 @@ import torch
 
 from narrowcast import ops
 from narrowcast.ops import fp8_gemm
+from narrowcast.ops.gates import GATES
 from narrowcast.ops.kernels import KERNELS, choose
 from narrowcast.ops.problem import Operands
-from support import as_the_kernel_sees, assert_product_close, exact, loop_of_matmuls
+from support import (
+    STOCK_GATES,
+    as_the_kernel_sees,
+    assert_product_close,
+    exact,
+    loop_of_matmuls,
+    relative_error,
+)
 
 # On a GPU, these reach each kernel of the table.
 SCHEMES = [("fp8", torch.bfloat16), ("fp8", torch.float16), ("int4", torch.bfloat16), ("fp4", torch.float32)]
@@ -70,21 +78,54 @@ def test_random_shapes_equal_a_loop_of_matmuls(device, seed):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("tokens", [32, 64, 128, 256])
-@pytest.mark.parametrize(("cluster_size", "blocks"), [(1, 3), (2, 6), (2, 132)])
+@pytest.mark.parametrize(
+    ("tokens", "group_size"),
+    [(32, "row"), (64, "tensor"), (128, "row"), (256, "row"), (64, 128), (128, (128, 128))],
+    ids=str,
+)
+@pytest.mark.parametrize("blocks", [(2, 1, 3), (1, 1, 50), (2, 2, 6), (1, 2, 114)], ids=str)
 @pytest.mark.parametrize("depth", [16, 1168])
-def test_every_tiling_gives_the_same_result(tokens, cluster_size, blocks, depth):
+@pytest.mark.parametrize("gate", [None, "silu", "gpt_oss"])
+def test_every_tiling_gives_the_same_result(tokens, group_size, blocks, depth, gate):
     sizes = [*range(0, 272, 16), *range(1, 272, 16), 257, 17 * 256 + 5]  # every width, and a second panel
-    x, q = operands("cuda", sum(sizes) + 70, len(sizes), features=328, depth=depth)
-    guarded = torch.full((len(x) + 128, 328), math.nan, dtype=x.dtype, device="cuda")
+    features, promotes = 336 if gate else 328, not isinstance(group_size, str)
+    x, q = operands("cuda", sum(sizes) + 70, len(sizes), features, depth)
+    x = ops.quantize(x * torch.rand(depth, device="cuda"), "fp8", 128 if promotes else "row")
+    q = ops.quantize(ops.dequantize(q) * torch.linspace(0.02, 0.2, depth, device="cuda"), "fp8", group_size)
+    bias = torch.randn(len(sizes), features, device="cuda").bfloat16()
+    guarded = bias.new_full((x.shape[0] + 128, features // 2 if gate else features), math.nan)
     job = Operands(
-        ops.quantize(x, "fp8"), q, torch.tensor(sizes, device="cuda"), None, x.dtype, guarded[64:-64]
+        x, q, torch.tensor(sizes, device="cuda"), bias, bias.dtype, guarded[64:-64], GATES.get(gate)
     )
-    assert_equals_loop(fp8_gemm.run(job, fp8_gemm.Tiling(tokens, cluster_size, blocks)), x, q, sizes)
-    assert guarded[:64].isnan().all() and guarded[-64:].isnan().all()
+
+    y = fp8_gemm.run(job, fp8_gemm.Tiling(tokens, *blocks), promotes)
+
+    expected = loop_of_matmuls(exact(x), exact(q), sizes, bias)
+    assert_product_close(y, STOCK_GATES[gate](expected) if gate else expected)
+    assert y is job.out and guarded[:64].isnan().all() and guarded[-64:].isnan().all()
 
 
-@pytest.mark.parametrize("x_scheme", [("fp8", "row"), ("fp8", 32), ("fp6", "row")], ids=str)
+@pytest.mark.parametrize("rows", [3, 700])
+def test_block_scales_are_used_as_a_checkpoint_has_them(device, rows):
+    """The edge blocks are short in both directions."""
+    codes = torch.randn(2, 200, 400, device=device).to(torch.float8_e4m3fn)
+    scales = torch.rand(2, 2, 4, device=device).add(0.1)
+    q = ops.QuantizedTensor.from_codes(codes, scales, "fp8")
+    weights = codes.double() * scales.repeat_interleave(128, 1).repeat_interleave(128, 2)[:, :200, :400]
+    x = ops.quantize(torch.randn(rows, 400, device=device) * torch.arange(400, device=device), "fp8", 128)
+    y = ops.grouped_gemm(x, q, torch.tensor([rows - 1, 1], device=device))
+    assert_product_close(y, loop_of_matmuls(exact(x), weights, [rows - 1, 1]))
+
+
+def test_without_fast_accumulation_a_long_sum_is_as_good_as_its_rounding(device):
+    x, q = operands(device, 300, 1, depth=16384)
+    x = ops.quantize(x.abs(), "fp8")
+    y = ops.grouped_gemm(x, q, torch.tensor([300], device=device), fast_accum=False)
+    expected = exact(x) @ exact(q)[0].T
+    assert relative_error(y, expected) < 1.05 * relative_error(expected.bfloat16(), expected)
+
+
+@pytest.mark.parametrize("x_scheme", [("fp8", "row"), ("fp8", 128), ("fp8", 32), ("fp6", "row")], ids=str)
 def test_quantized_rows_are_used_as_they_are(device, x_scheme):
     x, q = operands(device, 30, 3)
     x = ops.quantize(x, *x_scheme)

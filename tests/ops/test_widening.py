@@ -7,8 +7,9 @@ import torch
 
 from narrowcast import ops
 from narrowcast.ops import widening_mma, widening_wgmma
+from narrowcast.ops.gates import GATES
 from narrowcast.ops.problem import Operands
-from support import FORMATS, exact, loop_of_matmuls, relative_error
+from support import FORMATS, STOCK_GATES, exact, loop_of_matmuls, relative_error
 
 pytestmark = pytest.mark.gpu
 every_kernel = pytest.mark.parametrize(
@@ -59,7 +60,7 @@ def test_each_code_widens_to_its_value_in_each_position(kernel, format, dtype, g
 @every_format
 @every_dtype
 @pytest.mark.parametrize(
-    "group_sizes", [["row", "tensor"], [32, 64, 128, 512, (128, 128)]], ids=["rows", "groups"]
+    "group_sizes", [["row", "tensor"], [32, 64, 128, 256, 512, (128, 128)]], ids=["rows", "groups"]
 )
 def test_random_shapes_equal_a_loop_of_matmuls_under_every_tiling(kernel, format, dtype, group_sizes):
     chance = random.Random(f"{kernel}{format}{dtype}{group_sizes}")
@@ -76,14 +77,39 @@ def test_random_shapes_equal_a_loop_of_matmuls_under_every_tiling(kernel, format
         q = ops.quantize(weights / 50, format, chance.choice(group_sizes))
         x = torch.randn(sum(sizes) + chance.choice([1, 20]), depth, device="cuda").to(dtype)
         x[sum(sizes) :] = math.nan
-        guarded = torch.full((len(x) + 4, features), math.nan, dtype=dtype, device="cuda")
-        job = Operands(x, q, torch.tensor(sizes, device="cuda"), None, dtype, guarded[2:-2])
+        guarded = torch.full((len(x) + 16, features), math.nan, dtype=dtype, device="cuda")
+        job = Operands(x, q, torch.tensor(sizes, device="cuda"), None, dtype, guarded[8:-8])
 
         y = RUN[kernel](job, tiling)
 
-        assert y is job.out and guarded[[0, 1, -2, -1]].isnan().all()
+        assert y is job.out and guarded[[6, 7, -8, -7]].isnan().all()
         assert torch.equal(y, RUN[kernel](job._replace(out=None), tiling))
         assert_within_rounding(y, loop_of_matmuls(x.double(), exact(q), sizes), q)
+
+
+@every_kernel
+@every_format
+@every_dtype
+def test_gates_and_expert_biases_are_applied_under_every_tiling(kernel, format, dtype):
+    chance = random.Random(f"{kernel}{format}{dtype}")
+    for tiling in tilings(kernel, chance):
+        sizes = [chance.choice([0, 1, 9, chance.randint(2, 150)]) for _ in range(chance.randint(2, 6))]
+        features, gate = chance.randint(20, 40) * 16, chance.choice(list(GATES))
+        weights = torch.randn(len(sizes), features, 2048, device="cuda") / 20
+        q = ops.quantize(
+            weights * torch.rand_like(weights[..., :1]).add(0.5), format, chance.choice(["row", 32, 128])
+        )
+        x = torch.randn(sum(sizes) + 3, 2048, device="cuda").to(dtype)
+        bias = torch.randn_like(weights[..., 0]).to(dtype)
+        guarded = x.new_full((len(x) + 2, features // 2), math.nan)
+        job = Operands(x, q, torch.tensor(sizes, device="cuda"), bias, dtype, guarded[1:-1], GATES[gate])
+
+        y = RUN[kernel](job, tiling)
+
+        assert y is job.out and guarded[[0, -1]].isnan().all() and not y[-3:].any()
+        # A product of two sums has the errors of both.
+        expected = STOCK_GATES[gate](loop_of_matmuls(x.double(), exact(q), sizes, bias))
+        assert ((y - expected).norm(dim=1) <= torch.finfo(dtype).eps * expected.norm(dim=1)).all()
 
 
 @every_kernel

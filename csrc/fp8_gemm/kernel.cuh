@@ -1,0 +1,82 @@
+// The FP8 grouped GEMM for Hopper: persistent, one block to an SM.
+//
+// A tile is 64 or 128 features of one group by up to 256 of its tokens. The weights are on wgmma's fixed side
+// and the tokens on its variable side, so a tile costs what its tokens need, in steps of 16: thin groups are
+// bound by reading the weights, and thick ones by the tensor cores.
+//
+// One producer warp feeds a ring of stages by TMA to one or two consumer warpgroups. In a cluster of two, the
+// blocks take neighbouring features of the same tokens, and each loads half of those tokens for both. A spare
+// warp zeroes the rows past the last group.
+#pragma once
+
+#include <algorithm>
+
+#include "fp8_gemm/consumer.cuh"
+#include "fp8_gemm/producer.cuh"
+
+namespace narrowcast {
+
+constexpr int kThreads = (kMostConsumers + 1) * kWarpgroupSize;
+
+template <bool kPromotes, bool kGated>
+__global__ void __launch_bounds__(kThreads, 1) fp8_gemm_kernel(const __grid_constant__ Parameters p) {
+  extern __shared__ __align__(1024) uint8_t memory[];  // the swizzle repeats every 1024 bytes
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
+  const int warpgroup = warp / 4;
+
+  Schedule schedule(p);  // here, so that the sizes load during the set-up
+  if (warp == 1 && elect_one()) {
+    p.weights.prefetch();
+    p.tokens.prefetch();
+    p.output.prefetch();
+  }
+  if (warp == 2) shared.barriers.init(1, releases_per_stage<kPromotes>(p));
+  __syncwarp();
+  p.paired() ? sync_cluster() : __syncthreads();
+
+  if (warpgroup == kMostConsumers) {
+    shrink_registers<72>();
+    if (warp % 4 == 0) produce<kPromotes, kGated>(p, shared, schedule);
+    if (warp % 4 == 1) {
+      GroupWindow window(p.sizes);
+      while (window.advance()) continue;
+      zero_rows_from<uint4>(window.rows_so_far(), p.gemm, lane_id(), kWarpSize);
+    }
+  } else {
+    grow_registers<216>();
+    if (warpgroup < p.tiling.consumers) consume<kPromotes, kGated>(p, shared, warpgroup);
+  }
+  __syncwarp();
+  if (p.paired()) sync_cluster();  // a block's barriers must outlive its partner's last arrival
+}
+
+template <bool kPromotes>
+void fp8_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
+  const bool gated = gemm.gate.partner > 0;
+  const auto kernel = gated ? fp8_gemm_kernel<kPromotes, true> : fp8_gemm_kernel<kPromotes, false>;
+  // First, because it gives a new thread the context that a TensorMap needs.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
+  const int64_t depth = gemm.depth;
+  const int features = tiling.consumers * wgmma::kRows, cluster_features = tiling.cluster_size * features;
+  const int tokens_offset = features * kStep, scales_offset = tokens_offset + tiling.tokens * kStep;
+  const int stage_bytes = scales_offset + (kPromotes ? 1024 : 0);
+  const Parameters parameters{
+      gated ? paired_codes(gemm, depth, kStep, features, kGateRun)
+            : TensorMap(gemm.codes, {{depth, 1, kStep},
+                                     {gemm.features, depth, features},
+                                     {gemm.groups, gemm.features * depth}}),
+      {gemm.tokens, {{depth, 1, kStep}, {gemm.rows, depth, kLoadTokens}, {1, gemm.rows * depth}}},
+      {gemm, 2 * int64_t(gemm.outputs()), wgmma::kRows >> gated},
+      gemm,
+      {gemm.group_sizes, gemm.groups, gemm.rows, gemm.faults},
+      {tiling.tokens, cluster_features, ceil_div(gemm.features, cluster_features)},
+      tiling,
+      {std::min(kRingBytes / stage_bytes, RingBarriers::kMostStages), stage_bytes},
+      tokens_offset,
+      scales_offset,
+      ceil_div(gemm.depth, kStep)};
+  launch(kernel, {tiling.blocks, kThreads, sizeof(Shared), tiling.cluster_size}, stream, parameters);
+}
+
+}  // namespace narrowcast

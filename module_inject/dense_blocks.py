@@ -1,0 +1,72 @@
+"""Llama 4's MoE block sends every token through every expert, scaled by a score that is mostly zero. This
+makes it send a token through its chosen experts alone."""
+
+import copy
+
+import torch
+from torch import nn
+
+from .layers import BatchedExperts, MixedIn, mix_in
+
+PROBE_TOKENS = 5
+
+
+class SparseBlock(MixedIn):
+    router: nn.Module
+    experts: nn.Module
+    shared_expert: nn.Module
+    top_k: int
+
+    def forward(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x = hidden_states.reshape(-1, hidden_states.shape[-1])
+        scores, logits = self.router(x)
+        weights, ids = scores.topk(self.top_k)
+        return self.shared_expert(x) + self.experts(x, ids, weights), logits
+
+
+def make_sparse(model: nn.Module) -> None:
+    for block in model.modules():
+        experts = block._modules.get("experts")
+        if (
+            isinstance(experts, BatchedExperts)
+            and not isinstance(block, SparseBlock)
+            and _is_sparse(block, experts)
+        ):
+            mix_in(block, SparseBlock)
+            experts.is_routed = True
+
+
+class _ToyExperts(nn.Module):
+    """Cheap, different from each other, and not linear. Like real ones, they map zero to zero."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
+
+    def forward(
+        self, x: torch.Tensor, ids: torch.Tensor | None = None, weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        if ids is None or weights is None:
+            expert = torch.arange(self.count, device=x.device).repeat_interleave(len(x) // self.count)
+            return x.sin() * (expert[:, None] + 1)
+        return ((x[:, None] * weights[..., None]).sin() * (ids[..., None] + 1)).sum(1)
+
+
+def _is_sparse(block: nn.Module, experts: BatchedExperts) -> bool:
+    """Whether SparseBlock's forward equals the block's own, around toy experts."""
+    up, down = experts.projections()
+    if up.bias is not None or down.bias is not None or experts.fused_gate is None or "forward" in vars(block):
+        return False
+    toy = copy.copy(block)
+    toy._modules = block._modules | {"experts": _ToyExperts(up.weight.shape[0]), "shared_expert": nn.Tanh()}
+    x = torch.randn(
+        1, PROBE_TOKENS, up.weight.shape[2], generator=torch.Generator().manual_seed(0), device="cpu"
+    )
+    try:
+        x = x.to(next(p for p in toy.parameters() if p.is_floating_point()))
+        with torch.no_grad():
+            expected, given = toy.forward(x), SparseBlock.forward(toy, x)  # type: ignore[arg-type]
+        torch.testing.assert_close(given, expected, rtol=0.02, atol=0.02 * up.weight.shape[0])
+    except Exception:  # whatever it is, it is another kind of block
+        return False
+    return set(block._modules) == {"router", "experts", "shared_expert"}

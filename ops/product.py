@@ -1,0 +1,126 @@
+"""Chooses a kernel for a checked product and runs it, also as an op that autograd and torch.compile know."""
+
+from typing import Any
+
+import torch
+
+from .checks import needs_gradient
+from .dequantized_gemm import input_gradient
+from .grouping import group_size_from_text
+from .kernels import KERNELS, KernelChoice, choose
+from .problem import Method, Operands, Problem, activation_group_size
+from .quantizer import quantize
+from .routing import group_ends
+from .tensor import QuantizedTensor
+
+
+def choose_for(weight: QuantizedTensor, dtype: torch.dtype, rows: int, method: Method) -> KernelChoice:
+    activations, kernel, fast_accum = method
+    problem = Problem(
+        weight.format, weight.group_size, weight.shape, dtype, weight.device, activations, fast_accum
+    )
+    return choose(problem, rows, kernel)
+
+
+def rounded_for(
+    choice: KernelChoice, x: torch.Tensor | QuantizedTensor, weight: QuantizedTensor
+) -> torch.Tensor | QuantizedTensor:
+    if choice.activations == "fp8" and isinstance(x, torch.Tensor):
+        return quantize(x, "fp8_e4m3", activation_group_size(weight.format, weight.group_size))
+    return x
+
+
+def run(operands: Operands, choice: KernelChoice) -> torch.Tensor:
+    x, weight, group_sizes, bias, dtype, _, gate, _ = operands
+    kernel, empty = KERNELS[choice.name], x.shape[0] == 0 or weight.shape.numel() == 0
+    has_epilogue = kernel.has_epilogue and not empty
+    if gate is not None and not (has_epilogue and weight.shape[-2] % 16 == 0):
+        return gate(run(operands._replace(gate=None), choice))
+    if bias is not None and group_sizes is not None and not has_epilogue:
+        return add_bias_by_group(run(operands._replace(bias=None), choice), bias, group_sizes)
+    if empty:
+        if group_sizes is not None:
+            group_ends(group_sizes, x.shape[0])  # still reports bad sizes
+        zeros = torch.zeros(x.shape[0], weight.shape[-2], dtype=dtype, device=x.device)
+        return zeros if bias is None else zeros + bias
+    rounded = rounded_for(choice, x, weight)
+    return kernel.run(operands if rounded is x else operands._replace(x=rounded))
+
+
+def add_bias_by_group(y: torch.Tensor, bias: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
+    group_of_row = torch.searchsorted(
+        group_sizes.cumsum(0), torch.arange(y.shape[0], device=y.device), right=True
+    )
+    return y + torch.nn.functional.pad(bias.to(y.dtype), (0, 0, 0, 1))[group_of_row]
+
+
+def multiply(operands: Operands, method: Method) -> torch.Tensor:
+    x, weight, group_sizes, bias, dtype, *_ = operands
+    # PyTorch's dispatcher takes longer than a small product, so a plain call goes around it.
+    if isinstance(x, torch.Tensor) and (torch.compiler.is_compiling() or needs_gradient(x, bias)):
+        y: torch.Tensor = _multiply_op(x, bias, group_sizes, *weight_arguments(weight), *method)
+        return y
+    if bias is not None and needs_gradient(bias):
+        return multiply(operands._replace(bias=None), method) + bias
+    return run(operands, choose_for(weight, dtype, x.shape[0], method))
+
+
+def weight_arguments(weight: QuantizedTensor) -> tuple[torch.Tensor, torch.Tensor, str, str]:
+    """As a registered op can take them."""
+    return weight.codes, weight.scales, weight.format, f"{weight.group_size}"
+
+
+def weight_of(
+    codes: torch.Tensor, scales: torch.Tensor, format: str, group_size: str, depth: int
+) -> QuantizedTensor:
+    return QuantizedTensor(
+        codes, scales, format, torch.Size((*codes.shape[:-1], depth)), group_size_from_text(group_size)
+    )
+
+
+@torch.library.custom_op("narrowcast::multiply", mutates_args=())
+def _multiply_op(
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    group_sizes: torch.Tensor | None,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    format: str,
+    group_size: str,
+    activations: str,
+    kernel: str,
+    fast_accum: bool,
+) -> torch.Tensor:
+    weight = weight_of(codes, scales, format, group_size, x.shape[1])
+    choice = choose_for(weight, x.dtype, len(x), Method(activations, kernel, fast_accum))
+    return run(Operands(x, weight, group_sizes, bias, x.dtype), choice)
+
+
+@torch.library.custom_op("narrowcast::input_gradient", mutates_args=())
+def _input_gradient_op(
+    gradient: torch.Tensor,
+    depth: int,
+    group_sizes: torch.Tensor | None,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    format: str,
+    group_size: str,
+) -> torch.Tensor:
+    return input_gradient(gradient, weight_of(codes, scales, format, group_size, depth), group_sizes)
+
+
+def _remember_weight(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    # Not by save_for_backward: checkpointing compares those tensors' shapes, which ZeRO-3 changes.
+    ctx.arguments = inputs[0].shape[1], *inputs[2:7]
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """Straight through the rounding of activations."""
+    for_x, for_bias, *others = ctx.needs_input_grad
+    of_x = _input_gradient_op(gradient, *ctx.arguments) if for_x else None
+    return of_x, gradient.sum(0) if for_bias else None, *(None for _ in others)
+
+
+_multiply_op.register_fake(lambda x, bias, group_sizes, codes, *_: x.new_empty(x.shape[0], codes.shape[-2]))
+_multiply_op.register_autograd(_backward, setup_context=_remember_weight)
+_input_gradient_op.register_fake(lambda gradient, depth, *_: gradient.new_empty(gradient.shape[0], depth))
