@@ -73,3 +73,8 @@ def print_header(*cells: str) -> None:
 
 def print_row(cells: Iterable[object]) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def save_figures(path: Path | None, figures: Mapping[str, object]) -> None:
+    if path is not None:
+        path.write_text(json.dumps({"device": torch.cuda.get_device_name(), **figures}, indent=1) + "\n")

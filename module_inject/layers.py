@@ -12,8 +12,8 @@ from torch import nn
 
 from .. import ops
 from ..ops.gates import AnyGate, Gate
-from ..ops.moe import Projection, run_experts
-from ..ops.problem import Method
+from ..ops.moe import project, run_experts
+from ..ops.problem import Method, Projection
 from .gates import recognise_gate
 from .stand_in import WeightStandIn
 from .storage import CODES, SCALES, StoringModule
@@ -130,7 +130,7 @@ class BatchedExperts(QuantizedExperts):
         up, down = self.projections()
         x, experts = _autocast(hidden_states).reshape(-1, hidden_states.shape[-1]), up.weight.shape[0]
         group_sizes = torch.full((experts,), x.shape[0] // experts, device=x.device)
-        return down(self._gate(up(x, group_sizes)), group_sizes)
+        return project(down, self._gate(project(up, x, group_sizes)), group_sizes)
 
 
 def expert_weight_names(module: nn.Module) -> tuple[str, str]:
@@ -155,7 +155,7 @@ def mix_in(module: nn.Module, kind: type[MixedIn]) -> None:
 
 
 def _autocast(x: torch.Tensor) -> torch.Tensor:
-    device = x.device.type
+    device = "cuda" if x.is_cuda else "cpu"
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 

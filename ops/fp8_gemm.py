@@ -77,6 +77,6 @@ def choose_tiling(
 
 
 def run(operands: Operands, tiling: Tiling | None = None, promotes: bool = False) -> torch.Tensor:
-    sizes = operands.rows, operands.groups, *operands.weight.shape[-2:]
+    sizes = operands.x.shape[0], operands.groups, *operands.weight.shape[-2:]
     tiling = tiling or choose_tiling(*sizes, promotes, launch.multiprocessors(operands.x.device))
     return gemm_launch.multiply(Fp8GemmBuilder, promotes, operands, tiling)

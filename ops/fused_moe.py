@@ -3,61 +3,39 @@
 sort -> (round to FP8) -> gather -> up and gate -> (round to FP8) -> down -> combine
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from . import product, widening_mma
+from . import product, unsorted_moe
 from .gates import Gate
-from .problem import Method, Operands
-from .routing import combine, combine_unsorted, gather, sort_by_expert
+from .problem import Method, Operands, Projection
+from .routing import combine, gather, sort_by_expert
 from .tensor import QuantizedTensor
-
-MOST_UNSORTED_SLOTS = 32
-
-
-class Half(NamedTuple):
-    """One of the layer's two products."""
-
-    weight: QuantizedTensor
-    bias: torch.Tensor | None  # contiguous, and in the tokens' dtype
-    method: Method
 
 
 def run(
-    x: torch.Tensor, up: Half, down: Half, gate: Gate, expert_ids: torch.Tensor, weights: torch.Tensor
+    x: torch.Tensor,
+    up: Projection,
+    down: Projection,
+    gate: Gate,
+    expert_ids: torch.Tensor,
+    weights: torch.Tensor,
 ) -> torch.Tensor:
-    """`x` has a row for each token, or for each slot."""
+    """`x` has a row for each token, or for each slot. The biases are contiguous, and in its dtype."""
+    assert isinstance(up.weight, QuantizedTensor) and isinstance(down.weight, QuantizedTensor)
     if torch.compiler.is_compiling():
-        first, second = (
-            (half.bias, *product.weight_arguments(half.weight), *half.method) for half in (up, down)
-        )
-        y: torch.Tensor = _moe_op(
-            x,
-            expert_ids,
-            weights,
-            *first,
-            *second,
-            gate.activation,
-            gate.alpha,
-            gate.limit,
-            gate.shift,
-            gate.interleaved,
-        )
+        first = up.bias, *product.weight_arguments(up.weight), *up.method
+        second = down.bias, *product.weight_arguments(down.weight), *down.method
+        gating = gate.activation, gate.alpha, gate.limit, gate.shift, gate.interleaved
+        y: torch.Tensor = _moe_op(x, expert_ids, weights, *first, *second, *gating)
         return y
+    if (for_few := unsorted_moe.try_to_run(x, up, down, gate, expert_ids, weights)) is not None:
+        return for_few
 
     dtype, slots, experts = x.dtype, expert_ids.numel(), up.weight.shape[0]
     up_choice = product.choose_for(up.weight, dtype, slots, up.method)
     down_choice = product.choose_for(down.weight, dtype, slots, down.method)
-    # Without the sort, an expert that two tokens chose is read twice.
-    rarely_shared = expert_ids.shape[0] == 1 or 2 * slots <= experts
-    can_skip_sort = up_choice.name == down_choice.name == "widening_mma" and 0 < slots <= MOST_UNSORTED_SLOTS
-    if rarely_shared and can_skip_sort and min(*up.weight.shape, *down.weight.shape) > 0:
-        ids = expert_ids.contiguous()
-        hidden = widening_mma.run(Operands(x, up.weight, None, up.bias, dtype, None, gate, ids))
-        rows = widening_mma.run(Operands(hidden, down.weight, None, down.bias, dtype, None, None, ids))
-        return combine_unsorted(rows, ids, experts, weights)
-
     sizes, _, row_of_slot = sort_by_expert(expert_ids, experts)
     rows_of_token = row_of_slot if len(x) == len(row_of_slot) else row_of_slot.view(-1, 1)
     inputs = gather(product.rounded_for(up_choice, x, up.weight), rows_of_token)
@@ -79,9 +57,9 @@ _SCHEMA = (
 
 @torch.library.custom_op("narrowcast::moe", mutates_args=(), schema=_SCHEMA)
 def _moe_op(x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor, *rest: Any) -> torch.Tensor:
-    def half(depth: int, bias: torch.Tensor | None, *fields: Any) -> Half:
+    def half(depth: int, bias: torch.Tensor | None, *fields: Any) -> Projection:
         codes, scales, format, group_size, *method = fields
-        return Half(product.weight_of(codes, scales, format, group_size, depth), bias, Method(*method))
+        return Projection(product.weight_of(codes, scales, format, group_size, depth), bias, Method(*method))
 
     up = half(x.shape[1], *rest[:8])
     return run(x, up, half(up.weight.shape[1] // 2, *rest[8:16]), Gate(*rest[16:]), expert_ids, weights)

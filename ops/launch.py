@@ -29,6 +29,10 @@ def load_together(builders: Iterable[type[CUDAOpBuilder]]) -> None:
 
 
 def launch(builder: type[CUDAOpBuilder], function: str, device: torch.device, *arguments: object) -> None:
+    launch_all(device, (builder, function, arguments))
+
+
+def launch_all(device: torch.device, *calls: tuple[type[CUDAOpBuilder], str, tuple[object, ...]]) -> None:
     """The stream is passed last."""
     faults = flags()
     faults.raise_if_set()
@@ -36,7 +40,9 @@ def launch(builder: type[CUDAOpBuilder], function: str, device: torch.device, *a
     # The public device() and current_stream() build objects, each of which takes as long as the launch.
     previous = torch.cuda._exchange_device(device.index)
     try:
-        getattr(load(builder), function)(*arguments, torch._C._cuda_getCurrentRawStream(device.index))
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        for builder, function, arguments in calls:
+            getattr(load(builder), function)(*arguments, stream)
     finally:
         torch.cuda._maybe_exchange_device(previous)
 

@@ -1,7 +1,5 @@
 """A whole layer of experts: sort, project up, gate, project down, combine."""
 
-from typing import NamedTuple
-
 import torch
 
 from . import fused_moe, product
@@ -9,7 +7,7 @@ from .checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor, need
 from .dequantized_gemm import unquantized_grouped_gemm
 from .gates import AnyGate, Gate, parse_gate
 from .gemm import grouped_gemm
-from .problem import MAX_ROWS, Method
+from .problem import MAX_ROWS, Method, Projection
 from .quantizer import check_quantized
 from .routing import combine, sort_by_expert
 from .tensor import QuantizedTensor
@@ -56,22 +54,15 @@ def moe(
     return run_experts(x, *halves, parse_gate(gate), expert_ids, routing_weights, scale_inputs)
 
 
-class Projection(NamedTuple):
-    """One of the two weights of a layer of experts, [experts, out, in], and how to multiply by it."""
-
-    weight: QuantizedTensor | torch.Tensor
-    bias: torch.Tensor | None = None
-    method: Method = Method()
-
-    def __call__(self, x: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
-        if isinstance(self.weight, torch.Tensor):
-            y = unquantized_grouped_gemm(x, self.weight, group_sizes)
-        else:
-            activations, kernel, fast_accum = self.method
-            y = grouped_gemm(
-                x, self.weight, group_sizes, activations=activations, kernel=kernel, fast_accum=fast_accum
-            )
-        return y if self.bias is None else product.add_bias_by_group(y, self.bias, group_sizes)
+def project(projection: Projection, x: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
+    weight, bias, (activations, kernel, fast_accum) = projection
+    if isinstance(weight, torch.Tensor):
+        y = unquantized_grouped_gemm(x, weight, group_sizes)
+    else:
+        y = grouped_gemm(
+            x, weight, group_sizes, activations=activations, kernel=kernel, fast_accum=fast_accum
+        )
+    return y if bias is None else product.add_bias_by_group(y, bias, group_sizes)
 
 
 def run_experts(
@@ -93,21 +84,19 @@ def run_experts(
                 f"gate_up has {up.weight.shape[1]} outputs, but must have twice the "
                 f"{down.weight.shape[2]} inputs of down"
             )
-        halves = _fusable(up, x.dtype), _fusable(down, x.dtype)
-        if halves[0] and halves[1] and not needs_gradient(x, routing_weights, up.bias, down.bias):
-            return fused_moe.run(x, halves[0], halves[1], gate, expert_ids, routing_weights)
+        quantized = isinstance(up.weight, QuantizedTensor) and isinstance(down.weight, QuantizedTensor)
+        if quantized and not needs_gradient(x, routing_weights, up.bias, down.bias):
+            return fused_moe.run(x, _cast_bias(up, x), _cast_bias(down, x), gate, expert_ids, routing_weights)
 
     slots = expert_ids.reshape(-1, 1) if scale_inputs else expert_ids
     sizes, token_of_row, row_of_slot = sort_by_expert(slots, up.weight.shape[0])
-    hidden = gate(up(x.index_select(0, token_of_row), sizes))
-    return combine(down(hidden, sizes), row_of_slot.view(expert_ids.shape), routing_weights)
+    hidden = gate(project(up, x.index_select(0, token_of_row), sizes))
+    return combine(project(down, hidden, sizes), row_of_slot.view(expert_ids.shape), routing_weights)
 
 
-def _fusable(projection: Projection, dtype: torch.dtype) -> fused_moe.Half | None:
+def _cast_bias(projection: Projection, x: torch.Tensor) -> Projection:
     weight, bias, method = projection
-    if isinstance(weight, torch.Tensor):
-        return None
-    return fused_moe.Half(weight, None if bias is None else bias.to(dtype).contiguous(), method)
+    return projection if bias is None else Projection(weight, bias.to(x.dtype).contiguous(), method)
 
 
 def _check_routing(

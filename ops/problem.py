@@ -44,21 +44,18 @@ class Operands(NamedTuple):
     dtype: torch.dtype
     out: torch.Tensor | None = None  # a kernel may write here, or return another tensor
     gate: Gate | None = None
-    slot_ids: torch.Tensor | None = (
-        None  # in place of group_sizes, each output row's expert; widening_mma only
-    )
 
     @property
     def groups(self) -> int:
         return self.weight.shape[0] if len(self.weight.shape) == 3 else 1
 
-    @property
-    def rows(self) -> int:
-        return self.x.shape[0] if self.slot_ids is None else self.slot_ids.numel()
 
-    @property
-    def outputs(self) -> int:
-        return self.weight.shape[-2] // (1 if self.gate is None else 2)
+class Projection(NamedTuple):
+    """One of the two weights of a layer of experts, [experts, out, in], and how to multiply by it."""
+
+    weight: QuantizedTensor | torch.Tensor
+    bias: torch.Tensor | None = None
+    method: Method = Method()
 
 
 def activation_group_size(format: str, group_size: GroupSize) -> GroupSize:

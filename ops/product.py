@@ -31,7 +31,7 @@ def rounded_for(
 
 
 def run(operands: Operands, choice: KernelChoice) -> torch.Tensor:
-    x, weight, group_sizes, bias, dtype, _, gate, _ = operands
+    x, weight, group_sizes, bias, dtype, _, gate = operands
     kernel, empty = KERNELS[choice.name], x.shape[0] == 0 or weight.shape.numel() == 0
     has_epilogue = kernel.has_epilogue and not empty
     if gate is not None and not (has_epilogue and weight.shape[-2] % 16 == 0):

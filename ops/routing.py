@@ -102,25 +102,13 @@ def combine(rows: torch.Tensor, row_of_slot: torch.Tensor, weights: torch.Tensor
 
 
 def _combine(rows: torch.Tensor, row_of_slot: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    if rows.is_cuda and rows.numel():
-        return combine_unsorted(rows, row_of_slot, 0, weights)
-    return _combine_reference(rows, row_of_slot, weights)
-
-
-def combine_unsorted(
-    rows: torch.Tensor, expert_ids: torch.Tensor, experts: int, weights: torch.Tensor
-) -> torch.Tensor:
-    """For a row to each slot, on a GPU. With no `experts`, the kernel takes the ids for row numbers."""
-    rows, weights, (tokens, top_k), width = (
-        rows.contiguous(),
-        weights.contiguous(),
-        weights.shape,
-        rows.shape[1],
-    )
-    out = rows.new_empty(tokens, width)
+    if not rows.is_cuda or rows.numel() == 0:
+        return _combine_reference(rows, row_of_slot, weights)
+    rows, weights = rows.contiguous(), weights.contiguous()
+    out = rows.new_empty(len(weights), rows.shape[1])
     values = (rows.data_ptr(), out.data_ptr(), DTYPE_CODES[rows.dtype])
-    routing = (*integers(expert_ids), experts, weights.data_ptr(), DTYPE_CODES[weights.dtype])
-    launch(RoutingBuilder, "combine", rows.device, *values, *routing, tokens, top_k, width)
+    routing = (*integers(row_of_slot), 0, weights.data_ptr(), DTYPE_CODES[weights.dtype])
+    launch(RoutingBuilder, "combine", rows.device, *values, *routing, *weights.shape, rows.shape[1])
     return out
 
 

@@ -56,6 +56,6 @@ def choose_tiling(rows: int, groups: int, features: int, bits: int, multiprocess
 
 def run(operands: Operands, tiling: Tiling | None = None) -> torch.Tensor:
     x, weight = operands.x, operands.weight
-    sizes = operands.rows, operands.groups, weight.shape[-2], FORMATS[weight.format].bits
+    sizes = x.shape[0], operands.groups, weight.shape[-2], FORMATS[weight.format].bits
     tiling = tiling or choose_tiling(*sizes, multiprocessors(x.device))
     return gemm_launch.multiply(WideningGemmBuilder, weight.format, operands, tiling)

@@ -38,7 +38,7 @@ struct Slots {
 // group are zero. All matrices are row-major, and tokens and codes are 16-byte aligned.
 struct Gemm {
   const void* tokens;         // [rows, depth], in `dtype` or E4M3
-  const float* token_scales;  // of E4M3 tokens
+  const float* token_scales;  // [scales_per_token, rows], for E4M3 tokens
   int scales_per_token;       // 1, or one for every 128 values
   const uint8_t* codes;       // [groups, features, depth], packed
   const float* scales;

@@ -5,15 +5,16 @@
 
 namespace narrowcast {
 
-// As ops/gemm_launch.py passes them.
-using GemmFields = std::tuple<Address, Address, int, Address, Address, Address, Address, int, Address, bool,
-                              int, int, int, int, int, std::tuple<int64_t, int, int, int, int>,
-                              std::tuple<int, float, float, float, float, float>, Address>;
+// As ops/gemm_launch.py passes them: what changes from call to call, and what does not.
+using GemmTensors = std::tuple<Address, Address, Address, Address, Address, Address, Address, bool>;
+using GemmSizes = std::tuple<int, int, int, int, int, int, int, std::tuple<int64_t, int, int, int, int>,
+                             std::tuple<int, float, float, float, float, float>, Address>;
 
 // `routing` is the group sizes, or with a `top_k` the slots' ids.
-inline Gemm gemm_of(const GemmFields& fields) {
-  const auto& [tokens, token_scales, scales_per_token, codes, scales, bias, output, dtype, routing, wide,
-               top_k, groups, rows, features, depth, scale_layout, gate, faults] = fields;
+inline Gemm gemm_of(const GemmTensors& tensors, const GemmSizes& sizes) {
+  const auto& [tokens, token_scales, codes, scales, bias, output, routing, wide] = tensors;
+  const auto& [dtype, scales_per_token, top_k, groups, rows, features, depth, scale_layout, gate, faults] =
+      sizes;
   const Integers integers{routing, wide}, none{};
   return {.tokens = tokens,
           .token_scales = token_scales,

@@ -68,16 +68,17 @@ class TileFinder {
   int window_end_ = 0;
 };
 
-// The codes as a map for load_folded, whose boxes hold `run` gates, their `run` partners, and so on. Without
-// a gate, a `run` of 1 is the stored order.
-inline TensorMap paired_codes(const Gemm& gemm, int64_t row_bytes, int box_bytes, int box_rows, int run) {
+// With a gate, the map is for load_folded, and a box holds `run` gates, their `run` partners, and so on.
+inline TensorMap map_codes(const Gemm& gemm, int64_t row_bytes, int box_bytes, int box_rows, int run) {
+  const TensorMap::Axis bytes{row_bytes, 1, box_bytes}, groups{gemm.groups, gemm.features * row_bytes};
+  if (!gemm.gate.partner) return {gemm.codes, {bytes, {gemm.features, row_bytes, box_rows}, groups}};
   const int64_t to_partner = gemm.gate.row_of(1) * row_bytes, to_next = gemm.gate.row_of(2) * row_bytes;
   return {gemm.codes,
-          {{row_bytes, 1, box_bytes},
+          {bytes,
            {run, to_next, run},
            {2, to_partner, 2},
            {gemm.features / (2 * run), run * to_next, box_rows / (2 * run)},
-           {gemm.groups, gemm.features * row_bytes}}};
+           groups}};
 }
 
 // `threads` of every block call this. A row of the output is a whole number of Vectors.

@@ -28,9 +28,10 @@ __device__ inline Tile read_tile(const Tile& shared) {
 template <int kTokens>
 __device__ __forceinline__ void start_stage(const Parameters& p, const Ring& ring, int consumer, float* sums,
                                             bool adds) {
+  // The shuffle shows the compiler that the warp agrees, which keeps the descriptions in uniform registers.
+  const uint64_t stage = wgmma::describe(ring.first_stage()) + __shfl_sync(kWholeWarp, ring.offset() / 16, 0);
+  const uint64_t weights = stage + consumer * kConsumerBytes / 16, tokens = stage + p.tokens_offset / 16;
   ring.wait_until_full();
-  const uint64_t weights = wgmma::describe(ring.stage() + consumer * kConsumerBytes);
-  const uint64_t tokens = wgmma::describe(ring.stage() + p.tokens_offset);
   wgmma::begin();
 #pragma unroll
   for (int k = 0; k < kStep / wgmma::kDepth; ++k) {
@@ -61,31 +62,38 @@ __device__ __forceinline__ void multiply_promoting(const Parameters& p, Ring& ri
                                                    const Tile& tile, wgmma::Sums<kMostTokens<true>>& sums) {
   const float* const rows[] = {p.gemm.scales_of(tile.group, feature_of<kGated>(p.gemm, tile, 0)),
                                p.gemm.scales_of(tile.group, feature_of<kGated>(p.gemm, tile, 1))};
-  const auto weight_scales_at = [&](int step) {
-    const int column = min(step, p.steps - 1) * kStep >> p.gemm.scale_layout.log_columns;
+  // A quad holds its weights' scales for four steps, and fetches the next four meanwhile.
+  const auto fetch = [&](int first_step) {
+    const int column =
+        min(first_step + lane_id() % 4, p.steps - 1) * kStep >> p.gemm.scale_layout.log_columns;
     return float2{__ldg(rows[0] + column), __ldg(rows[1] + column)};
   };
 #pragma unroll
   for (float& sum : sums) sum = 0;
-  float2 next = weight_scales_at(0);
+  float2 next = fetch(0);
 #pragma unroll 1
-  for (int step = 0; step < p.steps; ++step, ring.advance()) {
-    wgmma::Sums<kTokens> part;
-    start_stage<kTokens>(p, ring, consumer, part, false);
-    const float2 weight = next;
-    next = weight_scales_at(step + 1);
-    float2 token[kTokens / 8];
+  for (int first = 0; first < p.steps; first += 4) {
+    const float2 held = next;
+    next = fetch(first + 4);
+#pragma unroll 1
+    for (int step = first; step < min(first + 4, p.steps); ++step, ring.advance()) {
+      wgmma::Sums<kTokens> part;
+      start_stage<kTokens>(p, ring, consumer, part, false);
+      const float weight[] = {__shfl_sync(kWholeWarp, held.x, step, 4),
+                              __shfl_sync(kWholeWarp, held.y, step, 4)};
+      Vector<float, 4> token[kTokens / 16];
 #pragma unroll
-    for (int j = 0; j < kTokens / 8; ++j) {
-      token[j] = reinterpret_cast<const float2*>(ring.stage() + p.scales_offset)[4 * j + lane_id() % 4];
-    }
-    wgmma::wait<0>();
-    wgmma::pin(part);
-    release<true>(p, ring.empty());
+      for (int j = 0; j < kTokens / 16; ++j) {
+        token[j] =
+            reinterpret_cast<const Vector<float, 4>*>(ring.stage() + p.scales_offset)[4 * j + lane_id() % 4];
+      }
+      wgmma::wait<0>();
+      wgmma::pin(part);
+      release<true>(p, ring.empty());
 #pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) {
-      sums[i] =
-          fmaf(part[i], (i & 2 ? weight.y : weight.x) * (i & 1 ? token[i / 4].y : token[i / 4].x), sums[i]);
+      for (int i = 0; i < kTokens / 2; ++i) {
+        sums[i] = fmaf(part[i], weight[i / 2 % 2] * token[i / 8].at[i / 4 % 2 * 2 + i % 2], sums[i]);
+      }
     }
   }
 }

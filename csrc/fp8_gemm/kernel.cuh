@@ -62,10 +62,7 @@ void fp8_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
   const int tokens_offset = features * kStep, scales_offset = tokens_offset + tiling.tokens * kStep;
   const int stage_bytes = scales_offset + (kPromotes ? 1024 : 0);
   const Parameters parameters{
-      gated ? paired_codes(gemm, depth, kStep, features, kGateRun)
-            : TensorMap(gemm.codes, {{depth, 1, kStep},
-                                     {gemm.features, depth, features},
-                                     {gemm.groups, gemm.features * depth}}),
+      map_codes(gemm, depth, kStep, features, kGateRun),
       {gemm.tokens, {{depth, 1, kStep}, {gemm.rows, depth, kLoadTokens}, {1, gemm.rows * depth}}},
       {gemm, 2 * int64_t(gemm.outputs()), wgmma::kRows >> gated},
       gemm,

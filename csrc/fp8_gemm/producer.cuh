@@ -19,14 +19,15 @@ __device__ void load_boxes(const Parameters& p, const Ring& ring, const Tile& ti
   }
 }
 
-// A token's scales for later steps are in the same line, which stays in L1.
+// Of every 16 tokens, the four that a lane of a quad has are put together.
 __device__ inline void load_token_scales(const Parameters& p, const Ring& ring, const Tile& tile, int step) {
-  const int64_t pitch = p.gemm.scales_per_token;
-  const float* source = p.gemm.token_scales + (tile.first_token + lane_id()) * pitch + (pitch > 1 ? step : 0);
-  const uint32_t target = shared_address(ring.stage()) + p.scales_offset + lane_id() * sizeof(float);
+  const int lane = lane_id(), place = (lane & 17) | (lane & 6) << 1 | (lane & 8) >> 2;
+  const int64_t first = p.gemm.scales_per_token > 1 ? int64_t(step) * p.gemm.rows : 0;
+  const float* source = p.gemm.token_scales + first + tile.first_token + lane;
+  const uint32_t target = shared_address(ring.stage()) + p.scales_offset + place * sizeof(float);
 #pragma unroll
   for (int token = 0; token < kMostTokens<true>; token += kWarpSize) {
-    if (token + lane_id() < tile.tokens) copy_4_bytes(target + token * sizeof(float), source + token * pitch);
+    if (token + lane_id() < tile.tokens) copy_4_bytes(target + token * sizeof(float), source + token);
   }
   ring.full().expect_copies();
   __syncwarp();

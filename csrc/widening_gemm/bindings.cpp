@@ -4,8 +4,8 @@
 using namespace narrowcast;
 
 PYBIND11_MODULE(widening_gemm, module) {
-  module.def("multiply", [](const std::string& format, const GemmFields& fields, std::tuple<int, int> tiling,
-                            Address stream) {
-    widening_gemm(format, gemm_of(fields), std::make_from_tuple<MmaTiling>(tiling), stream);
+  module.def("multiply", [](const std::string& format, const GemmTensors& tensors, const GemmSizes& sizes,
+                            std::tuple<int, int> tiling, Address stream) {
+    widening_gemm(format, gemm_of(tensors, sizes), std::make_from_tuple<MmaTiling>(tiling), stream);
   });
 }

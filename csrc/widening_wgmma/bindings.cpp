@@ -4,8 +4,8 @@
 using namespace narrowcast;
 
 PYBIND11_MODULE(widening_wgmma, module) {
-  module.def("multiply", [](const std::string& format, const GemmFields& fields,
+  module.def("multiply", [](const std::string& format, const GemmTensors& tensors, const GemmSizes& sizes,
                             std::tuple<int, int, int, int, Address> tiling, Address stream) {
-    widening_gemm(format, gemm_of(fields), std::make_from_tuple<WgmmaTiling>(tiling), stream);
+    widening_gemm(format, gemm_of(tensors, sizes), std::make_from_tuple<WgmmaTiling>(tiling), stream);
   });
 }

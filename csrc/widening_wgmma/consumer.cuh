@@ -87,7 +87,7 @@ __device__ void consume(const Parameters& p, Control& control, int warp) {
       exchange.wait();
       exchange.add_up(tokens, writer);
     } else {
-      writer.template write_all<kMostTokens>(sums, tokens);
+      writer.template write<kMostTokens / 8>(0, ceil_div(tokens, 8), sums);
     }
   }
 }

@@ -7,6 +7,24 @@
 
 namespace narrowcast {
 
+__device__ inline float4 four_of(const wgmma::TokenSums& sums, int i) {
+  return {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+}
+
+// Calls function(i) for the fours of `tokens`, rounded up to 16.
+template <int kMostTokens, typename Function>
+__device__ void for_each_four(int tokens, Function function) {
+#pragma unroll
+  for (int i = 0; i < kMostTokens / 8; ++i) {
+    if (i % 2 == 0 && 8 * i >= tokens) break;
+    function(i);
+  }
+}
+
+__device__ inline void add_four(float* sums, int i, float4 more) {
+  sums[4 * i] += more.x, sums[4 * i + 1] += more.y, sums[4 * i + 2] += more.z, sums[4 * i + 3] += more.w;
+}
+
 // For a cluster of two blocks that have one task each. Every other warp hands its sums over, into the
 // partner's spent ring. Returns whether this warp now has whole sums.
 template <int kMostTokens>
@@ -21,10 +39,7 @@ __device__ bool add_partner(wgmma::TokenSums& sums, int tokens, int warp, uint8_
   }
   sync_cluster();
   if (keeps) {
-    for_each_four<kMostTokens>(tokens, [&](int i) {
-      const float4 more = fours[i * kWarpSize];
-      sums[4 * i] += more.x, sums[4 * i + 1] += more.y, sums[4 * i + 2] += more.z, sums[4 * i + 3] += more.w;
-    });
+    for_each_four<kMostTokens>(tokens, [&](int i) { add_four(sums, i, fours[i * kWarpSize]); });
   }
   return keeps;
 }
@@ -69,15 +84,16 @@ class Exchange {
     __syncwarp();
   }
 
-  // Writes this warp's share. The loads of kAtOnce parts of kAtOnce fours are in flight together.
+  // Writes this warp's share.
   template <typename Writer>
   __device__ void add_up(int tokens, const Writer& writer) const {
+    constexpr int kAtOnce = 4;  // fours, and parts of each, whose loads are in flight together
     const int fours = ceil_div(tokens, 8),
               turn = warp_ + part_ - small_quotient(warp_ + part_, parts_) * parts_;
     const int end = small_quotient((turn + 1) * fours, parts_);
 #pragma unroll 1
     for (int first = small_quotient(turn * fours, parts_); first < end; first += kAtOnce) {
-      float4 sums[kAtOnce] = {};
+      float sums[4 * kAtOnce] = {};
       const float4* source = fours_ + first * kWarpSize;
 #pragma unroll 1
       for (int part = 0; part < parts_; part += kAtOnce) {
@@ -90,12 +106,10 @@ class Exchange {
           }
         }
 #pragma unroll
-        for (int n = 0; n < kAtOnce * kAtOnce; ++n) {
-          float4 &sum = sums[n % kAtOnce], &more = loaded[n / kAtOnce][n % kAtOnce];
-          sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
-        }
+        for (int n = 0; n < kAtOnce * kAtOnce; ++n)
+          add_four(sums, n % kAtOnce, loaded[n / kAtOnce][n % kAtOnce]);
       }
-      writer.write(first, end, sums);
+      writer.template write<kAtOnce>(first, min(first + kAtOnce, end), sums);
     }
   }
 

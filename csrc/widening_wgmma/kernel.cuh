@@ -61,7 +61,7 @@ void launch_format(const Gemm& gemm, const Tiling& tiling, Stream stream) {
     const int wanted_stages = tiling.consumers * Staged::kCodeBytes > 16 * 1024 ? 4 : kMostStages;
     const int stages = std::min<int>((kSharedBytes - sizeof(Control)) / stage_bytes, wanted_stages);
     const Parameters parameters{
-        paired_codes(gemm, depth * Format::kBits / 8, Staged::kRowBytes, wgmma::kRows, 1),
+        map_codes(gemm, depth * Format::kBits / 8, Staged::kRowBytes, wgmma::kRows, 1),
         {gemm.tokens,
          {{depth, 2, kHalfStep}, {gemm.rows, 2 * depth, kBoxTokens}, {1, 2 * depth * gemm.rows}}},
         gemm,

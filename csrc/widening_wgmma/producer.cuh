@@ -12,10 +12,10 @@ __device__ void load_boxes(const Parameters& p, const Ring& ring, const Tile& ti
   using Staged = StagedWeights<Widen>;
   int bytes = 0;
   if (producer < p.tiling.consumers) {
-    p.codes.load_folded(
-        ring.stage() + producer * Staged::kBytes,
-        {step * Staged::kRowBytes, (tile.first_feature + producer * wgmma::kRows) >> 1, tile.group},
-        ring.full());
+    uint8_t* target = ring.stage() + producer * Staged::kBytes;
+    const int byte = step * Staged::kRowBytes, feature = tile.first_feature + producer * wgmma::kRows;
+    p.gemm.gate.partner ? p.codes.load_folded(target, {byte, feature >> 1, tile.group}, ring.full())
+                        : p.codes.load(target, {byte, feature, tile.group}, ring.full());
     bytes = Staged::kCodeBytes;
   }
   const int half = producer % 2;

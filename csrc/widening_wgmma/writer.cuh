@@ -8,22 +8,6 @@
 
 namespace narrowcast {
 
-__device__ inline float4 four_of(const wgmma::TokenSums& sums, int i) {
-  return {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
-}
-
-// Calls function(i) for the fours of `tokens`, rounded up to 16.
-template <int kMostTokens, typename Function>
-__device__ void for_each_four(int tokens, Function function) {
-#pragma unroll
-  for (int i = 0; i < kMostTokens / 8; ++i) {
-    if (i % 2 == 0 && 8 * i >= tokens) break;
-    function(i);
-  }
-}
-
-constexpr int kAtOnce = 4;  // fours
-
 template <typename Widen>
 class Writer {
  public:
@@ -44,47 +28,43 @@ class Writer {
     tokens_ = feature < gemm.features ? tile.tokens : 0;
   }
 
-  // Writes the fours from `first` on, but none from `end` on.
-  __device__ void write(int first, int end, const float4 (&fours)[kAtOnce]) const {
-    const int first_token = 8 * first + lane_id() % 4 * 2, tokens = min(tokens_, 8 * end) - first_token;
-    char* const target = first_ + uint64_t(first_token) * row_bytes_;
-    const bool swapped = lane_id() & 16;  // see feature_in_warp
-    const auto for_each_token = [&](auto write_token) {
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        write_token(8 * i, finish_[0](fours[i].x), finish_[1](fours[i].z));
-        write_token(8 * i + 1, finish_[0](fours[i].y), finish_[1](fours[i].w));
-      }
-    };
+  // Writes fours `first` to `end` from the first kFours of `sums`, which it uses up.
+  template <int kFours>
+  __device__ void write(int first, int end, float* sums) const {
+    const int first_token = 8 * first + lane_id() % 4 * 2;
+    int tokens = min(tokens_, 8 * end) - first_token;
+    char* target = first_ + uint64_t(first_token) * row_bytes_;
+    const auto finished = [&](int i, int row) { return finish_[row](sums[i / 2 * 4 + 2 * row + i % 2]); };
     // Left to itself, the compiler spends four times the code on a branch and 64-bit arithmetic.
-#define NC_STORE(TYPE, VALUE)                                                               \
+#define NC_STORE(TYPE, I, VALUE)                                                            \
   asm volatile(                                                                             \
       "{ .reg .pred p; .reg .b64 at; setp.lt.s32 p, %0, %1; mad.wide.u32 at, %0, %2, %3;\n" \
-      "  @p st.global." TYPE " [at], %4; }" ::"r"(token),                                   \
+      "  @p st.global." TYPE " [at], %4; }" ::"r"(I / 2 * 8 + I % 2),                       \
       "r"(tokens), "r"(row_bytes_), "l"(target), "r"(VALUE))
-    if (gate_.partner) {
-      for_each_token([&](int token, float a, float b) {
-        NC_STORE("b16", pack_pair(Widen::kDType, apply_gate(gate_, swapped ? b : a, swapped ? a : b), 0));
-      });
-    } else {
-      for_each_token([&](int token, float a, float b) {
-        const uint32_t pair = pack_pair(Widen::kDType, a, b);
-        NC_STORE("b32", __funnelshift_l(pair, pair, lane_id() & 16));
-      });
+    const int swapped = lane_id() & 16;  // see feature_in_warp
+    if (gate_.partner == 0) {
+#pragma unroll
+      for (int i = 0; i < 2 * kFours; ++i) {
+        if (i % 4 == 0 && first + i / 2 >= end) break;
+        const uint32_t pair = pack_pair(Widen::kDType, finished(i, 0), finished(i, 1));
+        NC_STORE("b32", i, __funnelshift_l(pair, pair, swapped));
+      }
+      return;
+    }
+    // Unrolled, the gates would be too much code. So the sums move down the registers.
+    constexpr int kAtOnce = kFours > 8 ? 2 : 1;
+#pragma unroll 1
+    for (; first < end;
+         first += kAtOnce, tokens -= 8 * kAtOnce, target += 8 * kAtOnce * uint64_t(row_bytes_)) {
+#pragma unroll
+      for (int i = 0; i < 2 * kAtOnce; ++i) {
+        const float a = finished(i, 0), b = finished(i, 1);
+        NC_STORE("b16", i, pack_pair(Widen::kDType, apply_gate(gate_, swapped ? b : a, swapped ? a : b), 0));
+      }
+#pragma unroll
+      for (int i = 4 * kAtOnce; i < 4 * kFours; ++i) sums[i - 4 * kAtOnce] = sums[i];
     }
 #undef NC_STORE
-  }
-
-  // Uses up the sums. They move down the registers, so that this is a loop and not a long stretch of cold
-  // code.
-  template <int kMostTokens>
-  __device__ void write_all(wgmma::TokenSums& sums, int tokens) const {
-#pragma unroll 1
-    for (int first = 0; 8 * first < tokens; first += kAtOnce) {
-      write(first, first + kAtOnce, {four_of(sums, 0), four_of(sums, 1), four_of(sums, 2), four_of(sums, 3)});
-#pragma unroll
-      for (int i = 4 * kAtOnce; i < kMostTokens / 2; ++i) sums[i - 4 * kAtOnce] = sums[i];
-    }
   }
 
  private:
