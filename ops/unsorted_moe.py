@@ -1,4 +1,4 @@
-"""A layer of experts for a few tokens, in three launches: each slot is a row of its own, so nothing is sorted.
+"""A layer of experts for a few tokens, in three launches: each slot is a row of its own, and none is sorted.
 
 The GPU is done sooner than Python, so all that does not change from call to call is worked out once.
 """
