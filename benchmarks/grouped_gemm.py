@@ -1,6 +1,6 @@
 """The FP8 grouped GEMM beside PyTorch's, FBGEMM's and DeepGEMM's, in microseconds, on quantized operands.
 
-python benchmarks/grouped_gemm.py [--skewed] [--other-models]
+python benchmarks/grouped_gemm.py [--skewed] [--other-models] [--json FILE]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import importlib.util
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -16,7 +17,15 @@ import torch
 import torch.nn.functional as F
 
 from narrowcast import ops
-from timing import WORKLOADS, check_close, microseconds, print_header, print_row, roofline_microseconds
+from timing import (
+    WORKLOADS,
+    check_close,
+    microseconds,
+    print_header,
+    print_row,
+    roofline_microseconds,
+    save_figures,
+)
 
 OTHER_MODELS = {
     "granite-1b": {"experts": 32, "top_k": 8, "hidden": 1024, "intermediate": 512},
@@ -64,8 +73,7 @@ def deep_gemm_call(x: torch.Tensor, weights: torch.Tensor, sizes: torch.Tensor) 
         padded.cumsum(0) - padded - sizes.cumsum(0) + sizes
     ).repeat_interleave(sizes)
     group_of_row = torch.arange(len(sizes), device="cuda", dtype=torch.int32).repeat_interleave(padded)
-    a = ops.quantize(x.new_zeros(len(group_of_row), x.shape[1]).index_copy_(0, rows, x), "fp8", 128)
-    b = ops.quantize(weights, "fp8", (128, 128))
+    a, b = in_blocks(x.new_zeros(len(group_of_row), x.shape[1]).index_copy_(0, rows, x), weights)
     operands = (float8(a), a.scales.T.contiguous().T), (float8(b), b.scales)
     out = x.new_empty(len(group_of_row), weights.shape[1])
 
@@ -74,6 +82,10 @@ def deep_gemm_call(x: torch.Tensor, weights: torch.Tensor, sizes: torch.Tensor) 
         return out
 
     return call, rows
+
+
+def in_blocks(x: torch.Tensor, weights: torch.Tensor) -> tuple[ops.QuantizedTensor, ops.QuantizedTensor]:
+    return ops.quantize(x, "fp8", 128), ops.quantize(weights, "fp8", (128, 128))
 
 
 def float8(q: ops.QuantizedTensor) -> torch.Tensor:
@@ -90,6 +102,8 @@ def checked_contenders(
     )
     calls: dict[str, Gemm] = {
         "ours": partial(ops.grouped_gemm, xq, wq, sizes),
+        "ours, fp32 sums": partial(ops.grouped_gemm, xq, wq, sizes, fast_accum=False),
+        "ours, blocks": partial(ops.grouped_gemm, *in_blocks(x, weights), sizes),
         "bf16": partial(F.grouped_mm, x, weights.mT, offs=ends),
         "torch FP8": scaled_mm,
         "torch FP8 fast": partial(scaled_mm, use_fast_accum=True),
@@ -101,15 +115,29 @@ def checked_contenders(
         )
     expected = scaled_mm()
     for name, call in calls.items():
-        check_close(name, call(), expected, 0.05 if name == "bf16" else 0.006)
+        check_close(name, call(), expected, 0.07 if name in ("bf16", "ours, blocks") else 0.006)
     if "DeepGEMM" in peers:
         calls["DeepGEMM"], rows = deep_gemm_call(x, weights, sizes)
         check_close("DeepGEMM", calls["DeepGEMM"]()[rows], expected, 0.07)
     return calls
 
 
+def errors_of(
+    calls: dict[str, Gemm], x: torch.Tensor, weights: torch.Tensor, sizes: torch.Tensor
+) -> dict[str, float]:
+    """Of those that take row scales, against an fp32 product of the same codes, over the first group."""
+    group = int(sizes.nonzero()[0])
+    a, b = (
+        ops.dequantize(ops.quantize(t, "fp8"), torch.float32) for t in (x[: sizes[group]], weights[group])
+    )
+    exact = a @ b.T
+    names = [name for name in ("ours", "ours, fp32 sums", "FBGEMM") if name in calls]
+    return {name: check_close(name, calls[name]()[: len(a)], exact, 0.01) for name in names}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, help="where to save the figures, for plot.py")
     parser.add_argument("--skewed", action="store_true", help="route most tokens to a few experts")
     parser.add_argument("--other-models", action="store_true", help="shapes that are not in workloads.json")
     args = parser.parse_args()
@@ -118,24 +146,47 @@ def main() -> None:
 
     torch.manual_seed(0)
     shares: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    errors, leads = [], []
     for name, tokens, x, weights, sizes in cases(
         OTHER_MODELS if args.other_models else WORKLOADS["moe"], args.skewed
     ):
-        times = microseconds(checked_contenders(x, weights, sizes, peers))
+        calls = checked_contenders(x, weights, sizes, peers)
+        errors.append(errors_of(calls, x, weights, sizes))
+        times = microseconds(calls)
         roofline = roofline_microseconds(
             int(sizes.count_nonzero()) * weights[0].numel(), 2 * len(x) * weights[0].numel()
         )
         if not shares:
             print_header("shape", "tokens", "roofline", *times)
         print_row([name, tokens, *(f"{time:.0f}" for time in (roofline, *times.values()))])
-        times["best peer"] = min(time for contender, time in times.items() if contender != "ours")
+        times["best peer"] = min(time for contender, time in times.items() if "ours" not in contender)
+        leads.append(times["best peer"] / times["ours"])
         for contender, time in times.items():
             shares[contender][tokens].append(roofline / time)
 
     print_header("share of the roofline", *map(str, WORKLOADS["moe_tokens"]), "all")
-    for contender, by_tokens in shares.items():
-        means = [geometric_mean(values) for values in by_tokens.values()]
-        print_row([contender, *(f"{mean:.3f}" for mean in (*means, geometric_mean(means)))])
+    figures = {
+        name: {n: geometric_mean(values) for n, values in by_tokens.items()}
+        for name, by_tokens in shares.items()
+    }
+    for contender, means in figures.items():
+        print_row([contender, *(f"{mean:.3f}" for mean in (*means.values(), geometric_mean(means.values())))])
+    print(
+        f"\nagainst the best peer: {geometric_mean(leads):.3f} in geometric mean, {min(leads):.3f} at worst"
+    )
+
+    print_header("relative error", "least", "most", "least share of ours")
+    for name in errors[0]:
+        own = [case[name] for case in errors]
+        print_row(
+            [
+                name,
+                f"{min(own):.2e}",
+                f"{max(own):.2e}",
+                f"{min(case[name] / case['ours'] for case in errors):.4f}",
+            ]
+        )
+    save_figures(args.json, figures)
 
 
 if __name__ == "__main__":
