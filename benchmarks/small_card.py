@@ -5,7 +5,6 @@ deepspeed --num_gpus 1 benchmarks/small_card.py --deepspeed_config examples/24gb
 
 import re
 import time
-from collections.abc import Callable
 from functools import partial
 from unittest.mock import patch
 
@@ -17,9 +16,8 @@ from timing import print_header, print_row
 from whole_model import (
     PREFILL_TOKENS,
     PROMPT_TOKENS,
-    generate_milliseconds,
-    graph_step_milliseconds,
-    parse_arguments,
+    argument_parser,
+    decode_milliseconds,
     prefill_milliseconds,
     qwen3_30b_a3b,
 )
@@ -44,14 +42,15 @@ def model_in_host_memory(layers: int) -> PreTrainedModel:
     return model
 
 
-def print_timing(name: str, tokens: int, measure: Callable[[], float], model: PreTrainedModel) -> None:
+def print_timing(name: str, elapsed: float, model: PreTrainedModel, tokens: torch.Tensor) -> None:
+    """`tokens` are those of one pass."""
+    cells = [name, f"{elapsed:.1f}", f"{1e3 * tokens.numel() / elapsed:.0f}", peak_gigabytes()]
     routed = {}
     experts = model.model.layers[-1].mlp.experts
-    torch.cuda.reset_peak_memory_stats()
     with experts.register_forward_pre_hook(lambda _, inputs: routed.update(ids=inputs[1])):
-        elapsed = measure()
-    speed = f"{elapsed:.1f}", f"{1e3 * tokens / elapsed:.0f}"
-    print_row([name, *speed, peak_gigabytes(), len(routed["ids"].unique())])
+        model(tokens, logits_to_keep=1, use_cache=False)
+    print_row([*cells, len(routed["ids"].unique())])
+    torch.cuda.reset_peak_memory_stats()
 
 
 def peak_gigabytes() -> str:
@@ -61,7 +60,7 @@ def peak_gigabytes() -> str:
 @torch.no_grad()
 @patch("narrowcast.ops.launch.is_hopper", lambda device: False)
 def main() -> None:
-    args = parse_arguments(__doc__)
+    args = argument_parser(__doc__).parse_args()
     torch.cuda.set_per_process_memory_fraction(CAP_BYTES / torch.cuda.get_device_properties().total_memory)
     torch.manual_seed(0)
     model = model_in_host_memory(args.layers)
@@ -77,14 +76,14 @@ def main() -> None:
 
     print_header(torch.cuda.get_device_name(), "ms", "tokens a second", "peak, GB", "experts in use")
     draw = partial(torch.randint, model.config.vocab_size, device="cuda")
-    prefill = partial(prefill_milliseconds, model, draw((1, PREFILL_TOKENS)))
-    print_timing(f"prefill of {PREFILL_TOKENS}", PREFILL_TOKENS, prefill, model)
+    tokens = draw((1, PREFILL_TOKENS))
+    torch.cuda.reset_peak_memory_stats()
+    print_timing(f"prefill of {PREFILL_TOKENS}", prefill_milliseconds(engine.generate, tokens), model, tokens)
     for batch in BATCHES:
-        tokens = draw((batch, PROMPT_TOKENS + 1))
-        step = partial(graph_step_milliseconds, model, tokens)
-        print_timing(f"batch {batch}, a step in a graph", batch, step, model)
-        generate = partial(generate_milliseconds, engine.generate, tokens)
-        print_timing(f"batch {batch}, a step in generate", batch, generate, model)
+        prompt = draw((batch, PROMPT_TOKENS))
+        _, step = decode_milliseconds(engine.generate, prompt, compiled=True)
+        last = engine.generate(prompt, max_new_tokens=8)[:, -1:]
+        print_timing(f"batch {batch}, a step in generate", step, model, last)
     torch.distributed.destroy_process_group()
 
 

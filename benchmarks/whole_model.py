@@ -5,17 +5,26 @@ deepspeed --num_gpus 1 benchmarks/whole_model.py --deepspeed_config examples/fp8
 
 import argparse
 import gc
+import json
+import math
 import statistics
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3MoeConfig, StaticCache
+from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3MoeConfig
 
 import narrowcast
-from timing import Call, capture, print_header, print_row
+from narrowcast.generation.generator import Generator
+from timing import Call, print_header, print_row
 
 PROMPT_TOKENS, PREFILL_TOKENS = 128, 8192
+FEW_TOKENS, MANY_TOKENS = 8, 136
+
+Generate = Callable[..., torch.Tensor]
 
 
 def qwen3_30b_a3b(layers: int, device: str = "cuda") -> PreTrainedModel:
@@ -35,87 +44,101 @@ def qwen3_30b_a3b(layers: int, device: str = "cuda") -> PreTrainedModel:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def milliseconds(call: Call, repeats: int) -> float:
+def milliseconds(call: Call, repeats: int = 1) -> float:
     """A step reads far more than L2 holds, so nothing needs evicting."""
     times = []
-    for _ in range(repeats + 1):
+    for _ in range(repeats):
         torch.cuda.synchronize()
         start = time.perf_counter()
         call()
         torch.cuda.synchronize()
         times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times[1:])
+    return statistics.median(times)
 
 
-def graph_step_milliseconds(model: PreTrainedModel, tokens: torch.Tensor) -> float:
-    cache = StaticCache(model.config, max_cache_len=2 * PROMPT_TOKENS)
-    model(tokens[:, :PROMPT_TOKENS], past_key_values=cache, logits_to_keep=1)
-    # A ready mask, because transformers reads the cache's length on the host to make one.
-    mask = torch.arange(2 * PROMPT_TOKENS, device="cuda").view(1, 1, 1, -1) <= PROMPT_TOKENS
-    position = torch.tensor([[PROMPT_TOKENS]], device="cuda")
-    torch.cuda.empty_cache()  # a graph has its own pool, and cannot free the usual one
-    graph = capture(
-        lambda: model(tokens[:, -1:], attention_mask=mask, position_ids=position, past_key_values=cache)
-    )
-    return milliseconds(graph.replay, 30)
+def decode_milliseconds(generate: Generate, prompt: torch.Tensor, compiled: bool) -> tuple[float, float]:
+    """The whole first call, and then a step: two lengths of generation differ by nothing but steps."""
+
+    def run(count: int) -> None:
+        generate(prompt, max_new_tokens=count, min_new_tokens=count, disable_compile=not compiled)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "narrowcast")  # a fallback is not what the row claims to time
+        try:
+            first = milliseconds(partial(run, MANY_TOKENS))
+        except UserWarning as fallback:
+            print(fallback, flush=True)
+            return math.nan, math.nan
+    few, many = (milliseconds(partial(run, count), 3) for count in (FEW_TOKENS, MANY_TOKENS))
+    return first, (many - few) / (MANY_TOKENS - FEW_TOKENS)
 
 
-def generate_milliseconds(generate: Callable[..., object], tokens: torch.Tensor) -> float:
-    """For each new token."""
-    return milliseconds(lambda: generate(tokens[:, :8], max_new_tokens=8, min_new_tokens=8), 1) / 8
+def prefill_milliseconds(generate: Generate, prompt: torch.Tensor) -> float:
+    run = partial(generate, prompt, max_new_tokens=1)
+    run()
+    return milliseconds(run, 3)
 
 
-def prefill_milliseconds(model: PreTrainedModel, tokens: torch.Tensor) -> float:
-    return milliseconds(lambda: model(tokens, logits_to_keep=1), 3)
-
-
-def parse_arguments(description: str | None) -> argparse.Namespace:
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--deepspeed_config", required=True)
     parser.add_argument("--local_rank", type=int, help="set by the deepspeed launcher")
     parser.add_argument("--layers", type=int, default=48)
-    return parser.parse_args()
+    return parser
 
 
-def measure(model: PreTrainedModel, tokens: torch.Tensor, experts: list[str]) -> list[float]:
-    """The step takes the best of the `experts` implementations, and the rest runs on the last."""
+def measure(generate: Generate, tokens: torch.Tensor, prefill: bool = True) -> Iterator[tuple[str, float]]:
     gc.collect()
-    memory = torch.cuda.memory_allocated() / 1e9
-    steps = []
-    for implementation in experts:
-        model.set_experts_implementation(implementation)
-        steps.append(graph_step_milliseconds(model, tokens))
-    torch.cuda.reset_peak_memory_stats()
-    prefill = prefill_milliseconds(model, tokens)
-    peak = torch.cuda.max_memory_allocated() / 1e9
-    return [memory, peak, min(steps), generate_milliseconds(model.generate, tokens), prefill]
+    yield "memory, GB", torch.cuda.memory_allocated() / 1e9
+    if prefill:
+        torch.cuda.reset_peak_memory_stats()
+        yield f"prefill of {PREFILL_TOKENS}, ms", prefill_milliseconds(generate, tokens)
+        yield "peak in prefill, GB", torch.cuda.max_memory_allocated() / 1e9
+    first, step = decode_milliseconds(generate, tokens[:, :PROMPT_TOKENS], compiled=True)
+    yield "first call, s", first / 1e3
+    yield "tokens a second", 1e3 / step
+    _, step = decode_milliseconds(generate, tokens[:, :PROMPT_TOKENS], compiled=False)
+    yield "tokens a second, graphs alone", 1e3 / step
 
 
 @torch.no_grad()
 def main() -> None:
-    args = parse_arguments(__doc__)
+    parser = argument_parser(__doc__)
+    kinds = ["grouped_mm", "batched_mm"]
+    parser.add_argument(
+        "--bf16",
+        nargs="*",
+        choices=kinds,
+        default=kinds,
+        help="transformers' experts to time; none skips bf16",
+    )
+    parser.add_argument("--json", type=Path, help="a file for the figures")
+    args = parser.parse_args()
     torch.manual_seed(0)
     model = qwen3_30b_a3b(args.layers)
     tokens = torch.randint(model.config.vocab_size, (1, PREFILL_TOKENS), device="cuda")
-    before = measure(model, tokens, ["batched_mm", "grouped_mm"])
+    figures: dict[str, dict[str, float]] = {}
+
+    def report(contender: str, rows: Iterator[tuple[str, float]]) -> None:
+        print_header(torch.cuda.get_device_name(), contender)
+        for name, value in rows:
+            print_row([name, f"{value:.1f}"])
+            if not math.isnan(value):
+                figures.setdefault(contender, {})[name] = round(value, 2)
+            if args.json:
+                about = {"device": torch.cuda.get_device_name(), "layers": args.layers}
+                args.json.write_text(json.dumps(about | {"figures": figures}, indent=2) + "\n")
+
+    for experts in args.bf16:
+        model.set_experts_implementation(experts)
+        # What engine.generate runs, on the unquantized model. batched_mm copies weights for each token.
+        report(f"bf16, {experts}", measure(Generator(model), tokens, experts == "grouped_mm"))
 
     start = time.perf_counter()
     print(narrowcast.inject(model, args.deepspeed_config))
     print(f"injected in {time.perf_counter() - start:.1f} s")
     engine = narrowcast.init_inference(model, config=args.deepspeed_config)
-    print("generated:", engine.generate(tokens[:, :8], max_new_tokens=8)[0, 8:].tolist())
-    after = measure(engine.module, tokens, ["grouped_mm"])
-
-    names = (
-        "memory, GB",
-        "peak in prefill, GB",
-        "one token in a graph, ms",
-        "one token in generate, ms",
-        f"prefill of {PREFILL_TOKENS}, ms",
-    )
-    print_header(torch.cuda.get_device_name(), "bf16", "narrowcast", "ratio")
-    for name, old, new in zip(names, before, after, strict=True):
-        print_row([name, f"{old:.1f}", f"{new:.1f}", f"{new / old:.3f}"])
+    report("narrowcast", measure(engine.generate, tokens))
     torch.distributed.destroy_process_group()
 
 

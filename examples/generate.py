@@ -23,6 +23,7 @@ def main() -> None:
     )
     parser.add_argument("--prompt", default="In one sentence, why is the sky blue?")
     parser.add_argument("--max_new_tokens", type=int, default=48)
+    parser.add_argument("--disable_compile", action="store_true", help="CUDA graphs without torch.compile")
     parser.add_argument("--local_rank", type=int, default=0, help="set by the deepspeed launcher")
     args = parser.parse_args()
     speaks = args.local_rank == 0
@@ -46,9 +47,14 @@ def main() -> None:
     else:
         inputs = tokenizer(args.prompt, return_tensors="pt")
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if speaks else None
+    if speaks and engine.device.type == "cuda" and not args.disable_compile:
+        print("The first call compiles a layer; --disable_compile starts sooner and decodes more slowly.")
     start = time.perf_counter()
     output = engine.generate(
-        **inputs.to(engine.device), max_new_tokens=args.max_new_tokens, streamer=streamer
+        **inputs.to(engine.device),
+        max_new_tokens=args.max_new_tokens,
+        streamer=streamer,
+        disable_compile=args.disable_compile,
     )
     if speaks:
         print(

@@ -66,9 +66,14 @@ def init_inference(model: nn.Module, config: ConfigSource) -> Any:
         # Under ZeRO-3, a rank that has finished must keep running, or the others wait for its shards.
         sharded = engine.zero_optimization_stage() == 3 and engine.world_size > 1
         defaults = {"synced_gpus": True} if sharded else {}
+        run: Any = model.generate
+        if hasattr(model, "_prepare_generation_config"):
+            from .generation.generator import Generator  # imports transformers, which is optional
+
+            run = Generator(model)
 
         def generate(*args: Any, **kwargs: Any) -> Any:
-            result = engine.module.generate(*args, **(defaults | kwargs))
+            result = run(*args, **(defaults | kwargs))
             ops.check_errors()
             return result
 

@@ -98,9 +98,6 @@ def _guard_transformers_model(module: nn.Module) -> None:
         return
     if not getattr(module, "_hf_peft_config_loaded", False):  # which saves its adapters alone
         vars(module)["save_pretrained"] = _refuse_to_save
-    # With a static cache, generate would compile the model, and the compiler cannot see into our launches.
-    if (generation := getattr(module, "generation_config", None)) is not None:
-        generation.disable_compile = True
 
 
 def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:

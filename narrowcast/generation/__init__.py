@@ -1,0 +1,1 @@
+"""`engine.generate`: transformers' front end, around a decode step that replays as one CUDA graph."""

@@ -1,0 +1,64 @@
+"""Runs a decoder layer through torch.compile. Layers of one kind share their code."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from .cache import LayerCache
+
+INDUCTOR_OPTIONS: dict[str, Any] = {}
+LONGEST_FUSED_SORT = 512
+# Each kind of layer, in each model of the process, compiles for a few batch sizes before the batch turns
+# symbolic. A symbolic float would be a tensor on the host.
+DYNAMO_SETTINGS = {"recompile_limit": 64, "specialize_float": True}
+
+
+def pays_on(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def run_layer(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+def run_compiled_layer(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    for given in (*args, *kwargs.values()):  # the cache's length is symbolic from the start
+        if isinstance(given, LayerCache):
+            torch._dynamo.maybe_mark_dynamic(given.keys, 2)
+            torch._dynamo.maybe_mark_dynamic(given.values, 2)
+        elif isinstance(given, torch.Tensor) and given.dtype == torch.bool and given.ndim == 4:
+            torch._dynamo.maybe_mark_dynamic(given, 3)
+    with torch._dynamo.config.patch(DYNAMO_SETTINGS):
+        return _compiled()(layer, args, kwargs)
+
+
+@cache
+def _compiled() -> Callable[..., Any]:
+    return torch.compile(run_layer, backend=_backend, fullgraph=True)
+
+
+def _backend(graph: fx.GraphModule, inputs: list[Any]) -> Any:
+    for node in graph.graph.nodes:
+        if node.target is torch.topk or (node.op, node.target) == ("call_method", "topk"):
+            node.op, node.target = "call_function", _topk
+    graph.recompile()
+    return _lower(graph, inputs)
+
+
+def _lower(graph: fx.GraphModule, inputs: list[Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx  # slow to import
+
+    return compile_fx(graph, inputs, config_patches=INDUCTOR_OPTIONS)
+
+
+def _topk(
+    input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Inductor leaves topk to PyTorch's two kernels, but fuses a short sort with the router's softmax."""
+    if input.shape[dim] > LONGEST_FUSED_SORT:
+        return torch.topk(input, k, dim, largest, sorted)
+    values, indices = input.sort(dim=dim, descending=largest, stable=True)
+    return values.narrow(dim, 0, k).contiguous(), indices.narrow(dim, 0, k).contiguous()

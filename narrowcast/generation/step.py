@@ -1,0 +1,75 @@
+"""One decode step over fixed buffers: a CUDA graph on a GPU, and the same calls one by one elsewhere."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from . import graph
+from .cache import FixedCache
+
+GRANULE = 256  # of a cache's capacity, in tokens
+HEADROOM = 512  # the least room for new tokens, if that many may come
+
+
+def capacity_for(length: int, max_length: int) -> int:
+    """A limit that may never be reached takes no memory: the cache grows by half when it is full."""
+    wanted = min(length + max(length // 2, HEADROOM), max(max_length, length + 1))
+    return -(-wanted // GRANULE) * GRANULE
+
+
+class Step:
+    def __init__(self, batch: int, capacity: int, device: torch.device) -> None:
+        self.cache = FixedCache(batch, capacity, device)
+        self.tokens, self.positions = (
+            torch.zeros(batch, 1, dtype=torch.int64, device=device) for _ in range(2)
+        )
+        self.twin: Any = None
+        self._run: Callable[[], torch.Tensor] | None = None
+        self._length = self._max_length = 0
+
+    def suits(self, batch: int, length: int, max_length: int) -> bool:
+        """Whether reusing it beats a new capture. Even empty slots cost a little time."""
+        return batch == len(self.tokens) and length < self.cache.capacity <= 8 * capacity_for(
+            length, max_length
+        )
+
+    def start(self, prefilled: Any, mask: torch.Tensor, positions: torch.Tensor, max_length: int) -> None:
+        self.cache.take(prefilled, mask)
+        self.positions.copy_(positions[:, -1:] + 1)
+        self._length, self._max_length = mask.shape[1], max_length
+
+    def prepare(self, twin: Any) -> None:
+        """Raises if `twin` cannot take the step. The trial writes only the slot that the next step writes."""
+        self.twin = self._run = None
+        run = partial(_forward, twin, self.tokens, self.positions, self.cache)
+        if self.tokens.is_cuda:
+            with torch.cuda.device(self.tokens.device):
+                self._run = graph.capture(run)
+        else:
+            run()
+            self._run = run
+        self.twin = twin
+
+    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Queues the step, and returns logits [batch, vocabulary] that the next one overwrites."""
+        if self._length == self.cache.capacity:
+            self._grow()
+        assert self._run is not None
+        self.tokens.copy_(tokens[:, None])
+        logits = self._run()
+        self.cache.slot += 1
+        self.positions += 1
+        self._length += 1
+        return logits
+
+    def _grow(self) -> None:
+        self.cache.grow(capacity_for(self._length, self._max_length))
+        self.prepare(self.twin)
+
+
+def _forward(twin: Any, tokens: torch.Tensor, positions: torch.Tensor, cache: FixedCache) -> torch.Tensor:
+    inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": cache.unpadded}
+    logits: torch.Tensor = twin(**inputs, past_key_values=cache, use_cache=True, return_dict=True).logits
+    return logits[:, -1]

@@ -1,0 +1,343 @@
+"""The expected values are those of transformers' own generate, on the same model in fp32."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tokenizers import Tokenizer, decoders, models
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedTokenizerFast
+
+import narrowcast
+from narrowcast.generation import compiler, step
+from narrowcast.generation.attention import decode_attention
+from narrowcast.generation.generator import Generator
+from support import FAMILIES, assert_unchanged, relative_error, snapshot, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("error:narrowcast")
+
+FP8 = {"narrowcast": {"weights": "fp8"}}
+EVERYTHING = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+# Windows and chunks end within the prompt, and again among the new tokens.
+SETTINGS = {
+    "mixtral": {"sliding_window": 5},
+    "gpt_oss": {"sliding_window": 4},
+    "llama4_text": {"attention_chunk_size": 4, "no_rope_layers": [1, 0], "floor_scale": 3},
+}
+
+
+def dense_model(family="llama", **settings):
+    sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1, "pad_token_id": 0}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | settings)).eval()
+
+
+def model_of(family, device, **settings):
+    if family not in FAMILIES:
+        return dense_model(family, **settings).to(device)
+    return tiny_model(family, torch.float32, **SETTINGS.get(family, {}) | settings).to(device)
+
+
+def prompts(device, batch=3, length=7):
+    """Row i starts with i pads."""
+    mask = (torch.arange(length) >= torch.arange(batch)[:, None]).long()
+    tokens = torch.randint(3, 128, (batch, length), generator=torch.Generator().manual_seed(length))
+    return {"input_ids": (tokens * mask).to(device), "attention_mask": mask.to(device)}
+
+
+def assert_as_stock(generate, model, inputs, **options):
+    options = {"max_new_tokens": 6, "disable_compile": True} | EVERYTHING | inputs | options
+    results = []
+    for run in (generate, model.generate):
+        torch.manual_seed(1)
+        output = run(**options)
+        cache = [(layer.keys, layer.values) for layer in output.past_key_values.layers]
+        random_state = torch.rand(4, device=model.device)
+        results.append((output.sequences, output.logits, output.scores, cache, random_state))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+    return results[0][0]
+
+
+@pytest.fixture
+def preparations(monkeypatch):
+    """The cache's capacity at each capture."""
+    seen, prepare = [], step.Step.prepare
+
+    def counting(self, twin):
+        seen.append(self.cache.capacity)
+        prepare(self, twin)
+
+    monkeypatch.setattr(step.Step, "prepare", counting)
+    return seen
+
+
+@pytest.fixture
+def small_caches(monkeypatch):
+    monkeypatch.setattr(step, "GRANULE", 4)
+    monkeypatch.setattr(step, "HEADROOM", 4)
+
+
+@pytest.fixture
+def compiling(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(compiler, "pays_on", lambda device: True)
+
+
+@pytest.fixture
+def traces(compiling, monkeypatch):
+    """The graphs that Inductor would get. They run as they are."""
+    seen = []
+    monkeypatch.setattr(compiler, "_lower", lambda graph, inputs: seen.append(graph) or graph)
+    return seen
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "llama"])
+def test_every_family_decodes_a_padded_batch_as_stock_while_its_cache_grows(
+    family, device, small_caches, preparations
+):
+    model = model_of(family, device)
+    before, config = snapshot(model), copy.deepcopy(vars(model.config))
+    assert_as_stock(Generator(model), model, prompts(device), max_new_tokens=14, min_new_tokens=14)
+    assert preparations == [12, 20]
+    assert_unchanged(model, before)
+    assert vars(model.config) == config
+
+
+@pytest.mark.filterwarnings("ignore:narrowcast.*loops on the host")  # on older cards
+@pytest.mark.parametrize("family", [*FAMILIES, "llama"])
+def test_quantized_layers_trace_whole_and_decode_close_to_the_forward_pass(family, device, traces):
+    every_expert = {"num_experts_per_tok": 4} if family in FAMILIES else {}  # or rounding could reroute
+    model = model_of(family, device, **every_expert).bfloat16()
+    narrowcast.inject(model, FP8)
+    output = Generator(model)(**prompts(device, batch=1), max_new_tokens=5, min_new_tokens=5, **EVERYTHING)
+    with torch.no_grad():
+        expected = model(output.sequences[:, :-1]).logits[:, -5:]
+    assert relative_error(torch.stack(output.logits, dim=1), expected) < 0.05
+    assert len(traces) <= (2 if family in ("gpt_oss", "llama4_text", "deepseek_v3") else 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "top_k": 20, "top_p": 0.9, "temperature": 0.7, "num_return_sequences": 2},
+        {"do_sample": True, "eos_token_id": list(range(2, 60)), "max_new_tokens": 40},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
+        {"prefill_chunk_size": 3},
+        {"max_new_tokens": 1},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_options_give_the_stock_tokens_scores_cache_and_random_state(options, device):
+    model = model_of("llama", device)
+    assert_as_stock(Generator(model), model, prompts(device), **options)
+
+
+def test_the_streamer_and_the_criteria_see_nothing_of_the_step_after_the_last(device):
+    class Recorder(list):
+        def put(self, tokens):
+            self.append(tokens.tolist())
+
+        def end(self):
+            self.append("end")
+
+        def __call__(self, sequences, scores):
+            self.append(f"asked at {sequences.shape[1]}")
+            return torch.full((len(sequences),), sequences.shape[1] == 11, device=device)
+
+    model, ours, stock = model_of("llama", device), Recorder(), Recorder()
+    for generate, recorder in ((Generator(model), ours), (model.generate, stock)):
+        options = {"streamer": recorder, "stopping_criteria": [recorder], "disable_compile": True}
+        recorder.append(generate(prompts(device)["input_ids"], max_new_tokens=9, **options).tolist())
+    assert ours == stock
+    assert ours[-4] == "asked at 11"
+
+
+def test_a_stop_string_ends_the_text(device):
+    words = Tokenizer(models.BPE({chr(i): i for i in range(128)}, []))
+    words.decoder = decoders.Fuse()
+    model, inputs = model_of("llama", device), prompts(device, batch=1)
+    third = model.generate(**inputs, max_new_tokens=3)[0, -1].item()
+    options = {"tokenizer": PreTrainedTokenizerFast(tokenizer_object=words), "stop_strings": chr(third)}
+    assert assert_as_stock(Generator(model), model, inputs, **options).shape[1] <= 10
+
+
+def test_a_step_is_reused_until_the_batch_the_length_or_the_model_changes(device, preparations):
+    model = model_of("llama", device)
+    check = partial(assert_as_stock, Generator(model), model)
+    check(prompts(device, length=20))
+    model.lm_head.weight.data.mul_(2)
+    check(prompts(device, length=5))
+    assert preparations == [256]
+    check(prompts(device, batch=2))
+    check(prompts(device, batch=2, length=300))
+    model.lm_head.weight.data = -model.lm_head.weight.data
+    check(prompts(device, batch=2))
+    model.model.layers[1].mlp.act_fn = torch.nn.Tanh().eval()
+    check(prompts(device, batch=2))
+    with torch.inference_mode():
+        check(prompts(device, batch=2))
+    check(prompts(device, batch=2))
+    assert preparations == [256, 256, 512, 256, 256, 256, 256]
+
+
+def test_a_limit_that_is_never_reached_takes_no_memory(device, preparations):
+    model = model_of("llama", device)
+    options = {"max_new_tokens": 10**9, "eos_token_id": list(range(128))}
+    assert_as_stock(Generator(model), model, prompts(device), **options)
+    assert preparations == [768]
+
+
+def test_switching_an_adapter_off_takes_effect(device):
+    import peft
+
+    lora = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(model_of("llama", device), lora).eval()
+    check = partial(assert_as_stock, Generator(model), model, prompts(device))
+    adapted = check()
+    with model.disable_adapter():
+        assert not torch.equal(check(), adapted)
+
+
+class Tape(TorchDispatchMode):
+    """Stands in for a CUDA graph: it replays operators on the same tensors, with the same Python numbers."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output} & set(operator.tags), operator
+        assert operator.overloadpacket not in (torch.ops.aten.nonzero, torch.ops.aten.lift_fresh), operator
+        result = operator(*args, **kwargs or {})
+        self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+    def replay(self, wanted):
+        fresh = {}
+        for operator, args, kwargs, result in self.calls:
+            args, kwargs = tree_map_only(torch.Tensor, lambda t: fresh.get(id(t), t), (args, kwargs))
+            fresh.update(
+                zip(map(id, tree_leaves(result)), tree_leaves(operator(*args, **kwargs)), strict=True)
+            )
+        return fresh[id(wanted)]
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "llama"])
+def test_a_step_reads_nothing_on_the_host_and_can_be_replayed(family, monkeypatch, small_caches):
+    prepare = step.Step.prepare
+
+    def taped(self, twin):
+        prepare(self, twin)
+        with Tape() as tape:
+            logits = self._run()
+        self._run = partial(tape.replay, logits)
+
+    monkeypatch.setattr(step.Step, "prepare", taped)
+    model = model_of(family, "cpu")
+    generate = Generator(model)
+    for length in (9, 6):
+        assert_as_stock(generate, model, prompts("cpu", length=length), max_new_tokens=10)
+
+
+@pytest.mark.parametrize(("family", "kinds"), [("qwen3_moe", 1), ("gpt_oss", 2), ("deepseek_v3", 2)])
+def test_each_kind_of_layer_compiles_once_for_all_lengths(family, kinds, device, traces, small_caches):
+    model = model_of(family, device, num_hidden_layers=4)
+    generate = Generator(model)
+    for length in (7, 30):
+        assert_as_stock(generate, model, prompts(device, 1, length), max_new_tokens=10, disable_compile=False)
+    assert len(traces) == kinds
+
+
+def test_new_batch_sizes_stop_compiling(device, traces):
+    model = model_of("qwen3_moe", device, moe_intermediate_size=64).bfloat16()
+    narrowcast.inject(model, FP8)
+    generate = Generator(model)
+    for batch in (1, 2, 3, 5):
+        generate(**prompts(device, batch), max_new_tokens=3)
+    assert len(traces) == 2
+
+
+def test_inductors_layers_decode_as_stock(device, compiling, small_caches):
+    model = model_of("qwen3_moe", device)
+    assert_as_stock(Generator(model), model, prompts(device, 1), max_new_tokens=10, disable_compile=False)
+
+
+def test_a_failed_compilation_warns_once_and_keeps_the_step(device, compiling, monkeypatch, preparations):
+    monkeypatch.setattr(compiler, "_lower", lambda graph, inputs: 1 / 0)
+    model = model_of("llama", device)
+    generate = Generator(model)
+    with pytest.warns(UserWarning, match="without torch.compile.*division by zero"):
+        assert_as_stock(generate, model, prompts(device), disable_compile=False)
+    assert_as_stock(generate, model, prompts(device), disable_compile=False)
+    assert len(preparations) == 2
+
+
+def with_a_hook():
+    model = dense_model()
+    model.model.norm.register_forward_hook(lambda module, inputs, output: -output)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "reason"),
+    [
+        (dense_model, lambda: {"num_beams": 2}, "beam search"),
+        (dense_model, lambda: {"prompt_lookup_num_tokens": 2}, "assisted generation"),
+        (dense_model, lambda: {"past_key_values": DynamicCache()}, "past_key_values is set"),
+        (dense_model, lambda: {"cache_implementation": "static"}, "cache_implementation is set"),
+        (dense_model, lambda: {"output_hidden_states": True}, "output_hidden_states is set"),
+        (dense_model, lambda: {"use_cache": False}, "use_cache is off"),
+        (with_a_hook, dict, "model.norm has a hook"),
+        (lambda: dense_model().train(), dict, "training mode"),
+        (lambda: dense_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), dict, "rescales"),
+        (lambda: dense_model("lfm2", layer_types=["conv", "full_attention"]), dict, "more than keys"),
+        (lambda: dense_model("gemma2", head_dim=16), dict, "attention takes softcap"),
+    ],
+)
+def test_what_a_replay_cannot_do_goes_to_stock_with_one_warning(build, options, reason, device):
+    model = build().to(device)
+    generate, inputs = Generator(model), prompts(device, 1) | {"max_new_tokens": 4, "disable_compile": True}
+    expected = model.generate(**inputs, **options())
+    with pytest.warns(UserWarning, match=f"without CUDA graphs.*{reason}"):
+        assert torch.equal(generate(**inputs, **options()), expected)
+    assert torch.equal(generate(**inputs, **options()), expected)
+
+
+@pytest.mark.gpu
+def test_a_step_that_waits_for_the_host_goes_to_stock_and_sampling_still_works():
+    class Syncing(torch.nn.Module):
+        def forward(self, x):
+            return x / x.abs().max().item()
+
+    model = model_of("llama", "cuda")
+    model.model.layers[1].mlp.act_fn = Syncing().eval()
+    with pytest.warns(UserWarning, match="without CUDA graphs.*synchronizing"):
+        assert_as_stock(Generator(model), model, prompts("cuda"), do_sample=True)
+
+
+@pytest.mark.gpu
+def test_experts_on_the_reference_kernel_go_to_stock():
+    model = model_of("qwen3_moe", "cuda")
+    narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "kernel": "reference"}})
+    with pytest.warns(UserWarning, match="runs on reference at batch 3"):
+        assert_as_stock(Generator(model), model, prompts("cuda"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("batch", "heads", "kv_heads", "length", "key_dim", "value_dim"),
+    [(1, 32, 4, 8448, 128, 128), (3, 6, 6, 77, 24, 16), (40, 20, 1, 256, 64, 64)],
+)
+def test_decode_attention_equals_sdpa(batch, heads, kv_heads, length, key_dim, value_dim, dtype, device):
+    draw = partial(torch.randn, device=device, dtype=dtype)
+    query, keys = draw(batch, heads, key_dim), draw(batch, kv_heads, length, key_dim)
+    values = draw(batch, length, kv_heads, value_dim).transpose(1, 2)
+    visible = torch.rand(batch, length, device=device) < 0.7
+    visible[:, : length // 3] = False
+    exact = [tensor.double() for tensor in (query[:, :, None], keys, values)]
+    expected = F.scaled_dot_product_attention(*exact, visible[:, None, None], scale=0.2, enable_gqa=True)
+    given = decode_attention(query, keys, values, visible, None, 0.2)
+    assert relative_error(given, expected[:, :, 0]) < (1e-5 if dtype == torch.float32 else 5e-3)
