@@ -78,7 +78,7 @@ def main() -> None:
     draw = partial(torch.randint, model.config.vocab_size, device="cuda")
     tokens = draw((1, PREFILL_TOKENS))
     torch.cuda.reset_peak_memory_stats()
-    print_timing(f"prefill of {PREFILL_TOKENS}", prefill_milliseconds(engine.generate, tokens), model, tokens)
+    print_timing(f"prefill of {PREFILL_TOKENS}", prefill_milliseconds(model, tokens), model, tokens)
     for batch in BATCHES:
         prompt = draw((batch, PROMPT_TOKENS))
         _, step = decode_milliseconds(engine.generate, prompt, compiled=True)

@@ -73,8 +73,8 @@ def decode_milliseconds(generate: Generate, prompt: torch.Tensor, compiled: bool
     return first, (many - few) / (MANY_TOKENS - FEW_TOKENS)
 
 
-def prefill_milliseconds(generate: Generate, prompt: torch.Tensor) -> float:
-    run = partial(generate, prompt, max_new_tokens=1)
+def prefill_milliseconds(model: PreTrainedModel, prompt: torch.Tensor) -> float:
+    run = partial(model, prompt, logits_to_keep=1)
     run()
     return milliseconds(run, 3)
 
@@ -87,12 +87,14 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def measure(generate: Generate, tokens: torch.Tensor, prefill: bool = True) -> Iterator[tuple[str, float]]:
+def measure(
+    model: PreTrainedModel, generate: Generate, tokens: torch.Tensor, prefill: bool = True
+) -> Iterator[tuple[str, float]]:
     gc.collect()
     yield "memory, GB", torch.cuda.memory_allocated() / 1e9
     if prefill:
         torch.cuda.reset_peak_memory_stats()
-        yield f"prefill of {PREFILL_TOKENS}, ms", prefill_milliseconds(generate, tokens)
+        yield f"prefill of {PREFILL_TOKENS}, ms", prefill_milliseconds(model, tokens)
         yield "peak in prefill, GB", torch.cuda.max_memory_allocated() / 1e9
     first, step = decode_milliseconds(generate, tokens[:, :PROMPT_TOKENS], compiled=True)
     yield "first call, s", first / 1e3
@@ -131,14 +133,14 @@ def main() -> None:
 
     for experts in args.bf16:
         model.set_experts_implementation(experts)
-        # What engine.generate runs, on the unquantized model. batched_mm copies weights for each token.
-        report(f"bf16, {experts}", measure(Generator(model), tokens, experts == "grouped_mm"))
+        # What engine.generate runs, on the unquantized model. batched_mm cannot hold a long prefill.
+        report(f"bf16, {experts}", measure(model, Generator(model), tokens, experts == "grouped_mm"))
 
     start = time.perf_counter()
     print(narrowcast.inject(model, args.deepspeed_config))
     print(f"injected in {time.perf_counter() - start:.1f} s")
     engine = narrowcast.init_inference(model, config=args.deepspeed_config)
-    report("narrowcast", measure(engine.generate, tokens))
+    report("narrowcast", measure(model, engine.generate, tokens))
     torch.distributed.destroy_process_group()
 
 

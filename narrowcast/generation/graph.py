@@ -2,16 +2,20 @@
 
 import gc
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import torch
+
+# A graph's end can free its stream's cuBLAS workspace, so no two live graphs share a stream.
+_spare_streams: dict[int, list[torch.cuda.Stream]] = {}
 
 
 def capture(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
     """Runs `call` once, and returns a function that replays it. Each replay overwrites the same result."""
-    graph, stream = torch.cuda.CUDAGraph(), _stream(torch.cuda.current_device())
+    spare = _spare_streams.setdefault(torch.cuda.current_device(), [])
+    graph, stream = torch.cuda.CUDAGraph(), spare.pop() if spare else torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         try:
@@ -31,12 +35,8 @@ def capture(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         graph.replay()
         return result
 
+    weakref.finalize(replay, spare.append, stream)
     return replay
-
-
-@cache
-def _stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 @contextmanager

@@ -319,6 +319,17 @@ def test_a_step_that_waits_for_the_host_goes_to_stock_and_sampling_still_works()
 
 
 @pytest.mark.gpu
+def test_a_graph_outlives_another_engines():
+    model, inputs = model_of("llama", "cuda"), prompts("cuda")
+    first, second = Generator(model), Generator(model)
+    assert_as_stock(first, model, inputs)
+    assert_as_stock(second, model, inputs)
+    del first
+    torch.cuda.empty_cache()
+    assert_as_stock(second, model, inputs)
+
+
+@pytest.mark.gpu
 def test_experts_on_the_reference_kernel_go_to_stock():
     model = model_of("qwen3_moe", "cuda")
     narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "kernel": "reference"}})
