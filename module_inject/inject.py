@@ -16,7 +16,7 @@ from .dense_blocks import make_sparse
 from .layers import convert
 from .plan import Plan, Step, Target, make_plan, storage_of, stored_view
 from .report import Report, make_report, whole_bytes
-from .storage import CODES, SCALES, Storage
+from .storage import CODES, SCALES, Storage, check_tags_before_loading
 from .weights import quantize_weight, relative_error
 
 
@@ -34,6 +34,8 @@ def quantize_model(model: nn.Module, config: Config, target: Target) -> Report:
     ):
         _quantize(step, target)
     make_sparse(model)
+    if remaining:
+        check_tags_before_loading(model)
     return make_report(model, plan, target.device)
 
 
@@ -53,7 +55,7 @@ def _quantize(step: Step, target: Target) -> None:
     weight = stored_view(first)
     weight = (weight if weight.is_cuda else weight.to(target.device)).contiguous()
     q = quantize_weight(weight, step.scheme)
-    storage = Storage(step.scheme, q.shape, weight.dtype, relative_error(weight, q))
+    storage = Storage(step.scheme, q.shape, weight.dtype, q.scales.dtype, relative_error(weight, q))
     packed = _frozen_parameters(q.to(original.device), original)
     for site in step.sites:
         layer = convert(site.module, site.kind, site.transposed)

@@ -24,11 +24,9 @@ class QuantizedLayer(StoringModule):
     read_dtype: torch.dtype  # what the original weights would be by now
 
     def quantized(self, name: str) -> ops.QuantizedTensor:
-        if self.layout_1_digests:
-            self._finish_migration()
-        scheme, shape, _, _ = self.storage[name]
+        scheme, shape, _, scales_dtype, _ = self.storage[name]
         assert scheme.weights is not None and scheme.group_size is not None
-        codes, scales = getattr(self, name + CODES), getattr(self, name + SCALES).view(torch.float32)
+        codes, scales = getattr(self, name + CODES), getattr(self, name + SCALES).view(scales_dtype)
         return ops.QuantizedTensor(codes, scales, scheme.weights, shape, scheme.group_size)
 
     def __getattr__(self, name: str) -> Any:
@@ -141,7 +139,7 @@ def convert(module: nn.Module, kind: type[QuantizedLayer], transposed: bool) -> 
     """Makes `module` a layer of `kind` in place. It holds nothing quantized yet."""
     if not isinstance(module, QuantizedLayer):
         module.__class__ = _mixed_class(kind, type(module)) if issubclass(kind, MixedIn) else kind
-        module.__dict__.update(storage={}, is_transposed=transposed, layout_1_digests={})
+        module.__dict__.update(storage={}, is_transposed=transposed)
         if isinstance(module, QuantizedExperts):
             module.weight_names = expert_weight_names(module)
             features = module.get_parameter(module.weight_names[0]).shape[2 if transposed else 1]

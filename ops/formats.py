@@ -28,6 +28,22 @@ class Format:
     def row_bytes(self, columns: int) -> int:
         return (columns * self.bits + 7) // 8
 
+    def rounds_scales(self, scales_in_row: int) -> bool:
+        """Whether the scales are rounded up to bf16 numbers. int4's words have a rule of their own."""
+        return isinstance(self, FloatFormat) and self.bits < 8 and scales_in_row > 1
+
+    def scales_dtype(self, scales_in_row: int) -> torch.dtype:
+        """The GEMM kernels copy scales in aligned 4-byte words, so a row of bf16 must fill whole ones."""
+        in_pairs = self.rounds_scales(scales_in_row) and scales_in_row % 2 == 0
+        return torch.bfloat16 if in_pairs else torch.float32
+
+    def peak_limit(self, scales_in_row: int, dtype: torch.dtype) -> float:
+        """A float format's scale is for a magnitude up to this, so values of `dtype` dequantize finitely."""
+        if not self.rounds_scales(scales_in_row):
+            return (1 - 2**-17) * 2.0**128
+        # Room to round up. What lies above is at most 1.6% past the largest code, and still rounds to it.
+        return (1 - 2**-6) * (2.0**16 if dtype == torch.float16 else 2.0**128)
+
 
 @dataclass(frozen=True)
 class FloatFormat(Format):
@@ -74,6 +90,11 @@ FORMATS = {
     )
 }
 ALIASES = {"fp8": "fp8_e4m3", "fp6": "fp6_e3m2", "fp4": "fp4_e2m1", "fp12": "fp12_e4m7"}
+
+
+def up_to_bf16(scales: torch.Tensor) -> torch.Tensor:
+    """Rounds positive fp32 numbers up to bf16 numbers, which stay in fp32."""
+    return ((scales.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
 
 
 def get_format(name: str) -> Format:

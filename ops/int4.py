@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from .formats import up_to_bf16
+
 TOP_CODE = 15  # also the mask of the zero point
 
 
@@ -24,9 +26,8 @@ def words_for_range(low: torch.Tensor, high: torch.Tensor, dtype: torch.dtype) -
     # The end codes lie up to 9% outside the range, and must not overflow the input's type.
     limit = float.fromhex("0x1.cp15" if dtype == torch.float16 else "0x1.cp127")
     low, high, steps = low.clamp(min=-limit), high.clamp(max=limit), torch.full_like(low, TOP_CODE)
-    scales = (high / steps - low / steps).clamp_(min=2.0**-126)
-    # Up to a bf16 number, since the GEMM kernels multiply by 16-bit scales.
-    scales = ((scales.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
+    # The GEMM kernels multiply by 16-bit scales.
+    scales = up_to_bf16((high / steps - low / steps).clamp_(min=2.0**-126))
     return torch.where(finite, join(scales, (-low / scales).round_().clamp_(0, TOP_CODE)), math.nan)
 
 

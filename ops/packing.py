@@ -43,14 +43,6 @@ def unpack(packed: torch.Tensor, format: Format, columns: int) -> torch.Tensor:
     return codes.bitwise_and_((1 << format.bits) - 1).view(len(packed), columns)
 
 
-def repack_stream(packed: torch.Tensor, format: Format, columns: int) -> torch.Tensor:
-    """Puts [..., bytes per row] of plain bit streams in the stored order."""
-    slabs = packed.flatten(0, -2).split(max((1 << 20) // max(columns, 1), 1))  # bounds the int32 temporaries
-    return torch.cat([pack(_regroup(s.int(), 8, format.bits, columns), format) for s in slabs]).view_as(
-        packed
-    )
-
-
 def cut_into_runs(x: torch.Tensor, length: int) -> torch.Tensor:
     """Cuts the last axis into runs, filling up the last one with zeros."""
     padding = -x.shape[-1] % length

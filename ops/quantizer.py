@@ -50,18 +50,19 @@ def _quantize(
 ) -> QuantizedTensor:
     shape_of_scales = scales_shape(x.shape, group_size)
     shape_of_codes = (*x.shape[:-1], format.row_bytes(x.shape[-1]))
-    grouping = Grouping.of(x.shape, group_size)
+    grouping, in_row = Grouping.of(x.shape, group_size), shape_of_scales[-1]
 
     if x.numel() == 0:
         codes = x.new_empty(shape_of_codes, dtype=torch.uint8)
-        scales = x.new_ones(shape_of_scales, dtype=torch.float32)
+        scales = x.new_ones(shape_of_scales, dtype=format.scales_dtype(in_row))
     elif x.is_cuda:
         x = x.contiguous()
         codes = x.new_empty(shape_of_codes, dtype=torch.uint8)
-        scales = x.new_empty(shape_of_scales, dtype=torch.float32)
-        tensors = (x.data_ptr(), DTYPE_CODES[x.dtype], codes.data_ptr(), scales.data_ptr())
+        scales = x.new_empty(shape_of_scales, dtype=format.scales_dtype(in_row))
+        tensors = (*_typed(x), codes.data_ptr(), *_typed(scales))
+        rule = (format.rounds_scales(in_row), format.peak_limit(in_row, x.dtype))
         method = (search, format.search_octaves, seed is not None, seed or 0)
-        launch(QuantizerBuilder, "quantize", x.device, format.name, grouping, *tensors, *method)
+        launch(QuantizerBuilder, "quantize", x.device, format.name, grouping, *tensors, *rule, *method)
     else:
         codes, scales = reference.quantize(
             x.detach().reshape(-1, x.shape[-1]), format, grouping, search, seed
@@ -110,6 +111,10 @@ def check_quantized(name: str, q: QuantizedTensor) -> None:
         )
 
 
+def _typed(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype]
+
+
 def _stochastic_seed(rounding: str, seed: int | None) -> int | None:
     if rounding not in ROUNDINGS:
         raise ValueError(f"there is no rounding {rounding!r}; {suggestion(rounding, ROUNDINGS)}")
@@ -123,7 +128,7 @@ def _dequantize(q: QuantizedTensor, indexes: torch.Tensor | None, out: torch.Ten
         return out
     grouping = Grouping.of(q.shape, q.group_size)
     if out.is_cuda:
-        tensors = (q.codes.data_ptr(), q.scales.data_ptr(), out.data_ptr(), DTYPE_CODES[out.dtype])
+        tensors = (q.codes.data_ptr(), *_typed(q.scales), *_typed(out))
         count, slices = (1, 1) if indexes is None else (len(indexes), q.shape[0])
         selection = (*integers(indexes), count, slices, faults.flags().address)
         launch(QuantizerBuilder, "dequantize", out.device, q.format, grouping, *tensors, *selection)

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from . import int4
-from .formats import FloatFormat, Format
+from .formats import FloatFormat, Format, up_to_bf16
 from .grouping import Grouping
 from .packing import cut_into_runs, pack, unpack
 from .scale_search import best_scales
@@ -20,7 +20,7 @@ def quantize(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`x` is [rows, columns]. Rounds stochastically if there is a seed, else to the nearest even code."""
     if isinstance(format, FloatFormat):
-        scales = _scales(_largest_of_groups(x, grouping, torch.abs), format)
+        scales = _scales(_largest_of_groups(x, grouping, torch.abs), format, x.dtype)
     else:
         low = -_largest_of_groups(x, grouping, torch.neg).clamp_(min=0)
         high = _largest_of_groups(x, grouping, torch.positive).clamp_(min=0)
@@ -40,7 +40,7 @@ def quantize(
         else:
             steps, zeros = (_spread(part, grouping) for part in int4.split(row_scales[rows]))
             codes[rows] = pack(int4.encode((values / steps).nan_to_num_(nan=0.0), zeros, chances), format)
-    return codes, scales
+    return codes, scales.to(format.scales_dtype(scales.shape[-1]))
 
 
 def dequantize(
@@ -48,7 +48,7 @@ def dequantize(
 ) -> None:
     """All three tensors are matrices of the same rows."""
     for rows in _slabs(*out.shape):
-        unpacked, scales = unpack(codes[rows], format, grouping.columns), row_scales[rows]
+        unpacked, scales = unpack(codes[rows], format, grouping.columns), row_scales[rows].float()
         if isinstance(format, FloatFormat):
             values = _value_table(format, codes.device).index_select(0, unpacked.flatten()).view_as(unpacked)
         else:
@@ -86,10 +86,12 @@ def _largest_of_groups(
     return cut_into_runs(down, grouping.group_rows).amax(-1).mT.contiguous()
 
 
-def _scales(largest: torch.Tensor, format: FloatFormat) -> torch.Tensor:
-    # The clamps keep the scale's reciprocal, and its product with the largest code, finite.
-    scales = largest.clamp(max=float.fromhex("0x1.ffffp127")) / torch.full_like(largest, format.largest)
-    return torch.where(largest.isfinite(), scales.clamp(min=2.0**-126), math.nan)
+def _scales(largest: torch.Tensor, format: FloatFormat, dtype: torch.dtype) -> torch.Tensor:
+    in_row = largest.shape[-1]
+    scales = largest.clamp(max=format.peak_limit(in_row, dtype)) / torch.full_like(largest, format.largest)
+    scales.clamp_(min=2.0**-126)  # keeps the reciprocal finite
+    scales = up_to_bf16(scales) if format.rounds_scales(in_row) else scales
+    return torch.where(largest.isfinite(), scales, math.nan)
 
 
 def _encode(scaled: torch.Tensor, format: FloatFormat, chances: torch.Tensor | None) -> torch.Tensor:

@@ -14,7 +14,8 @@ from .grouping import BLOCK, GroupSize, parse_group_size, scales_shape
 class QuantizedTensor:
     """value = code x scale. Made by `quantize` or `from_codes`.
 
-    `codes` is contiguous uint8, `[..., bytes per row]`. `scales` is contiguous fp32, with as many axes.
+    `codes` is contiguous uint8, `[..., bytes per row]`. `scales` is contiguous, with as many axes,
+    in fp32 or bf16 as `Format.scales_dtype` says.
     In int4, value = (code - zero) x scale, and `scales` holds both; `int4.split` parts them.
     """
 

@@ -4,7 +4,7 @@
 
 #include "common/dtype.cuh"
 #include "quantizer/chunk_codes.cuh"
-#include "quantizer/layout.cuh"
+#include "quantizer/scales.cuh"
 
 namespace narrowcast {
 
@@ -23,15 +23,16 @@ __device__ inline float team_max(float value, int lanes) {
   return value;
 }
 
-// The clamps keep the scale's reciprocal, and its product with the largest code, finite.
-template <typename Format>
-__device__ float scale_for(float largest) {
-  return isfinite(largest) ? fmaxf(fminf(largest, 0x1.ffffp127f) / Format::kLargest, 0x1p-126f) : NAN;
-}
-
 template <typename Format>
 __device__ float clipped(float value) {
   return fminf(fmaxf(value, -Format::kLargest), Format::kLargest);
+}
+
+// What `1 / scale` compiles to, less its test for numbers outside [2^-126, 2^126), where no scale lies.
+__device__ inline float reciprocal_of(float scale) {
+  float estimate;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(scale));
+  return fmaf(estimate, -fmaf(estimate, scale, -1), estimate);
 }
 
 // values /= scale, correctly rounded, in three multiply-adds each (Markstein).
@@ -41,7 +42,7 @@ __device__ inline void divide(float (&values)[kChunkValues], float scale) {
 #pragma unroll
     for (int i = 0; i < kChunkValues; ++i) values[i] *= 0x1p64f;
   }
-  const float reciprocal = 1 / scale;
+  const float reciprocal = reciprocal_of(scale);
 #pragma unroll
   for (int i = 0; i < kChunkValues; ++i) {
     const float estimate = values[i] * reciprocal;
@@ -57,13 +58,15 @@ __device__ inline float chance(uint64_t seed, int64_t index) {
   return uint32_t(z >> 40) * 0x1p-24f;
 }
 
+// Under a searched scale, values may lie well past the largest code.
+enum class Range { kFits, kMayClip };
+
 template <typename Format>
 struct Chunk {
   using Codes = ChunkCodes<Format>;
 
   int64_t row, column;
-  int first = 0, count;   // the values outside these are zero
-  bool may_clip = false;  // under a searched scale
+  int first = 0, count;  // the values outside these are zero
   float values[kChunkValues];
 
   // Reads from `column` up to `end_column`, or nothing past the last row.
@@ -98,9 +101,10 @@ struct Chunk {
 
   // Uses up the values, and ORs their codes into `codes`. Under a NaN scale they are zero, which decodes to
   // NaN.
-  __device__ void encode(const Quantization& job, const Layout& layout, float scale, Codes& codes) {
+  __device__ void encode(const Quantization& job, const Layout& layout, float scale, Range range,
+                         Codes& codes) {
     if constexpr (!kHasZeroPoint<Format>) {
-      if (!job.stochastic) return encode_nearest(scale, codes);
+      if (!job.stochastic) return encode_nearest(scale, range, codes);
     }
     if (isnan(scale)) return;
     divide(values, step_of<Format>(scale));
@@ -118,10 +122,10 @@ struct Chunk {
     for (int i = 0; i < kChunkValues; i += 2) codes.add_pair(i, code(i) | code(i + 1) << Format::kPairShift);
   }
 
-  __device__ void encode_nearest(float scale, Codes& codes) {
+  __device__ void encode_nearest(float scale, Range range, Codes& codes) {
     if (isnan(scale)) return;
     divide(values, scale);
-    if (may_clip) {
+    if (range == Range::kMayClip) {
 #pragma unroll
       for (int i = 0; i < kChunkValues; ++i) values[i] = clipped<Format>(values[i]);
     }

@@ -36,10 +36,11 @@ struct Slice {
     if (!valid && block == 0 && threadIdx.x == 0) selection.faults[kIndexOutOfRange] = 1;
   }
 
-  __device__ float scale(const Work& work, int64_t row, int64_t column) const {
-    return valid
-               ? __ldg(work.job.scales + work.layout.scale_index(source * work.rows_per_slice + row, column))
-               : NAN;
+  template <typename Scale>
+  __device__ Scale scale(const Work& work, int64_t row, int64_t column) const {
+    const auto* scales = static_cast<const Scale*>(work.job.scales);
+    return valid ? __ldg(scales + work.layout.scale_index(source * work.rows_per_slice + row, column))
+                 : Scale(NAN);
   }
 };
 
@@ -66,19 +67,19 @@ struct Eight<Format> {
   }
 };
 
-template <typename Format>
+template <typename Format, typename Scale>
 __global__ void __launch_bounds__(kThreads) eights_kernel(Work work) {
   const Slice slice(work);
   const int64_t first = slice.block * kThreads * kEightsPerThread + threadIdx.x;
 
   Eight<Format> codes[kEightsPerThread];
-  float scales[kEightsPerThread];
+  Scale scales[kEightsPerThread];  // as stored: widening one here would wait for its load
 #pragma unroll
   for (int i = 0; i < kEightsPerThread; ++i) {
     const int64_t item = min(first + i * kThreads, work.items_per_slice - 1);
     codes[i].load(work.job.codes, slice.source * work.items_per_slice + item);
     const auto [row, item_in_row] = work.items_per_row.divide(item);
-    scales[i] = slice.scale(work, row, item_in_row * 8);
+    scales[i] = slice.scale<Scale>(work, row, item_in_row * 8);
   }
 #pragma unroll
   for (int i = 0; i < kEightsPerThread; ++i) {
@@ -96,7 +97,7 @@ __global__ void __launch_bounds__(kThreads) eights_kernel(Work work) {
   }
 }
 
-template <typename Format>
+template <typename Format, typename Scale>
 __global__ void __launch_bounds__(kThreads) single_values_kernel(Work work) {
   const Slice slice(work);
   const int64_t item = slice.block * kThreads + threadIdx.x;
@@ -105,7 +106,7 @@ __global__ void __launch_bounds__(kThreads) single_values_kernel(Work work) {
   const uint8_t* codes = work.job.codes + (slice.source * work.rows_per_slice + row) * work.layout.row_bytes;
   const uint32_t code = read_code<Format>(codes, column, work.layout.columns);
   store_value(work.job.values, work.job.dtype, slice.target * work.items_per_slice + item,
-              dequantize_pair<Format>(code, slice.scale(work, row, column)).x);
+              dequantize_pair<Format>(code, slice.scale<Scale>(work, row, column)).x);
 }
 
 // Groups that tile their rows can count as rows of their own, whose scales are easier to find.
@@ -130,8 +131,13 @@ void dequantize(const std::string& format, const Grouping& grouping, const Dequa
     const int64_t items_per_row = in_eights ? layout.columns / 8 : layout.columns;
     const int64_t items = rows_per_slice * items_per_row;
     const int64_t blocks = ceil_div(items, in_eights ? kThreads * kEightsPerThread : kThreads);
-    launch(in_eights ? eights_kernel<Format> : single_values_kernel<Format>,
-           {selection.count * blocks, kThreads}, stream,
+    auto kernel = in_eights ? eights_kernel<Format, float> : single_values_kernel<Format, float>;
+    if constexpr (kMayHaveBf16Scales<Format>) {
+      if (job.scales_dtype == DType::kBFloat16)
+        kernel =
+            in_eights ? eights_kernel<Format, __nv_bfloat16> : single_values_kernel<Format, __nv_bfloat16>;
+    }
+    launch(kernel, {selection.count * blocks, kThreads}, stream,
            Work{job, selection, layout, rows_per_slice, items, Divisor(items_per_row), Divisor(blocks)});
   });
 }

@@ -14,7 +14,7 @@ __device__ float stored_scale(float below, float above, DType dtype) {
   const float limit = dtype == DType::kFloat16 ? 0x1.cp15f : 0x1.cp127f, steps = Int4::kLargestCode;
   below = fminf(below, limit);
   const float least = fmaxf(fminf(above, limit) / steps + below / steps, 0x1p-126f);
-  const uint32_t bits = (__float_as_uint(least) + 0xffff) & ~0xffff;  // up to a bf16 number
+  const uint32_t bits = __float_as_uint(up_to_bf16(least));
   return __uint_as_float(bits | uint32_t(fminf(rintf(below / __uint_as_float(bits)), steps)));
 }
 
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads) int4_scales_kernel(Quantization job,
     }
   }
   const float scale = stored_scale(team_max(below, team), team_max(above, team), job.dtype);
-  if (first_row < layout.rows && threadIdx.x % team == 0) job.scales[group] = scale;
+  if (first_row < layout.rows && threadIdx.x % team == 0) store_scale<Int4>(job, group, scale);
 }
 
 }  // namespace

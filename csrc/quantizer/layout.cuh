@@ -1,10 +1,15 @@
 // Where a value's code and scale are stored.
 #pragma once
 
+#include "common/formats.cuh"
 #include "common/launch.cuh"
 #include "quantizer/quantizer.h"
 
 namespace narrowcast {
+
+// The other formats' kernels are built for fp32 scales alone.
+template <typename Format>
+constexpr bool kMayHaveBf16Scales = Format::kBits < 8 && !kHasZeroPoint<Format>;
 
 struct Layout {
   int64_t rows, columns, row_bytes, scales_per_row, scale_rows_per_matrix;

@@ -13,10 +13,9 @@ __device__ Chunk<Format> own_chunk(const Quantization& job, const Layout& layout
   return {job, layout, row, chunk * kChunkValues, layout.columns};
 }
 
-// Calls function(part, scale) for each group that the chunk touches. `part` is zero outside that group.
+// Calls function(part, index of the scale) for each group that the chunk touches. `part` is zero outside it.
 template <bool kChunksStraddle, typename Format, typename Function>
-__device__ void for_each_group(const Chunk<Format>& chunk, const Quantization& job, const Layout& layout,
-                               Function function) {
+__device__ void for_each_group(const Chunk<Format>& chunk, const Layout& layout, Function function) {
   const Divisor& length = layout.group_columns;
   for (int first = 0, end = chunk.count; first < chunk.count; first = end) {
     Chunk<Format> part = chunk;
@@ -27,23 +26,39 @@ __device__ void for_each_group(const Chunk<Format>& chunk, const Quantization& j
 #pragma unroll
       for (int i = 0; i < kChunkValues; ++i) part.values[i] = i >= first && i < end ? chunk.values[i] : 0;
     }
-    function(part, job.scales + layout.scale_index(chunk.row, chunk.column + first));
+    function(part, layout.scale_index(chunk.row, chunk.column + first));
   }
 }
 
 // Scales grow with the largest value and, read as integers, NaN tops them all, so a maximum of bits works.
+template <typename Bits>
+__device__ void raise_to(Bits* scale, unsigned wanted) {
+  Bits seen = __ldcg(scale);
+  if (wanted <= seen) return;  // looking first spares nearly all the atomics of a large group
+  const unsigned peers = __match_any_sync(__activemask(), uintptr_t(scale));
+  const Bits highest = __reduce_max_sync(peers, wanted);
+  if (lane_id() != __ffs(peers) - 1) return;
+  if constexpr (sizeof(Bits) == 4) {
+    atomicMax(scale, highest);
+  } else {  // there is no atomicMax of 16 bits
+    while (seen < highest) {
+      const Bits found = atomicCAS(scale, seen, highest);
+      seen = found == seen ? highest : found;
+    }
+  }
+}
+
 template <typename Format, bool kChunksStraddle>
 __global__ void __launch_bounds__(kThreads)
     scales_kernel(Quantization job, Layout layout, Divisor chunks_per_row) {
   const auto chunk = own_chunk<Format>(job, layout, chunks_per_row);
-  for_each_group<kChunksStraddle>(chunk, job, layout, [](const Chunk<Format>& part, float* scale) {
-    auto* bits = reinterpret_cast<unsigned*>(scale);
-    const unsigned wanted = __float_as_uint(scale_for<Format>(part.largest()));
-    // Looking first spares nearly all the atomics of a large group.
-    if (wanted <= __ldcg(bits)) return;
-    const unsigned peers = __match_any_sync(__activemask(), uintptr_t(scale));
-    const unsigned highest = __reduce_max_sync(peers, wanted);
-    if (lane_id() == __ffs(peers) - 1) atomicMax(bits, highest);
+  for_each_group<kChunksStraddle>(chunk, layout, [&](const Chunk<Format>& part, int64_t index) {
+    const unsigned bits = __float_as_uint(scale_for<Format>(job, part.largest()));
+    if (has_bf16_scales<Format>(job)) {
+      raise_to(static_cast<uint16_t*>(job.scales) + index, bits >> 16);
+    } else {
+      raise_to(static_cast<uint32_t*>(job.scales) + index, bits);
+    }
   });
 }
 
@@ -52,9 +67,8 @@ __global__ void __launch_bounds__(kThreads)
     codes_kernel(Quantization job, Layout layout, Divisor chunks_per_row) {
   const auto chunk = own_chunk<Format>(job, layout, chunks_per_row);
   typename Chunk<Format>::Codes codes;
-  for_each_group<kChunksStraddle>(chunk, job, layout, [&](Chunk<Format>& part, const float* scale) {
-    part.may_clip = true;
-    part.encode(job, layout, *scale, codes);
+  for_each_group<kChunksStraddle>(chunk, layout, [&](Chunk<Format>& part, int64_t index) {
+    part.encode(job, layout, load_scale<Format>(job, index), Range::kMayClip, codes);
   });
   chunk.store(job, layout, codes);
 }
@@ -75,7 +89,8 @@ void find_float_scales(const std::string& format, const Grouping& grouping, cons
                        Stream stream) {
   with_float_format(format, [&]<typename Format>(Format) {
     const Layout layout(grouping, Format::kBits);
-    check(cudaMemsetAsync(job.scales, 0, layout.scale_count() * sizeof(float), cudaStream_t(stream)));
+    check(cudaMemsetAsync(job.scales, 0, layout.scale_count() * size_of(job.scales_dtype),
+                          cudaStream_t(stream)));
     launch_pass(scales_kernel<Format, true>, scales_kernel<Format, false>, layout, job, stream);
   });
 }

@@ -34,13 +34,13 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
     chunk = {job, layout, row, column -= stride, end};
     largest = max_or_nan(largest, chunk.largest());
   }
-  const float scale = scale_for<Format>(block_max(largest));
-  if (threadIdx.x == 0) job.scales[blockIdx.x] = scale;
+  const float scale = scale_for<Format>(job, block_max(largest));
+  if (threadIdx.x == 0) store_scale<Format>(job, blockIdx.x, scale);
 
 #pragma unroll 1
   while (true) {
     typename Chunk<Format>::Codes codes;
-    chunk.encode_nearest(scale, codes);
+    chunk.encode_nearest(scale, Range::kFits, codes);
     chunk.store(job, layout, codes);
     if ((column += stride) - lane_id() * kChunkValues >= end) break;  // a warp leaves together
     chunk = {job, layout, row, column, end};

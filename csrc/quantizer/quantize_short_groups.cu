@@ -13,10 +13,11 @@ __global__ void __launch_bounds__(kThreads)
   const int team = 1 << log_team;
   const auto [row, thread_in_row] = threads_per_row.divide(global_thread());
   Chunk<Format> chunk(job, layout, row, thread_in_row * kChunkValues, layout.columns);
-  const float scale = scale_for<Format>(team_max(chunk.largest(), team));
-  if (chunk.count > 0 && (threadIdx.x & (team - 1)) == 0) job.scales[global_thread() >> log_team] = scale;
+  const float scale = scale_for<Format>(job, team_max(chunk.largest(), team));
+  if (chunk.count > 0 && (threadIdx.x & (team - 1)) == 0)
+    store_scale<Format>(job, global_thread() >> log_team, scale);
   typename Chunk<Format>::Codes codes;
-  chunk.encode(job, layout, scale, codes);
+  chunk.encode(job, layout, scale, Range::kFits, codes);
   chunk.store(job, layout, codes);
 }
 

@@ -20,14 +20,18 @@ struct Quantization {
   const void* values;
   DType dtype;
   uint8_t* codes;
-  float* scales;
+  void* scales;
+  DType scales_dtype;  // this and the next two come from Format in ops/formats.py
+  bool rounds_scales;
+  float peak_limit;
   bool stochastic;
   uint64_t seed;
 };
 
 struct Dequantization {
   const uint8_t* codes;
-  const float* scales;
+  const void* scales;
+  DType scales_dtype;
   void* values;
   DType dtype;
 };

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t group = global_thread() / kWarpSize;
   const auto [row, group_in_row] = groups_per_row.divide(group);
   if (row >= layout.rows) return;
-  const float stored = job.scales[group], usual = step_of<Format>(stored);
+  const float stored = load_scale<Format>(job, group), usual = step_of<Format>(stored);
   // Near the top of the input's type, a largest value that rounds up would overflow.
   if (!(usual < (job.dtype == DType::kFloat16 ? 0x1p15f / Format::kLargest : 0x1p100f))) return;
 
@@ -52,7 +52,8 @@ __global__ void __launch_bounds__(kThreads)
   const unsigned bits = __float_as_uint(error * stretch * stretch);  // ordered like the errors
   const unsigned winners = __ballot_sync(kWholeWarp, bits == __reduce_min_sync(kWholeWarp, bits));
   const unsigned zero = __float_as_uint(stored) ^ __float_as_uint(usual);
-  if (lane_id() == __ffs(winners) - 1) job.scales[group] = __uint_as_float(__float_as_uint(scale) | zero);
+  if (lane_id() == __ffs(winners) - 1)
+    store_scale<Format>(job, group, __uint_as_float(__float_as_uint(scale) | zero));
 }
 
 }  // namespace

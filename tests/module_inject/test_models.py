@@ -160,7 +160,7 @@ def test_a_state_dict_loads_under_its_own_scheme_only(device):
     same.load_state_dict(saved.state_dict())
     x = torch.randn(16, device=device)
     assert torch.equal(same(x), saved(x))
-    with pytest.raises(ValueError, match="saved as fp8_e4m3/row, layout 2, but the model holds fp8_e5m2"):
+    with pytest.raises(ValueError, match="saved as fp8_e4m3/row, layout 3, but the model holds fp8_e5m2"):
         other.load_state_dict(saved.state_dict())
 
 

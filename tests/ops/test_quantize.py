@@ -45,11 +45,23 @@ def largest_in_group(x, group_size):
     return largest.reshape(x.shape)
 
 
+def up_to_bf16(scales):
+    fraction, exponent = np.frexp(scales)
+    return np.ldexp(np.ceil(fraction * 256) / 256, exponent)  # bf16 has 8 significant bits
+
+
+def float_scale(x, format, group_size):
+    """Of each value."""
+    bits, largest, _ = FORMATS[format]
+    scales = largest_in_group(np.abs(x), group_size) / np.float32(largest)
+    length = {"row": math.inf, "tensor": math.inf, (128, 128): 128}.get(group_size, group_size)
+    return up_to_bf16(scales) if bits in (4, 6) and x.shape[-1] > length else scales
+
+
 def int4_scale_and_zero(x, group_size):
     """Of each value."""
     below, above = (largest_in_group(np.maximum(side, 0), group_size) for side in (-x, x))
-    fraction, exponent = np.frexp(np.maximum(above / np.float32(15) + below / np.float32(15), 2.0**-126))
-    scales = np.ldexp(np.ceil(fraction * 256) / 256, exponent)  # bf16 has 8 significant bits
+    scales = up_to_bf16(np.maximum(above / np.float32(15) + below / np.float32(15), 2.0**-126))
     return scales, np.rint(below / scales).clip(0, 15)
 
 
@@ -76,19 +88,56 @@ def test_codes_equal_ml_dtypes_for_every_16_bit_value_in_range(device, format, g
 @every_float
 @pytest.mark.parametrize("group_size", GROUP_SIZES, ids=str)
 def test_any_shape_rounds_to_the_nearest_code_of_its_groups_scale(device, format, group_size):
-    bits, largest, _ = FORMATS[format]
     chance = random.Random(f"{format}{group_size}")
     for shape in [*SHAPES, (chance.randint(1, 9), chance.randint(1, 700))]:
         dtype, out_dtype = chance.choice(DTYPES), chance.choice(DTYPES)
         x = ((torch.randn(shape) + 0.001) * torch.rand(shape).mul(4).exp()).to(dtype)
         q = ops.quantize(x.to(device), format, group_size)
 
-        scales = largest_in_group(x.float().abs().numpy(), group_size) / np.float32(largest)
+        scales = float_scale(x.float().numpy(), format, group_size)
         codes = expected_codes(x.float().numpy() / scales, format)
         np.testing.assert_array_equal(unpacked_codes(q), codes, err_msg=f"{shape} {dtype}")
         expected = torch.from_numpy(code_values(codes, format) * scales).to(out_dtype)
         assert torch.equal(ops.dequantize(q, out_dtype).cpu(), expected)
-        assert q.codes.shape == (*shape[:-1], math.ceil(shape[-1] * bits / 8))
+        assert q.codes.shape == (*shape[:-1], math.ceil(shape[-1] * BITS[format] / 8))
+
+
+@every_float
+@pytest.mark.parametrize("length", [7, 32, 48, 1024, 128])
+@pytest.mark.parametrize(
+    ("in_row", "narrow_dtype"),
+    [(1, torch.float32), (2, torch.bfloat16), (3, torch.float32), (6, torch.bfloat16)],
+)
+def test_fp6_and_fp4_round_a_rows_several_scales_up_to_bf16(device, format, length, in_row, narrow_dtype):
+    group_size, rows = ((128, 128), 128) if length == 128 else (length, 1)
+    x = torch.randn(2, 130, in_row * length)
+    q = ops.quantize(x.to(device), format, group_size)
+
+    scales = float_scale(x.numpy(), format, group_size)
+    assert q.scales.dtype == (narrow_dtype if BITS[format] < 8 else torch.float32)
+    np.testing.assert_array_equal(q.scales.float().cpu(), scales[:, ::rows, ::length])
+    codes = expected_codes(x.numpy() / scales, format)
+    np.testing.assert_array_equal(unpacked_codes(q), codes)
+    selected = ops.selective_dequantize(q, [1, 0], torch.float32).cpu()
+    np.testing.assert_array_equal(selected, (code_values(codes, format) * scales)[::-1])
+
+
+@pytest.mark.parametrize("format", ["fp6_e3m2", "fp6_e2m3", "fp4_e2m1"])
+@pytest.mark.parametrize(("group_size", "columns"), [(32, 64), (32, 96), (7, 14), (1024, 2048)])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
+def test_a_rounded_scale_keeps_the_top_of_each_type_finite(
+    device, format, group_size, columns, dtype, rounding
+):
+    peaks = torch.linspace(0.95, 1, 200, dtype=torch.float64)[:, None] * torch.finfo(dtype).max
+    x = (peaks * torch.tensor([1, -1]).repeat(columns // 2)).to(dtype)
+    q, on_cpu = (ops.quantize(x.to(where), format, group_size, rounding, seed=1) for where in (device, "cpu"))
+
+    y = ops.dequantize(q, dtype).cpu()
+    assert y.isfinite().all()
+    if rounding == "nearest":
+        assert (y.double() / x - 1).abs().max() <= 2**-6
+    assert torch.equal(q.codes.cpu(), on_cpu.codes) and torch.equal(q.scales.cpu(), on_cpu.scales)
 
 
 @pytest.mark.parametrize("group_size", GROUP_SIZES, ids=str)
@@ -150,8 +199,8 @@ def test_a_lone_largest_code_lies_where_the_layout_says(device, format, columns,
     [
         ("fp8", 1024 + 4),
         ("fp6", 768 + 4),
-        ("fp6_e2m3", 768 + 16 * 4),
-        ("FP4", 512 + 32 * 4),
+        ("fp6_e2m3", 768 + 16 * 2),
+        ("FP4", 512 + 32 * 2),
         ("fp12", 1536 + 4),
         ("int4", 512 + 8 * 4),
     ],
@@ -273,7 +322,7 @@ def test_the_search_finds_the_best_of_its_scales(device, format, group_size, sha
         np.testing.assert_array_equal(chosen_zeros, zeros[..., starts])
     else:
         largest = np.float32(FORMATS[format][1])
-        usual, chosen = largest_in_group(np.abs(values), group_size) / largest, q.scales.cpu().numpy()
+        usual, chosen = float_scale(values, format, group_size), q.scales.float().cpu().numpy()
 
     def codes(scales):
         scaled = values / scales[..., group_of_column]
