@@ -11,7 +11,7 @@ from .grouping import BLOCK, ceil_div
 from .problem import Operands, Problem, has_row_scales
 
 CONSUMER_FEATURES = 64
-WIDEST_TILE = 256  # tokens; half that if promoting
+WIDEST_TILE, PROMOTING_TILE = 256, 128  # tokens
 
 
 def promoting_objection(problem: Problem) -> str | None:
@@ -20,8 +20,8 @@ def promoting_objection(problem: Problem) -> str | None:
         return "needs a Hopper GPU"
     if problem.format != "fp8_e4m3":
         return "needs fp8_e4m3 weights"
-    if not (has_row_scales(problem.group_size, depth) or problem.group_size in ("tensor", BLOCK, BLOCK[1])):
-        return 'needs group_size "row", "tensor", 128 or [128, 128]'
+    if not (has_row_scales(problem.group_size, depth) or problem.group_size in ("tensor", BLOCK)):
+        return 'needs group_size "row", "tensor" or [128, 128]'
     if problem.activations == "unquantized":
         return "needs FP8 activations"
     if problem.dtype == torch.float32:
@@ -53,7 +53,7 @@ def choose_tiling(
     rows: int, groups: int, features: int, depth: int, promotes: bool, multiprocessors: int
 ) -> Tiling:
     """The sizes are on the device, so this plans for an even routing. Any routing is computed correctly."""
-    busy_groups, widest = min(groups, rows), WIDEST_TILE // (2 if promotes else 1)
+    busy_groups, widest = min(groups, rows), PROMOTING_TILE if promotes else WIDEST_TILE
     mean = ceil_div(rows, busy_groups)
 
     def in_one_wave(tokens: int, consumers: int) -> bool:
@@ -64,9 +64,8 @@ def choose_tiling(
 
     # A wide tile costs a thin group nothing. But if wide tiles leave multiprocessors idle, the smallest
     # that make one wave spread the work, and their deeper ring keeps more bytes in flight.
-    tokens, consumers = next(
-        (tile for tile in ((64, 1), (64, 2), (128, 2)) if in_one_wave(*tile)), (widest, 2)
-    )
+    smaller = () if promotes else ((64, 1), (64, 2), (128, 2))
+    tokens, consumers = next((tile for tile in smaller if in_one_wave(*tile)), (widest, 2))
     feature_tiles = ceil_div(features, consumers * CONSUMER_FEATURES)
     # Sharing tokens relieves L2 when tiles are full. It also ties two blocks, which slows short tiles.
     cluster_size = 2 if tokens == widest and mean > 1.5 * tokens and depth > 2048 and feature_tiles > 1 else 1

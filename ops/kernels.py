@@ -23,29 +23,38 @@ class Kernel:
     builders: tuple[type[CUDAOpBuilder], ...] = ()  # beyond the quantizer and the routing
     needs_fp8_activations: bool = False
     most_rows: Callable[[Problem], int | None] | None = None  # beyond which the next kernel is faster
-
-    @property
-    def has_epilogue(self) -> bool:
-        """Whether it applies a gate, and a bias for each expert."""
-        return bool(self.builders)
+    # With an epilogue, it adds each expert's bias, and gates features in multiples of this.
+    epilogue_features: int | None = None
 
 
 KERNELS = {
     "widening_mma": Kernel(
-        widening_mma.objection, widening_mma.run, (WideningGemmBuilder,), most_rows=widening_mma.most_rows
+        widening_mma.objection,
+        widening_mma.run,
+        (WideningGemmBuilder,),
+        most_rows=widening_mma.most_rows,
+        epilogue_features=16,
     ),
     "widening_wgmma": Kernel(
         widening_wgmma.objection,
         widening_wgmma.run,
         (WideningWgmmaBuilder,),
         most_rows=widening_wgmma.most_rows,
+        epilogue_features=16,
     ),
-    "fp8_wgmma": Kernel(fp8_gemm.fast_objection, fp8_gemm.run, (Fp8GemmBuilder,), needs_fp8_activations=True),
+    "fp8_wgmma": Kernel(
+        fp8_gemm.fast_objection,
+        fp8_gemm.run,
+        (Fp8GemmBuilder,),
+        needs_fp8_activations=True,
+        epilogue_features=16,
+    ),
     "fp8_promoting": Kernel(
         fp8_gemm.promoting_objection,
         partial(fp8_gemm.run, promotes=True),
         (Fp8GemmBuilder,),
         needs_fp8_activations=True,
+        epilogue_features=128,
     ),
     "dequantize_matmul": Kernel(dequantized_gemm.matmul_objection, dequantized_gemm.run_matmul),
     "reference": Kernel(lambda problem: None, dequantized_gemm.run_loop),

@@ -59,8 +59,8 @@ class Projection(NamedTuple):
 
 
 def activation_group_size(format: str, group_size: GroupSize) -> GroupSize:
-    """FP8 activations have a scale per row, or per 128 values beside FP8 weights that do."""
-    return BLOCK[1] if format == "fp8_e4m3" and group_size in (BLOCK, BLOCK[1]) else "row"
+    """FP8 activations have a scale per row, or per 128 values beside FP8 weights in blocks."""
+    return BLOCK[1] if format == "fp8_e4m3" and group_size == BLOCK else "row"
 
 
 def has_row_scales(group_size: GroupSize, columns: int) -> bool:

@@ -33,10 +33,10 @@ def rounded_for(
 def run(operands: Operands, choice: KernelChoice) -> torch.Tensor:
     x, weight, group_sizes, bias, dtype, _, gate = operands
     kernel, empty = KERNELS[choice.name], x.shape[0] == 0 or weight.shape.numel() == 0
-    has_epilogue = kernel.has_epilogue and not empty
-    if gate is not None and not (has_epilogue and weight.shape[-2] % 16 == 0):
+    multiple = None if empty else kernel.epilogue_features
+    if gate is not None and (multiple is None or weight.shape[-2] % multiple):
         return gate(run(operands._replace(gate=None), choice))
-    if bias is not None and group_sizes is not None and not has_epilogue:
+    if bias is not None and group_sizes is not None and multiple is None:
         return add_bias_by_group(run(operands._replace(bias=None), choice), bias, group_sizes)
     if empty:
         if group_sizes is not None:

@@ -76,7 +76,7 @@ def exact(x):
 def as_the_kernel_sees(x, q, **options):
     """`x` in float64, rounded to FP8 first if the chosen kernel does that."""
     fp8 = ops.select_kernel(q, x.dtype, rows=x.shape[:-1].numel(), **options).activations == "fp8"
-    in_blocks = q.format == "fp8_e4m3" and q.group_size in (128, (128, 128))
+    in_blocks = q.format == "fp8_e4m3" and q.group_size == (128, 128)
     return exact(ops.quantize(x, "fp8", 128 if in_blocks else "row") if fp8 else x)
 
 

@@ -97,12 +97,20 @@ __device__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Stores four 8x8 matrices of 16-bit values, transposed. Lane i names row i % 8 of matrix i / 8.
-__device__ inline void store_matrices_transposed(void* row, const uint32_t (&matrices)[4]) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-      "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
-      : "memory");
+// Stores four 8x8 matrices of 16-bit values. Lane i names row i % 8 of matrix i / 8.
+template <bool kTransposed>
+__device__ void store_matrices(void* row, const uint32_t (&matrices)[4]) {
+#define NC_STORE(HOW)                                                                 \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" HOW                                    \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),      \
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3]) \
+               : "memory")
+  if constexpr (kTransposed) {
+    NC_STORE(".trans");
+  } else {
+    NC_STORE("");
+  }
+#undef NC_STORE
 }
 
 // A tensor in global memory, which the TMA copies a box at a time. Rows of 64 or 128 bytes are swizzled in

@@ -1,5 +1,5 @@
 // What the warps of a block share: the kernel's parameters, and its shared memory. A stage of the ring is 128
-// of the depth: the weights' rows, the tokens', and if promoting the tokens' scales. Smaller tiles make
+// of the depth: the weights' rows, the tokens', and if promoting their scales. Smaller tiles make
 // smaller stages, and so a deeper ring.
 #pragma once
 
@@ -15,9 +15,20 @@ constexpr int kConsumerBytes = wgmma::kRows * kStep;
 constexpr int kRingBytes = 4 * (kMostConsumers * kConsumerBytes + wgmma::kMaxColumns * kStep);
 constexpr int kLoadTokens = 32, kStoreTokens = 64;  // of a TMA box
 
-// Promoting takes a second set of sums.
-template <bool kPromotes>
-constexpr int kMostTokens = kPromotes ? wgmma::kMaxColumns / 2 : wgmma::kMaxColumns;
+// Promoting takes a second set of sums, so its tiles are all 128 by 128.
+constexpr int kPromotingTokens = kMostConsumers * wgmma::kRows;
+constexpr int kPromotingScalesAt = 2 * kMostConsumers * kConsumerBytes,
+              kPromotingStageBytes = kPromotingScalesAt + 1024;
+
+struct StageScales {
+  float of_tokens[kPromotingTokens];
+  float2 of_blocks;  // of the tile's first two features, which differ only with a gate
+};
+
+// Otherwise a weight's scale is the same along its row.
+__device__ inline bool has_block_scales(const Gemm& gemm) {
+  return 1 << gemm.scale_layout.log_columns < gemm.depth;
+}
 
 // A store must stop at the end of its group, but the TMA clips only at a tensor's edge. So the output is
 // described as overlapping windows of 64 rows, window w ending before row w, and a box is slid over a
@@ -42,8 +53,8 @@ struct Parameters {
   TileShape shape;  // of a cluster
   Fp8Tiling tiling;
   RingShape ring;
-  int tokens_offset, scales_offset;  // in a stage
-  int steps;                         // of a tile
+  int tokens_offset;  // in a stage
+  int steps;          // of a tile
 
   __device__ bool paired() const { return tiling.cluster_size == 2; }
   __device__ int rank() const { return blockIdx.x & (tiling.cluster_size - 1); }
@@ -54,7 +65,7 @@ using StoreBuffers = uint8_t[2][kStoreTokens * TensorMap::kRowBytes];
 struct Shared {
   uint8_t stages[kRingBytes];
   StoreBuffers store_buffers[kMostConsumers];
-  float token_scales[kMostConsumers][wgmma::kMaxColumns];
+  float of_columns[kMostConsumers][wgmma::kMaxColumns];  // the scales and biases that an epilogue shares
   RingBarriers barriers;
   Tile
       tiles[RingBarriers::kMostStages];  // a tile travels with its first stage, so consumers need no schedule
@@ -63,14 +74,12 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-// With a gate, a warp's 16 rows are 8 gates and then their partners, so that each lane has a pair.
+// With a gate, a stage's rows of weights are 8 gates, their 8 partners, and so on. Each lane then has pairs.
 constexpr int kGateRun = 8;
 
-// The feature of a lane's first or second row of sums.
 template <bool kGated>
 __device__ int feature_of(const Gemm& gemm, const Tile& tile, int row) {
-  const int g = lane_id() / 4;
-  return min(tile.first_feature + int(threadIdx.x) / kWarpSize * 16 + (kGated ? 2 * g + row : g + 8 * row),
+  return min(tile.first_feature + (kGated ? (row & ~15) + row % 8 * 2 + row / 8 % 2 : row),
              gemm.features - 1);
 }
 

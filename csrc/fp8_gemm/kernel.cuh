@@ -1,18 +1,18 @@
 // The FP8 grouped GEMM for Hopper: persistent, one block to an SM.
 //
-// A tile is 64 or 128 features of one group by up to 256 of its tokens. The weights are on wgmma's fixed side
-// and the tokens on its variable side, so a tile costs what its tokens need, in steps of 16: thin groups are
-// bound by reading the weights, and thick ones by the tensor cores.
+// A tile is 64 or 128 features of one group by up to 256 of its tokens. Thin groups are bound by reading the
+// weights, and thick ones by the tensor cores.
 //
-// One producer warp feeds a ring of stages by TMA to one or two consumer warpgroups. In a cluster of two, the
-// blocks take neighbouring features of the same tokens, and each loads half of those tokens for both. A spare
-// warp zeroes the rows past the last group.
+// One producer warp feeds a ring of stages by TMA to one or two consumer warpgroups, which are either fast or
+// promoting. In a cluster of two, the blocks take neighbouring features of the same tokens, and each loads
+// half of those tokens for both. A spare warp zeroes the rows past the last group.
 #pragma once
 
 #include <algorithm>
 
-#include "fp8_gemm/consumer.cuh"
+#include "fp8_gemm/fast_consumer.cuh"
 #include "fp8_gemm/producer.cuh"
+#include "fp8_gemm/promoting_consumer.cuh"
 
 namespace narrowcast {
 
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm_kernel(const __grid_cons
     p.tokens.prefetch();
     p.output.prefetch();
   }
-  if (warp == 2) shared.barriers.init(1, releases_per_stage<kPromotes>(p));
+  if (warp == 2) shared.barriers.init(1, Release<kPromotes>::arrivals(p));
   __syncwarp();
   p.paired() ? sync_cluster() : __syncthreads();
 
@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm_kernel(const __grid_cons
     }
   } else {
     grow_registers<216>();
-    if (warpgroup < p.tiling.consumers) consume<kPromotes, kGated>(p, shared, warpgroup);
+    using Consumer = std::conditional_t<kPromotes, PromotingConsumer<kGated>, FastConsumer<kGated>>;
+    if (warpgroup < p.tiling.consumers) Consumer(p, shared, warpgroup).run();
   }
   __syncwarp();
   if (p.paired()) sync_cluster();  // a block's barriers must outlive its partner's last arrival
@@ -59,19 +60,17 @@ void fp8_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
   const int64_t depth = gemm.depth;
   const int features = tiling.consumers * wgmma::kRows, cluster_features = tiling.cluster_size * features;
-  const int tokens_offset = features * kStep, scales_offset = tokens_offset + tiling.tokens * kStep;
-  const int stage_bytes = scales_offset + (kPromotes ? 1024 : 0);
+  const int stage_bytes = kPromotes ? kPromotingStageBytes : (features + tiling.tokens) * kStep;
   const Parameters parameters{
       map_codes(gemm, depth, kStep, features, kGateRun),
       {gemm.tokens, {{depth, 1, kStep}, {gemm.rows, depth, kLoadTokens}, {1, gemm.rows * depth}}},
-      {gemm, 2 * int64_t(gemm.outputs()), wgmma::kRows >> gated},
+      {gemm, 2 * int64_t(gemm.outputs()), wgmma::kRows >> (gated && !kPromotes)},
       gemm,
       {gemm.group_sizes, gemm.groups, gemm.rows, gemm.faults},
       {tiling.tokens, cluster_features, ceil_div(gemm.features, cluster_features)},
       tiling,
       {std::min(kRingBytes / stage_bytes, RingBarriers::kMostStages), stage_bytes},
-      tokens_offset,
-      scales_offset,
+      features * kStep,
       ceil_div(gemm.depth, kStep)};
   launch(kernel, {tiling.blocks, kThreads, sizeof(Shared), tiling.cluster_size}, stream, parameters);
 }

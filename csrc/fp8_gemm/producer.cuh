@@ -19,15 +19,19 @@ __device__ void load_boxes(const Parameters& p, const Ring& ring, const Tile& ti
   }
 }
 
-// Of every 16 tokens, the four that a lane of a quad has are put together.
-__device__ inline void load_token_scales(const Parameters& p, const Ring& ring, const Tile& tile, int step) {
-  const int lane = lane_id(), place = (lane & 17) | (lane & 6) << 1 | (lane & 8) >> 2;
-  const int64_t first = p.gemm.scales_per_token > 1 ? int64_t(step) * p.gemm.rows : 0;
-  const float* source = p.gemm.token_scales + first + tile.first_token + lane;
-  const uint32_t target = shared_address(ring.stage()) + p.scales_offset + place * sizeof(float);
+__device__ inline void load_scales(const Parameters& p, const Ring& ring, const Tile& tile, int step) {
+  const Gemm& gemm = p.gemm;
+  const float* of_tokens =
+      gemm.token_scales + (gemm.scales_per_token > 1 ? int64_t(step) * gemm.rows : 0) + tile.first_token;
+  const uint32_t target = shared_address(ring.stage()) + kPromotingScalesAt + lane_id() * sizeof(float);
 #pragma unroll
-  for (int token = 0; token < kMostTokens<true>; token += kWarpSize) {
-    if (token + lane_id() < tile.tokens) copy_4_bytes(target + token * sizeof(float), source + token);
+  for (int first = 0; first < kPromotingTokens; first += kWarpSize) {
+    if (first + lane_id() < tile.tokens)
+      copy_4_bytes(target + first * sizeof(float), of_tokens + first + lane_id());
+  }
+  if (has_block_scales(gemm) && lane_id() < 2) {
+    const int feature = min(tile.first_feature, gemm.features - 2) + lane_id();
+    copy_4_bytes(target + offsetof(StageScales, of_blocks), gemm.scales_of(tile.group, feature) + step);
   }
   ring.full().expect_copies();
   __syncwarp();
@@ -39,7 +43,7 @@ __device__ void produce(const Parameters& p, Shared& shared, Schedule& schedule)
   for (Tile tile; (tile = schedule.next()).tokens > 0;) {
     for (int step = 0; step < p.steps; ++step, ring.advance()) {
       ring.wait_until_empty();
-      if constexpr (kPromotes) load_token_scales(p, ring, tile, step);
+      if constexpr (kPromotes) load_scales(p, ring, tile, step);
       if (elect_one()) {
         if (step == 0) shared.tiles[ring.index()] = tile;
         load_boxes<kGated>(p, ring, tile, step * kStep);

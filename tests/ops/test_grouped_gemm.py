@@ -79,26 +79,31 @@ def test_random_shapes_equal_a_loop_of_matmuls(device, seed):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    ("tokens", "group_size"),
-    [(32, "row"), (64, "tensor"), (128, "row"), (256, "row"), (64, 128), (128, (128, 128))],
+    ("promotes", "tokens", "consumers", "group_size"),
+    [
+        *((False, *tile, "row") for tile in [(32, 2), (64, 1), (128, 2), (256, 1), (256, 2)]),
+        (False, 64, 2, "tensor"),
+        *((True, 128, 2, group_size) for group_size in ["row", "tensor", (128, 128)]),
+    ],
     ids=str,
 )
-@pytest.mark.parametrize("blocks", [(2, 1, 3), (1, 1, 50), (2, 2, 6), (1, 2, 114)], ids=str)
+@pytest.mark.parametrize("blocks", [(1, 3), (2, 6), (2, 114)], ids=str)
 @pytest.mark.parametrize("depth", [16, 1168])
 @pytest.mark.parametrize("gate", [None, "silu", "gpt_oss"])
-def test_every_tiling_gives_the_same_result(tokens, group_size, blocks, depth, gate):
+def test_every_tiling_gives_the_same_result(promotes, tokens, consumers, group_size, blocks, depth, gate):
     sizes = [*range(0, 272, 16), *range(1, 272, 16), 257, 17 * 256 + 5]  # every width, and a second panel
-    features, promotes = 336 if gate else 328, not isinstance(group_size, str)
+    features = 328 if gate is None else 384 if promotes else 336
     x, q = operands("cuda", sum(sizes) + 70, len(sizes), features, depth)
     x = ops.quantize(x * torch.rand(depth, device="cuda"), "fp8", 128 if promotes else "row")
-    q = ops.quantize(ops.dequantize(q) * torch.linspace(0.02, 0.2, depth, device="cuda"), "fp8", group_size)
+    slopes = torch.outer(*(torch.linspace(0.1, 0.5, size, device="cuda") for size in (features, depth)))
+    q = ops.quantize(ops.dequantize(q) * slopes, "fp8", group_size)
     bias = torch.randn(len(sizes), features, device="cuda").bfloat16()
     guarded = bias.new_full((x.shape[0] + 128, features // 2 if gate else features), math.nan)
     job = Operands(
         x, q, torch.tensor(sizes, device="cuda"), bias, bias.dtype, guarded[64:-64], GATES.get(gate)
     )
 
-    y = fp8_gemm.run(job, fp8_gemm.Tiling(tokens, *blocks), promotes)
+    y = fp8_gemm.run(job, fp8_gemm.Tiling(tokens, consumers, *blocks), promotes)
 
     expected = loop_of_matmuls(exact(x), exact(q), sizes, bias)
     assert_product_close(y, STOCK_GATES[gate](expected) if gate else expected)

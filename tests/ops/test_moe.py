@@ -101,8 +101,9 @@ def test_a_token_with_only_foreign_experts_gives_zeros(device, tokens):
     assert not ops.moe(x, gate_up, down, ids, weights, **options)[0].any()
 
 
-def test_block_scaled_weights_get_activations_with_a_scale_per_128(device):
-    x, *rest = layer(device, 200, sizes=(384, 272), group_size=(128, 128))
+@pytest.mark.parametrize("intermediate", [272, 320])
+def test_block_scaled_weights_get_activations_with_a_scale_per_128(device, intermediate):
+    x, *rest = layer(device, 200, sizes=(384, intermediate), group_size=(128, 128))
     x[:, 5] = 3e4  # under one scale to a row, this would flush the other columns
     rest[0].codes[..., 5] = 0
     expected = expert_by_expert(x, *rest, rounded=lambda x: exact(ops.quantize(x.float(), "fp8", 128)))
