@@ -3,9 +3,9 @@
 // A tile is 64 or 128 features of one group by up to 256 of its tokens. Thin groups are bound by reading the
 // weights, and thick ones by the tensor cores.
 //
-// One producer warp feeds a ring of stages by TMA to one or two consumer warpgroups, which are either fast or
-// promoting. In a cluster of two, the blocks take neighbouring features of the same tokens, and each loads
-// half of those tokens for both. A spare warp zeroes the rows past the last group.
+// A warpgroup of producers feeds a ring of stages by TMA to one or two warpgroups of consumers, which are
+// either fast or promoting. In a cluster of two, the blocks take neighbouring features of the same tokens,
+// and each loads half of those tokens for both.
 #pragma once
 
 #include <algorithm>
@@ -31,18 +31,13 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm_kernel(const __grid_cons
     p.tokens.prefetch();
     p.output.prefetch();
   }
-  if (warp == 2) shared.barriers.init(1, Release<kPromotes>::arrivals(p));
+  if (warp == 2) shared.barriers.init(kProducers, Release<kPromotes>::arrivals(p));
   __syncwarp();
   p.paired() ? sync_cluster() : __syncthreads();
 
   if (warpgroup == kMostConsumers) {
     shrink_registers<72>();
-    if (warp % 4 == 0) produce<kPromotes, kGated>(p, shared, schedule);
-    if (warp % 4 == 1) {
-      GroupWindow window(p.sizes);
-      while (window.advance()) continue;
-      zero_rows_from<uint4>(window.rows_so_far(), p.gemm, lane_id(), kWarpSize);
-    }
+    produce<kPromotes, kGated>(p, shared, schedule, warp % kProducers);
   } else {
     grow_registers<216>();
     using Consumer = std::conditional_t<kPromotes, PromotingConsumer<kGated>, FastConsumer<kGated>>;

@@ -1,20 +1,27 @@
-// One warp walks the schedule and fills the ring.
+// Four warps walk the schedule and fill the ring, since one takes longer to ask for a stage than the tensor
+// cores take to use it. The first loads the weights, the last any scales, and the others share the tokens.
 #pragma once
 
 #include "fp8_gemm/schedule.cuh"
 
 namespace narrowcast {
 
+constexpr int kProducers = 4;  // warps
+
 template <bool kGated>
-__device__ void load_boxes(const Parameters& p, const Ring& ring, const Tile& tile, int depth) {
-  const int boxes = ceil_div(tile.tokens, kLoadTokens);
-  ring.full().arrive_expecting(p.tokens_offset + boxes * kLoadTokens * kStep);
+__device__ void load_weights(const Parameters& p, const Ring& ring, const Tile& tile, int depth) {
   kGated ? p.weights.load_folded(ring.stage(), {depth, tile.first_feature / (2 * kGateRun), tile.group},
                                  ring.full())
          : p.weights.load(ring.stage(), {depth, tile.first_feature, tile.group}, ring.full());
-  for (int box = p.rank(); box < boxes; box += p.tiling.cluster_size) {
-    uint8_t* target = ring.stage() + p.tokens_offset + box * kLoadTokens * kStep;
-    const int3 at{depth, tile.first_token + box * kLoadTokens, 0};
+}
+
+__device__ inline void load_tokens(const Parameters& p, const Ring& ring, const Tile& tile, int depth,
+                                   int loader, int loaders) {
+  const int stride = p.tiling.cluster_size * kLoadTokens;
+#pragma unroll 1
+  for (int token = loader * stride + p.rank() * kLoadTokens; token < tile.tokens; token += loaders * stride) {
+    uint8_t* target = ring.stage() + p.tokens_offset + token * kStep;
+    const int3 at{depth, tile.first_token + token, 0};
     p.paired() ? p.tokens.load_into_pair(target, at, ring.full()) : p.tokens.load(target, at, ring.full());
   }
 }
@@ -38,23 +45,43 @@ __device__ inline void load_scales(const Parameters& p, const Ring& ring, const 
 }
 
 template <bool kPromotes, bool kGated>
-__device__ void produce(const Parameters& p, Shared& shared, Schedule& schedule) {
+__device__ void produce(const Parameters& p, Shared& shared, Schedule& schedule, int producer) {
   Ring ring = shared.ring(p);
   for (Tile tile; (tile = schedule.next()).tokens > 0;) {
-    for (int step = 0; step < p.steps; ++step, ring.advance()) {
-      ring.wait_until_empty();
-      if constexpr (kPromotes) load_scales(p, ring, tile, step);
-      if (elect_one()) {
-        if (step == 0) shared.tiles[ring.index()] = tile;
-        load_boxes<kGated>(p, ring, tile, step * kStep);
+    const auto for_each_step = [&](auto load) {
+#pragma unroll 1
+      for (int step = 0; step < p.steps; ++step, ring.advance()) {
+        ring.wait_until_empty();
+        load(step);
       }
+    };
+    if (producer == 0) {
+      const int bytes = p.tokens_offset + round_up(tile.tokens, kLoadTokens) * kStep;
+      for_each_step([&](int step) {
+        if (!elect_one()) return;
+        load_weights<kGated>(p, ring, tile, step * kStep);
+        if (step == 0) shared.tiles[ring.index()] = tile;
+        ring.full().arrive_expecting(bytes);
+      });
+    } else if (kPromotes && producer == kProducers - 1) {
+      for_each_step([&](int step) {
+        load_scales(p, ring, tile, step);
+        if (elect_one()) ring.full().arrive();
+      });
+    } else {
+      for_each_step([&](int step) {
+        if (!elect_one()) return;
+        load_tokens(p, ring, tile, step * kStep, producer - 1, kProducers - 1 - kPromotes);
+        ring.full().arrive();
+      });
     }
   }
   ring.wait_until_empty();
   if (elect_one()) {
-    shared.tiles[ring.index()] = {};
+    if (producer == 0) shared.tiles[ring.index()] = {};
     ring.full().arrive();
   }
+  zero_rows_from<uint4>(schedule.rows_in_groups(), p.gemm, threadIdx.x % kWarpgroupSize, kWarpgroupSize);
 }
 
 }  // namespace narrowcast

@@ -18,6 +18,9 @@ class Schedule {
     return tile;
   }
 
+  // Once `next` has run out of tiles.
+  __device__ int rows_in_groups() const { return tiles_.rows_in_groups(); }
+
  private:
   __device__ int log_cluster() const { return p_.tiling.cluster_size - 1; }
 
