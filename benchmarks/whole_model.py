@@ -5,7 +5,6 @@ deepspeed --num_gpus 1 benchmarks/whole_model.py --deepspeed_config examples/fp8
 
 import argparse
 import gc
-import json
 import math
 import statistics
 import time
@@ -19,7 +18,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3MoeConfig
 
 import narrowcast
 from narrowcast.generation.generator import Generator
-from timing import Call, print_header, print_row
+from timing import Call, print_header, print_row, save_figures
 
 PROMPT_TOKENS, PREFILL_TOKENS = 128, 8192
 FEW_TOKENS, MANY_TOKENS = 8, 136
@@ -114,7 +113,7 @@ def main() -> None:
         default=kinds,
         help="transformers' experts to time; none skips bf16",
     )
-    parser.add_argument("--json", type=Path, help="a file for the figures")
+    parser.add_argument("--json", type=Path, help="where to save the figures, for plot.py")
     args = parser.parse_args()
     torch.manual_seed(0)
     model = qwen3_30b_a3b(args.layers)
@@ -127,9 +126,7 @@ def main() -> None:
             print_row([name, f"{value:.1f}"])
             if not math.isnan(value):
                 figures.setdefault(contender, {})[name] = round(value, 2)
-            if args.json:
-                about = {"device": torch.cuda.get_device_name(), "layers": args.layers}
-                args.json.write_text(json.dumps(about | {"figures": figures}, indent=2) + "\n")
+            save_figures(args.json, figures)
 
     for experts in args.bf16:
         model.set_experts_implementation(experts)

@@ -64,8 +64,10 @@ def choose_tiling(
 
     # A wide tile costs a thin group nothing. But if wide tiles leave multiprocessors idle, the smallest
     # that make one wave spread the work, and their deeper ring keeps more bytes in flight.
-    smaller = () if promotes else ((64, 1), (64, 2), (128, 2))
+    smaller = [] if promotes else [(64, 1), (64, 2), (128, 2)]
     tokens, consumers = next((tile for tile in smaller if in_one_wave(*tile)), (widest, 2))
+    if rows <= 16 and not promotes:  # however many waves they make, the smallest tiles end most evenly
+        tokens, consumers = smaller[0]
     feature_tiles = ceil_div(features, consumers * CONSUMER_FEATURES)
     # Sharing tokens relieves L2 when tiles are full. It also ties two blocks, which slows short tiles.
     cluster_size = 2 if tokens == widest and mean > 1.5 * tokens and depth > 2048 and feature_tiles > 1 else 1

@@ -31,8 +31,8 @@ def most_rows(problem: Problem) -> int | None:
     if problem.groups > 1:
         return min(problem.groups, 32)
     weights = max(problem.shape[-2] * problem.shape[-1], 1)
-    # With 4 bits and few scales the bound is instructions, not bytes, and widening_wgmma needs fewer.
-    if weights > 10**8 and FORMATS[problem.format].bits == 4 and problem.group_size not in (32, 64):
+    # With 4 bits the bound is instructions, not bytes, and widening_wgmma needs fewer.
+    if weights > 10**8 and FORMATS[problem.format].bits == 4:
         return 0
     return min(max(2 * 10**8 // weights, 1), 16)
 
