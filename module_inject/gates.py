@@ -11,11 +11,15 @@ from ..ops.gates import POLYNOMIALS, AnyGate, Gate
 
 def recognise_gate(experts: nn.Module, gate: AnyGate, features: int) -> Gate | None:
     """Its slope and its limit must be among the numbers that `experts` holds."""
-    if features % 2 or any(True for child in experts.children() for _ in child.parameters()):
+    # A gate may depend on any tensor but the weights and their biases, and that may change.
+    tensors = (name for name, _ in (*experts.named_parameters(), *experts.named_buffers()))
+    if features % 2 or any("_proj" not in name for name in tensors):
         return None
     generator = torch.Generator().manual_seed(0)
-    sizes = torch.logspace(-1, 4, 16, device="cpu")[:, None]  # up to where any clamp shows
-    probe = torch.randn(16, features, generator=generator, device="cpu") * sizes
+    sizes = torch.logspace(-1, 4, 16, dtype=torch.float32, device="cpu")[
+        :, None
+    ]  # up to where any clamp shows
+    probe = torch.randn(16, features, generator=generator, dtype=torch.float32, device="cpu") * sizes
     try:
         expected = gate(probe.clone())
     except Exception:  # whatever it needs, it is more than its input

@@ -48,7 +48,7 @@ def inject(model: nn.Module, config: ConfigSource) -> Report:
     if setting(whole, "zero_optimization.stage") == 3:
         _put_a_float_first(model, dtype or torch.float32)
     for module in model.modules():
-        _guard_transformers_model(module)
+        _guard_transformers_model(module, report)
     return report
 
 
@@ -93,11 +93,15 @@ def _put_a_float_first(model: nn.Module, dtype: torch.dtype) -> None:
         model._parameters = {"narrowcast_dtype": anchor, **model._parameters}
 
 
-def _guard_transformers_model(module: nn.Module) -> None:
+def _guard_transformers_model(module: nn.Module, report: Report) -> None:
     if not hasattr(type(module), "post_init") or not quantized_layers(module):
         return
     if not getattr(module, "_hf_peft_config_loaded", False):  # which saves its adapters alone
         vars(module)["save_pretrained"] = _refuse_to_save
+    # With a static cache, transformers would capture a graph, in which the reference cannot read group sizes.
+    loops = report.device.type == "cuda" and any(row.kernel == "reference" for row in report.layers)
+    if loops and (generation := getattr(module, "generation_config", None)) is not None:
+        generation.disable_compile = True
 
 
 def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:

@@ -52,6 +52,6 @@ GATES = {name: Gate(name) for name in POLYNOMIALS} | {"gpt_oss": Gate("silu", 1.
 def parse_gate(gate: str | AnyGate) -> AnyGate:
     if callable(gate):
         return gate
-    if gate not in GATES:
+    if not isinstance(gate, str) or gate not in GATES:
         raise ValueError(f"there is no gate {gate!r}; {suggestion(gate, GATES)}")
     return GATES[gate]

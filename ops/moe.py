@@ -91,6 +91,11 @@ def run_experts(
     slots = expert_ids.reshape(-1, 1) if scale_inputs else expert_ids
     sizes, token_of_row, row_of_slot = sort_by_expert(slots, up.weight.shape[0])
     hidden = gate(project(up, x.index_select(0, token_of_row), sizes))
+    if hidden.shape[-1] != down.weight.shape[2]:
+        raise ValueError(
+            f"the gate makes {hidden.shape[-1]} values of gate_up's {up.weight.shape[1]} outputs, "
+            f"but down takes {down.weight.shape[2]}"
+        )
     return combine(project(down, hidden, sizes), row_of_slot.view(expert_ids.shape), routing_weights)
 
 

@@ -1,5 +1,6 @@
 """Chooses a kernel for a checked product and runs it, also as an op that autograd and torch.compile know."""
 
+import operator
 from typing import Any
 
 import torch
@@ -67,7 +68,9 @@ def multiply(operands: Operands, method: Method) -> torch.Tensor:
 
 def weight_arguments(weight: QuantizedTensor) -> tuple[torch.Tensor, torch.Tensor, str, str]:
     """As a registered op can take them."""
-    return weight.codes, weight.scales, weight.format, f"{weight.group_size}"
+    size = weight.group_size
+    size = operator.index(size) if isinstance(size, int) else size  # the compiler may have made it symbolic
+    return weight.codes, weight.scales, weight.format, f"{size}"
 
 
 def weight_of(
@@ -109,18 +112,25 @@ def _input_gradient_op(
     return input_gradient(gradient, weight_of(codes, scales, format, group_size, depth), group_sizes)
 
 
-def _remember_weight(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.save_for_backward(inputs[2])  # the group sizes
     # Not by save_for_backward: checkpointing compares those tensors' shapes, which ZeRO-3 changes.
-    ctx.arguments = inputs[0].shape[1], *inputs[2:7]
+    ctx.depth, ctx.weight = inputs[0].shape[1], inputs[3:7]
 
 
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     """Straight through the rounding of activations."""
     for_x, for_bias, *others = ctx.needs_input_grad
-    of_x = _input_gradient_op(gradient, *ctx.arguments) if for_x else None
+    of_x = _input_gradient_op(gradient, ctx.depth, *ctx.saved_tensors, *ctx.weight) if for_x else None
     return of_x, gradient.sum(0) if for_bias else None, *(None for _ in others)
 
 
+def _double_backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    product = _multiply_op(gradient, None, *ctx.saved_tensors, *ctx.weight, *Method("unquantized"))
+    return product, *(None for _ in ctx.needs_input_grad[1:])
+
+
 _multiply_op.register_fake(lambda x, bias, group_sizes, codes, *_: x.new_empty(x.shape[0], codes.shape[-2]))
-_multiply_op.register_autograd(_backward, setup_context=_remember_weight)
+_multiply_op.register_autograd(_backward, setup_context=_remember)
 _input_gradient_op.register_fake(lambda gradient, depth, *_: gradient.new_empty(gradient.shape[0], depth))
+_input_gradient_op.register_autograd(_double_backward, setup_context=_remember)

@@ -9,7 +9,6 @@ from torch import fx, nn
 
 from .cache import LayerCache
 
-INDUCTOR_OPTIONS: dict[str, Any] = {}
 LONGEST_FUSED_SORT = 512
 # Each kind of layer, in each model of the process, compiles for a few batch sizes before the batch turns
 # symbolic. A symbolic float would be a tensor on the host.
@@ -51,7 +50,7 @@ def _backend(graph: fx.GraphModule, inputs: list[Any]) -> Any:
 def _lower(graph: fx.GraphModule, inputs: list[Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx  # slow to import
 
-    return compile_fx(graph, inputs, config_patches=INDUCTOR_OPTIONS)
+    return compile_fx(graph, inputs)
 
 
 def _topk(

@@ -1,6 +1,7 @@
 """Chooses between our loop and transformers' own, and keeps the last step's graph for the next call."""
 
 import inspect
+import sys
 import threading
 import traceback
 import warnings
@@ -66,6 +67,10 @@ class Generator:
         max_length = length_limit(stopping_criteria)
         if input_ids.shape[1] + 1 >= max_length:  # the prompt's pass is the only one
             return stock()
+        # Again, because PEFT adds hooks and swaps methods inside its generate.
+        if reason := next(objections.to_model(model), None):
+            self._warn("CUDA graphs", reason)
+            return stock()
         if (now := fingerprint(model)) != self._fingerprint:
             self._fingerprint, self._twins, self._failures, self._kept = now, {}, {}, None
 
@@ -78,7 +83,7 @@ class Generator:
             )
             compiled = compiler.pays_on(model.device) and not generation_config.disable_compile
             if not (reason := self._prepare(step, model, compiled)):
-                output = decode(step, logits, *arguments, streamer)
+                output = decode(step, logits, *arguments, streamer, _positions(model))
                 self._kept = step if _is_small(step) else None
                 if not generation_config.return_dict_in_generate:
                     return output.sequences
@@ -126,8 +131,12 @@ class Generator:
     def _warn(self, missing: str, reason: str) -> None:
         message = f"narrowcast: generate runs without {missing}, and so more slowly, because {reason}"
         if message not in self._warned:
+            warnings.warn(message, stacklevel=2)  # first, so that as an error it is raised every time
             self._warned.add(message)
-            warnings.warn(message, stacklevel=2)
+
+
+def _positions(model: Any) -> int:
+    return int(getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize)
 
 
 def _is_small(step: Step) -> bool:

@@ -15,6 +15,7 @@ def decode(
     criteria: Any,
     config: Any,
     streamer: Any,
+    positions: int,
 ) -> Any:
     """Starts from the prompt's last `logits`.
 
@@ -41,13 +42,17 @@ def decode(
         news.post(tokens, finished)
 
         at_the_limit = sequences.shape[1] >= length_limit(criteria)
-        if not at_the_limit:
+        # Past the model's `positions`, a step that was not needed could fail.
+        ahead = not at_the_limit and sequences.shape[1] <= positions
+        if ahead:
             logits = step(tokens)
         chosen, all_finished = news.read()
         if streamer is not None:
             streamer.put(chosen)
         if all_finished or at_the_limit:
             break
+        if not ahead:
+            logits = step(tokens)
     if streamer is not None:
         streamer.end()
     output: Any = GenerateDecoderOnlyOutput

@@ -52,6 +52,8 @@ def to_model(model: Any) -> Iterator[str]:
         yield "the weights are on several devices"
     if model.config.is_encoder_decoder:
         yield "the model is an encoder-decoder"
+    if not all(getattr(module, "is_causal", True) for module in model.modules()):
+        yield "the model's attention is not causal"
     layers = DynamicCache(config=model.config).layers
     if model._is_stateful or any(type(c) not in (DynamicLayer, DynamicSlidingWindowLayer) for c in layers):
         yield "the model caches more than keys and values"

@@ -51,6 +51,24 @@ def test_a_models_own_limit_is_found():
     assert moe_block(model).experts.fused_gate == Gate("silu", 1.702, 3.5, 1, True)
 
 
+def test_a_gate_with_a_parameter_of_its_own_is_not_fused():
+    model = tiny_model()
+    moe_block(model).experts.slope = torch.nn.Parameter(torch.ones(()))
+    narrowcast.inject(model, FP8)
+    assert moe_block(model).experts.fused_gate is None
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
+def test_the_default_dtype_changes_nothing(family):
+    model = tiny_model(family)
+    expected = str(narrowcast.inject(copy.deepcopy(model), FP8))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert str(narrowcast.inject(model, FP8)) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_llama_4_sends_each_token_to_its_own_experts_alone():
     model = tiny_model("llama4_text")
     narrowcast.inject(model, FP8)

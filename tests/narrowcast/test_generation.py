@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -352,3 +353,39 @@ def test_decode_attention_equals_sdpa(batch, heads, kv_heads, length, key_dim, v
     expected = F.scaled_dot_product_attention(*exact, visible[:, None, None], scale=0.2, enable_gqa=True)
     given = decode_attention(query, keys, values, visible, None, 0.2)
     assert relative_error(given, expected[:, :, 0]) < (1e-5 if dtype == torch.float32 else 5e-3)
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[10, 11], init_lora_weights=False),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4),
+        peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4),
+    ],
+    ids=["activated LoRA", "prompt tuning", "prefix tuning"],
+)
+@pytest.mark.filterwarnings("ignore:Position ids")
+def test_adapters_that_set_themselves_up_inside_generate_fall_back(adapter):
+    model, options = peft.get_peft_model(dense_model(), adapter).eval(), {"max_new_tokens": 6}
+    options["input_ids"] = torch.arange(5, 13)[None]
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        assert torch.equal(Generator(model)(**options), model.generate(**options))
+
+
+def test_a_fallback_that_was_made_an_error_is_one_every_time():
+    generate = Generator(dense_model())
+    for _ in range(2):
+        with pytest.raises(UserWarning, match="beam search"):
+            generate(**prompts("cpu"), num_beams=2, max_new_tokens=2)
+
+
+def test_no_step_is_taken_past_the_last_position_unless_it_is_needed():
+    model = dense_model("gpt2", max_position_embeddings=12, eos_token_id=None, bos_token_id=None)
+    options = {"max_new_tokens": 8, "stopping_criteria": [lambda ids, _: torch.tensor([ids.shape[1] == 13])]}
+    options["input_ids"] = torch.arange(5, 13)[None]
+    assert torch.equal(Generator(model)(**options), model.generate(**options))
+
+
+def test_a_model_that_is_not_causal_falls_back():
+    with pytest.raises(UserWarning, match="not causal"):
+        Generator(dense_model("bert"))(**prompts("cpu"), max_new_tokens=3)

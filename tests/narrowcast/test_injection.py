@@ -20,7 +20,7 @@ def test_a_static_cache_generates_the_same_tokens(device):
     model = tiny_model(dtype=torch.float32).to(device)
     narrowcast.inject(model, {"narrowcast": {"weights": "fp8"}})
     generate = partial(model.generate, torch.tensor([[5, 6, 7]], device=device), max_new_tokens=4)
-    assert torch.equal(generate(cache_implementation="static", disable_compile=True), generate())
+    assert torch.equal(generate(cache_implementation="static"), generate())
 
 
 def test_a_scheduler_that_counts_on_a_quantized_parameter_group_is_refused():

@@ -122,6 +122,14 @@ def test_block_scales_are_used_as_a_checkpoint_has_them(device, rows):
     assert_product_close(y, loop_of_matmuls(exact(x), weights, [rows - 1, 1]))
 
 
+def test_group_sizes_that_change_before_the_backward_pass_are_noticed(device):
+    (x, q), sizes = operands(device, 9, 2), torch.tensor([4, 5], device=device)
+    y = ops.grouped_gemm(x.requires_grad_(), q, sizes)
+    sizes.fill_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        y.sum().backward()
+
+
 def test_without_fast_accumulation_a_long_sum_is_as_good_as_its_rounding(device):
     x, q = operands(device, 300, 1, depth=16384)
     x = ops.quantize(x.abs(), "fp8")

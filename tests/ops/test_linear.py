@@ -96,3 +96,25 @@ def test_every_kernel_passes_gradients_and_gives_the_same_result_with_them(kerne
     y.backward(gradient := torch.randn_like(y))
     assert torch.equal(y, ops.linear(x.detach(), q, kernel=kernel))
     assert_product_close(x.grad, gradient.double() @ exact(q))
+
+
+def test_one_compiled_function_takes_weights_of_several_group_sizes(device):
+    compiled = torch.compile(lambda x, q: ops.linear(x, q), fullgraph=True, backend="aot_eager")
+    x = torch.randn(3, 64, device=device)
+    for group_size in (32, 16, "row"):
+        q = ops.quantize(torch.randn(8, 64, device=device), "fp6", group_size)
+        assert torch.equal(compiled(x, q), ops.linear(x, q))
+
+
+def test_a_gradient_has_a_gradient(device):
+    x, q = (
+        torch.randn(3, 64, device=device, requires_grad=True),
+        ops.quantize(torch.randn(8, 64, device=device), "fp8"),
+    )
+
+    def of_penalty(y):
+        [gradient] = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), x)
+
+    expected = of_penalty(x @ ops.dequantize(q, torch.float32).T)
+    torch.testing.assert_close(of_penalty(ops.linear(x, q)), expected, rtol=1e-4, atol=0.1)

@@ -114,6 +114,7 @@ def test_block_scaled_weights_get_activations_with_a_scale_per_128(device, inter
     ("change", "message"),
     [
         ({"gate": "gleu"}, "did you mean 'gelu'"),
+        ({"gate": torch.relu}, "the gate makes 96 values"),
         ({"down": (5, 64, 40)}, "twice the 40 inputs"),
         ({"gate_up": (5, 96, 80)}, r"x must be \[tokens, 80\]"),
     ],
