@@ -12,8 +12,9 @@ from torch import nn
 
 from .. import ops
 from ..ops.gates import AnyGate, Gate
-from ..ops.moe import project, run_experts
+from ..ops.moe import run_experts
 from ..ops.problem import Method, Projection
+from ..ops.stepwise_moe import project
 from .gates import recognise_gate
 from .stand_in import WeightStandIn
 from .storage import CODES, SCALES, StoringModule
@@ -26,7 +27,8 @@ class QuantizedLayer(StoringModule):
     def quantized(self, name: str) -> ops.QuantizedTensor:
         scheme, shape, _, scales_dtype, _ = self.storage[name]
         assert scheme.weights is not None and scheme.group_size is not None
-        codes, scales = getattr(self, name + CODES), getattr(self, name + SCALES).view(scales_dtype)
+        held: Any = self._parameters  # several times as fast as an attribute lookup
+        codes, scales = held[name + CODES], held[name + SCALES].view(scales_dtype)
         return ops.QuantizedTensor(codes, scales, scheme.weights, shape, scheme.group_size)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,13 +1,17 @@
-"""A layer of experts in three to seven launches, for when no gradient is needed.
+"""A layer of experts in three to seven launches.
 
 sort -> (round to FP8) -> gather -> up and gate -> (round to FP8) -> down -> combine
+
+It keeps nothing but its inputs, so the backward pass first runs the layer again, step by step.
 """
 
+from itertools import compress
 from typing import Any
 
 import torch
 
-from . import product, unsorted_moe
+from . import product, stepwise_moe, unsorted_moe
+from .checks import needs_gradient
 from .gates import Gate
 from .problem import Method, Operands, Projection
 from .routing import combine, gather, sort_by_expert
@@ -24,12 +28,26 @@ def run(
 ) -> torch.Tensor:
     """`x` has a row for each token, or for each slot. The biases are contiguous, and in its dtype."""
     assert isinstance(up.weight, QuantizedTensor) and isinstance(down.weight, QuantizedTensor)
-    if torch.compiler.is_compiling():
-        first = up.bias, *product.weight_arguments(up.weight), *up.method
-        second = down.bias, *product.weight_arguments(down.weight), *down.method
-        gating = gate.activation, gate.alpha, gate.limit, gate.shift, gate.interleaved
-        y: torch.Tensor = _moe_op(x, expert_ids, weights, *first, *second, *gating)
-        return y
+    if not (torch.compiler.is_compiling() or needs_gradient(x, weights, up.bias, down.bias)):
+        return _launch(x, up, down, gate, expert_ids, weights)
+    first, second = (
+        (*product.weight_arguments(up.weight), *up.method),
+        (*product.weight_arguments(down.weight), *down.method),
+    )
+    gating = gate.activation, gate.alpha, gate.limit, gate.shift, gate.interleaved
+    y: torch.Tensor = _moe_op(x, weights, up.bias, down.bias, expert_ids, *first, *second, *gating)
+    return y
+
+
+def _launch(
+    x: torch.Tensor,
+    up: Projection,
+    down: Projection,
+    gate: Gate,
+    expert_ids: torch.Tensor,
+    weights: torch.Tensor,
+) -> torch.Tensor:
+    assert isinstance(up.weight, QuantizedTensor) and isinstance(down.weight, QuantizedTensor)
     if (for_few := unsorted_moe.try_to_run(x, up, down, gate, expert_ids, weights)) is not None:
         return for_few
 
@@ -46,23 +64,55 @@ def run(
 
 
 _HALF = (
-    "Tensor? {0}bias, Tensor {0}codes, Tensor {0}scales, str {0}format, str {0}group_size, "
-    "str {0}activations, str {0}kernel, bool {0}fast_accum"
+    "Tensor {0}codes, Tensor {0}scales, str {0}format, str {0}group_size, str {0}activations, str {0}kernel, "
+    "bool {0}fast_accum"
 )
 _SCHEMA = (
-    f"(Tensor x, Tensor expert_ids, Tensor weights, {_HALF.format('up_')}, {_HALF.format('down_')}, "
+    "(Tensor x, Tensor weights, Tensor? up_bias, Tensor? down_bias, Tensor expert_ids, "
+    f"{_HALF.format('up_')}, {_HALF.format('down_')}, "
     "str activation, float alpha, float limit, float shift, bool interleaved) -> Tensor"
 )
 
 
-@torch.library.custom_op("narrowcast::moe", mutates_args=(), schema=_SCHEMA)
-def _moe_op(x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor, *rest: Any) -> torch.Tensor:
-    def half(depth: int, bias: torch.Tensor | None, *fields: Any) -> Projection:
-        codes, scales, format, group_size, *method = fields
-        return Projection(product.weight_of(codes, scales, format, group_size, depth), bias, Method(*method))
+def _from_schema(x: Any, weights: Any, up_bias: Any, down_bias: Any, expert_ids: Any, *rest: Any) -> Any:
+    """The op's arguments as `run` takes them."""
 
-    up = half(x.shape[1], *rest[:8])
-    return run(x, up, half(up.weight.shape[1] // 2, *rest[8:16]), Gate(*rest[16:]), expert_ids, weights)
+    def half(
+        depth: int, bias: Any, codes: Any, scales: Any, format: str, size: str, *method: Any
+    ) -> Projection:
+        return Projection(product.weight_of(codes, scales, format, size, depth), bias, Method(*method))
+
+    up = half(x.shape[1], up_bias, *rest[:7])
+    return x, up, half(up.weight.shape[1] // 2, down_bias, *rest[7:14]), Gate(*rest[14:]), expert_ids, weights
 
 
-_moe_op.register_fake(lambda x, expert_ids, weights, *rest: x.new_empty(weights.shape[0], rest[9].shape[1]))
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, weights, up_bias, down_bias, expert_ids, *ctx.rest = inputs
+    ctx.save_for_backward(x, weights, expert_ids)
+    ctx.biases = up_bias, down_bias  # like the weights, past checkpointing's look at ZeRO-3's shapes
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    (x, weights, expert_ids), needed, of_higher_order = (
+        ctx.saved_tensors,
+        ctx.needs_input_grad,
+        torch.is_grad_enabled(),
+    )
+    with torch.enable_grad():
+        # Views, so that the path from `x` through the router to `weights` does not count here.
+        inputs = [
+            t.view_as(t) if wanted else t
+            for t, wanted in zip((x, weights, *ctx.biases), needed, strict=False)
+        ]
+        y = stepwise_moe.run(*_from_schema(*inputs, expert_ids, *ctx.rest))
+    found = iter(
+        torch.autograd.grad(y, list(compress(inputs, needed)), gradient, create_graph=of_higher_order)
+    )
+    return tuple(next(found) if wanted else None for wanted in needed)
+
+
+_moe_op = torch.library.custom_op(
+    "narrowcast::moe", lambda *arguments: _launch(*_from_schema(*arguments)), mutates_args=(), schema=_SCHEMA
+)
+_moe_op.register_fake(lambda x, weights, *rest: x.new_empty(weights.shape[0], rest[10].shape[1]))
+_moe_op.register_autograd(_backward, setup_context=_remember)

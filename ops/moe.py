@@ -2,14 +2,11 @@
 
 import torch
 
-from . import fused_moe, product
-from .checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor, needs_gradient
-from .dequantized_gemm import unquantized_grouped_gemm
+from . import fused_moe, stepwise_moe
+from .checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor
 from .gates import AnyGate, Gate, parse_gate
-from .gemm import grouped_gemm
 from .problem import MAX_ROWS, Method, Projection
 from .quantizer import check_quantized
-from .routing import combine, sort_by_expert
 from .tensor import QuantizedTensor
 
 
@@ -54,17 +51,6 @@ def moe(
     return run_experts(x, *halves, parse_gate(gate), expert_ids, routing_weights, scale_inputs)
 
 
-def project(projection: Projection, x: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
-    weight, bias, (activations, kernel, fast_accum) = projection
-    if isinstance(weight, torch.Tensor):
-        y = unquantized_grouped_gemm(x, weight, group_sizes)
-    else:
-        y = grouped_gemm(
-            x, weight, group_sizes, activations=activations, kernel=kernel, fast_accum=fast_accum
-        )
-    return y if bias is None else product.add_bias_by_group(y, bias, group_sizes)
-
-
 def run_experts(
     x: torch.Tensor,
     up: Projection,
@@ -84,19 +70,10 @@ def run_experts(
                 f"gate_up has {up.weight.shape[1]} outputs, but must have twice the "
                 f"{down.weight.shape[2]} inputs of down"
             )
-        quantized = isinstance(up.weight, QuantizedTensor) and isinstance(down.weight, QuantizedTensor)
-        if quantized and not needs_gradient(x, routing_weights, up.bias, down.bias):
+        if isinstance(up.weight, QuantizedTensor) and isinstance(down.weight, QuantizedTensor):
             return fused_moe.run(x, _cast_bias(up, x), _cast_bias(down, x), gate, expert_ids, routing_weights)
 
-    slots = expert_ids.reshape(-1, 1) if scale_inputs else expert_ids
-    sizes, token_of_row, row_of_slot = sort_by_expert(slots, up.weight.shape[0])
-    hidden = gate(project(up, x.index_select(0, token_of_row), sizes))
-    if hidden.shape[-1] != down.weight.shape[2]:
-        raise ValueError(
-            f"the gate makes {hidden.shape[-1]} values of gate_up's {up.weight.shape[1]} outputs, "
-            f"but down takes {down.weight.shape[2]}"
-        )
-    return combine(project(down, hidden, sizes), row_of_slot.view(expert_ids.shape), routing_weights)
+    return stepwise_moe.run(x, up, down, gate, expert_ids, routing_weights)
 
 
 def _cast_bias(projection: Projection, x: torch.Tensor) -> Projection:

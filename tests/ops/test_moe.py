@@ -138,6 +138,26 @@ def test_fp8_activations_are_rounded_before_each_projection(device, dtype):
     assert relative_error(y, expected) < 0.02 < relative_error(y, expert_by_expert(x.double(), *rest))
 
 
+@pytest.mark.parametrize("tokens", [1, 20, 300])
+def test_needing_gradients_does_not_change_the_result(device, tokens):
+    x, *rest = layer(device, tokens, sizes=(64, 64))
+    assert torch.equal(ops.moe(x, *rest), ops.moe(x.requires_grad_(), *rest))
+
+
+@pytest.mark.parametrize("scale_inputs", [False, True])
+def test_biases_and_a_router_that_reads_the_input_get_their_gradients(device, scale_inputs):
+    x, gate_up, down, ids, _ = layer(device, 20, dtype=torch.float32)
+    options, _ = random_biases(x, gate_up, down)
+    inputs = [tensor.requires_grad_() for tensor in (x, *options.values())]
+    y = ops.moe(x, gate_up, down, ids, x[:, :3].sigmoid(), **options, scale_inputs=scale_inputs)
+    biases = [bias[:, None] for bias in options.values()]
+    expected = expert_by_expert(
+        x.double(), gate_up, down, ids, x[:, :3].sigmoid(), biases, scale_inputs=scale_inputs
+    )
+    gradients = (torch.autograd.grad(result.square().sum(), inputs) for result in (y, expected))
+    assert max(map(relative_error, *gradients)) < 1e-5
+
+
 def test_the_input_and_the_routing_weights_get_their_gradients(device):
     x, gate_up, down, ids, weights = layer(device, 20, dtype=torch.float32)
     inputs = x.requires_grad_(), weights.requires_grad_()
