@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from . import product, stepwise_moe, unsorted_moe
-from .checks import needs_gradient
+from .checks import is_traced, needs_gradient
 from .gates import Gate
 from .problem import Method, Operands, Projection
 from .routing import combine, gather, sort_by_expert
@@ -28,7 +28,7 @@ def run(
 ) -> torch.Tensor:
     """`x` has a row for each token, or for each slot. The biases are contiguous, and in its dtype."""
     assert isinstance(up.weight, QuantizedTensor) and isinstance(down.weight, QuantizedTensor)
-    if not (torch.compiler.is_compiling() or needs_gradient(x, weights, up.bias, down.bias)):
+    if not (is_traced(x) or needs_gradient(x, weights, up.bias, down.bias)):
         return _launch(x, up, down, gate, expert_ids, weights)
     first, second = (
         (*product.weight_arguments(up.weight), *up.method),

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .checks import needs_gradient
+from .checks import is_traced, needs_gradient
 from .dequantized_gemm import input_gradient
 from .grouping import group_size_from_text
 from .kernels import KERNELS, KernelChoice, choose
@@ -58,7 +58,7 @@ def add_bias_by_group(y: torch.Tensor, bias: torch.Tensor, group_sizes: torch.Te
 def multiply(operands: Operands, method: Method) -> torch.Tensor:
     x, weight, group_sizes, bias, dtype, *_ = operands
     # PyTorch's dispatcher takes longer than a small product, so a plain call goes around it.
-    if isinstance(x, torch.Tensor) and (torch.compiler.is_compiling() or needs_gradient(x, bias)):
+    if isinstance(x, torch.Tensor) and (is_traced(x) or needs_gradient(x, bias)):
         y: torch.Tensor = _multiply_op(x, bias, group_sizes, *weight_arguments(weight), *method)
         return y
     if bias is not None and needs_gradient(bias):

@@ -7,7 +7,7 @@ import torch
 
 from ..op_builder.all_ops import RoutingBuilder
 from . import faults
-from .checks import needs_gradient
+from .checks import is_traced, needs_gradient
 from .launch import DTYPE_CODES, address, integers, launch
 from .tensor import QuantizedTensor
 
@@ -36,7 +36,7 @@ def group_ends(group_sizes: torch.Tensor, rows: int) -> torch.Tensor:
 
 
 def sort_by_expert(expert_ids: torch.Tensor, experts: int) -> Routes:
-    if torch.compiler.is_compiling():
+    if is_traced(expert_ids):
         return Routes(*_sort_op(expert_ids, experts))
     slots, top_k = expert_ids.numel(), expert_ids.shape[1]
     if expert_ids.is_cuda:
@@ -95,7 +95,7 @@ def gather(x: torch.Tensor | QuantizedTensor, row_of_slot: torch.Tensor) -> torc
 
 def combine(rows: torch.Tensor, row_of_slot: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Each token's rows, summed in fp32 under its routing weights."""
-    if torch.compiler.is_compiling() or needs_gradient(rows, weights):
+    if is_traced(rows) or needs_gradient(rows, weights):
         combined: torch.Tensor = _combine_op(rows, row_of_slot, weights)
         return combined
     return _combine(rows, row_of_slot, weights)
