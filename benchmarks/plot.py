@@ -1,0 +1,69 @@
+"""Draws the README's plot from what three benchmarks saved with --json. Needs the `plot` extra, and no GPU.
+
+python benchmarks/plot.py docs/figures
+"""
+
+import argparse
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
+
+OURS, ALSO_OURS, PEERS = "#0b5fd4", ("#4b9bf5", "#7d4fd1"), ("#d9822b", "#3f9b62", "#8a8f98")
+
+
+def draw_lines(
+    axes: Axes, title: str, unit: str, lines: Mapping[str, tuple[Mapping[str, float], str]]
+) -> None:
+    for label, (by_tokens, colour) in lines.items():
+        axes.plot(list(by_tokens), list(by_tokens.values()), "o-", label=label, color=colour, markersize=4)
+    axes.set(title=title, xlabel="tokens", ylabel=unit, ylim=0)
+    axes.legend(frameon=False, loc="lower center", ncols=2)
+
+
+def draw_bars(axes: Axes, title: str, unit: str, peer: float, ours: float) -> None:
+    axes.bar_label(axes.bar(["bf16", "FP8"], [peer, ours], color=[PEERS[-1], OURS]), fmt="{:,.0f}")
+    axes.set(title=title, ylabel=unit, yticks=[])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    gemm, layer, model = (
+        json.loads((folder / f"{name}.json").read_text())
+        for name in ("grouped_gemm", "moe_layer", "whole_model")
+    )
+    plt.rcParams |= {
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "svg.fonttype": "none",
+        "svg.hashsalt": "",
+    }
+    figure, panels = plt.subplots(
+        1, 4, figsize=(12, 3.4), width_ratios=(3, 3, 1.3, 1.3), layout="constrained"
+    )
+
+    peers = zip(("DeepGEMM", "FBGEMM", "torch FP8 fast"), PEERS, strict=True)
+    lines = {"narrowcast": (gemm["ours"], OURS)} | {name: (gemm[name], colour) for name, colour in peers}
+    draw_lines(panels[0], "FP8 grouped GEMM", "share of the roofline", lines)
+    lines = {
+        name.upper(): (layer[name], colour)
+        for name, colour in zip(("fp8", "fp6", "int4"), (OURS, *ALSO_OURS), strict=True)
+    }
+    lines["transformers bf16"] = dict.fromkeys(layer["fp8"], 1), PEERS[-1]
+    draw_lines(panels[1], "A layer of experts", "speed against bf16", lines)
+
+    stock, ours = [figures for name, figures in model.items() if name.startswith("bf16")], model["narrowcast"]
+    decode, prefill = "tokens a second", "prefill of 8192, ms"
+    draw_bars(panels[2], "Qwen3-30B decode", decode, max(figures[decode] for figures in stock), ours[decode])
+    least = min(figures[prefill] for figures in stock if prefill in figures)
+    draw_bars(panels[3], "and prefill", decode, 8192e3 / least, 8192e3 / ours[prefill])
+    figure.suptitle(f"{gemm['device']}; higher is better", color=PEERS[-1], fontsize=9)
+    figure.savefig(folder / "speed.svg", metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()
