@@ -1,11 +1,12 @@
 """Reads a DeepSpeed config and checks its `narrowcast` block."""
 
 import difflib
+import math
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import hjson
 import pydantic
@@ -55,13 +56,8 @@ def _rule_pattern(pattern: str) -> str:
     return pattern
 
 
-class Scheme(pydantic.BaseModel, frozen=True, extra="forbid"):
-    """How a weight is stored and multiplied."""
-
-    weights: Annotated[str, AfterValidator(_weight_format)] | None = None
-    group_size: Annotated[GroupSize, BeforeValidator(_group_size)] | None = None
-    activations: Annotated[Literal["auto", "fp8", "unquantized"], BeforeValidator(_lower)] = "auto"
-    kernel: Annotated[str, BeforeValidator(_lower), AfterValidator(_kernel_name)] = "auto"
+class _Section(pydantic.BaseModel, frozen=True, extra="forbid"):
+    EXAMPLE: ClassVar[str]
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -69,9 +65,33 @@ class Scheme(pydantic.BaseModel, frozen=True, extra="forbid"):
         if isinstance(given, Mapping):
             for key in given.keys() - cls.model_fields.keys():
                 raise ValueError(f"there is no key {key!r}; {suggestion(key, cls.model_fields)}")
-        elif not isinstance(given, Scheme):
-            raise ValueError(f'must be an object such as {{"weights": "fp8"}}, not {given!r}')
+        elif not isinstance(given, _Section):
+            raise ValueError(f"must be an object such as {cls.EXAMPLE}, not {given!r}")
         return given
+
+
+def _cache_size(value: object) -> object:
+    size = _lower(value)
+    if size != "auto" and not (type(size) in (int, float) and 0 <= size < math.inf):  # type: ignore[operator]
+        raise ValueError(f'must be "auto" or a number of gigabytes from 0 up, not {value!r}')
+    return size
+
+
+class Offload(_Section, frozen=True):
+    EXAMPLE = '{"gpu_cache_gb": "auto"}'
+
+    gpu_cache_gb: Annotated[float | Literal["auto"], BeforeValidator(_cache_size)] = "auto"
+
+
+class Scheme(_Section, frozen=True):
+    """How a weight is stored and multiplied."""
+
+    EXAMPLE = '{"weights": "fp8"}'
+
+    weights: Annotated[str, AfterValidator(_weight_format)] | None = None
+    group_size: Annotated[GroupSize, BeforeValidator(_group_size)] | None = None
+    activations: Annotated[Literal["auto", "fp8", "unquantized"], BeforeValidator(_lower)] = "auto"
+    kernel: Annotated[str, BeforeValidator(_lower), AfterValidator(_kernel_name)] = "auto"
 
     def overridden_by(self, rule: "Scheme") -> "Scheme":
         """This scheme with the keys that `rule` names, and the format's group size if neither names one."""
@@ -94,6 +114,13 @@ class Config(Scheme, frozen=True):
 
     rules: dict[Annotated[str, AfterValidator(_rule_pattern)], Scheme | None] = {}
     training: Annotated[Literal["frozen"], BeforeValidator(_lower)] | None = None
+    offload_experts: Offload | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _offloads_only_for_inference(self) -> "Config":
+        if self.offload_experts and self.training:
+            raise ValueError("training would keep every layer's experts on the GPU; remove offload_experts")
+        return self
 
     @pydantic.model_validator(mode="after")
     def _quantizes_something(self) -> "Config":

@@ -8,12 +8,13 @@ from rich.progress import track
 from torch import nn
 
 from .. import ops
-from ..op_builder.all_ops import QuantizerBuilder, RoutingBuilder
+from ..op_builder.all_ops import ExpertCacheBuilder, QuantizerBuilder, RoutingBuilder
 from ..ops.kernels import KERNELS
 from ..ops.launch import load_together
 from .config import Config
 from .dense_blocks import make_sparse
 from .layers import convert
+from .offload import check_offload, is_offloaded, keep_on_host, make_caches
 from .plan import Plan, Step, Target, make_plan, storage_of, stored_view
 from .report import Report, make_report, whole_bytes
 from .storage import CODES, SCALES, Storage, check_tags_before_loading
@@ -22,9 +23,12 @@ from .weights import quantize_weight, relative_error
 
 def quantize_model(model: nn.Module, config: Config, target: Target) -> Report:
     plan = make_plan(model, config, target)
+    if config.offload_experts:
+        check_offload(plan.steps)
     if target.device.type == "cuda":  # a build that fails must fail before the first change
         kernels = [KERNELS[choice.name] for step in plan.steps for choice in step.kernels]
         builders = [builder for kernel in kernels for builder in kernel.builders]
+        builders += [ExpertCacheBuilder] if config.offload_experts else []
         load_together([QuantizerBuilder, RoutingBuilder, *builders])
     _warn_of_surprises(model, plan)
     console = Console(stderr=True)
@@ -32,7 +36,9 @@ def quantize_model(model: nn.Module, config: Config, target: Target) -> Report:
     for step in track(
         remaining, "quantizing", console=console, transient=True, disable=not console.is_terminal
     ):
-        _quantize(step, target)
+        _quantize(step, target, to_host=bool(config.offload_experts) and is_offloaded(step))
+    if config.offload_experts:
+        make_caches(model, config.offload_experts, target.device)
     make_sparse(model)
     if remaining:
         check_tags_before_loading(model)
@@ -44,25 +50,28 @@ def _warn_of_surprises(model: nn.Module, plan: Plan) -> None:
         advice = "reload the model to change it"
         warnings.warn(f"{unmet} is already quantized under another scheme; {advice}", stacklevel=4)
     unknown = {name: whole_bytes(model.get_parameter(name)) for name in plan.unsupported}
-    if (share := sum(unknown.values()) / sum(map(whole_bytes, model.parameters()))) > 0.25:
+    if unknown and (share := sum(unknown.values()) / sum(map(whole_bytes, model.parameters()))) > 0.25:
         reason = plan.left_alone[max(unknown, key=unknown.__getitem__)]
         warnings.warn(f"{share:.0%} of the model stays unquantized: {reason}", stacklevel=4)
 
 
-def _quantize(step: Step, target: Target) -> None:
+def _quantize(step: Step, target: Target, to_host: bool) -> None:
     first = step.sites[0]
     original = first.module.get_parameter(first.attribute)
     weight = stored_view(first)
     weight = (weight if weight.is_cuda else weight.to(target.device)).contiguous()
     q = quantize_weight(weight, step.scheme)
     storage = Storage(step.scheme, q.shape, weight.dtype, q.scales.dtype, relative_error(weight, q))
-    packed = _frozen_parameters(q.to(original.device), original)
+    packed = _frozen_parameters(q if to_host else q.to(original.device), original)
     for site in step.sites:
         layer = convert(site.module, site.kind, site.transposed)
         if site.attribute not in layer.storage:  # a module may be in the model twice
             delattr(layer, site.attribute)
             for suffix, parameter in packed.items():
-                layer.register_parameter(site.attribute + suffix, parameter)
+                if to_host:
+                    keep_on_host(layer, site.attribute + suffix, parameter.data, q.shape[0], target.device)
+                else:
+                    layer.register_parameter(site.attribute + suffix, parameter)
             layer.storage[site.attribute] = storage
             layer.read_dtype = weight.dtype
 

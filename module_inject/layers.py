@@ -24,10 +24,11 @@ class QuantizedLayer(StoringModule):
     is_transposed: bool  # whether the original weights were [experts, in, out]
     read_dtype: torch.dtype  # what the original weights would be by now
 
-    def quantized(self, name: str) -> ops.QuantizedTensor:
+    def quantized(self, name: str, held: Any = None) -> ops.QuantizedTensor:
+        """Over the tensors in `held`, or else the layer's own, wherever they are."""
         scheme, shape, _, scales_dtype, _ = self.storage[name]
         assert scheme.weights is not None and scheme.group_size is not None
-        held: Any = self._parameters  # several times as fast as an attribute lookup
+        held = held or self.host_tensors() or self._parameters  # faster than attribute lookups
         codes, scales = held[name + CODES], held[name + SCALES].view(scales_dtype)
         return ops.QuantizedTensor(codes, scales, scheme.weights, shape, scheme.group_size)
 
@@ -35,14 +36,16 @@ class QuantizedLayer(StoringModule):
         if name not in self.__dict__.get("storage", ()):
             return super().__getattr__(name)
 
+        device = getattr(self, name + CODES).device if self.on_host is None else self.on_host.device
+
         # Some models look at a layer's weight, and some multiply by it and never call the layer.
         def read() -> torch.Tensor:
-            weight = ops.dequantize(self.quantized(name), self.read_dtype)
+            weight = ops.dequantize(self.quantized(name).to(device), self.read_dtype)
             return weight.mT if self.is_transposed else weight
 
         *experts, outputs, inputs = self.storage[name].shape
         shape = torch.Size((*experts, inputs, outputs) if self.is_transposed else (*experts, outputs, inputs))
-        return WeightStandIn.of(read, shape, self.read_dtype, getattr(self, name + CODES).device)
+        return WeightStandIn.of(read, shape, self.read_dtype, device)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         self.read_dtype = fn(torch.empty(0, dtype=self.read_dtype)).dtype
@@ -75,14 +78,16 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
     fused_gate: Gate | None  # the same gate, if the kernels have it
     weight_names: tuple[str, str]
 
-    def projections(self) -> list[Projection]:
-        return [self._projection(name) for name in self.weight_names]
+    def projections(self, expert_ids: torch.Tensor | None = None) -> list[Projection]:
+        """Offloaded weights stay on the host, unless the ids say which experts to fetch."""
+        held = None if self.on_host is None or expert_ids is None else self.on_host.fetch(expert_ids)
+        return [self._projection(name, held) for name in self.weight_names]
 
-    def _projection(self, name: str) -> Projection:
+    def _projection(self, name: str, held: dict[str, torch.Tensor] | None) -> Projection:
         bias = self._parameters.get(f"{name}_bias")
         if name in self.storage:
             scheme = self.storage[name].scheme
-            return Projection(self.quantized(name), bias, Method(scheme.activations, scheme.kernel))
+            return Projection(self.quantized(name, held), bias, Method(scheme.activations, scheme.kernel))
         weight = getattr(self, name)
         return Projection(weight.mT if self.is_transposed else weight, bias)
 
@@ -100,7 +105,7 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
         if x.ndim != 2 or ids.ndim != 2:
             x_rows, ids, weights = (t.reshape(-1, t.shape[-1]) for t in (x, ids, weights))
             return self._route(x_rows, ids, weights, scale_inputs).view(x.shape)
-        up, down = self.projections()
+        up, down = self.projections(ids)
         y = run_experts(_autocast(x), up, down, self.fused_gate or self._gate, ids, weights, scale_inputs)
         return y if y.dtype == x.dtype else y.to(x.dtype)
 
@@ -127,8 +132,11 @@ class BatchedExperts(QuantizedExperts):
     ) -> torch.Tensor:
         if ids is not None and weights is not None:
             return self._route(hidden_states, ids, weights, scale_inputs=True)
-        up, down = self.projections()
-        x, experts = _autocast(hidden_states).reshape(-1, hidden_states.shape[-1]), up.weight.shape[0]
+        x = _autocast(hidden_states).reshape(-1, hidden_states.shape[-1])
+        up, down = self.projections(
+            None if self.on_host is None else torch.arange(self.on_host.experts, device=x.device)
+        )
+        experts = up.weight.shape[0]
         group_sizes = torch.full((experts,), x.shape[0] // experts, device=x.device)
         return project(down, self._gate(project(up, x, group_sizes)), group_sizes)
 

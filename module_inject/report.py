@@ -3,6 +3,7 @@
 import io
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,7 +15,7 @@ from torch import nn
 
 from .layers import BatchedExperts, QuantizedExperts
 from .plan import Plan, Step, storage_of
-from .storage import CODES, SCALES
+from .storage import CODES, SCALES, StoringModule
 
 MOST_UNFOLDED_ROWS = 40
 
@@ -64,19 +65,31 @@ class Report:
 
 def make_report(model: nn.Module, plan: Plan, device: torch.device) -> Report:
     """For a model on which `plan` has been carried out."""
-    sizes = {name: whole_bytes(p) for name, p in model.named_parameters(remove_duplicate=False)}
+    tensors = dict(_named_tensors(model))
+    sizes = {name: whole_bytes(tensor) for name, tensor in tensors.items()}
     rows = {step.sites[0].name + CODES: _quantized_row(step, sizes) for step in plan.steps}
     rows |= {
         name: Row(name, sizes[name], sizes[name], note=why)
         for name, why in plan.left_alone.items()
         if name in sizes
     }
-    after = sum(map(whole_bytes, model.parameters()))
+    after = sum(map(whole_bytes, set(tensors.values())))
     saved = sum(row.bytes_before - row.bytes_after for row in rows.values())
     return Report(tuple(rows[name] for name in sizes if name in rows), after + saved, after, device)
 
 
-def whole_bytes(parameter: nn.Parameter) -> int:
+def _named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The parameters under all their names, and the experts in host memory."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        on_host = module.host_tensors() if isinstance(module, StoringModule) else {}
+        for name, tensor in (
+            *module.named_parameters(recurse=False, remove_duplicate=False),
+            *on_host.items(),
+        ):
+            yield f"{path}.{name}".removeprefix("."), tensor
+
+
+def whole_bytes(parameter: torch.Tensor) -> int:
     """Whether or not ZeRO-3 holds it in shards."""
     return getattr(parameter, "ds_numel", parameter.numel()) * parameter.element_size()
 
@@ -89,6 +102,8 @@ def _quantized_row(step: Step, sizes: dict[str, int]) -> Row:
     notes = [f"{choice.name} runs up to {choice.most_rows} rows" for choice in earlier]
     used = {choice.name for choice in earlier}
     notes += [f"{name} {reason}" for name, reason in last.passed_over.items() if name not in used]
+    if isinstance(site.module, StoringModule) and (on_host := site.module.on_host):
+        notes.insert(0, f"in host memory, with {on_host.slots} of {on_host.experts} experts cached")
     return Row(
         name=site.name,
         bytes_before=held.shape.numel() * held.dtype.itemsize,

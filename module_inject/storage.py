@@ -13,6 +13,7 @@ from torch import nn
 from ..ops.formats import get_format
 from ..ops.packing import is_in_blocks
 from .config import Scheme
+from .host_experts import HostExperts
 
 CODES, SCALES, LAYOUT = "_codes", "_scales", "_layout"
 LAYOUT_VERSION = 3  # of the codes' bit order and the scales' type in a state dict
@@ -45,6 +46,10 @@ class StoringModule(nn.Module):
     """Saves a tag beside each weight's codes, and checks it on loading."""
 
     storage: dict[str, Storage]
+    on_host: HostExperts | None = None  # which then holds the codes and scales
+
+    def host_tensors(self) -> dict[str, torch.Tensor]:
+        return {} if self.on_host is None else self.on_host.tensors
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -54,9 +59,12 @@ class StoringModule(nn.Module):
         if not recurse:
             for name, held in self.storage.items():
                 yield f"{prefix}.{name}{LAYOUT}".removeprefix("."), held.tag
+            for name, tensor in self.host_tensors().items():
+                yield f"{prefix}.{name}".removeprefix("."), tensor
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update((prefix + name, tensor) for name, tensor in self.host_tensors().items())
         for name, held in self.storage.items():
             destination[prefix + name + LAYOUT] = held.tag
 
@@ -65,6 +73,19 @@ class StoringModule(nn.Module):
         for name, held in self.storage.items():
             _check_tag(state_dict, prefix + name, held)
             state_dict.pop(prefix + name + LAYOUT, None)
+        *_, missing_keys, _, errors = args
+        given = {}
+        for name, own in self.host_tensors().items():
+            if (saved := state_dict.pop(prefix + name, None)) is None:
+                missing_keys.append(prefix + name)
+            elif saved.shape != own.shape:
+                errors.append(
+                    f"{prefix}{name} was saved with shape {list(saved.shape)}, not {list(own.shape)}"
+                )
+            else:
+                given[name] = saved
+        if given and self.on_host is not None:
+            self.on_host.load(given)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

@@ -35,10 +35,17 @@ class WideningWgmmaBuilder(CUDAOpBuilder):
     _HOPPER_ONLY = True
 
 
+class ExpertCacheBuilder(CUDAOpBuilder):
+    """Fetches routed experts from pinned host memory, and caches them."""
+
+    NAME = "expert_cache"
+
+
 ALL_OPS: tuple[type[CUDAOpBuilder], ...] = (
     QuantizerBuilder,
     RoutingBuilder,
     Fp8GemmBuilder,
     WideningGemmBuilder,
     WideningWgmmaBuilder,
+    ExpertCacheBuilder,
 )

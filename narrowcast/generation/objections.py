@@ -8,9 +8,10 @@ from torch import nn
 from transformers import DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from .. import ops
 from ..module_inject.layers import QuantizedExperts
 from ..ops import launch
+from ..ops.kernels import choose
+from ..ops.problem import Problem
 from .twin import decoder_layers
 
 ARGUMENTS = (
@@ -75,11 +76,11 @@ def to_kernels(model: Any, batch: int) -> Iterator[str]:
         if isinstance(layer, QuantizedExperts):
             for name, held in layer.storage.items():
                 rows = batch * (top_k if getattr(layer, "is_routed", True) else held.shape[0])
-                options: dict[str, Any] = {
-                    "activations": held.scheme.activations,
-                    "kernel": held.scheme.kernel,
-                }
-                kernel = ops.select_kernel(layer.quantized(name), model.dtype, rows=rows, **options).name
+                q, scheme = layer.quantized(name), held.scheme
+                problem = Problem(
+                    q.format, q.group_size, q.shape, model.dtype, model.device, scheme.activations
+                )
+                kernel = choose(problem, rows, scheme.kernel).name
                 if kernel in looping:
                     yield f"{path}.{name} runs on {kernel} at batch {batch}, which loops on the host"
 

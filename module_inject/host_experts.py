@@ -1,0 +1,98 @@
+"""A layer's packed experts in host memory.
+
+They are neither parameters nor buffers, which DeepSpeed would move to the GPU.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from ..ops.checks import INDEX_DTYPES, check_tensor, is_traced
+from ..ops.expert_cache import COUNTS, copy_to_host, fetch_experts, new_cache
+
+WHOLE_LAYER_CHOICES = 4  # per expert: from here on an even routing needs 98% of them
+
+
+class HostExperts:
+    def __init__(self, experts: int, device: torch.device) -> None:
+        self.experts, self.device = experts, device
+        self.tensors: dict[str, torch.Tensor] = {}  # by the names that they would have as parameters
+        self.following: HostExperts | None = None  # the next layer's
+        self.slots: int | None = None  # of the cache, once there is one
+        self._ahead: tuple[dict[str, torch.Tensor], torch.cuda.Event] | None = None
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values()) // self.experts
+
+    @property
+    def hits_and_misses(self) -> list[int]:
+        return self._state[1:COUNTS].tolist()
+
+    def make_cache(self, slots: int) -> None:
+        # A scale for the whole tensor belongs to no one expert.
+        self._shared = {name: t.to(self.device) for name, t in self.tensors.items() if len(t) != self.experts}
+        self._names = [name for name in self.tensors if name not in self._shared]
+        self._cached: list[torch.Tensor] = []  # frees the old one first
+        self._cached, self._state = new_cache(self._on_host(), slots, self.device)
+        self.slots = slots
+
+    def load(self, given: dict[str, torch.Tensor]) -> None:
+        """In place, since a captured graph holds these addresses."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self._ahead = None
+        for name, values in given.items():
+            self.tensors[name].copy_(values)
+        for name, shared in self._shared.items():
+            shared.copy_(self.tensors[name])
+        for cached, part in zip(self._cached, self._on_host(), strict=True):
+            cached.copy_(part[: self.slots])
+        self._state.copy_(new_cache([self._on_host()[0][:, :0]], self.slots or 0, self.device)[1])
+
+    def fetch(self, expert_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        """The tensors on the device. Experts that are not named may hold anything."""
+        check_tensor("expert_ids", expert_ids, INDEX_DTYPES, self.device)
+        needs_all = not is_traced(expert_ids) and expert_ids.numel() >= WHOLE_LAYER_CHOICES * self.experts
+        if needs_all and expert_ids.is_cuda and not torch.cuda.is_current_stream_capturing():
+            return self._fetch_whole()
+        fetched = fetch_experts(expert_ids, self._on_host(), self._cached, self._state)
+        return dict(zip(self._names, fetched, strict=True)) | self._shared
+
+    def _on_host(self) -> list[torch.Tensor]:
+        return [self.tensors[name] for name in self._names]
+
+    def _fetch_whole(self) -> dict[str, torch.Tensor]:
+        """The copy engine brings the next layer's experts while this layer computes."""
+        (tensors, arrived), self._ahead = self._ahead or self._start_copy(), None
+        torch.cuda.current_stream(self.device).wait_event(arrived)
+        if self.following is not None and self.following._ahead is None:
+            self.following._ahead = self.following._start_copy()
+        return tensors
+
+    def _start_copy(self) -> tuple[dict[str, torch.Tensor], torch.cuda.Event]:
+        targets = {name: torch.empty_like(host, device=self.device) for name, host in self.tensors.items()}
+        stream = _copy_stream(self.device)
+        stream.wait_stream(torch.cuda.current_stream(self.device))  # which may still use that memory
+        with torch.cuda.stream(stream):
+            for name, target in targets.items():
+                target.copy_(self.tensors[name], non_blocking=True)
+        return targets, stream.record_event()
+
+    def __del__(self) -> None:
+        if self._ahead is not None:  # its memory must not be reused while the copy runs
+            self._ahead[1].synchronize()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("experts", "device", "tensors", "following", "slots")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _ahead=None)
+        self.tensors = {name: copy_to_host(tensor, self.device) for name, tensor in self.tensors.items()}
+        self.make_cache(self.slots or 0)
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,76 @@
+"""`offload_experts`: which layers it takes, and how large their caches are."""
+
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from ..ops.expert_cache import MOST_EXPERTS, copy_to_host
+from .config import ConfigError, Offload
+from .host_experts import HostExperts
+from .layers import QuantizedExperts
+from .plan import Step, storage_of, stored_view
+from .storage import StoringModule
+
+# Left for activations and the KV cache: this much, or this share of the GPU if that is more.
+RESERVE_BYTES, RESERVE_SHARE = 3 * 10**9, 0.1
+
+
+def is_offloaded(step: Step) -> bool:
+    return issubclass(step.sites[0].kind, QuantizedExperts)
+
+
+def check_offload(steps: list[Step]) -> None:
+    sites = [step.sites[0] for step in steps if is_offloaded(step)]
+    if not sites:
+        raise ConfigError("offload_experts is set, but the config quantizes no 3-D expert weights; remove it")
+    for site in sites:
+        if storage_of(site) and site.module.on_host is None:
+            raise ConfigError(f"{site.name} is already quantized without offload_experts; reload the model")
+        if not storage_of(site) and not 0 < len(stored_view(site)) <= MOST_EXPERTS:
+            raise ConfigError(
+                f"offload_experts takes 1 to {MOST_EXPERTS} experts to a layer, unlike {site.name}"
+            )
+
+
+def keep_on_host(
+    layer: StoringModule, name: str, tensor: torch.Tensor, experts: int, device: torch.device
+) -> None:
+    layer.on_host = layer.on_host or HostExperts(experts, device)
+    layer.on_host.tensors[name] = copy_to_host(tensor, device)
+
+
+def make_caches(model: nn.Module, offload: Offload, device: torch.device) -> None:
+    """A cache to each layer: a shared one would lose each layer's experts just before its turn."""
+    layers = [m.on_host for m in model.modules() if isinstance(m, QuantizedExperts) and m.on_host is not None]
+    if all(layer.slots is not None for layer in layers):
+        return
+    if offload.gpu_cache_gb != "auto":
+        size = int(offload.gpu_cache_gb * 1e9)
+    elif device.type == "cuda":
+        to_come = sum(p.nbytes for p in model.parameters() if not p.is_cuda)
+        largest = max(layer.experts * layer.expert_bytes for layer in layers)
+        size = auto_cache_bytes(*_gpu_memory(device), to_come, largest)
+    else:
+        size = 0
+    slots = size // max(sum(layer.expert_bytes for layer in layers), 1)
+    for layer in layers:
+        layer.make_cache(min(slots, layer.experts))
+    for layer, following in pairwise(layers):
+        layer.following = following
+
+
+def auto_cache_bytes(free: int, total: int, other_weights: int, largest_layer: int) -> int:
+    """Two layers' experts are on the GPU at once in a prefill."""
+    reserve = max(RESERVE_BYTES, int(RESERVE_SHARE * total))
+    return max(free - other_weights - 2 * largest_layer - reserve, 0)
+
+
+def _gpu_memory(device: torch.device) -> tuple[int, int]:
+    """What this process can still allocate, and could in all."""
+    free, total = torch.cuda.mem_get_info(device)
+    cap, used = (
+        int(total * torch.cuda.get_per_process_memory_fraction(device)),
+        torch.cuda.memory_allocated(device),
+    )
+    return min(free + torch.cuda.memory_reserved(device), cap) - used, cap

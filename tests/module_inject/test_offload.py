@@ -1,0 +1,124 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import narrowcast
+from narrowcast.generation.generator import Generator
+from narrowcast.module_inject.offload import auto_cache_bytes
+from support import FAMILIES, assert_unchanged, snapshot, tiny_model
+
+
+def twins(device, family="qwen3_moe", cache=0, **scheme):
+    """The same model with its experts on the device, and offloaded."""
+    models, block = (tiny_model(family).to(device) for _ in range(2)), {"weights": "fp8"} | scheme
+    for model, more in zip(models, ({}, {"offload_experts": {"gpu_cache_gb": cache}}), strict=True):
+        narrowcast.inject(model, {"narrowcast": block | more})
+        yield model.requires_grad_(False)
+
+
+def assert_same_logits(given, expected):
+    for length in (1, 3, 1, 40, 40, 2):  # the long ones need every expert
+        tokens = torch.randint(128, (1, length), device=expected.device)
+        assert torch.equal(given(tokens).logits, expected(tokens).logits)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("cache", [0, 5e-5, 1])
+def test_offloading_changes_no_logit(device, family, cache):
+    resident, offloaded = twins(device, family, cache)
+    assert not any("experts.down_proj_codes" in name for name, _ in offloaded.named_parameters())
+    assert_same_logits(offloaded.to(device), resident)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {"weights": "fp4", "group_size": 16},
+        {"weights": "int4"},
+        {"group_size": "tensor"},
+        {"group_size": [128, 128], "activations": "fp8"},
+        {"rules": {"re:.*gate_up_proj": None}},
+    ],
+    ids=str,
+)
+def test_every_kind_of_scheme_can_be_offloaded(device, scheme):
+    resident, offloaded = twins(device, cache=2e-5, **scheme)
+    assert_same_logits(offloaded, resident)
+
+
+@pytest.mark.filterwarnings("error:narrowcast")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_decoding_still_replays_and_gives_the_same_tokens(device, compiled):
+    resident, offloaded = twins(device, cache=4e-5)
+    options = {"max_new_tokens": 12, "min_new_tokens": 12, "disable_compile": not compiled}
+    prompt = torch.arange(3, 23, device=device)[None]
+    assert torch.equal(Generator(offloaded)(prompt, **options), Generator(resident)(prompt, **options))
+    assert min(offloaded.model.layers[0].mlp.experts.on_host.hits_and_misses) > 0
+
+
+def test_the_report_counts_the_experts_and_says_where_they_are():
+    expert_bytes = 64 * 64 + 64 * 32 + 2 * 64 * 4
+    block = {"weights": "fp8", "offload_experts": {"gpu_cache_gb": 2 * 3.5 * expert_bytes / 1e9}}
+    model, resident = tiny_model(), narrowcast.inject(tiny_model(), {"narrowcast": {"weights": "fp8"}})
+    report = narrowcast.inject(model, {"narrowcast": block})
+    assert (report.bytes_before, report.bytes_after) == (resident.bytes_before, resident.bytes_after)
+    assert str(report).count("in host memory, with 3 of 4 experts cached") == 4
+    assert narrowcast.inject(model, {"narrowcast": block}) == report
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_has_experts_of_its_own(device, clone):
+    resident, offloaded = twins(device, cache=4e-5)
+    other = clone(offloaded)
+    del offloaded
+    assert_same_logits(other, resident)
+
+
+def test_state_dicts_pass_between_resident_and_offloaded_models(device):
+    resident, offloaded = twins(device, cache=4e-5)
+    torch.testing.assert_close(
+        offloaded.state_dict(), resident.state_dict(), rtol=0, atol=0, check_device=False
+    )
+    assert_same_logits(offloaded, resident)  # fills the cache
+    for name, parameter in resident.named_parameters():
+        if name.endswith("proj_codes"):
+            parameter.copy_(parameter.flip(0))
+    offloaded.load_state_dict(resident.state_dict())
+    assert_same_logits(offloaded, resident)
+
+
+def test_auto_leaves_room_for_the_rest_for_two_layers_and_for_activations():
+    assert auto_cache_bytes(12 * 10**9, 12 * 10**9, 2 * 10**9, 6 * 10**8) == 58 * 10**8
+    assert auto_cache_bytes(70 * 10**9, 80 * 10**9, 0, 10**9) == 60 * 10**9
+    assert auto_cache_bytes(10**9, 80 * 10**9, 0, 10**9) == 0
+
+
+@pytest.mark.parametrize(
+    ("block", "message"),
+    [
+        ({"offload_experts": True}, "must be an object such as .*gpu_cache_gb"),
+        ({"offload_experts": {"gpu_cache": 1}}, "did you mean 'gpu_cache_gb'"),
+        *(
+            ({"offload_experts": {"gpu_cache_gb": size}}, "number of gigabytes")
+            for size in (-1, "lots", True)
+        ),
+        ({"offload_experts": {}, "training": "frozen"}, "remove offload_experts"),
+        ({"offload_experts": {}, "rules": {"re:.*experts": None}}, "quantizes no 3-D expert"),
+    ],
+)
+def test_a_bad_setting_is_refused_before_anything_changes(block, message):
+    model = tiny_model()
+    before = snapshot(model)
+    with pytest.raises(ValueError, match=message):
+        narrowcast.inject(model, {"narrowcast": {"weights": "fp8"} | block})
+    assert_unchanged(model, before)
+
+
+def test_experts_that_are_quantized_already_are_not_silently_left_on_the_gpu():
+    model = nn.Sequential(tiny_model())
+    narrowcast.inject(model, {"narrowcast": {"weights": "fp8"}})
+    with pytest.raises(ValueError, match="already quantized without offload_experts"):
+        narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "offload_experts": {}}})
