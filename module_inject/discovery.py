@@ -20,6 +20,7 @@ from .layers import (
 
 ROUTER_CLASSES = ("Router", "Gate", "Gating")  # endings of their names
 HEADS = ("lm_head", "score", "classifier")
+PROBE_WIDTH = 8
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,34 @@ def _experts_obstacle(
     if hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated"):
         return None  # it has transformers' experts interface, which says what it computes
 
-    # For any other module, compare its own forward with ours on a few tokens.
+    if not down.is_meta:
+        return _disagreement(module, kind, transposed)
+    # A narrow twin is cheap, but a forward may rely on the real width.
+    narrow, whole = PROBE_WIDTH, down.shape[1 if transposed else 2]
+    return _disagreement(_random_twin(module, transposed, narrow), kind, transposed) and _disagreement(
+        _random_twin(module, transposed, whole), kind, transposed
+    )
+
+
+def _random_twin(module: nn.Module, transposed: bool, width: int) -> nn.Module:
+    """A copy of experts on the meta device that can run: all alike, and `width` wide inside."""
+    twin, generator = copy.deepcopy(module), torch.Generator().manual_seed(0)
+    up, down = expert_weight_names(module)
+    inner_axes = {up: 2 if transposed else 1, f"{up}_bias": -1, down: 1 if transposed else 2}
+    whole = module.get_parameter(down).shape[inner_axes[down]]
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        shape = list(tensor.shape)
+        if name in inner_axes:
+            shape[inner_axes[name]] = shape[inner_axes[name]] * width // whole
+        values = torch.randn(shape[1:], generator=generator).mul_(0.1).to(tensor.dtype).expand(shape)
+        path, _, attribute = name.rpartition(".")
+        setattr(twin.get_submodule(path), attribute, nn.Parameter(values, requires_grad=False))
+    return twin
+
+
+def _disagreement(module: nn.Module, kind: type[QuantizedExperts], transposed: bool) -> str | None:
+    """Compares the module's own forward with ours on a few tokens."""
+    down = module.get_parameter("down_proj")
     experts, hidden = down.shape[0], down.shape[2 if transposed else 1]
     generator = torch.Generator().manual_seed(0)
     arguments = [torch.randn(experts, hidden, generator=generator).to(down)]

@@ -1,6 +1,7 @@
 """Carries out a plan a weight at a time, so that the original and the result are never both whole."""
 
 import warnings
+from collections.abc import Callable, Iterable
 
 import torch
 from rich.console import Console
@@ -15,13 +16,24 @@ from .config import Config
 from .dense_blocks import make_sparse
 from .layers import convert
 from .offload import check_offload, is_offloaded, keep_on_host, make_caches
-from .plan import Plan, Step, Target, make_plan, storage_of, stored_view
+from .plan import Plan, Step, Target, check_values, make_plan, storage_of, stored_view
 from .report import Report, make_report, whole_bytes
 from .storage import CODES, SCALES, Storage, check_tags_before_loading
 from .weights import quantize_weight, relative_error
 
+Supply = Callable[[list[Step]], Iterable[Step]]  # yields each step once its weight is in the model
 
-def quantize_model(model: nn.Module, config: Config, target: Target) -> Report:
+
+def already_loaded(steps: list[Step]) -> Iterable[Step]:
+    for step in steps:
+        check_values(step.sites[0].name, stored_view(step.sites[0]))
+    console = Console(stderr=True)
+    return track(steps, "quantizing", console=console, transient=True, disable=not console.is_terminal)
+
+
+def quantize_model(
+    model: nn.Module, config: Config, target: Target, supply: Supply = already_loaded
+) -> Report:
     plan = make_plan(model, config, target)
     if config.offload_experts:
         check_offload(plan.steps)
@@ -31,11 +43,8 @@ def quantize_model(model: nn.Module, config: Config, target: Target) -> Report:
         builders += [ExpertCacheBuilder] if config.offload_experts else []
         load_together([QuantizerBuilder, RoutingBuilder, *builders])
     _warn_of_surprises(model, plan)
-    console = Console(stderr=True)
     remaining = [step for step in plan.steps if storage_of(step.sites[0]) is None]
-    for step in track(
-        remaining, "quantizing", console=console, transient=True, disable=not console.is_terminal
-    ):
+    for step in supply(remaining):
         _quantize(step, target, to_host=bool(config.offload_experts) and is_offloaded(step))
     if config.offload_experts:
         make_caches(model, config.offload_experts, target.device)

@@ -1,4 +1,4 @@
-"""Decides each weight's scheme and kernel, and finds every error, before the model is touched."""
+"""Decides each weight's scheme and kernel, and finds the config's errors, before the model is touched."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -43,6 +43,7 @@ class Plan:
 
 
 def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
+    """The model may be on the meta device: the weights' values are left to `check_values`."""
     names_of = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names_of[id(parameter)].append(name)
@@ -75,7 +76,8 @@ def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
             )
         elif isinstance(wanted, Scheme):
             weight = stored_view(site)
-            _check_weight(site.name, weight)
+            if weight.dtype not in FLOAT_DTYPES:
+                raise ConfigError(f"{site.name} is {weight.dtype}; load the model in bf16, fp16 or fp32")
             steps.append(Step(tied, wanted, _kernels(site.name, wanted, weight.shape, weight.dtype, target)))
         else:
             left_alone[site.name] = wanted
@@ -152,11 +154,9 @@ def _check_rules_reach_weights(config: Config, rules: Rules, sites: dict[str, Si
             )
 
 
-def _check_weight(name: str, weight: torch.Tensor) -> None:
+def check_values(name: str, weight: torch.Tensor) -> None:
     if weight.is_meta:
         raise ConfigError(f"{name} is on the meta device; load the weights before injecting")
-    if weight.dtype not in FLOAT_DTYPES:
-        raise ConfigError(f"{name} is {weight.dtype}; load the model in bf16, fp16 or fp32")
     # aminmax keeps a NaN, and needs no copy of the weight if it walks in storage order.
     in_storage_order = weight if weight.is_contiguous() else weight.mT
     if weight.numel() and not all(bound.isfinite() for bound in in_storage_order.aminmax()):

@@ -1,0 +1,38 @@
+"""Builds a checkpoint's model without its weights."""
+
+import os
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, initialization
+from transformers.core_model_loading import build_glob_alternation
+from transformers.modeling_utils import set_zero3_state
+
+
+def meta_model(name_or_dir: str | os.PathLike[str], dtype: torch.dtype | None = None) -> PreTrainedModel:
+    """The causal language model that transformers would load, with its state dict on the meta device.
+
+    It reads only config.json. `dtype` defaults to the one named there, or else to fp32.
+    """
+    config = AutoConfig.from_pretrained(name_or_dir, trust_remote_code=False)
+    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+        raise ValueError(f"{name_or_dir} is already quantized; use the model's unquantized checkpoint")
+    dtype = dtype or config.dtype or torch.float32
+    # While the Trainer's ZeRO-3 config lives, transformers enters zero.Init, unless told that it has.
+    with torch.device("meta"), initialization.meta_device_safe_creation_ops(), set_zero3_state():
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, trust_remote_code=False
+        )
+
+    kept = list(model._get_dtype_plan(dtype))
+    in_fp32 = build_glob_alternation(kept)[0] if kept else None
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        vars(tensor)["_is_hf_initialized"] = True
+        if in_fp32 and in_fp32.search(name):
+            tensor.data = tensor.data.float()
+    # No checkpoint holds these, such as the rotary frequencies; the model computes them.
+    for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, torch.empty_like(buffer, device="cpu"))
+    model.initialize_weights()
+    model.eval()
+    return model
