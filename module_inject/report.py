@@ -43,17 +43,19 @@ class Report:
 
     def __rich__(self) -> Table:
         before, after = self.bytes_before, self.bytes_after
-        title = Text(f"narrowcast on {self.device}: {_size(before)} -> {_size(after)} ({after / before:.1%})")
+        change = f"{size_text(before)} -> {size_text(after)} ({after / before:.1%})"
+        title = Text(f"narrowcast on {self.device}: {change}")
         table = Table(
             "layer", "scheme", "activations", "kernel", title=title, title_justify="left", box=box.MARKDOWN
         )
-        for heading in ("before", "after", "error"):
+        measured = any(row.relative_error is not None for row in self.layers)  # a forecast has no errors
+        for heading in ("before", "after", *["error"] * measured):
             table.add_column(heading, justify="right")
         table.add_column("note")
         for row in self.layers if len(self.layers) <= MOST_UNFOLDED_ROWS else _fold(self.layers):
             error = None if row.relative_error is None else f"{row.relative_error:.2%}"
-            sizes = _size(row.bytes_before), _size(row.bytes_after)
-            cells = (row.name, row.scheme, row.activations, row.kernel, *sizes, error)
+            sizes = size_text(row.bytes_before), size_text(row.bytes_after)
+            cells = (row.name, row.scheme, row.activations, row.kernel, *sizes, *[error] * measured)
             table.add_row(*(Text(cell or "-") for cell in cells), Text(row.note))
         return table
 
@@ -94,14 +96,18 @@ def whole_bytes(parameter: torch.Tensor) -> int:
     return getattr(parameter, "ds_numel", parameter.numel()) * parameter.element_size()
 
 
+def kernel_notes(step: Step) -> list[str]:
+    *earlier, last = step.kernels
+    notes = [f"{choice.name} runs up to {choice.most_rows} rows" for choice in earlier]
+    used = {choice.name for choice in earlier}
+    return notes + [f"{name} {reason}" for name, reason in last.passed_over.items() if name not in used]
+
+
 def _quantized_row(step: Step, sizes: dict[str, int]) -> Row:
     site, *tied = step.sites
     held = storage_of(site)
     assert held is not None
-    *earlier, last = step.kernels
-    notes = [f"{choice.name} runs up to {choice.most_rows} rows" for choice in earlier]
-    used = {choice.name for choice in earlier}
-    notes += [f"{name} {reason}" for name, reason in last.passed_over.items() if name not in used]
+    last, notes = step.kernels[-1], kernel_notes(step)
     if isinstance(site.module, StoringModule) and (on_host := site.module.on_host):
         notes.insert(0, f"in host memory, with {on_host.slots} of {on_host.experts} experts cached")
     return Row(
@@ -146,7 +152,7 @@ def _fold(rows: tuple[Row, ...]) -> list[Row]:
     ]
 
 
-def _size(count: int) -> str:
+def size_text(count: int) -> str:
     for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= factor:
             return f"{count / factor:.2f} {unit}"

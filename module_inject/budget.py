@@ -1,0 +1,284 @@
+"""Predicts a model's memory and decode speed from the shapes of its weights, and refuses what cannot fit.
+
+Activations and the KV cache are left out, so that nothing which could run is refused.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice, product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..ops.expert_cache import MOST_EXPERTS
+from ..ops.formats import get_format
+from ..ops.grouping import ceil_div, scales_shape
+from .config import Config, ConfigError, Offload, Scheme
+from .discovery import find_sites
+from .layers import QuantizedExperts
+from .offload import _gpu_memory, auto_cache_bytes, check_offload
+from .plan import Target, make_plan, stored_view
+from .report import Report, Row, kernel_notes, size_text
+
+GPU_BYTES_PER_SECOND, LINK_BYTES_PER_SECOND = 3.1e12, 47e9  # measured on an H100
+NARROWER_FORMATS = ("fp8", "fp6_e2m3", "fp4", "int4")  # most accurate first
+MOST_SUGGESTED_RANKS = 16
+
+
+class DoesNotFitError(MemoryError):
+    """The weights alone exceed the memory. None has been read."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The bytes that may be used."""
+
+    gpu: int | None  # by each rank; None without a GPU
+    host: int  # by all the ranks of a host together
+
+    @classmethod
+    def detect(cls, device: torch.device) -> "Memory":
+        return cls(_gpu_memory(device)[0] if device.type == "cuda" else None, _host_memory())
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How DeepSpeed spreads the parameters."""
+
+    ranks: int = 1
+    ranks_per_host: int = 1
+    sharded: bool = False
+    offloaded: bool = False  # the shards, to the host
+
+    @classmethod
+    def of(cls, deepspeed_config: Mapping[str, Any], ranks: int, ranks_per_host: int) -> "Layout":
+        zero = deepspeed_config.get("zero_optimization")
+        if not isinstance(zero, Mapping) or zero.get("stage") != 3:
+            return cls(ranks, ranks_per_host)
+        offload = zero.get("offload_param")
+        to_host = isinstance(offload, Mapping) and offload.get("device") == "cpu"
+        return cls(ranks, ranks_per_host, True, to_host or zero.get("cpu_offload_param") is True)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Bytes are one rank's. Traffic is for one token at batch 1."""
+
+    report: Report
+    layout: Layout
+    memory: Memory
+    gpu: int
+    host: int
+    cache: int  # of experts; part of `gpu`
+    gpu_traffic: int
+    link_traffic: int  # from the host
+    peer_traffic: int  # from other ranks
+
+    @property
+    def shortages(self) -> list[str]:
+        ranks = self.layout.ranks_per_host
+        needs = (
+            ("GPU memory", self.gpu, self.memory.gpu or 0),
+            ("host memory" + f" for {ranks} ranks" * (ranks > 1), self.host * ranks, self.memory.host),
+        )
+        return [
+            f"{size_text(needed)} of {what} ({size_text(there)} is available)"
+            for what, needed, there in needs
+            if needed > there
+        ]
+
+    @property
+    def fits(self) -> bool:
+        return not self.shortages
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """The time between ranks is left out, since it depends on how they are connected."""
+        if self.memory.gpu is None:
+            return None
+        return 1 / (self.gpu_traffic / GPU_BYTES_PER_SECOND + self.link_traffic / LINK_BYTES_PER_SECOND)
+
+
+class _Tensor(NamedTuple):
+    """A parameter, as it will be after injection."""
+
+    module: str
+    length: int
+    itemsize: int
+    share_read: float  # for each token
+    packed_experts: int = 0  # how many, if it holds quantized experts
+
+    def size(self, shards: int = 1) -> int:
+        return ceil_div(self.length, shards) * self.itemsize  # ZeRO-3 pads the last shard
+
+
+class _Forecast(NamedTuple):
+    report: Report
+    tensors: list[_Tensor]
+
+
+def make_budget(model: nn.Module, config: Config, target: Target, layout: Layout, memory: Memory) -> Budget:
+    """`model` is not yet quantized, and may be on the meta device."""
+    return _place(_forecast(model, config, target), config.offload_experts, layout, memory)
+
+
+def check_fits(model: nn.Module, config: Config, target: Target, layout: Layout, memory: Memory) -> None:
+    if shortages := make_budget(model, config, target, layout, memory).shortages:
+        raise DoesNotFitError(explain(shortages, find_remedies(model, config, target, layout, memory)))
+
+
+def explain(shortages: list[str], remedies: list[str]) -> str:
+    problem = f"the weights do not fit: they need {' and '.join(shortages)}"
+    if not remedies:
+        return f"{problem}. No narrower format, offloading or sharding is enough"
+    return "\n  ".join([f"{problem}. They fit with any one of:", *remedies])
+
+
+def find_remedies(
+    model: nn.Module, config: Config, target: Target, layout: Layout, memory: Memory
+) -> list[str]:
+    """For each kind of change to the settings, the mildest with which the weights fit."""
+    given = _forecast(model, config, target)
+    narrower = {}
+    for name in NARROWER_FORMATS:
+        format = get_format(name)
+        if config.weights is None or format.bits < get_format(config.weights).bits:
+            with suppress(ConfigError):  # a kernel that the config names may not take the format
+                changed = config.model_copy(update={"weights": format.name})
+                narrower[f'"weights": "{name}"'] = _forecast(model, changed, target)
+
+    forecasts = {"": given, **narrower}
+
+    def fits(format_text: str, offload: Offload | None, layout: Layout) -> bool:
+        return _place(forecasts[format_text], offload, layout, memory).fits
+
+    enough = [text for text in forecasts if fits(text, config.offload_experts, layout)]
+    remedies = enough[:1]
+    for moves in _moves(given, config, layout, has_gpu=memory.gpu is not None):
+        choices = product((text for text in forecasts if text not in enough), moves.items())
+        working = ((move, text) for text, (move, result) in choices if fits(text, *result))
+        remedies += [" and ".join(filter(None, parts)) for parts in islice(working, 1)]
+    return remedies
+
+
+def _moves(
+    forecast: _Forecast, config: Config, layout: Layout, has_gpu: bool
+) -> Iterator[dict[str, tuple[Offload | None, Layout]]]:
+    """Each way to move weights elsewhere: its settings, mildest first, and what they come to."""
+    if (
+        has_gpu
+        and 0 < max(t.packed_experts for t in forecast.tensors) <= MOST_EXPERTS
+        and not config.training
+    ):
+        yield {'"offload_experts": {"gpu_cache_gb": "auto"}': (Offload(), layout)}
+    stage_3 = ' with "zero_optimization": {"stage": 3}' * (not layout.sharded)
+    yield {
+        f"{ranks} ranks{stage_3}": (config.offload_experts, Layout(ranks, ranks, True, layout.offloaded))
+        for ranks in range(max(layout.ranks, 2), MOST_SUGGESTED_RANKS + 1)
+    }
+    to_host = '"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}'
+    if has_gpu:
+        yield {to_host: (config.offload_experts, replace(layout, sharded=True, offloaded=True))}
+        yield {"no offloading": (None, replace(layout, offloaded=False))}
+
+
+def _forecast(model: nn.Module, config: Config, target: Target) -> _Forecast:
+    plan = make_plan(model, config, target)
+    if config.offload_experts:
+        check_offload(plan.steps)
+    steps = {id(model.get_parameter(step.sites[0].name)): step for step in plan.steps}
+    experts = {id(site.module) for site in find_sites(model) if issubclass(site.kind, QuantizedExperts)}
+    head = getattr(getattr(model, "get_output_embeddings", lambda: None)(), "weight", None)
+    rows, tensors, before = [], [], 0
+    for name, parameter in model.named_parameters():
+        path = name.rpartition(".")[0]
+        module = model.get_submodule(path)
+        is_expert, share = id(module) in experts, 1.0
+        if is_expert and parameter.ndim > 1:
+            share = min(_routed_experts(model) / len(parameter), 1)
+        elif isinstance(module, nn.Embedding) and parameter is not head:
+            share = 1 / len(parameter)
+
+        cast = target.dtype if target.dtype and parameter.is_floating_point() else parameter.dtype
+        unquantized = _Tensor(path, parameter.numel(), cast.itemsize, share)
+        before += unquantized.size()
+        if step := steps.get(id(parameter)):
+            codes, scales = packed_bytes(stored_view(step.sites[0]).shape, step.scheme)
+            count = len(parameter) * is_expert
+            tensors += [_Tensor(path, codes, 1, share, count), _Tensor(path, scales // 4, 4, share, count)]
+            last, note = step.kernels[-1], "; ".join(kernel_notes(step))
+            sizes = unquantized.size(), codes + scales
+            rows.append(Row(name, *sizes, str(step.scheme), last.activations, last.name, note=note))
+        else:
+            tensors.append(unquantized)
+            if why := plan.left_alone.get(name):
+                rows.append(Row(name, unquantized.size(), unquantized.size(), note=why))
+    return _Forecast(Report(tuple(rows), before, sum(t.size() for t in tensors), target.device), tensors)
+
+
+def packed_bytes(shape: torch.Size, scheme: Scheme) -> tuple[int, int]:
+    """Of the codes, and of the scales."""
+    assert scheme.weights is not None and scheme.group_size is not None
+    format, scales = get_format(scheme.weights), scales_shape(shape, scheme.group_size)
+    codes = shape[:-1].numel() * format.row_bytes(shape[-1])
+    return codes, math.prod(scales) * format.scales_dtype(scales[-1]).itemsize
+
+
+def _routed_experts(model: nn.Module) -> float:
+    """How many a token uses in a layer; all of them, if the model does not say."""
+    config: Any = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    counts = (
+        getattr(config, key, None) for key in ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
+    )
+    return next((count for count in counts if isinstance(count, int)), math.inf)
+
+
+def _place(forecast: _Forecast, offload: Offload | None, layout: Layout, memory: Memory) -> Budget:
+    experts = [t for t in forecast.tensors if offload and t.packed_experts]
+    rest = [t for t in forecast.tensors if not (offload and t.packed_experts)]
+    shards = layout.ranks if layout.sharded else 1
+    held, whole = sum(t.size(shards) for t in rest), sum(t.size() for t in rest)
+    gpu, host, link_traffic = (0, held, held) if layout.offloaded else (held, 0, 0)
+    gpu_traffic = sum(t.size() * t.share_read for t in forecast.tensors)
+    if shards > 1 or (layout.offloaded and memory.gpu is not None):  # gathered whole, routed or not
+        gpu += _largest_module(rest)
+        gpu_traffic += whole
+
+    cache = 0
+    if offload and (packed := sum(t.size() for t in experts)):
+        layer = 0 if memory.gpu is None else _largest_module(experts)
+        if offload.gpu_cache_gb == "auto":
+            cache = auto_cache_bytes(memory.gpu or 0, memory.gpu or 0, gpu, layer)
+        else:
+            cache = int(min(offload.gpu_cache_gb * 1e9, packed))
+        slot = sum(t.size() // t.packed_experts for t in experts)  # one expert of every layer
+        cache = packed if cache >= packed else cache - cache % slot
+        gpu, host = gpu + 2 * layer + cache, host + packed
+        link_traffic += round(sum(t.size() * t.share_read for t in experts) * (1 - cache / packed))
+    if memory.gpu is None:
+        gpu, host, gpu_traffic, link_traffic = 0, gpu + host, 0, 0
+    traffic = round(gpu_traffic), link_traffic, whole - whole // shards
+    return Budget(forecast.report, layout, memory, gpu, host, cache, *traffic)
+
+
+def _largest_module(tensors: list[_Tensor]) -> int:
+    sizes: Counter[str] = Counter()
+    for tensor in tensors:
+        sizes[tensor.module] += tensor.size()
+    return max(sizes.values(), default=0)
+
+
+def _host_memory(root: Path = Path("/")) -> int:
+    """All of it, with swap, since what others use now may be freed. A container may have less."""
+    fields = dict(line.split(":") for line in (root / "proc/meminfo").read_text().splitlines())
+    memory, swap = (1024 * int(fields[key].split()[0]) for key in ("MemTotal", "SwapTotal"))
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroups 2 and 1
+        with suppress(OSError, ValueError):  # there is none, or it is "max"
+            memory = min(memory, int((root / "sys/fs/cgroup" / limit).read_text()))
+    return memory + swap

@@ -1,0 +1,115 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from narrowcast.cli import main
+from support import ROOT
+
+QWEN3_30B_A3B = {
+    **{"model_type": "qwen3_moe", "dtype": "bfloat16", "vocab_size": 151936, "hidden_size": 2048},
+    **{"num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128},
+    **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+}
+FP8 = {"weights": "fp8"}
+
+
+@pytest.fixture(autouse=True)
+def in_a_directory_with_a_models_config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (tmp_path / "qwen").mkdir()
+    (tmp_path / "qwen/config.json").write_text(json.dumps(QWEN3_30B_A3B))
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def run(options="", block=FP8, model="qwen", **config):
+        (tmp_path / "ds.json").write_text(json.dumps({"narrowcast": block, **config}))
+        try:
+            code = main(["plan", model, "--config", "ds.json", "--host-memory-gb", "128", *options.split()])
+        except SystemExit as exit:
+            code = exit.code
+        out, err = capsys.readouterr()
+        return code, json.loads(out) if "--json" in options else out, err
+
+    return run
+
+
+@pytest.mark.parametrize(("format", "measured"), [("fp8", 31.3), ("int4", 17.2)])
+def test_the_memory_of_a_full_size_model_is_what_was_measured_on_a_gpu(plan, format, measured):
+    code, data, _ = plan("--json --gpu-memory-gb 80", {"weights": format})
+    assert (code, data["fits"], data["remedies"]) == (0, True, [])
+    assert data["bytes_per_rank"]["gpu"] / 1e9 == pytest.approx(measured, abs=0.1)
+    assert round(data["bytes_before"] / 1e9, 1) == 61.1
+    assert len(data["layers"]) == 48 * 7 + 2
+
+
+def test_parameter_offload_moves_every_byte_and_expert_offload_the_routed_ones(plan):
+    zero = {"stage": 3, "offload_param": {"device": "cpu"}}
+    _, everything, _ = plan("--json --gpu-memory-gb 12", zero_optimization=zero)
+    _, routed, _ = plan("--json --gpu-memory-gb 12", FP8 | {"offload_experts": {"gpu_cache_gb": 0}})
+    assert everything["fits"] and routed["fits"]
+    assert everything["tokens_per_second"] == pytest.approx(47 / 31.3, rel=0.03)
+    assert routed["bytes_per_token"]["host_link"] == 48 * 8 * (3 * 768 * 2048 + 4 * (2 * 768 + 2048))
+
+
+def test_an_automatic_cache_leaves_the_reserve(plan):
+    _, data, _ = plan("--json --gpu-memory-gb 12", FP8 | {"offload_experts": {}})
+    assert 9e9 - 0.23e9 < data["bytes_per_rank"]["gpu"] <= 9e9  # within one expert of every layer
+
+
+def test_a_model_that_does_not_fit_gets_exit_code_1_and_remedies(plan):
+    code, out, _ = plan("--gpu-memory-gb 24")
+    assert code == 1
+    assert "model.layers.*.mlp.experts.down_proj (48)" in out and "| error" not in out
+    assert "this machine's CPU" in out and "assuming an H100" in out
+    for remedy in ('"weights": "fp4"', '"offload_experts": {', "2 ranks with"):
+        assert f"\n  {remedy}" in out
+    assert plan("--gpu-memory-gb 24 --ranks 2", zero_optimization={"stage": 3})[0] == 0
+
+
+def test_without_a_gpu_the_weights_are_on_the_host_and_no_speed_is_promised(plan):
+    code, out, _ = plan()
+    assert code == 0
+    assert "host memory  31.2" in out and "tokens a second" not in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"options": "--ranks 0"}, "--ranks: must be a positive integer"),
+        ({"options": "--gpu-memory-gb nan"}, "must be a positive number"),
+        ({"options": "--gpu-memory-gb 24GB"}, "must be a positive number"),
+        ({"options": "--config missing.json"}, "missing.json"),
+        ({"block": {"weights": "fp7", "group_size": 0}}, "no format 'fp7'"),
+        ({"block": FP8 | {"rules": {"lm_haed": None}}}, "did you mean 'lm_head'"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "AutoTP"),
+        ({"model": "./nowhere"}, "no directory ./nowhere"),
+        ({"model": "."}, "config.json"),
+    ],
+)
+def test_bad_input_gets_exit_code_2_and_one_line(plan, arguments, message):
+    code, out, err = plan(**arguments)
+    assert (code, out) == (2, "")
+    [line] = err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    "text", ["{", "[]", '{"model_type": "unheard_of"}', '{"model_type": "llama", "hidden_size": "wide"}']
+)
+def test_so_does_a_broken_model_config(plan, tmp_path, text):
+    (tmp_path / "qwen/config.json").write_text(text)
+    code, _, err = plan()
+    assert (code, len(err.splitlines())) == (2, 1)
+    assert "qwen" in err
+
+
+def test_the_module_prints_only_json_and_passes_on_the_exit_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    arguments = ["plan", "qwen", "--config", ROOT / "examples/fp8.json", "--host-memory-gb", "8", "--json"]
+    result = subprocess.run([sys.executable, "-m", "narrowcast", *arguments], capture_output=True, text=True)
+    assert (result.returncode, json.loads(result.stdout)["fits"]) == (1, False)
