@@ -22,6 +22,11 @@ STOCK_LAYERS = 12  # its time is the link's, so it is scaled up by the bytes
 BF16 = {"bf16": {"enabled": True}, "train_micro_batch_size_per_gpu": 1}
 
 
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def step_milliseconds(generate: Callable[..., object], prompt: torch.Tensor, few: int, many: int) -> float:
     def run(count: int) -> None:
         generate(prompt, max_new_tokens=count, min_new_tokens=count)
@@ -32,6 +37,7 @@ def step_milliseconds(generate: Callable[..., object], prompt: torch.Tensor, few
 
 def stock_milliseconds(layers: int, prompt: torch.Tensor) -> float:
     """Without the cap, which could only slow it."""
+    free_memory()
     model = qwen3_30b_a3b(min(layers, STOCK_LAYERS))
     scale = qwen3_30b_a3b(layers, "meta").num_parameters() / model.num_parameters()
     zero = {"stage": 3, "offload_param": {"device": "cpu", "pin_memory": True}}
@@ -42,8 +48,7 @@ def stock_milliseconds(layers: int, prompt: torch.Tensor) -> float:
 
 
 def start(layers: int, block: dict[str, object]) -> deepspeed.DeepSpeedEngine:
-    gc.collect()
-    torch.cuda.empty_cache()
+    free_memory()
     torch.manual_seed(0)
     return narrowcast.init_inference(model_in_host_memory(layers), config=BF16 | {"narrowcast": block})
 
@@ -53,11 +58,10 @@ def outputs(engine: deepspeed.DeepSpeedEngine, prompt: torch.Tensor) -> torch.Te
     return torch.cat(engine.generate(prompt, max_new_tokens=8, **options).logits)
 
 
-def measure(layers: int, weights: str, tokens: torch.Tensor) -> tuple[float, float, float]:
+def measure(
+    layers: int, weights: str, tokens: torch.Tensor, expected: torch.Tensor
+) -> tuple[float, float, float]:
     prompt, total = tokens[:, :PROMPT_TOKENS], torch.cuda.get_device_properties().total_memory
-    torch.cuda.set_per_process_memory_fraction(1.0)
-    expected = outputs(start(layers, {"weights": weights}), prompt)
-
     torch.cuda.set_per_process_memory_fraction(CAP_BYTES / total)
     engine = start(layers, {"weights": weights, "offload_experts": {"gpu_cache_gb": 0}})
     torch.cuda.reset_peak_memory_stats()
@@ -79,11 +83,13 @@ def main() -> None:
     warnings.filterwarnings("error", "narrowcast")  # a fallback is not what the rows claim to time
     tokens = torch.randint(151936, (1, PREFILL_TOKENS), device="cuda")
 
-    stock = stock_milliseconds(layers, tokens[:, :PROMPT_TOKENS])
+    prompt = tokens[:, :PROMPT_TOKENS]
+    resident = {weights: outputs(start(layers, {"weights": weights}), prompt) for weights in ("fp8", "fp6")}
+    stock = stock_milliseconds(layers, prompt)
     print_header(torch.cuda.get_device_name(), "tokens a second", "against stock", "prefill, ms", "peak, GB")
     print_row(["ZeRO-Inference, bf16", f"{1e3 / stock:.2f}", 1, "", ""])
-    for weights in ("fp8", "fp6"):
-        step, prefill, peak = measure(layers, weights, tokens)
+    for weights, expected in resident.items():
+        step, prefill, peak = measure(layers, weights, tokens, expected)
         print_row([weights, f"{1e3 / step:.1f}", f"{stock / step:.1f}", f"{prefill:.0f}", f"{peak:.1f}"])
     torch.distributed.destroy_process_group()
 
