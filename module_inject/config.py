@@ -169,6 +169,13 @@ def parse_block(deepspeed_config: Mapping[str, Any]) -> Config:
         raise ConfigError("\n".join(lines)) from None
 
 
+def without_auto(value: Any) -> Any:
+    """Drops the values that the Trainer would fill in."""
+    if isinstance(value, Mapping):
+        return {key: without_auto(inner) for key, inner in value.items() if inner != "auto"}
+    return value
+
+
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = {}
     for key, value in pairs:

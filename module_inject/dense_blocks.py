@@ -30,6 +30,7 @@ def make_sparse(model: nn.Module) -> None:
         if (
             isinstance(experts, BatchedExperts)
             and not isinstance(block, SparseBlock)
+            and not any(hasattr(parameter, "ds_id") for parameter in block.parameters())
             and _is_sparse(block, experts)
         ):
             mix_in(block, SparseBlock)

@@ -94,10 +94,11 @@ def _linear_obstacle(linear: nn.Linear, parent: nn.Module) -> str | None:
 
 def _expert_orientation(module: nn.Module) -> bool | None:
     """Whether the weights are [experts, in, out], or None if the module does not hold experts."""
-    up, down = (module._parameters.get(name) for name in expert_weight_names(module))
-    if up is None or down is None or up.ndim != 3 or down.ndim != 3:
+    weights = (module._parameters.get(name) for name in expert_weight_names(module))
+    up, down = (getattr(weight, "ds_shape", getattr(weight, "shape", ())) for weight in weights)
+    if len(up) != 3 or len(down) != 3:
         return None
-    looks_transposed = up.shape[2] == 2 * down.shape[1] and up.shape[1] == down.shape[2]
+    looks_transposed = up[2] == 2 * down[1] and up[1] == down[2]
     return bool(getattr(module, "is_transposed", looks_transposed))
 
 
@@ -112,6 +113,8 @@ def _experts_obstacle(
     if hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated"):
         return None  # it has transformers' experts interface, which says what it computes
 
+    if hasattr(down, "ds_id"):
+        return "ZeRO-3 has sharded it"
     if not down.is_meta:
         return _disagreement(module, kind, transposed)
     # A narrow twin is cheap, but a forward may rely on the real width.

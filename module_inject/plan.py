@@ -75,6 +75,8 @@ def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
                 )
             )
         elif isinstance(wanted, Scheme):
+            if hasattr(site.module.get_parameter(site.attribute), "ds_id"):
+                raise ConfigError(f"ZeRO-3 has already sharded {site.name}; load the model with this config")
             weight = stored_view(site)
             if weight.dtype not in FLOAT_DTYPES:
                 raise ConfigError(f"{site.name} is {weight.dtype}; load the model in bf16, fp16 or fp32")

@@ -3,5 +3,6 @@
 from . import compat, ops
 from .engine import init_inference, initialize
 from .injection import inject
+from .loading import from_pretrained
 
-__all__ = ["compat", "init_inference", "initialize", "inject", "ops"]
+__all__ = ["compat", "from_pretrained", "init_inference", "initialize", "inject", "ops"]

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,7 +10,14 @@ from torch import nn
 
 from . import ops
 from .injection import PRECISIONS, engine_dtype, inject, quantized_layers, setting
-from .module_inject.config import BLOCK, ConfigError, ConfigSource, parse_block, read_deepspeed_config
+from .module_inject.config import (
+    BLOCK,
+    ConfigError,
+    ConfigSource,
+    parse_block,
+    read_deepspeed_config,
+    without_auto,
+)
 
 TRAINING_KEYS = ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps")
 
@@ -84,9 +91,7 @@ def init_inference(model: nn.Module, config: ConfigSource) -> Any:
 def _for_inference(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     """Drops the Trainer's "auto" values and what concerns only training, so that one config serves both."""
     dtypes = {parameter.dtype for parameter in model.parameters()}
-    result = _without_auto(
-        {key: value for key, value in config.items() if key not in (*TRAINING_KEYS, BLOCK)}
-    )
+    result = without_auto({key: value for key, value in config.items() if key not in (*TRAINING_KEYS, BLOCK)})
     for key, dtype in PRECISIONS.items():
         if setting(config, f"{key}.enabled") == "auto":
             result[key]["enabled"] = dtype in dtypes
@@ -95,12 +100,6 @@ def _for_inference(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     if BLOCK in config:
         result[BLOCK] = config[BLOCK]  # its "auto"s are its own
     return {"train_micro_batch_size_per_gpu": 1, **result}
-
-
-def _without_auto(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _without_auto(inner) for key, inner in value.items() if inner != "auto"}
-    return value
 
 
 def _trainable(parameters: Iterable[Any], replaced: set[int]) -> list[Any]:

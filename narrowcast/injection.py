@@ -7,11 +7,12 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from .module_inject.config import ConfigError, ConfigSource, parse_block, read_deepspeed_config
-from .module_inject.inject import quantize_model
+from .module_inject.config import Config, ConfigError, ConfigSource, parse_block, read_deepspeed_config
+from .module_inject.inject import Supply, already_loaded, quantize_model
 from .module_inject.layers import QuantizedLayer
 from .module_inject.plan import Target
 from .module_inject.report import Report
+from .zero import check_sharded, mark_moe_blocks_as_leaves, put_a_float_first
 
 PRECISIONS = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 
@@ -34,22 +35,37 @@ def inject(model: nn.Module, config: ConfigSource) -> Report:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    whole = read_deepspeed_config(config)
-    block = parse_block(whole)
-    _refuse_conflicts(whole)
-    if any(hasattr(p, "ds_id") for p in model.parameters()) and not quantized_layers(model):
-        raise ConfigError(
-            "ZeRO-3 has already sharded this model; "
-            "build it outside zero.Init, and inject before the engine starts"
-        )
+    return inject_from(model, read_deepspeed_config(config), already_loaded)
 
-    dtype = engine_dtype(whole)
-    report = quantize_model(model, block, Target(_running_device(model), dtype))
-    if setting(whole, "zero_optimization.stage") == 3:
-        _put_a_float_first(model, dtype or torch.float32)
+
+def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> Report:
+    block, target = checked_block(config), target_of(model, config)
+    stage = setting(config, "zero_optimization.stage")
+    if any(hasattr(p, "ds_id") for p in model.parameters()):
+        if not quantized_layers(model):
+            raise ConfigError(
+                "ZeRO-3 has already sharded this model; load it with narrowcast.from_pretrained, "
+                "or build it outside zero.Init and inject before the engine starts"
+            )
+        check_sharded(model, stage, target.dtype)
+
+    report = quantize_model(model, block, target, supply)
+    if stage == 3:
+        put_a_float_first(model, target.dtype or torch.float32)
+        mark_moe_blocks_as_leaves(model)
     for module in model.modules():
         _guard_transformers_model(module, report)
     return report
+
+
+def checked_block(config: Mapping[str, Any]) -> Config:
+    block = parse_block(config)
+    _refuse_conflicts(config)
+    return block
+
+
+def target_of(model: nn.Module, config: Mapping[str, Any]) -> Target:
+    return Target(_running_device(model), engine_dtype(config))
 
 
 def quantized_layers(model: nn.Module) -> list[QuantizedLayer]:
@@ -83,14 +99,6 @@ def _running_device(model: nn.Module) -> torch.device:
     if not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu":
         return torch.device("cpu")
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
-
-
-def _put_a_float_first(model: nn.Module, dtype: torch.dtype) -> None:
-    """ZeRO-3 takes the model's dtype from its first parameter, and refuses uint8."""
-    first = next(model.parameters())
-    if not first.is_floating_point():
-        anchor = nn.Parameter(torch.zeros(1, dtype=dtype, device=first.device), requires_grad=False)
-        model._parameters = {"narrowcast_dtype": anchor, **model._parameters}
 
 
 def _guard_transformers_model(module: nn.Module, report: Report) -> None:

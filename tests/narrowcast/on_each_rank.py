@@ -5,14 +5,18 @@ import copy
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import deepspeed
 import pytest
 import torch
 from deepspeed.moe.layer import MoE
 from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.integrations import HfDeepSpeedConfig
 
 import narrowcast
+from narrowcast.checkpoint import Checkpoint
 from support import load_rounded_weights, quantized_names, relative_error, tiny_model
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -20,6 +24,20 @@ DEVICE = deepspeed.get_accelerator().device_name(RANK)
 ADAM = {"type": "Adam", "params": {"torch_adam": True}}
 FP8 = {"bf16": {"enabled": True}, "narrowcast": {"weights": "fp8"}}
 TRAINING = FP8 | {"train_micro_batch_size_per_gpu": 1, "narrowcast": {"weights": "fp8", "training": "frozen"}}
+OFFLOAD = {"offload_param": {"device": "cpu", "pin_memory": DEVICE != "cpu"}}
+
+
+def zero_3(**settings):
+    """Without the threshold, a tiny model's parameters would be gathered once and kept."""
+    sizes = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+    return {"zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", **sizes, **settings}}
+
+
+def saved_model(folder, family="qwen3_moe", **settings):
+    folder = folder / "_".join([family, *settings])
+    tiny_model(family, **settings).save_pretrained(folder)  # on rank 0 alone
+    deepspeed.comm.barrier()
+    return folder
 
 
 def inference_equals_the_injected_model(stage):
@@ -118,6 +136,98 @@ def a_model_that_zero_has_sharded_is_refused():
         narrowcast.inject(model, config)
 
 
+def a_model_sharded_while_loading_equals_the_whole_one(folder, config):
+    alone = AutoModelForCausalLM.from_pretrained(folder)
+    narrowcast.inject(alone, config)
+    model = narrowcast.from_pretrained(folder, config)
+    packed = {name: p for name, p in model.named_parameters() if not p.is_floating_point()}
+    whole = {name: alone.get_parameter(name).data for name in packed}
+    assert (
+        sum(p.ds_tensor.nbytes for p in packed.values()) * RANKS == sum(p.nbytes for p in whole.values()) > 0
+    )
+    assert all(p.numel() == 0 for p in model.parameters())
+    home = "cpu" if "offload_param" in config["zero_optimization"] else torch.device(DEVICE).type
+    assert {p.ds_tensor.device.type for p in packed.values()} == {home}
+
+    engine = narrowcast.init_inference(model, config=config)
+    with deepspeed.zero.GatheredParameters(list(packed.values())):
+        assert all(torch.equal(p.cpu(), whole[name]) for name, p in packed.items())
+    for parameter in alone.to(DEVICE).parameters():
+        if parameter.is_floating_point():  # as DeepSpeed casts: not the buffers
+            parameter.data = parameter.data.to(torch.float16 if "fp16" in config else torch.bfloat16)
+    tokens = torch.arange(3 + 9 * RANK, 8 + 12 * RANK, device=DEVICE)[None]
+    assert torch.equal(engine(tokens).logits, alone(tokens).logits)
+    length = {"max_new_tokens": 2 + 2 * RANK}
+    assert torch.equal(engine.generate(tokens, **length), alone.generate(tokens, **length))
+
+
+def a_rank_holds_its_share_and_one_layer_under_the_trainers_config(folder):
+    config, models, whole_layers = TRAINING | zero_3(), [], []
+    trainers = HfDeepSpeedConfig(config)  # transformers uses zero.Init for as long as this lives
+    read = Checkpoint.read
+
+    def watched(*args, **kwargs):
+        whole = [name for m in models for name, p in m.named_parameters() if p.numel() and not p.is_meta]
+        whole_layers.append(len({tuple(name.split(".")[:3]) for name in whole}))
+        return read(*args, **kwargs)
+
+    with (
+        mock.patch.object(Checkpoint, "read", watched),
+        mock.patch("narrowcast.loading._load_generation_config", lambda model, _: models.append(model)),
+    ):
+        model = narrowcast.from_pretrained(folder, config | {"bf16": {"enabled": "auto"}})
+    assert max(whole_layers) == 1 and model.lm_head.weight.dtype == torch.bfloat16
+    del trainers
+
+    for other, complaint in [
+        (FP8, "not of stage 3"),
+        (config | {"bf16": {}, "fp16": {"enabled": True}}, "another dtype"),
+        (config | {"narrowcast": {"rules": {"lm_head": {"weights": "fp8"}}}}, "already sharded lm_head"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            narrowcast.inject(model, other)
+
+    config |= zero_3(reduce_bucket_size=10_000) | {"optimizer": ADAM}
+    engine, *_ = narrowcast.initialize(model=model.train(), config=config)
+    tokens, losses = torch.arange(3, 20, device=DEVICE)[None] + RANK, []
+    for _ in range(3):
+        losses.append(engine(tokens, labels=tokens).loss)
+        engine.backward(losses[-1])
+        engine.step()
+    assert losses[-1] < losses[0]
+
+
+class OneExpertPerCall(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(64, 64 * (1 + i)) for i in range(2))
+
+    def forward(self, x):
+        return self.experts[int(x.sum() > 0)](x)
+
+
+def ranks_that_run_different_experts_do_not_hang():
+    torch.manual_seed(0)
+    alone = nn.Sequential(OneExpertPerCall()).bfloat16()
+    engine = narrowcast.init_inference(copy.deepcopy(alone), config=FP8 | zero_3())
+    narrowcast.inject(alone.to(DEVICE), FP8)
+    for step in range(3):
+        x = torch.full((2, 64), (-1.0) ** (RANK + step), dtype=torch.bfloat16, device=DEVICE)
+        assert torch.equal(engine(x), alone(x))
+
+
+def loading_under_zero_3(folder):
+    check, config = a_model_sharded_while_loading_equals_the_whole_one, FP8 | zero_3()
+    fp6 = {"narrowcast": {"weights": "fp6"}}
+    check(saved_model(folder, "mixtral", tie_word_embeddings=True), config | fp6)
+    check(saved_model(folder, "llama4_text"), config)
+    check(saved_model(folder, "deepseek_v3"), config | zero_3(**OFFLOAD))
+    cast = {"fp16" if deepspeed.get_accelerator().is_fp16_supported() else "bf16": {"enabled": True}}
+    check(saved_model(folder, "granitemoe", dtype=torch.float32), fp6 | zero_3(**OFFLOAD) | cast)
+    check(saved_model(folder), config | {"narrowcast": {"weights": "fp8", "rules": {"re:.*experts": None}}})
+    a_rank_holds_its_share_and_one_layer_under_the_trainers_config(saved_model(folder, dtype=torch.float32))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
@@ -129,5 +239,7 @@ if __name__ == "__main__":
     zero_3_takes_a_model_that_starts_with_a_packed_weight()
     each_rank_keeps_its_own_deepspeed_moe_experts()
     initialize_reads_the_config_of_the_command_line(folder)
+    ranks_that_run_different_experts_do_not_hang()
+    loading_under_zero_3(folder)
     a_model_that_zero_has_sharded_is_refused()
     (folder / f"rank{RANK}.done").touch()

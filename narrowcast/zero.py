@@ -1,0 +1,74 @@
+"""Prepares a quantized model for ZeRO-3, and shards one that is being loaded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .module_inject.config import ConfigError, without_auto
+from .module_inject.dense_blocks import make_sparse
+from .module_inject.layers import QuantizedExperts
+
+
+class Sharder:
+    """Casts, moves and shards each finished layer, as the engine would the whole model."""
+
+    def __init__(self, model: Any, config: Mapping[str, Any], dtype: torch.dtype | None) -> None:
+        import deepspeed  # slow to import, and the ops do not need it
+        from deepspeed.runtime.keep_in_fp32 import keep_in_fp32_pattern, tensors_to_keep_in_fp32
+
+        deepspeed.init_distributed()
+        settings = without_auto(
+            {key: config[key] for key in ("zero_optimization", "data_types") if key in config}
+        )
+        # Given a module, zero.Init shards that, and needs no `with`. The rest joins this first parameter.
+        self.seed = nn.ParameterList([torch.zeros(1)])
+        zero = deepspeed.zero.Init(
+            module=self.seed,
+            config_dict_or_path={"train_micro_batch_size_per_gpu": 1, **settings},
+            dtype=dtype or model.dtype,
+        )
+        self.model, self.dtype, self.device = model, dtype, zero.local_device
+        pattern = keep_in_fp32_pattern(model, zero.keep_in_fp32_modules, dtype)
+        keeps = pattern is not None and zero.remote_device is zero.local_device  # offload has one dtype
+        self.in_fp32 = {name for name, *_ in tensors_to_keep_in_fp32(model, pattern)} if keeps else set()
+
+    def __call__(self, layer: nn.Module) -> None:
+        make_sparse(layer)  # tries out the router, which it cannot once that is sharded
+        whole = [parameter for parameter in layer.parameters() if not hasattr(parameter, "ds_id")]
+        kept = {id(p) for name, p in self.model.named_parameters() if name in self.in_fp32}
+        for parameter in whole:
+            if self.dtype and parameter.is_floating_point():
+                parameter.data = parameter.data.to(torch.float32 if id(parameter) in kept else self.dtype)
+        self.seed[0].convert_to_zero_parameters(param_list=whole)
+        for buffer in layer.buffers():
+            buffer.data = buffer.data.to(self.device)
+
+
+def check_sharded(model: nn.Module, stage: object, dtype: torch.dtype | None) -> None:
+    """The engine takes a sharded model as it is, so it must suit the config already."""
+    advice = "give from_pretrained and the engine the same config"
+    if stage != 3:
+        raise ConfigError(f"ZeRO-3 has sharded this model, but the config is not of stage 3; {advice}")
+    if dtype and dtype not in {parameter.dtype for parameter in model.parameters()}:
+        raise ConfigError(f"ZeRO-3 has sharded this model in another dtype than {dtype}; {advice}")
+
+
+def mark_moe_blocks_as_leaves(model: nn.Module) -> None:
+    """A leaf is gathered whole, so all ranks ask for the same shards, whichever experts they then run."""
+    from deepspeed.utils import set_z3_leaf_module
+
+    for block in model.modules():
+        children = block.named_children()
+        has_experts = any(name.endswith("experts") or isinstance(c, QuantizedExperts) for name, c in children)
+        if has_experts and type(block).forward is not nn.Module.forward:  # a container is never called
+            set_z3_leaf_module(block, True)
+
+
+def put_a_float_first(model: nn.Module, dtype: torch.dtype) -> None:
+    """ZeRO-3 takes the model's dtype from its first parameter, and refuses uint8."""
+    first = next(model.parameters())
+    if not first.is_floating_point():
+        anchor = nn.Parameter(torch.zeros(1, dtype=dtype, device=first.device), requires_grad=False)
+        model._parameters = {"narrowcast_dtype": anchor, **model._parameters}
