@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from .injection import _refuse_conflicts, _running_device, engine_dtype
+from .injection import checked_block, engine_dtype, target_of
 from .module_inject.budget import (
     GPU_BYTES_PER_SECOND,
     LINK_BYTES_PER_SECOND,
@@ -22,8 +22,7 @@ from .module_inject.budget import (
     find_remedies,
     make_budget,
 )
-from .module_inject.config import parse_block, read_deepspeed_config
-from .module_inject.plan import Target
+from .module_inject.config import read_deepspeed_config
 from .module_inject.report import size_text
 
 DOES_NOT_FIT, BAD_INPUT = 1, 2
@@ -78,18 +77,18 @@ def _plan(args: argparse.Namespace) -> int:
     from .meta import meta_model  # imports transformers, which is optional
 
     whole = read_deepspeed_config(args.config)
-    block = parse_block(whole)
-    _refuse_conflicts(whole)
+    block = checked_block(whole)
     if args.model.startswith((".", "/")) and not Path(args.model).exists():  # no name on the Hub starts so
         raise ValueError(f"there is no directory {args.model}")
     try:
         model = meta_model(args.model, engine_dtype(whole))
     except Exception as error:  # a model's constructor may raise anything on a bad config.json
         raise ValueError(f"cannot build {args.model}: {error}") from error
-    device = _running_device(model)
+    target = target_of(model, whole)
+    device = target.device
     detected = Memory.detect(device)
     memory = Memory(args.gpu or detected.gpu, args.host or detected.host)
-    case = model, block, Target(device, engine_dtype(whole)), Layout.of(whole, args.ranks, args.ranks), memory
+    case = model, block, target, Layout.of(whole, args.ranks, args.ranks), memory
     budget = make_budget(*case)
     remedies = [] if budget.fits else find_remedies(*case)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"

@@ -12,8 +12,9 @@ from rich.progress import track
 from torch import nn
 
 from .injection import checked_block, engine_dtype, inject_from, setting, target_of
+from .module_inject.budget import Layout, Memory, check_fits
 from .module_inject.config import ConfigSource, read_deepspeed_config
-from .module_inject.plan import Step, check_values, make_plan
+from .module_inject.plan import Step, check_values
 from .zero import Sharder
 
 if TYPE_CHECKING:
@@ -38,7 +39,9 @@ def from_pretrained(name_or_dir: str | os.PathLike[str], config: ConfigSource) -
     block = checked_block(whole)
     named_dtype = AutoConfig.from_pretrained(name, trust_remote_code=False).dtype
     model = meta_model(name, named_dtype or Checkpoint(name).first_float_dtype())
-    make_plan(model, block, target_of(model, whole))  # the config's errors come before the download
+    target = target_of(model, whole)
+    # This makes the plan, so the config's errors too come before the download.
+    check_fits(model, block, target, Layout.of(whole, *_ranks()), Memory.detect(target.device))
     conversion = Conversion(model, Checkpoint(name))
     conversion.untie_what_differs()
     _load_generation_config(model, name)
@@ -49,6 +52,12 @@ def from_pretrained(name_or_dir: str | os.PathLike[str], config: ConfigSource) -
         shard = Sharder(model, whole, engine_dtype(whole) or engine_dtype(trainers_config() or {}))
     inject_from(model, whole, partial(_load, model, conversion, shard))
     return model
+
+
+def _ranks() -> tuple[int, int]:
+    """In all, and on this host, as the deepspeed launcher or torchrun gives them."""
+    on_host = os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE")
+    return int(os.environ.get("WORLD_SIZE", 1)), int(on_host or 1)
 
 
 def _load(

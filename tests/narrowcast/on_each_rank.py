@@ -220,7 +220,8 @@ def loading_under_zero_3(folder):
     check, config = a_model_sharded_while_loading_equals_the_whole_one, FP8 | zero_3()
     fp6 = {"narrowcast": {"weights": "fp6"}}
     check(saved_model(folder, "mixtral", tie_word_embeddings=True), config | fp6)
-    check(saved_model(folder, "llama4_text"), config)
+    check(llama4 := saved_model(folder, "llama4_text"), config)
+    check(llama4, config | {"narrowcast": {"weights": "fp8", "offload_experts": {"gpu_cache_gb": 0}}})
     check(saved_model(folder, "deepseek_v3"), config | zero_3(**OFFLOAD))
     cast = {"fp16" if deepspeed.get_accelerator().is_fp16_supported() else "bf16": {"enabled": True}}
     check(saved_model(folder, "granitemoe", dtype=torch.float32), fp6 | zero_3(**OFFLOAD) | cast)

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, Qwen3MoeForCausalLM
 
 import narrowcast
 from narrowcast.checkpoint import Checkpoint
-from narrowcast.module_inject import inject
+from narrowcast.module_inject import budget, inject
 from support import FAMILIES, tiny_model
 
 FP6 = {"narrowcast": {"weights": "fp6"}}
@@ -124,6 +124,13 @@ def test_each_original_weight_is_freed_before_the_next_is_quantized(folder, monk
     monkeypatch.setattr(inject, "quantize_weight", watched)
     narrowcast.from_pretrained(folder, FP6)
     assert alive == [0] * 12
+
+
+def test_a_model_that_cannot_fit_is_refused_before_the_weights_are_looked_for(folder, monkeypatch):
+    (folder / "model.safetensors").unlink()
+    monkeypatch.setattr(budget.Memory, "detect", lambda device: budget.Memory(None, 100_000))
+    with pytest.raises(MemoryError, match=r"(?s)do not fit.*fp6"):
+        narrowcast.from_pretrained(folder, {"narrowcast": {"weights": "fp8"}})
 
 
 def test_an_error_in_the_config_comes_before_the_weights_are_looked_for(folder):
