@@ -27,7 +27,7 @@ from .report import Report, Row, kernel_notes, size_text
 
 GPU_BYTES_PER_SECOND, LINK_BYTES_PER_SECOND = 3.1e12, 47e9  # measured on an H100
 NARROWER_FORMATS = ("fp8", "fp6_e2m3", "fp4", "int4")  # most accurate first
-MOST_SUGGESTED_RANKS = 16
+MOST_ADDED_RANKS = 15
 
 
 class DoesNotFitError(MemoryError):
@@ -74,6 +74,7 @@ class Budget:
     memory: Memory
     gpu: int
     host: int
+    host_peak: int  # until the engine starts
     cache: int  # of experts; part of `gpu`
     gpu_traffic: int
     link_traffic: int  # from the host
@@ -84,7 +85,7 @@ class Budget:
         ranks = self.layout.ranks_per_host
         needs = (
             ("GPU memory", self.gpu, self.memory.gpu or 0),
-            ("host memory" + f" for {ranks} ranks" * (ranks > 1), self.host * ranks, self.memory.host),
+            ("host memory" + f" for {ranks} ranks" * (ranks > 1), self.host_peak * ranks, self.memory.host),
         )
         return [
             f"{size_text(needed)} of {what} ({size_text(there)} is available)"
@@ -176,10 +177,14 @@ def _moves(
         and not config.training
     ):
         yield {'"offload_experts": {"gpu_cache_gb": "auto"}': (Offload(), layout)}
-    stage_3 = ' with "zero_optimization": {"stage": 3}' * (not layout.sharded)
+    elsewhere = layout.ranks - layout.ranks_per_host
+    stage_3 = ['"zero_optimization": {"stage": 3}'] * (not layout.sharded)
     yield {
-        f"{ranks} ranks{stage_3}": (config.offload_experts, Layout(ranks, ranks, True, layout.offloaded))
-        for ranks in range(max(layout.ranks, 2), MOST_SUGGESTED_RANKS + 1)
+        " with ".join([f"{ranks} ranks"] * (ranks > layout.ranks) + stage_3): (
+            config.offload_experts,
+            Layout(ranks, ranks - elsewhere, True, layout.offloaded),
+        )
+        for ranks in range(layout.ranks, layout.ranks + MOST_ADDED_RANKS + 1)
     }
     to_host = '"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}'
     if has_gpu:
@@ -263,8 +268,10 @@ def _place(forecast: _Forecast, offload: Offload | None, layout: Layout, memory:
         link_traffic += round(sum(t.size() * t.share_read for t in experts) * (1 - cache / packed))
     if memory.gpu is None:
         gpu, host, gpu_traffic, link_traffic = 0, gpu + host, 0, 0
+    # Only under ZeRO-3 does from_pretrained move a layer to the GPU as soon as it is read.
+    host_peak = host if layout.sharded or memory.gpu is None else host + held
     traffic = round(gpu_traffic), link_traffic, whole - whole // shards
-    return Budget(forecast.report, layout, memory, gpu, host, cache, *traffic)
+    return Budget(forecast.report, layout, memory, gpu, host, host_peak, cache, *traffic)
 
 
 def _largest_module(tensors: list[_Tensor]) -> int:

@@ -110,8 +110,10 @@ def _summary(budget: Budget, device_name: str) -> Iterator[str]:
     else:
         cache = f", with {size_text(budget.cache)} of cached experts" * bool(budget.cache)
         yield f"GPU memory   {size_text(budget.gpu)} of {size_text(memory.gpu)}{each}{cache}"
-    together = f", {size_text(budget.host)}{each}" * (ranks > 1 and budget.host > 0)
-    yield f"host memory  {size_text(budget.host * ranks)} of {size_text(memory.host)}{together}"
+    host = f"{size_text(budget.host_peak * ranks)} of {size_text(memory.host)}"
+    host += f" ({size_text(budget.host_peak)} for each rank)" * (ranks > 1)
+    later = f" while loading, then {size_text(budget.host * ranks)}" * (budget.host < budget.host_peak)
+    yield f"host memory  {host}{later}"
     yield "             weights only: activations, the KV cache and the process itself need more"
     if (speed := budget.tokens_per_second) is None:
         return
@@ -136,7 +138,12 @@ def _as_data(budget: Budget, device_name: str, remedies: list[str]) -> dict[str,
         "ranks": budget.layout.ranks,
         "bytes_before": report.bytes_before,
         "bytes_after": report.bytes_after,
-        "bytes_per_rank": {"gpu": budget.gpu, "host": budget.host, "expert_cache": budget.cache},
+        "bytes_per_rank": {
+            "gpu": budget.gpu,
+            "host": budget.host,
+            "host_while_loading": budget.host_peak,
+            "expert_cache": budget.cache,
+        },
         "bytes_available": asdict(budget.memory),
         "bytes_per_token": {
             "gpu": budget.gpu_traffic,

@@ -110,7 +110,7 @@ def test_without_a_gpu_every_rank_needs_host_memory():
     needed = size(injected(model, block))
     assert budget(model, block, ranks=2, gpu=None, host=2 * needed).fits
     with pytest.raises(
-        DoesNotFitError, match=r'host memory for 2 ranks.*\n  "weights": "fp6_e2m3"\n  2 ranks'
+        DoesNotFitError, match=r'host memory for 2 ranks.*\n  "weights": "fp6_e2m3"\n  "zero_opt'
     ):
         check_fits(*case(model, block, ranks=2, gpu=None, host=2 * needed - 1))
 
@@ -176,9 +176,16 @@ def test_a_setting_that_would_not_help_or_be_refused_is_not_suggested(make, bloc
     assert remedies and useless not in "".join(remedies)
 
 
+def test_a_model_passes_through_the_host_unless_zero_3_takes_each_layer():
+    model, block = tiny_model(), {"weights": "int4"}
+    needed = size(injected(model, block))
+    assert budget(model, block, host=needed).fits and not budget(model, block, host=needed - 1).fits
+    assert find_remedies(*case(model, block, host=needed - 1)) == ['"zero_optimization": {"stage": 3}']
+
+
 def test_a_small_host_and_a_large_gpu_need_no_offloading():
     block = {"weights": "fp8", "offload_experts": {}}
-    assert find_remedies(*case(tiny_model(), block, host=1)) == ["no offloading"]
+    assert find_remedies(*case(tiny_model(), block, STAGE_3, host=1)) == ["no offloading"]
 
 
 @pytest.mark.parametrize(("fraction", "expected"), [(1.0, 51), (0.25, 19)])
