@@ -21,7 +21,7 @@ from ..ops.grouping import ceil_div, scales_shape
 from .config import Config, ConfigError, Offload, Scheme
 from .discovery import find_sites
 from .layers import QuantizedExperts
-from .offload import _gpu_memory, auto_cache_bytes, check_offload
+from .offload import auto_cache_bytes, check_offload, gpu_memory
 from .plan import Target, make_plan, stored_view
 from .report import Report, Row, kernel_notes, size_text
 
@@ -43,7 +43,7 @@ class Memory:
 
     @classmethod
     def detect(cls, device: torch.device) -> "Memory":
-        return cls(_gpu_memory(device)[0] if device.type == "cuda" else None, _host_memory())
+        return cls(gpu_memory(device)[0] if device.type == "cuda" else None, _host_memory())
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ class _Section(pydantic.BaseModel, frozen=True, extra="forbid"):
 
 
 def _cache_size(value: object) -> object:
-    size = _lower(value)
+    size = float(value) if isinstance(value, str) and re.fullmatch(r"\d+\.?\d*", value) else _lower(value)
     if size != "auto" and not (type(size) in (int, float) and 0 <= size < math.inf):  # type: ignore[operator]
         raise ValueError(f'must be "auto" or a number of gigabytes from 0 up, not {value!r}')
     return size

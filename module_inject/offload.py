@@ -50,7 +50,7 @@ def make_caches(model: nn.Module, offload: Offload, device: torch.device) -> Non
     elif device.type == "cuda":
         to_come = sum(p.nbytes for p in model.parameters() if not p.is_cuda)
         largest = max(layer.experts * layer.expert_bytes for layer in layers)
-        size = auto_cache_bytes(*_gpu_memory(device), to_come, largest)
+        size = auto_cache_bytes(*gpu_memory(device), to_come, largest)
     else:
         size = 0
     slots = size // max(sum(layer.expert_bytes for layer in layers), 1)
@@ -66,7 +66,7 @@ def auto_cache_bytes(free: int, total: int, other_weights: int, largest_layer: i
     return max(free - other_weights - 2 * largest_layer - reserve, 0)
 
 
-def _gpu_memory(device: torch.device) -> tuple[int, int]:
+def gpu_memory(device: torch.device) -> tuple[int, int]:
     """What this process can still allocate, and could in all."""
     free, total = torch.cuda.mem_get_info(device)
     cap, used = (

@@ -26,7 +26,7 @@ def assert_same_logits(given, expected):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("cache", [0, 5e-5, 1])
+@pytest.mark.parametrize("cache", [0, 5e-5, "1.5"])
 def test_offloading_changes_no_logit(device, family, cache):
     resident, offloaded = twins(device, family, cache)
     assert not any("experts.down_proj_codes" in name for name, _ in offloaded.named_parameters())
