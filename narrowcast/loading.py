@@ -37,6 +37,8 @@ def from_pretrained(name_or_dir: str | os.PathLike[str], config: ConfigSource) -
 
     name, whole = os.fspath(name_or_dir), read_deepspeed_config(config)
     block = checked_block(whole)
+    if name.startswith((".", "/")) and not os.path.isdir(name):  # no name on the Hub starts so
+        raise FileNotFoundError(f"there is no directory {name}")
     named_dtype = AutoConfig.from_pretrained(name, trust_remote_code=False).dtype
     model = meta_model(name, named_dtype or Checkpoint(name).first_float_dtype())
     target = target_of(model, whole)

@@ -191,6 +191,11 @@ def test_a_damaged_or_missing_file_is_an_error_that_names_it(tmp_path):
             narrowcast.from_pretrained(tmp_path, FP6)
 
 
+def test_a_missing_directory_is_not_taken_for_a_name_on_the_hub(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no directory"):
+        narrowcast.from_pretrained(tmp_path / "absent", FP6)
+
+
 def test_a_checkpoint_with_a_quantization_config_is_refused(folder):
     edit_config(folder, quantization_config={"quant_method": "fp8"})
     with pytest.raises(ValueError, match="already quantized"):
