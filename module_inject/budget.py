@@ -54,6 +54,7 @@ class Layout:
     ranks_per_host: int = 1
     sharded: bool = False
     offloaded: bool = False  # the shards, to the host
+    on_nvme: bool = False  # the codes among them, further on
 
     @classmethod
     def of(cls, deepspeed_config: Mapping[str, Any], ranks: int, ranks_per_host: int) -> "Layout":
@@ -61,8 +62,9 @@ class Layout:
         if not isinstance(zero, Mapping) or zero.get("stage") != 3:
             return cls(ranks, ranks_per_host)
         offload = zero.get("offload_param")
-        to_host = isinstance(offload, Mapping) and offload.get("device") == "cpu"
-        return cls(ranks, ranks_per_host, True, to_host or zero.get("cpu_offload_param") is True)
+        device = offload.get("device") if isinstance(offload, Mapping) else None
+        to_host = device in ("cpu", "nvme") or zero.get("cpu_offload_param") is True
+        return cls(ranks, ranks_per_host, True, to_host, device == "nvme")
 
 
 @dataclass(frozen=True)
@@ -250,6 +252,8 @@ def _place(forecast: _Forecast, offload: Offload | None, layout: Layout, memory:
     shards = layout.ranks if layout.sharded else 1
     held, whole = sum(t.size(shards) for t in rest), sum(t.size() for t in rest)
     gpu, host, link_traffic = (0, held, held) if layout.offloaded else (held, 0, 0)
+    if layout.offloaded and layout.on_nvme:
+        host -= sum(t.size(shards) for t in rest if t.itemsize == 1)
     gpu_traffic = sum(t.size() * t.share_read for t in forecast.tensors)
     if shards > 1 or (layout.offloaded and memory.gpu is not None):  # gathered whole, routed or not
         gpu += _largest_module(rest)

@@ -12,7 +12,14 @@ from .module_inject.inject import Supply, already_loaded, quantize_model
 from .module_inject.layers import QuantizedLayer
 from .module_inject.plan import Target
 from .module_inject.report import Report
-from .zero import check_sharded, mark_moe_blocks_as_leaves, put_a_float_first
+from .zero import (
+    Sharder,
+    check_nvme,
+    check_sharded,
+    mark_moe_blocks_as_leaves,
+    offloads_to_nvme,
+    put_a_float_first,
+)
 
 PRECISIONS = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 
@@ -21,7 +28,6 @@ CONFLICTS: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
     ("quantization.subchannel.enabled", bool, "both would claim the same layers"),
     ("expert_parallel.enabled", bool, "AutoEP cannot split packed experts"),
     ("tensor_parallel.autotp_size", lambda size: size not in (0, 1), "AutoTP cannot split packed weights"),
-    ("zero_optimization.offload_param.device", lambda device: device == "nvme", "it would cast the codes"),
     ("zero_optimization.zero_quantized_weights", bool, "it would quantize the codes again"),
     ("zero_optimization.zero_quantized_nontrainable_weights", bool, "it would quantize the codes again"),
 )
@@ -53,6 +59,9 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
     if stage == 3:
         put_a_float_first(model, target.dtype or torch.float32)
         mark_moe_blocks_as_leaves(model)
+        # The engine would shard with a swapper of its own.
+        if offloads_to_nvme(config) and not any(hasattr(p, "ds_id") for p in model.parameters()):
+            Sharder(model, config, target.dtype)(model)
     for module in model.modules():
         _guard_transformers_model(module, report)
     return report
@@ -61,6 +70,8 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
 def checked_block(config: Mapping[str, Any]) -> Config:
     block = parse_block(config)
     _refuse_conflicts(config)
+    if offloads_to_nvme(config):
+        check_nvme(config, trains=block.training is not None)
     return block
 
 

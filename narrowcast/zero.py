@@ -20,14 +20,21 @@ class Sharder:
 
         deepspeed.init_distributed()
         settings = without_auto(
-            {key: config[key] for key in ("zero_optimization", "data_types") if key in config}
-        )
+            {key: config[key] for key in ("zero_optimization", "data_types", "aio") if key in config}
+        ) | {"train_micro_batch_size_per_gpu": 1}
+        self.swapper = None
+        if offloads_to_nvme(config):
+            from .nvme import CodeSwapper
+
+            mark_moe_blocks_as_leaves(model)
+            self.swapper = CodeSwapper(model, settings)
         # Given a module, zero.Init shards that, and needs no `with`. The rest joins this first parameter.
         self.seed = nn.ParameterList([torch.zeros(1)])
         zero = deepspeed.zero.Init(
             module=self.seed,
-            config_dict_or_path={"train_micro_batch_size_per_gpu": 1, **settings},
-            dtype=dtype or model.dtype,
+            config_dict_or_path=settings,
+            param_swapper=self.swapper,
+            dtype=dtype or getattr(model, "dtype", None) or next(model.parameters()).dtype,
         )
         self.model, self.dtype, self.device = model, dtype, zero.local_device
         pattern = keep_in_fp32_pattern(model, zero.keep_in_fp32_modules, dtype)
@@ -41,9 +48,32 @@ class Sharder:
         for parameter in whole:
             if self.dtype and parameter.is_floating_point():
                 parameter.data = parameter.data.to(torch.float32 if id(parameter) in kept else self.dtype)
-        self.seed[0].convert_to_zero_parameters(param_list=whole)
+            if self.swapper:
+                self.swapper.takes_the_next = parameter.dtype == torch.uint8
+            self.seed[0].convert_to_zero_parameters(param_list=[parameter])
+        if self.swapper:
+            self.swapper.takes_the_next = False
         for buffer in layer.buffers():
             buffer.data = buffer.data.to(self.device)
+
+
+def offloads_to_nvme(config: Mapping[str, Any]) -> bool:
+    zero = config.get("zero_optimization")
+    offload = zero.get("offload_param") if isinstance(zero, Mapping) and zero.get("stage") == 3 else None
+    return isinstance(offload, Mapping) and offload.get("device") == "nvme"
+
+
+def check_nvme(config: Mapping[str, Any], trains: bool) -> None:
+    from deepspeed.ops.op_builder import AsyncIOBuilder
+
+    if trains:
+        raise ConfigError(
+            'narrowcast offloads to NVMe for inference only; set the offload\'s device to "cpu"'
+        )
+    if not config["zero_optimization"]["offload_param"].get("nvme_path"):
+        raise ConfigError("zero_optimization.offload_param has no nvme_path; name a folder on the drive")
+    if not AsyncIOBuilder().is_compatible():
+        raise ConfigError("DeepSpeed's offload to NVMe needs libaio; install libaio-dev")
 
 
 def check_sharded(model: nn.Module, stage: object, dtype: torch.dtype | None) -> None:

@@ -93,6 +93,8 @@ def test_a_rank_holds_its_padded_shards_and_one_whole_module(ranks):
     assert budget(model, {"weights": "fp8"}, STAGE_3, ranks).gpu == shards + 180
     offloaded = budget(model, {"weights": "fp8"}, TO_HOST, ranks)
     assert (offloaded.gpu, offloaded.host, offloaded.link_traffic) == (180, shards, shards)
+    nvme = {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}
+    assert budget(model, {"weights": "fp8"}, nvme, ranks).host == shards - {2: 50 + 25, 3: 34 + 17}[ranks]
 
 
 @pytest.mark.parametrize(

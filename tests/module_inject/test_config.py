@@ -75,7 +75,6 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
         {"quantization": {"subchannel": {"enabled": True}}},
         {"expert_parallel": {"enabled": True}},
         {"tensor_parallel": {"autotp_size": 2}},
-        {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}},
         {"zero_optimization": {"stage": 3, "zero_quantized_weights": True}},
     ],
     ids=str,
@@ -83,3 +82,14 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
 def test_deepspeed_features_that_would_corrupt_packed_weights_are_refused(other):
     with pytest.raises(ValueError, match=f"cannot be combined with {next(iter(other))}"):
         narrowcast.inject(nn.Linear(16, 16), {"narrowcast": {"weights": "fp8"}} | other)
+
+
+@pytest.mark.parametrize(
+    ("block", "message"), [({}, "no nvme_path"), ({"training": "frozen"}, "for inference only")]
+)
+def test_an_offload_to_nvme_that_cannot_work_is_refused(block, message):
+    zero = {"stage": 3, "offload_param": {"device": "nvme"}}
+    with pytest.raises(ValueError, match=message):
+        narrowcast.inject(
+            nn.Linear(16, 16), {"narrowcast": {"weights": "fp8"} | block, "zero_optimization": zero}
+        )

@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 
+import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -36,6 +37,13 @@ def launch(ranks, *command):
 def test_the_engines_work_on_every_rank(device, tmp_path):
     ranks = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
     launch(ranks, "tests/narrowcast/on_each_rank.py", tmp_path)
+    assert len(list(tmp_path.glob("*.done"))) == ranks
+
+
+@pytest.mark.skipif(not os.environ.get("TEST_NVME"), reason="needs libaio and a long build; set TEST_NVME=1")
+def test_codes_offloaded_to_nvme_come_back_unchanged(device, tmp_path):
+    ranks = 2 if device == "cpu" else 1
+    launch(ranks, "tests/narrowcast/on_nvme.py", tmp_path)
     assert len(list(tmp_path.glob("*.done"))) == ranks
 
 
