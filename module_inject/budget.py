@@ -166,6 +166,9 @@ def find_remedies(
         choices = product((text for text in forecasts if text not in enough), moves.items())
         working = ((move, text) for text, (move, result) in choices if fits(text, *result))
         remedies += [" and ".join(filter(None, parts)) for parts in islice(working, 1)]
+    on_nvme = replace(layout, sharded=True, offloaded=True, on_nvme=True)
+    if not remedies and not config.training and fits("", None, on_nvme):  # the slowest by far
+        return ['"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": "..."}}']
     return remedies
 
 
@@ -184,7 +187,7 @@ def _moves(
     yield {
         " with ".join([f"{ranks} ranks"] * (ranks > layout.ranks) + stage_3): (
             config.offload_experts,
-            Layout(ranks, ranks - elsewhere, True, layout.offloaded),
+            Layout(ranks, ranks - elsewhere, True, layout.offloaded, layout.on_nvme),
         )
         for ranks in range(layout.ranks, layout.ranks + MOST_ADDED_RANKS + 1)
     }

@@ -20,6 +20,7 @@ class HostExperts:
         self.tensors: dict[str, torch.Tensor] = {}  # by the names that they would have as parameters
         self.following: HostExperts | None = None  # the next layer's
         self.slots: int | None = None  # of the cache, once there is one
+        self.cache_setting: float | str | None = None  # from which that number came
         self._ahead: tuple[dict[str, torch.Tensor], torch.cuda.Event] | None = None
 
     @property
@@ -31,6 +32,7 @@ class HostExperts:
         return self._state[1:COUNTS].tolist()
 
     def make_cache(self, slots: int) -> None:
+        self._drop_copy()
         # A scale for the whole tensor belongs to no one expert.
         self._shared = {name: t.to(self.device) for name, t in self.tensors.items() if len(t) != self.experts}
         self._names = [name for name in self.tensors if name not in self._shared]
@@ -80,12 +82,15 @@ class HostExperts:
                 target.copy_(self.tensors[name], non_blocking=True)
         return targets, stream.record_event()
 
-    def __del__(self) -> None:
+    def _drop_copy(self) -> None:
         if self._ahead is not None:  # its memory must not be reused while the copy runs
             self._ahead[1].synchronize()
+        self._ahead = None
+
+    __del__ = _drop_copy
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("experts", "device", "tensors", "following", "slots")}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _ahead=None)

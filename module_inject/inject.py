@@ -10,9 +10,10 @@ from torch import nn
 
 from .. import ops
 from ..op_builder.all_ops import ExpertCacheBuilder, QuantizerBuilder, RoutingBuilder
+from ..ops.expert_cache import copy_to_host
 from ..ops.kernels import KERNELS
 from ..ops.launch import load_together
-from .config import Config
+from .config import Config, ConfigError
 from .dense_blocks import make_sparse
 from .layers import convert
 from .offload import check_offload, is_offloaded, keep_on_host, make_caches
@@ -37,6 +38,10 @@ def quantize_model(
     plan = make_plan(model, config, target)
     if config.offload_experts:
         check_offload(plan.steps)
+    if config.training and any(getattr(step.sites[0].module, "on_host", None) for step in plan.steps):
+        raise ConfigError(
+            "this model's experts are in host memory; to train it, reload it without offload_experts"
+        )
     if target.device.type == "cuda":  # a build that fails must fail before the first change
         kernels = [KERNELS[choice.name] for step in plan.steps for choice in step.kernels]
         builders = [builder for kernel in kernels for builder in kernel.builders]
@@ -72,13 +77,15 @@ def _quantize(step: Step, target: Target, to_host: bool) -> None:
     q = quantize_weight(weight, step.scheme)
     storage = Storage(step.scheme, q.shape, weight.dtype, q.scales.dtype, relative_error(weight, q))
     packed = _frozen_parameters(q if to_host else q.to(original.device), original)
+    # Before the layer changes, since the host may have no room.
+    on_host = {suffix: copy_to_host(p.data, target.device) for suffix, p in packed.items() if to_host}
     for site in step.sites:
         layer = convert(site.module, site.kind, site.transposed)
         if site.attribute not in layer.storage:  # a module may be in the model twice
             delattr(layer, site.attribute)
             for suffix, parameter in packed.items():
                 if to_host:
-                    keep_on_host(layer, site.attribute + suffix, parameter.data, q.shape[0], target.device)
+                    keep_on_host(layer, site.attribute + suffix, on_host[suffix], q.shape[0], target.device)
                 else:
                     layer.register_parameter(site.attribute + suffix, parameter)
             layer.storage[site.attribute] = storage

@@ -1,11 +1,12 @@
 """`offload_experts`: which layers it takes, and how large their caches are."""
 
+import warnings
 from itertools import pairwise
 
 import torch
 from torch import nn
 
-from ..ops.expert_cache import MOST_EXPERTS, copy_to_host
+from ..ops.expert_cache import MOST_EXPERTS
 from .config import ConfigError, Offload
 from .host_experts import HostExperts
 from .layers import QuantizedExperts
@@ -37,13 +38,19 @@ def keep_on_host(
     layer: StoringModule, name: str, tensor: torch.Tensor, experts: int, device: torch.device
 ) -> None:
     layer.on_host = layer.on_host or HostExperts(experts, device)
-    layer.on_host.tensors[name] = copy_to_host(tensor, device)
+    layer.on_host.tensors[name] = tensor
+    layer.on_host.slots = None  # any cache lacks this tensor
 
 
 def make_caches(model: nn.Module, offload: Offload, device: torch.device) -> None:
     """A cache to each layer: a shared one would lose each layer's experts just before its turn."""
     layers = [m.on_host for m in model.modules() if isinstance(m, QuantizedExperts) and m.on_host is not None]
     if all(layer.slots is not None for layer in layers):
+        # A kept graph holds the caches' addresses.
+        if any(layer.cache_setting != offload.gpu_cache_gb for layer in layers):
+            warnings.warn(
+                "the expert cache keeps its first gpu_cache_gb; reload the model to change it", stacklevel=5
+            )
         return
     if offload.gpu_cache_gb != "auto":
         size = int(offload.gpu_cache_gb * 1e9)
@@ -56,6 +63,7 @@ def make_caches(model: nn.Module, offload: Offload, device: torch.device) -> Non
     slots = size // max(sum(layer.expert_bytes for layer in layers), 1)
     for layer in layers:
         layer.make_cache(min(slots, layer.experts))
+        layer.cache_setting = offload.gpu_cache_gb
     for layer, following in pairwise(layers):
         layer.following = following
 

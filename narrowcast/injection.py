@@ -14,10 +14,11 @@ from .module_inject.plan import Target
 from .module_inject.report import Report
 from .zero import (
     Sharder,
+    check_libaio,
     check_nvme,
     check_sharded,
     mark_moe_blocks_as_leaves,
-    offloads_to_nvme,
+    offload_device,
     put_a_float_first,
 )
 
@@ -53,14 +54,16 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
                 "ZeRO-3 has already sharded this model; load it with narrowcast.from_pretrained, "
                 "or build it outside zero.Init and inject before the engine starts"
             )
-        check_sharded(model, stage, target.dtype)
+        check_sharded(model, stage, target.dtype, offload_device(config))
+    elif offload_device(config) == "nvme":
+        check_libaio()
 
     report = quantize_model(model, block, target, supply)
     if stage == 3:
         put_a_float_first(model, target.dtype or torch.float32)
         mark_moe_blocks_as_leaves(model)
         # The engine would shard with a swapper of its own.
-        if offloads_to_nvme(config) and not any(hasattr(p, "ds_id") for p in model.parameters()):
+        if offload_device(config) == "nvme" and not any(hasattr(p, "ds_id") for p in model.parameters()):
             Sharder(model, config, target.dtype)(model)
     for module in model.modules():
         _guard_transformers_model(module, report)
@@ -70,7 +73,7 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
 def checked_block(config: Mapping[str, Any]) -> Config:
     block = parse_block(config)
     _refuse_conflicts(config)
-    if offloads_to_nvme(config):
+    if offload_device(config) == "nvme":
         check_nvme(config, trains=block.training is not None)
     return block
 

@@ -41,6 +41,11 @@ def from_pretrained(name_or_dir: str | os.PathLike[str], config: ConfigSource) -
         raise FileNotFoundError(f"there is no directory {name}")
     named_dtype = AutoConfig.from_pretrained(name, trust_remote_code=False).dtype
     model = meta_model(name, named_dtype or Checkpoint(name).first_float_dtype())
+    sharded = setting(whole, "zero_optimization.stage") == 3
+    if sharded:
+        import deepspeed
+
+        deepspeed.init_distributed()  # which under MPI is what finds the ranks
     target = target_of(model, whole)
     # This makes the plan, so the config's errors too come before the download.
     check_fits(model, block, target, Layout.of(whole, *_ranks()), Memory.detect(target.device))
@@ -49,7 +54,7 @@ def from_pretrained(name_or_dir: str | os.PathLike[str], config: ConfigSource) -
     _load_generation_config(model, name)
 
     shard = None
-    if setting(whole, "zero_optimization.stage") == 3:
+    if sharded:
         # The Trainer has by now resolved an "auto" precision.
         shard = Sharder(model, whole, engine_dtype(whole) or engine_dtype(trainers_config() or {}))
     inject_from(model, whole, partial(_load, model, conversion, shard))
@@ -59,7 +64,10 @@ def from_pretrained(name_or_dir: str | os.PathLike[str], config: ConfigSource) -
 def _ranks() -> tuple[int, int]:
     """In all, and on this host, as the deepspeed launcher or torchrun gives them."""
     on_host = os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE")
-    return int(os.environ.get("WORLD_SIZE", 1)), int(on_host or 1)
+    started = torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if started else int(os.environ.get("WORLD_SIZE", 1)), int(
+        on_host or 1
+    )
 
 
 def _load(

@@ -1,7 +1,7 @@
 """ZeRO-3's offload to NVMe, for packed weights.
 
-A swapper has buffers of one dtype, and would silently cast the others to it. So this one holds bytes, and takes
-only the codes. Scales and unquantized parameters stay in host memory.
+A swapper has buffers of one dtype, and would silently cast the others to it. So this one holds bytes, and
+takes only the codes. Scales and unquantized parameters stay in host memory.
 """
 
 import copy

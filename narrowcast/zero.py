@@ -10,6 +10,8 @@ from .module_inject.config import ConfigError, without_auto
 from .module_inject.dense_blocks import make_sparse
 from .module_inject.layers import QuantizedExperts
 
+OFFLOAD_MARK = "narrowcast_offload"  # on a parameter: the device that its shard was sent to
+
 
 class Sharder:
     """Casts, moves and shards each finished layer, as the engine would the whole model."""
@@ -22,8 +24,9 @@ class Sharder:
         settings = without_auto(
             {key: config[key] for key in ("zero_optimization", "data_types", "aio") if key in config}
         ) | {"train_micro_batch_size_per_gpu": 1}
-        self.swapper = None
-        if offloads_to_nvme(config):
+        self.swapper, self.offload = None, offload_device(config)
+        if self.offload == "nvme":
+            check_libaio()
             from .nvme import CodeSwapper
 
             mark_moe_blocks_as_leaves(model)
@@ -51,38 +54,46 @@ class Sharder:
             if self.swapper:
                 self.swapper.takes_the_next = parameter.dtype == torch.uint8
             self.seed[0].convert_to_zero_parameters(param_list=[parameter])
+            vars(parameter)[OFFLOAD_MARK] = self.offload
         if self.swapper:
             self.swapper.takes_the_next = False
         for buffer in layer.buffers():
             buffer.data = buffer.data.to(self.device)
 
 
-def offloads_to_nvme(config: Mapping[str, Any]) -> bool:
+def offload_device(config: Mapping[str, Any]) -> str:
     zero = config.get("zero_optimization")
     offload = zero.get("offload_param") if isinstance(zero, Mapping) and zero.get("stage") == 3 else None
-    return isinstance(offload, Mapping) and offload.get("device") == "nvme"
+    return str(offload.get("device", "none")) if isinstance(offload, Mapping) else "none"
 
 
 def check_nvme(config: Mapping[str, Any], trains: bool) -> None:
-    from deepspeed.ops.op_builder import AsyncIOBuilder
-
     if trains:
         raise ConfigError(
             'narrowcast offloads to NVMe for inference only; set the offload\'s device to "cpu"'
         )
     if not config["zero_optimization"]["offload_param"].get("nvme_path"):
         raise ConfigError("zero_optimization.offload_param has no nvme_path; name a folder on the drive")
+
+
+def check_libaio() -> None:
+    from deepspeed.ops.op_builder import AsyncIOBuilder
+
     if not AsyncIOBuilder().is_compatible():
         raise ConfigError("DeepSpeed's offload to NVMe needs libaio; install libaio-dev")
 
 
-def check_sharded(model: nn.Module, stage: object, dtype: torch.dtype | None) -> None:
+def check_sharded(model: nn.Module, stage: object, dtype: torch.dtype | None, offload: str) -> None:
     """The engine takes a sharded model as it is, so it must suit the config already."""
     advice = "give from_pretrained and the engine the same config"
     if stage != 3:
         raise ConfigError(f"ZeRO-3 has sharded this model, but the config is not of stage 3; {advice}")
     if dtype and dtype not in {parameter.dtype for parameter in model.parameters()}:
         raise ConfigError(f"ZeRO-3 has sharded this model in another dtype than {dtype}; {advice}")
+    if offload != "auto" and any(
+        vars(p).get(OFFLOAD_MARK, offload) not in (offload, "auto") for p in model.parameters()
+    ):
+        raise ConfigError(f"ZeRO-3 has sharded this model with another offload than {offload!r}; {advice}")
 
 
 def mark_moe_blocks_as_leaves(model: nn.Module) -> None:

@@ -178,6 +178,12 @@ def test_a_setting_that_would_not_help_or_be_refused_is_not_suggested(make, bloc
     assert remedies and useless not in "".join(remedies)
 
 
+def test_nvme_is_the_last_resort():
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(100)))
+    [remedy] = find_remedies(*case(model, {"weights": "fp8"}, gpu=67_000, host=200_000))
+    assert '"nvme"' in remedy
+
+
 def test_a_model_passes_through_the_host_unless_zero_3_takes_each_layer():
     model, block = tiny_model(), {"weights": "int4"}
     needed = size(injected(model, block))

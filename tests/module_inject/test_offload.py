@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -122,3 +123,23 @@ def test_experts_that_are_quantized_already_are_not_silently_left_on_the_gpu():
     narrowcast.inject(model, {"narrowcast": {"weights": "fp8"}})
     with pytest.raises(ValueError, match="already quantized without offload_experts"):
         narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "offload_experts": {}}})
+
+
+def test_a_host_without_room_loses_no_weight(monkeypatch):
+    model = tiny_model()
+    experts = model.model.layers[0].mlp.experts
+    before = snapshot(experts)
+    monkeypatch.setattr("narrowcast.module_inject.inject.copy_to_host", Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "offload_experts": {}}})
+    assert_unchanged(experts, before)
+
+
+def test_a_later_config_may_offload_more_but_not_resize_the_cache_or_train():
+    _, model = twins("cpu", cache=1, rules={"re:.*down_proj": None})
+    narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "offload_experts": {"gpu_cache_gb": 1}}})
+    assert_same_logits(model, next(twins("cpu")))
+    with pytest.warns(UserWarning, match="keeps its first gpu_cache_gb"):
+        narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "offload_experts": {"gpu_cache_gb": 0}}})
+    with pytest.raises(ValueError, match="reload it without offload_experts"):
+        narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "training": "frozen"}})

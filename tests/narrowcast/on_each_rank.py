@@ -149,6 +149,9 @@ def a_model_sharded_while_loading_equals_the_whole_one(folder, config):
     home = "cpu" if "offload_param" in config["zero_optimization"] else torch.device(DEVICE).type
     assert {p.ds_tensor.device.type for p in packed.values()} == {home}
 
+    other = zero_3() if "offload_param" in config["zero_optimization"] else zero_3(**OFFLOAD)
+    with pytest.raises(ValueError, match="another offload"):
+        narrowcast.init_inference(model, config=config | other)
     engine = narrowcast.init_inference(model, config=config)
     with deepspeed.zero.GatheredParameters(list(packed.values())):
         assert all(torch.equal(p.cpu(), whole[name]) for name, p in packed.items())
