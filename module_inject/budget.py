@@ -18,7 +18,7 @@ from torch import nn
 from ..ops.expert_cache import MOST_EXPERTS
 from ..ops.formats import get_format
 from ..ops.grouping import ceil_div, scales_shape
-from .config import Config, ConfigError, Offload, Scheme
+from .config import Config, ConfigError, Offload, Scheme, offload_device
 from .discovery import find_sites
 from .layers import QuantizedExperts
 from .offload import auto_cache_bytes, check_offload, gpu_memory
@@ -61,8 +61,7 @@ class Layout:
         zero = deepspeed_config.get("zero_optimization")
         if not isinstance(zero, Mapping) or zero.get("stage") != 3:
             return cls(ranks, ranks_per_host)
-        offload = zero.get("offload_param")
-        device = offload.get("device") if isinstance(offload, Mapping) else None
+        device = offload_device(deepspeed_config)
         to_host = device in ("cpu", "nvme") or zero.get("cpu_offload_param") is True
         return cls(ranks, ranks_per_host, True, to_host, device == "nvme")
 

@@ -176,6 +176,12 @@ def without_auto(value: Any) -> Any:
     return value
 
 
+def offload_device(config: Mapping[str, Any]) -> str:
+    zero = config.get("zero_optimization")
+    offload = zero.get("offload_param") if isinstance(zero, Mapping) and zero.get("stage") == 3 else None
+    return str(offload.get("device", "none")) if isinstance(offload, Mapping) else "none"
+
+
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = {}
     for key, value in pairs:

@@ -7,7 +7,14 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from .module_inject.config import Config, ConfigError, ConfigSource, parse_block, read_deepspeed_config
+from .module_inject.config import (
+    Config,
+    ConfigError,
+    ConfigSource,
+    offload_device,
+    parse_block,
+    read_deepspeed_config,
+)
 from .module_inject.inject import Supply, already_loaded, quantize_model
 from .module_inject.layers import QuantizedLayer
 from .module_inject.plan import Target
@@ -18,7 +25,6 @@ from .zero import (
     check_nvme,
     check_sharded,
     mark_moe_blocks_as_leaves,
-    offload_device,
     put_a_float_first,
 )
 

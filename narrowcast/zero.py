@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .module_inject.config import ConfigError, without_auto
+from .module_inject.config import ConfigError, offload_device, without_auto
 from .module_inject.dense_blocks import make_sparse
 from .module_inject.layers import QuantizedExperts
 
@@ -59,12 +59,6 @@ class Sharder:
             self.swapper.takes_the_next = False
         for buffer in layer.buffers():
             buffer.data = buffer.data.to(self.device)
-
-
-def offload_device(config: Mapping[str, Any]) -> str:
-    zero = config.get("zero_optimization")
-    offload = zero.get("offload_param") if isinstance(zero, Mapping) and zero.get("stage") == 3 else None
-    return str(offload.get("device", "none")) if isinstance(offload, Mapping) else "none"
 
 
 def check_nvme(config: Mapping[str, Any], trains: bool) -> None:
