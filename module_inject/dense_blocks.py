@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from .layers import BatchedExperts, MixedIn, mix_in
+from .sharding import is_sharded
 
 PROBE_TOKENS = 5
 
@@ -30,7 +31,7 @@ def make_sparse(model: nn.Module) -> None:
         if (
             isinstance(experts, BatchedExperts)
             and not isinstance(block, SparseBlock)
-            and not any(hasattr(parameter, "ds_id") for parameter in block.parameters())
+            and not is_sharded(*block.parameters())
             and _is_sparse(block, experts)
         ):
             mix_in(block, SparseBlock)

@@ -17,6 +17,7 @@ from .layers import (
     convert,
     expert_weight_names,
 )
+from .sharding import is_sharded
 
 ROUTER_CLASSES = ("Router", "Gate", "Gating")  # endings of their names
 HEADS = ("lm_head", "score", "classifier")
@@ -113,7 +114,7 @@ def _experts_obstacle(
     if hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated"):
         return None  # it has transformers' experts interface, which says what it computes
 
-    if hasattr(down, "ds_id"):
+    if is_sharded(down):
         return "ZeRO-3 has sharded it"
     if not down.is_meta:
         return _disagreement(module, kind, transposed)

@@ -14,6 +14,7 @@ from .config import Config, ConfigError, Scheme
 from .discovery import ROUTER_CLASSES, Site, find_sites
 from .layers import QuantizedLayer
 from .rules import Rules
+from .sharding import is_sharded
 from .storage import CODES, Storage
 
 
@@ -75,7 +76,7 @@ def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
                 )
             )
         elif isinstance(wanted, Scheme):
-            if hasattr(site.module.get_parameter(site.attribute), "ds_id"):
+            if is_sharded(site.module.get_parameter(site.attribute)):
                 raise ConfigError(f"ZeRO-3 has already sharded {site.name}; load the model with this config")
             weight = stored_view(site)
             if weight.dtype not in FLOAT_DTYPES:

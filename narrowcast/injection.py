@@ -19,6 +19,7 @@ from .module_inject.inject import Supply, already_loaded, quantize_model
 from .module_inject.layers import QuantizedLayer
 from .module_inject.plan import Target
 from .module_inject.report import Report
+from .module_inject.sharding import is_sharded
 from .zero import (
     Sharder,
     check_libaio,
@@ -54,7 +55,7 @@ def inject(model: nn.Module, config: ConfigSource) -> Report:
 def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> Report:
     block, target = checked_block(config), target_of(model, config)
     stage = setting(config, "zero_optimization.stage")
-    if any(hasattr(p, "ds_id") for p in model.parameters()):
+    if is_sharded(*model.parameters()):
         if not quantized_layers(model):
             raise ConfigError(
                 "ZeRO-3 has already sharded this model; load it with narrowcast.from_pretrained, "
@@ -69,7 +70,7 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
         put_a_float_first(model, target.dtype or torch.float32)
         mark_moe_blocks_as_leaves(model)
         # The engine would shard with a swapper of its own.
-        if offload_device(config) == "nvme" and not any(hasattr(p, "ds_id") for p in model.parameters()):
+        if offload_device(config) == "nvme" and not is_sharded(*model.parameters()):
             Sharder(model, config, target.dtype)(model)
     for module in model.modules():
         _guard_transformers_model(module, report)

@@ -9,6 +9,7 @@ from torch import nn
 from .module_inject.config import ConfigError, offload_device, without_auto
 from .module_inject.dense_blocks import make_sparse
 from .module_inject.layers import QuantizedExperts
+from .module_inject.sharding import is_sharded
 
 OFFLOAD_MARK = "narrowcast_offload"  # on a parameter: the device that its shard was sent to
 
@@ -46,7 +47,7 @@ class Sharder:
 
     def __call__(self, layer: nn.Module) -> None:
         make_sparse(layer)  # tries out the router, which it cannot once that is sharded
-        whole = [parameter for parameter in layer.parameters() if not hasattr(parameter, "ds_id")]
+        whole = [parameter for parameter in layer.parameters() if not is_sharded(parameter)]
         kept = {id(p) for name, p in self.model.named_parameters() if name in self.in_fp32}
         for parameter in whole:
             if self.dtype and parameter.is_floating_point():

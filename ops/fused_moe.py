@@ -13,6 +13,7 @@ import torch
 from . import product, stepwise_moe, unsorted_moe
 from .checks import is_traced, needs_gradient
 from .gates import Gate
+from .kernels import choose_for
 from .problem import Method, Operands, Projection
 from .routing import combine, gather, sort_by_expert
 from .tensor import QuantizedTensor
@@ -52,8 +53,8 @@ def _launch(
         return for_few
 
     dtype, slots, experts = x.dtype, expert_ids.numel(), up.weight.shape[0]
-    up_choice = product.choose_for(up.weight, dtype, slots, up.method)
-    down_choice = product.choose_for(down.weight, dtype, slots, down.method)
+    up_choice = choose_for(up.weight, dtype, slots, up.method)
+    down_choice = choose_for(down.weight, dtype, slots, down.method)
     sizes, _, row_of_slot = sort_by_expert(expert_ids, experts)
     rows_of_token = row_of_slot if len(x) == len(row_of_slot) else row_of_slot.view(-1, 1)
     inputs = gather(product.rounded_for(up_choice, x, up.weight), rows_of_token)

@@ -11,7 +11,7 @@ from ..op_builder.all_ops import Fp8GemmBuilder, WideningGemmBuilder, WideningWg
 from ..op_builder.builder import CUDAOpBuilder
 from . import dequantized_gemm, fp8_gemm, widening_mma, widening_wgmma
 from .checks import FLOAT_DTYPES, check_dtype, suggestion
-from .problem import ACTIVATIONS, MAX_ROWS, Operands, Problem
+from .problem import ACTIVATIONS, MAX_ROWS, Method, Operands, Problem
 from .quantizer import check_quantized
 from .tensor import QuantizedTensor
 
@@ -80,9 +80,11 @@ def select_kernel(
 ) -> KernelChoice:
     """The kernel that multiplies `rows` rows of `dtype` by the weight `q`, and why no faster one does."""
     check_quantized("q", q)
-    return choose(
-        Problem(q.format, q.group_size, q.shape, dtype, q.device, activations, fast_accum), rows, kernel
-    )
+    return choose_for(q, dtype, rows, Method(activations, kernel, fast_accum))
+
+
+def choose_for(weight: QuantizedTensor, dtype: torch.dtype, rows: int, method: Method) -> KernelChoice:
+    return choose(Problem.of(weight, dtype, method), rows, method.kernel)
 
 
 def check_kernel_name(name: str) -> None:

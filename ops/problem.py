@@ -29,6 +29,11 @@ class Problem(NamedTuple):
     activations: str
     fast_accum: bool = True
 
+    @classmethod
+    def of(cls, weight: QuantizedTensor, dtype: torch.dtype, method: Method) -> "Problem":
+        stored = weight.format, weight.group_size, weight.shape
+        return cls(*stored, dtype, weight.device, method.activations, method.fast_accum)
+
     @property
     def groups(self) -> int:
         return max(self.shape[0], 1) if len(self.shape) == 3 else 1

@@ -8,19 +8,11 @@ import torch
 from .checks import is_traced, needs_gradient
 from .dequantized_gemm import input_gradient
 from .grouping import group_size_from_text
-from .kernels import KERNELS, KernelChoice, choose
-from .problem import Method, Operands, Problem, activation_group_size
+from .kernels import KERNELS, KernelChoice, choose_for
+from .problem import Method, Operands, activation_group_size
 from .quantizer import quantize
 from .routing import group_ends
 from .tensor import QuantizedTensor
-
-
-def choose_for(weight: QuantizedTensor, dtype: torch.dtype, rows: int, method: Method) -> KernelChoice:
-    activations, kernel, fast_accum = method
-    problem = Problem(
-        weight.format, weight.group_size, weight.shape, dtype, weight.device, activations, fast_accum
-    )
-    return choose(problem, rows, kernel)
 
 
 def rounded_for(

@@ -9,9 +9,10 @@ from transformers import DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ..module_inject.layers import QuantizedExperts
+from ..module_inject.sharding import is_sharded
 from ..ops import launch
 from ..ops.kernels import choose
-from ..ops.problem import Problem
+from ..ops.problem import Method, Problem
 from .twin import decoder_layers
 
 ARGUMENTS = (
@@ -47,7 +48,7 @@ def to_call(config: Any, arguments: Mapping[str, Any]) -> Iterator[str]:
 
 def to_model(model: Any) -> Iterator[str]:
     parameters = list(model.parameters())
-    if any(hasattr(parameter, "ds_id") for parameter in parameters):
+    if is_sharded(*parameters):
         yield "ZeRO-3 fetches the weights during each step"
     if len({parameter.device for parameter in parameters}) > 1:
         yield "the weights are on several devices"
@@ -76,11 +77,8 @@ def to_kernels(model: Any, batch: int) -> Iterator[str]:
         if isinstance(layer, QuantizedExperts):
             for name, held in layer.storage.items():
                 rows = batch * (top_k if getattr(layer, "is_routed", True) else held.shape[0])
-                q, scheme = layer.quantized(name), held.scheme
-                problem = Problem(
-                    q.format, q.group_size, q.shape, model.dtype, model.device, scheme.activations
-                )
-                kernel = choose(problem, rows, scheme.kernel).name
+                problem = Problem.of(layer.quantized(name), model.dtype, Method(held.scheme.activations))
+                kernel = choose(problem._replace(device=model.device), rows, held.scheme.kernel).name
                 if kernel in looping:
                     yield f"{path}.{name} runs on {kernel} at batch {batch}, which loops on the host"
 

@@ -97,6 +97,16 @@ def test_auto_leaves_room_for_the_rest_for_two_layers_and_for_activations():
     assert auto_cache_bytes(10**9, 80 * 10**9, 0, 10**9) == 0
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("free", "slots"), [(10**9, 0), (10**10, 4)])
+def test_auto_caches_what_the_gpu_has_room_for(free, slots, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 2 * 10**10))
+    torch.cuda.empty_cache()
+    resident, offloaded = twins("cuda", cache="auto")
+    assert offloaded.model.layers[0].mlp.experts.on_host.slots == slots
+    assert_same_logits(offloaded, resident)
+
+
 @pytest.mark.parametrize(
     ("block", "message"),
     [

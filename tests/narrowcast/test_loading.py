@@ -60,6 +60,17 @@ def test_loading_equals_transformers_followed_by_inject(family, shard_size, devi
     assert_loads_as_transformers_does(tmp_path, device=device)
 
 
+@pytest.mark.parametrize(
+    ("terminal", "rank", "shown"), [("1", "0", True), ("1", "1", False), ("0", "0", False)]
+)
+def test_the_first_rank_shows_progress_on_a_terminal(folder, terminal, rank, shown, monkeypatch, capsys):
+    for name, value in (("TTY_COMPATIBLE", terminal), ("RANK", rank), ("TERM", "xterm")):
+        monkeypatch.setenv(name, value)
+    narrowcast.from_pretrained(folder, FP6)
+    written = capsys.readouterr().err
+    assert ("loading" in written and "100%" in written) == shown
+
+
 @pytest.mark.parametrize("original_format", [True, False])
 def test_more_than_ten_experts_keep_their_order(original_format, tmp_path):
     tiny_model(num_experts=12).save_pretrained(tmp_path, save_original_format=original_format)
