@@ -10,7 +10,7 @@ class QuantizerBuilder(CUDAOpBuilder):
 
 
 class RoutingBuilder(CUDAOpBuilder):
-    """The steps around an expert layer's GEMMs: sort tokens by expert, and combine the results."""
+    """The steps around an expert layer's GEMMs: sort, gather, gate and combine, and their gradients."""
 
     NAME = "routing"
 
@@ -19,6 +19,13 @@ class Fp8GemmBuilder(CUDAOpBuilder):
     """The FP8 grouped GEMM on TMA and wgmma."""
 
     NAME = "fp8_gemm"
+    _HOPPER_ONLY = True
+
+
+class Fp8CastBuilder(CUDAOpBuilder):
+    """Rounds to FP8 and transposes, for training."""
+
+    NAME = "fp8_cast"
     _HOPPER_ONLY = True
 
 
@@ -45,6 +52,7 @@ ALL_OPS: tuple[type[CUDAOpBuilder], ...] = (
     QuantizerBuilder,
     RoutingBuilder,
     Fp8GemmBuilder,
+    Fp8CastBuilder,
     WideningGemmBuilder,
     WideningWgmmaBuilder,
     ExpertCacheBuilder,

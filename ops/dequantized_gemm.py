@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 
-from .checks import needs_gradient
 from .grouping import BLOCK, ceil_div
 from .launch import aligned
 from .problem import Operands, Problem
@@ -18,6 +18,7 @@ from .tensor import QuantizedTensor
 
 MAX_GROUPED_MM_GROUPS = 1023
 BUFFER_BYTES = 256 * 2**20  # a larger weight is dequantized a slab of output features at a time
+GRADIENT_BUFFER_BYTES = 2**30  # for experts, since each further slab is a pass over all their rows
 # A slab holds whole tiles of PyTorch's GEMMs if it can, and always what its grouped one needs.
 SLAB_MULTIPLES = (256, 128, 64, 32, 16, 8)
 
@@ -54,7 +55,7 @@ def run_matmul(operands: Operands) -> torch.Tensor:
 def _linear(x: torch.Tensor, weight: QuantizedTensor, bias: torch.Tensor | None) -> torch.Tensor:
     if weight.shape.numel() * x.itemsize <= BUFFER_BYTES:
         return F.linear(x, dequantize(weight, x.dtype), bias)
-    slabs, read = _slabs(weight, None, x.dtype)
+    slabs, read = _slabs(weight, None, x.dtype, BUFFER_BYTES)
     out = x.new_empty(len(x), weight.shape[0])
     for slab in slabs:
         if bias is None:
@@ -71,7 +72,7 @@ def _grouped(
         if chosen is None:
             return grouped_mm(x, dequantize(weight, x.dtype), ends)
         return grouped_mm(x, selective_dequantize(weight, chosen, x.dtype), ends)
-    slabs, read = _slabs(weight, chosen, x.dtype)
+    slabs, read = _slabs(weight, chosen, x.dtype, BUFFER_BYTES)
     x, out = aligned(x), x.new_empty(len(x), weight.shape[1])
     trailing, zero = _trailing_rows(x, ends), ends.new_zeros((), dtype=torch.int64)
     for slab in slabs:
@@ -83,13 +84,13 @@ def _grouped(
 
 
 def _slabs(
-    weight: QuantizedTensor, experts: torch.Tensor | None, dtype: torch.dtype
+    weight: QuantizedTensor, experts: torch.Tensor | None, dtype: torch.dtype, buffer_bytes: int
 ) -> tuple[list[slice], Callable[[slice], torch.Tensor]]:
     """Even ranges of features that fit the buffer, and a function that gives one as [experts, slab, in]."""
     features, depth = weight.shape[-2:]
     if experts is None:
         experts = torch.arange(weight.shape[:-2].numel(), device=weight.device)
-    most = max(BUFFER_BYTES // (len(experts) * depth * dtype.itemsize), SLAB_MULTIPLES[-1])
+    most = max(buffer_bytes // (len(experts) * depth * dtype.itemsize), SLAB_MULTIPLES[-1])
     multiple = next(size for size in SLAB_MULTIPLES if size <= most)
     units = ceil_div(features, multiple)
     count = ceil_div(units, most // multiple)
@@ -132,36 +133,32 @@ def run_loop(operands: Operands) -> torch.Tensor:
 def input_gradient(
     gradient: torch.Tensor, weight: QuantizedTensor, group_sizes: torch.Tensor | None
 ) -> torch.Tensor:
-    if group_sizes is not None:
-        read_expert = _expert_reader(weight, gradient.dtype)
-        return loop_mm(gradient, lambda expert: read_expert(expert).T, group_sizes, weight.shape[2])
-    if weight.shape.numel() * gradient.itemsize <= BUFFER_BYTES:
-        return gradient @ dequantize(weight, gradient.dtype)
-    slabs, read = _slabs(weight, None, gradient.dtype)
-    total = gradient.new_zeros(len(gradient), weight.shape[1], dtype=torch.float32)
-    for slab in slabs:
-        total += gradient[:, slab] @ read(slab)[0]
-    return total.to(gradient.dtype)
+    dtype, depth = gradient.dtype, weight.shape[-1]
+    working = dtype if gradient.is_cuda else torch.float32
+    if group_sizes is None:
+        return _sum_over_slabs(gradient, weight, BUFFER_BYTES, lambda a, b: a.to(working) @ b[0].to(working))
+    if not gradient.is_cuda or gradient.numel() * depth == 0 or grouped_mm_objection(weight.shape, dtype):
+        read_expert = _expert_reader(weight, working)
+        return loop_mm(gradient.to(working), lambda e: read_expert(e).T, group_sizes, depth).to(dtype)
+    ends = group_ends(group_sizes, len(gradient))
+    total = _sum_over_slabs(
+        aligned(gradient), weight, GRADIENT_BUFFER_BYTES, partial(F.grouped_mm, offs=ends)
+    )
+    return total.masked_fill_(_trailing_rows(total, ends), 0)
 
 
-def unquantized_grouped_gemm(
-    x: torch.Tensor, weight: torch.Tensor, group_sizes: torch.Tensor
+def _sum_over_slabs(
+    gradient: torch.Tensor, weight: QuantizedTensor, buffer_bytes: int, multiply: Callable[..., torch.Tensor]
 ) -> torch.Tensor:
-    """For an expert weight that stays as it is while its neighbour is quantized."""
-    if needs_gradient(x, weight):
-        return loop_mm(x, weight.__getitem__, group_sizes, weight.shape[1])
-    y: torch.Tensor = _unquantized_op(x, weight, group_sizes)
-    return y
-
-
-@torch.library.custom_op("narrowcast::unquantized_grouped_gemm", mutates_args=())
-def _unquantized_op(x: torch.Tensor, weight: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
-    if x.is_cuda and len(x) and grouped_mm_objection(weight.shape, x.dtype) is None:
-        return grouped_mm(x, weight, group_ends(group_sizes, len(x)))
-    return loop_mm(x, weight.__getitem__, group_sizes, weight.shape[1])
-
-
-_unquantized_op.register_fake(lambda x, weight, group_sizes: x.new_empty(x.shape[0], weight.shape[1]))
+    """`multiply` takes a slab of the gradient, and of the weight as [experts, slab, in]."""
+    dtype = gradient.dtype
+    if weight.shape.numel() * dtype.itemsize <= buffer_bytes:
+        return multiply(gradient, dequantize(weight, dtype).view((1, *weight.shape)[-3:])).to(dtype)
+    slabs, read = _slabs(weight, None, dtype, buffer_bytes)
+    total = gradient.new_zeros(len(gradient), weight.shape[-1], dtype=torch.float32)
+    for slab in slabs:
+        total += multiply(gradient[:, slab], read(slab))
+    return total.to(dtype)
 
 
 def grouped_mm(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:

@@ -81,3 +81,24 @@ def run(operands: Operands, tiling: Tiling | None = None, promotes: bool = False
     sizes = operands.x.shape[0], operands.groups, *operands.weight.shape[-2:]
     tiling = tiling or choose_tiling(*sizes, promotes, launch.multiprocessors(operands.x.device))
     return gemm_launch.multiply(Fp8GemmBuilder, promotes, operands, tiling)
+
+
+def run_ragged(
+    left: torch.Tensor,
+    left_scales: torch.Tensor,
+    right: torch.Tensor,
+    right_scales: torch.Tensor,
+    first_chunks: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    """A weight's gradient. The codes are [chunks, columns, 128], and a group reduces over its own chunks."""
+    (groups, group_rows, features), depth = out.shape, left.shape[0] * left.shape[2]
+    rows, device = groups * group_rows, out.device
+    group_sizes = torch.full((groups,), group_rows, device=device)
+    tensors = (
+        *map(launch.address, (left, left_scales, right, right_scales, None, out)),
+        *launch.integers(group_sizes),
+    )
+    sizes = gemm_launch.sizes_of((groups, features, depth), "row", torch.float32, out.dtype, rows, None, 1)
+    tiling = choose_tiling(rows, groups, features, depth // groups, False, launch.multiprocessors(device))
+    launch.launch(Fp8GemmBuilder, "multiply_ragged", device, tensors, sizes, tiling, first_chunks.data_ptr())

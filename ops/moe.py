@@ -5,7 +5,7 @@ import torch
 from . import fused_moe, stepwise_moe
 from .checks import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor
 from .gates import AnyGate, Gate, parse_gate
-from .problem import MAX_ROWS, Method, Projection
+from .problem import MAX_ROWS, AnyWeight, Method, Projection
 from .quantizer import check_quantized
 from .tensor import QuantizedTensor
 
@@ -70,20 +70,18 @@ def run_experts(
                 f"gate_up has {up.weight.shape[1]} outputs, but must have twice the "
                 f"{down.weight.shape[2]} inputs of down"
             )
-        if isinstance(up.weight, QuantizedTensor) and isinstance(down.weight, QuantizedTensor):
+        if up.can_be_fused and down.can_be_fused:
             return fused_moe.run(x, _cast_bias(up, x), _cast_bias(down, x), gate, expert_ids, routing_weights)
 
     return stepwise_moe.run(x, up, down, gate, expert_ids, routing_weights)
 
 
 def _cast_bias(projection: Projection, x: torch.Tensor) -> Projection:
-    weight, bias, method = projection
-    return projection if bias is None else Projection(weight, bias.to(x.dtype).contiguous(), method)
+    bias = projection.bias
+    return projection if bias is None else projection._replace(bias=bias.to(x.dtype).contiguous())
 
 
-def _check_routing(
-    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: QuantizedTensor | torch.Tensor
-) -> None:
+def _check_routing(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: AnyWeight) -> None:
     device = up.device
     check_tensor("x", x, FLOAT_DTYPES, device)
     check_tensor("expert_ids", ids, INDEX_DTYPES, device)

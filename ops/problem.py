@@ -55,12 +55,44 @@ class Operands(NamedTuple):
         return self.weight.shape[0] if len(self.weight.shape) == 3 else 1
 
 
+class TrainedWeight(NamedTuple):
+    """Unquantized values, which are rounded to FP8 for each product."""
+
+    values: torch.Tensor  # the parameter itself: a view would keep what ZeRO-3 has gathered
+    transposed: bool = False  # whether they lie [experts, in, out]
+    # If there is a list, the rounded values are kept in it. Its owner empties it when they change.
+    kept: list[QuantizedTensor] | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        return (self.values.mT if self.transposed else self.values).shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+
+class LowRank(NamedTuple):
+    """Adds b @ a to each expert's weight, without forming that."""
+
+    a: torch.Tensor  # [experts, rank, in]
+    b: torch.Tensor  # [experts, out, rank]
+
+
+AnyWeight = QuantizedTensor | TrainedWeight | torch.Tensor
+
+
 class Projection(NamedTuple):
     """One of the two weights of a layer of experts, [experts, out, in], and how to multiply by it."""
 
-    weight: QuantizedTensor | torch.Tensor
+    weight: AnyWeight
     bias: torch.Tensor | None = None
     method: Method = Method()
+    adapter: LowRank | None = None
+
+    @property
+    def can_be_fused(self) -> bool:
+        return isinstance(self.weight, QuantizedTensor) and self.adapter is None
 
 
 def activation_group_size(format: str, group_size: GroupSize) -> GroupSize:

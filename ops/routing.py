@@ -8,7 +8,7 @@ import torch
 from ..op_builder.all_ops import RoutingBuilder
 from . import faults
 from .checks import is_traced, needs_gradient
-from .launch import DTYPE_CODES, address, integers, launch
+from .launch import DTYPE_CODES, address, aligned, integers, launch
 from .tensor import QuantizedTensor
 
 
@@ -93,6 +93,28 @@ def gather(x: torch.Tensor | QuantizedTensor, row_of_slot: torch.Tensor) -> torc
     )
 
 
+def spread(x: torch.Tensor, routes: Routes) -> torch.Tensor:
+    """`gather`, with a gradient."""
+    if is_traced(x):
+        return x.index_select(0, routes.token_of_row)
+    rows: torch.Tensor = _Spreading.apply(x, routes)
+    return rows
+
+
+class _Spreading(torch.autograd.Function):
+    """Unlike index_select's, its gradient adds in fp32, and in the same order every time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, routes: Routes) -> Any:
+        ctx.save_for_backward(routes.row_of_slot)
+        return gather(x, routes.row_of_slot)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        (row_of_slot,) = ctx.saved_tensors
+        return combine(gradient, row_of_slot, gradient.new_ones(row_of_slot.shape)), None
+
+
 def combine(rows: torch.Tensor, row_of_slot: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Each token's rows, summed in fp32 under its routing weights."""
     if is_traced(rows) or needs_gradient(rows, weights):
@@ -123,6 +145,17 @@ def _combine_reference(rows: torch.Tensor, row_of_slot: torch.Tensor, weights: t
 
 def _combine_backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     rows, row_of_slot, weights = ctx.saved_tensors
+    if (
+        rows.is_cuda
+        and rows.numel()
+        and rows.shape[1] % 8 == 0
+        and not (is_traced(rows) or torch.is_grad_enabled())
+    ):
+        tensors = aligned(gradient), aligned(rows), row_of_slot, weights.contiguous()
+        results = rows.new_zeros(rows.shape), weights.new_empty(weights.shape)
+        sizes = DTYPE_CODES[rows.dtype], DTYPE_CODES[weights.dtype], *weights.shape, rows.shape[1]
+        launch(RoutingBuilder, "combine_gradients", rows.device, *map(address, tensors + results), *sizes)
+        return results[0], None, results[1]
     foreign, of_slots = row_of_slot < 0, gradient[:, None].float()
     of_weights = (rows[row_of_slot] * of_slots).sum(-1).masked_fill(foreign, 0)
     # Foreign slots all land in the spare last row.

@@ -1,13 +1,14 @@
-"""A layer of experts in steps that autograd can follow. It takes any gate, and unquantized weights."""
+"""A layer of experts in steps that autograd can follow. It takes any gate, any weights, and adapters."""
 
 import torch
 
-from . import product
-from .dequantized_gemm import unquantized_grouped_gemm
+from . import fp8_training, product
 from .gates import AnyGate
+from .gating import apply_gate
 from .gemm import grouped_gemm
-from .problem import Projection
-from .routing import combine, sort_by_expert
+from .plain_gemm import low_rank_product, plain_grouped_gemm
+from .problem import Projection, TrainedWeight
+from .routing import combine, sort_by_expert, spread
 
 
 def run(
@@ -20,8 +21,8 @@ def run(
 ) -> torch.Tensor:
     """`x` has a row for each token, or for each slot."""
     slots = expert_ids if x.shape[0] == expert_ids.shape[0] else expert_ids.reshape(-1, 1)
-    sizes, token_of_row, row_of_slot = sort_by_expert(slots, up.weight.shape[0])
-    hidden = gate(project(up, x.index_select(0, token_of_row), sizes))
+    sizes, _, row_of_slot = routes = sort_by_expert(slots, up.weight.shape[0])
+    hidden = apply_gate(gate, project(up, spread(x, routes), sizes))
     if hidden.shape[-1] != down.weight.shape[2]:
         raise ValueError(
             f"the gate makes {hidden.shape[-1]} values of gate_up's {up.weight.shape[1]} outputs, "
@@ -31,11 +32,15 @@ def run(
 
 
 def project(projection: Projection, x: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
-    weight, bias, (activations, kernel, fast_accum) = projection
+    weight, bias, (activations, kernel, fast_accum), adapter = projection
     if isinstance(weight, torch.Tensor):
-        y = unquantized_grouped_gemm(x, weight, group_sizes)
+        y = plain_grouped_gemm(x, weight, group_sizes)
+    elif isinstance(weight, TrainedWeight):
+        y = fp8_training.multiply(x, weight, group_sizes)
     else:
         y = grouped_gemm(
             x, weight, group_sizes, activations=activations, kernel=kernel, fast_accum=fast_accum
         )
+    if adapter is not None:
+        y = y + low_rank_product(x, adapter, group_sizes)
     return y if bias is None else product.add_bias_by_group(y, bias, group_sizes)

@@ -20,6 +20,12 @@ def device(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
+def hopper_or_cpu(request, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", request.param)
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_without_faults():
     torch.manual_seed(0)

@@ -45,6 +45,12 @@ struct RaggedOutput : TensorMap {
   }
 };
 
+// See ragged_fp8_gemm.
+struct RaggedDepth {
+  const int32_t* first_chunks;
+  int group_rows;
+};
+
 struct Parameters {
   TensorMap weights, tokens;
   RaggedOutput output;
@@ -54,7 +60,14 @@ struct Parameters {
   Fp8Tiling tiling;
   RingShape ring;
   int tokens_offset;  // in a stage
-  int steps;          // of a tile
+  int steps;          // of a tile, unless ragged
+  RaggedDepth ragged;
+
+  template <bool kRagged>
+  __device__ int steps_of(const Tile& tile) const {
+    return kRagged ? __ldg(ragged.first_chunks + tile.group + 1) - __ldg(ragged.first_chunks + tile.group)
+                   : steps;
+  }
 
   __device__ bool paired() const { return tiling.cluster_size == 2; }
   __device__ int rank() const { return blockIdx.x & (tiling.cluster_size - 1); }

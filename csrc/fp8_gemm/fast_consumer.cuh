@@ -7,7 +7,7 @@
 
 namespace narrowcast {
 
-template <bool kGated>
+template <bool kGated, bool kRagged>
 class FastConsumer {
   static constexpr int kOutputs = kGated ? 1 : 2;  // that a lane has of each token
   static constexpr int kRowBytes = kOutputs * TensorMap::kRowBytes / 2;
@@ -24,7 +24,7 @@ class FastConsumer {
   __device__ void run() {
     for (Tile tile; (tile = next_tile(shared_, ring_)).tokens > 0;) {
       fetch_scales(tile);  // the multiplying hides the latency of these loads
-      wgmma::with_width(tile.tokens, [&](auto width) { multiply<width.value>(); });
+      wgmma::with_width(tile.tokens, [&](auto width) { multiply<width.value>(tile); });
       p_.gemm.dtype == DType::kBFloat16 ? store<DType::kBFloat16>(tile) : store<DType::kFloat16>(tile);
     }
   }
@@ -44,9 +44,10 @@ class FastConsumer {
   }
 
   template <int kTokens>
-  __device__ __forceinline__ void multiply() {
+  __device__ __forceinline__ void multiply(const Tile& tile) {
+    const int steps = p_.steps_of<kRagged>(tile);
 #pragma unroll 1
-    for (int step = 0; step < p_.steps; ++step, ring_.advance()) {
+    for (int step = 0; step < steps; ++step, ring_.advance()) {
       ring_.wait_until_full();
       start_multiplying<kTokens>(sums_, ring_.stage() + consumer_ * kConsumerBytes,
                                  ring_.stage() + p_.tokens_offset, step > 0);

@@ -19,4 +19,9 @@ struct Fp8Tiling {
 template <bool kPromotes>
 void fp8_gemm(const Gemm&, const Fp8Tiling&, Stream);
 
+// Each group has the same number of rows, but a depth of its own: the chunks of 128 from first_chunks[g] to
+// first_chunks[g + 1], of which there is one at least. The tokens are [chunks, a group's rows, 128] and the
+// codes [chunks, features, 128].
+void ragged_fp8_gemm(const Gemm&, const Fp8Tiling&, const int32_t* first_chunks, Stream);
+
 }  // namespace narrowcast

@@ -18,7 +18,7 @@ namespace narrowcast {
 
 constexpr int kThreads = (kMostConsumers + 1) * kWarpgroupSize;
 
-template <bool kPromotes, bool kGated>
+template <bool kPromotes, bool kGated, bool kRagged = false>
 __global__ void __launch_bounds__(kThreads, 1) fp8_gemm_kernel(const __grid_constant__ Parameters p) {
   extern __shared__ __align__(1024) uint8_t memory[];  // the swizzle repeats every 1024 bytes
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -37,37 +37,51 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm_kernel(const __grid_cons
 
   if (warpgroup == kMostConsumers) {
     shrink_registers<72>();
-    produce<kPromotes, kGated>(p, shared, schedule, warp % kProducers);
+    produce<kPromotes, kGated, kRagged>(p, shared, schedule, warp % kProducers);
   } else {
     grow_registers<216>();
-    using Consumer = std::conditional_t<kPromotes, PromotingConsumer<kGated>, FastConsumer<kGated>>;
+    using Consumer = std::conditional_t<kPromotes, PromotingConsumer<kGated>, FastConsumer<kGated, kRagged>>;
     if (warpgroup < p.tiling.consumers) Consumer(p, shared, warpgroup).run();
   }
   __syncwarp();
   if (p.paired()) sync_cluster();  // a block's barriers must outlive its partner's last arrival
 }
 
-template <bool kPromotes>
-void fp8_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
-  const bool gated = gemm.gate.partner > 0;
-  const auto kernel = gated ? fp8_gemm_kernel<kPromotes, true> : fp8_gemm_kernel<kPromotes, false>;
-  // First, because it gives a new thread the context that a TensorMap needs.
+// Called first, because it gives a new thread the context that a TensorMap needs.
+inline void allow_shared_memory(void (*kernel)(Parameters)) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
-  const int64_t depth = gemm.depth;
+}
+
+template <bool kPromotes>
+void launch_tiles(void (*kernel)(Parameters), const TensorMap& weights, const TensorMap& tokens,
+                  const Gemm& gemm, const Fp8Tiling& tiling, RaggedDepth ragged, Stream stream) {
   const int features = tiling.consumers * wgmma::kRows, cluster_features = tiling.cluster_size * features;
   const int stage_bytes = kPromotes ? kPromotingStageBytes : (features + tiling.tokens) * kStep;
   const Parameters parameters{
-      map_codes(gemm, depth, kStep, features, kGateRun),
-      {gemm.tokens, {{depth, 1, kStep}, {gemm.rows, depth, kLoadTokens}, {1, gemm.rows * depth}}},
-      {gemm, 2 * int64_t(gemm.outputs()), wgmma::kRows >> (gated && !kPromotes)},
+      weights,
+      tokens,
+      {gemm, 2 * int64_t(gemm.outputs()), wgmma::kRows >> (gemm.gate.partner && !kPromotes)},
       gemm,
       {gemm.group_sizes, gemm.groups, gemm.rows, gemm.faults},
       {tiling.tokens, cluster_features, ceil_div(gemm.features, cluster_features)},
       tiling,
       {std::min(kRingBytes / stage_bytes, RingBarriers::kMostStages), stage_bytes},
       features * kStep,
-      ceil_div(gemm.depth, kStep)};
+      ceil_div(gemm.depth, kStep),
+      ragged};
   launch(kernel, {tiling.blocks, kThreads, sizeof(Shared), tiling.cluster_size}, stream, parameters);
+}
+
+template <bool kPromotes>
+void fp8_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
+  const auto kernel =
+      gemm.gate.partner ? fp8_gemm_kernel<kPromotes, true> : fp8_gemm_kernel<kPromotes, false>;
+  allow_shared_memory(kernel);
+  const int64_t depth = gemm.depth;
+  const TensorMap tokens(gemm.tokens,
+                         {{depth, 1, kStep}, {gemm.rows, depth, kLoadTokens}, {1, gemm.rows * depth}});
+  launch_tiles<kPromotes>(kernel, map_codes(gemm, depth, kStep, tiling.consumers * wgmma::kRows, kGateRun),
+                          tokens, gemm, tiling, {}, stream);
 }
 
 }  // namespace narrowcast

@@ -2,6 +2,7 @@
 // The arithmetic equals ops/reference.py's bit for bit.
 #pragma once
 
+#include "common/divide.cuh"
 #include "common/dtype.cuh"
 #include "quantizer/chunk_codes.cuh"
 #include "quantizer/scales.cuh"
@@ -28,26 +29,15 @@ __device__ float clipped(float value) {
   return fminf(fmaxf(value, -Format::kLargest), Format::kLargest);
 }
 
-// What `1 / scale` compiles to, less its test for numbers outside [2^-126, 2^126), where no scale lies.
-__device__ inline float reciprocal_of(float scale) {
-  float estimate;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(scale));
-  return fmaf(estimate, -fmaf(estimate, scale, -1), estimate);
-}
-
-// values /= scale, correctly rounded, in three multiply-adds each (Markstein).
 __device__ inline void divide(float (&values)[kChunkValues], float scale) {
-  if (scale < 0x1p-60f) {  // the remainders could underflow
-    scale *= 0x1p64f;
+  if (scale < kTinyScale) {
+    scale *= kLift;
 #pragma unroll
-    for (int i = 0; i < kChunkValues; ++i) values[i] *= 0x1p64f;
+    for (int i = 0; i < kChunkValues; ++i) values[i] *= kLift;
   }
   const float reciprocal = reciprocal_of(scale);
 #pragma unroll
-  for (int i = 0; i < kChunkValues; ++i) {
-    const float estimate = values[i] * reciprocal;
-    values[i] = fmaf(fmaf(estimate, scale, -values[i]), -reciprocal, estimate);
-  }
+  for (int i = 0; i < kChunkValues; ++i) values[i] = quotient(values[i], scale, reciprocal);
 }
 
 // Uniform in [0, 1): output `index` of SplitMix64, so the result does not depend on who computes it.

@@ -39,4 +39,18 @@ PYBIND11_MODULE(routing, module) {
                         width},
                        stream);
              });
+
+  module.def("combine_gradients", [](Address of_output, Address rows, Address row_of_slot, Address weights,
+                                     Address of_rows, Address of_weights, int dtype, int weights_dtype,
+                                     int tokens, int top_k, int width, Address stream) {
+    combine_gradients({of_output, rows, row_of_slot, weights, of_rows, of_weights, DType(dtype),
+                       DType(weights_dtype), tokens, top_k, width},
+                      stream);
+  });
+
+  module.def("gate", [](Address both, Address gradient, Address output, int dtype, int rows, int features,
+                        std::tuple<int, float, float, float, float, float> gate, Address stream) {
+    run_gate({both, gradient, output, DType(dtype), rows, features, std::make_from_tuple<Gate>(gate)},
+             stream);
+  });
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/types.h"
+#include "common/gemm.h"
 
 namespace narrowcast {
 
@@ -44,5 +44,29 @@ struct Combination {
 };
 
 void combine(const Combination&, Stream);
+
+// The width is a multiple of 8, and the matrices are 16-byte aligned. Rows of no slot are left as they were.
+struct CombinationGradients {
+  const void *of_output, *rows;
+  const int32_t* row_of_slot;
+  const void* weights;
+  void *of_rows, *of_weights;
+  DType dtype, weights_dtype;
+  int tokens, top_k, width;
+};
+
+void combine_gradients(const CombinationGradients&, Stream);
+
+// The features are a multiple of 16, and the matrices 16-byte aligned.
+struct Gating {
+  const void* both;      // [rows, features]
+  const void* gradient;  // of the gate's output, or null
+  void* output;          // the gate's, [rows, features / 2]; or given a gradient, that of `both`
+  DType dtype;
+  int rows, features;
+  Gate gate;
+};
+
+void run_gate(const Gating&, Stream);
 
 }  // namespace narrowcast

@@ -1,0 +1,33 @@
+// One warp, a group to a lane. Bound by its launch.
+#include "common/group_sizes.cuh"
+#include "fp8_cast/fp8_cast.h"
+
+namespace narrowcast {
+namespace {
+
+__global__ void cut_into_chunks_kernel(GroupSizes sizes, int32_t* firsts, RowChunk* chunks, int most) {
+  int taken = 0;
+  for (GroupWindow window(sizes); window.advance();) {
+    const bool real = window.group < sizes.groups;
+    const int count = real ? max(ceil_div(window.end_row - window.first_row, kChunkRows), 1) : 0;
+    const int end = taken + warp_prefix_sum(count), first = end - count;
+    if (real) firsts[window.group] = first;
+    for (int number = 0; number < count; ++number) {
+      const int row = window.first_row + number * kChunkRows;
+      chunks[first + number] = {window.group, row, min(window.end_row - row, kChunkRows), number};
+    }
+    taken = __shfl_sync(kWholeWarp, end, kWarpSize - 1);
+  }
+  if (lane_id() == 0) firsts[sizes.groups] = taken;
+  for (int spare = taken + lane_id(); spare < most; spare += kWarpSize) chunks[spare] = {-1};
+}
+
+}  // namespace
+
+void cut_into_chunks(Integers sizes, int groups, int rows, FaultFlags faults, int32_t* firsts,
+                     RowChunk* chunks, int most, Stream stream) {
+  launch(cut_into_chunks_kernel, {1, kWarpSize}, stream, GroupSizes{sizes, groups, rows, faults}, firsts,
+         chunks, most);
+}
+
+}  // namespace narrowcast

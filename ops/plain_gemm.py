@@ -1,0 +1,70 @@
+"""Grouped GEMMs by unquantized weights: adapters, and an expert weight left beside a quantized one."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from .checks import is_traced, needs_gradient
+from .dequantized_gemm import grouped_mm, grouped_mm_objection, loop_mm
+from .launch import aligned
+from .problem import LowRank
+from .routing import group_ends
+
+RANK_MULTIPLE = 8  # that PyTorch's grouped matmul needs
+
+
+def low_rank_product(x: torch.Tensor, adapter: LowRank, group_sizes: torch.Tensor) -> torch.Tensor:
+    a, b = (factor.to(x.dtype) for factor in adapter)
+    if padding := -a.shape[1] % RANK_MULTIPLE:
+        a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
+    return plain_grouped_gemm(plain_grouped_gemm(x, a, group_sizes), b, group_sizes)
+
+
+def plain_grouped_gemm(x: torch.Tensor, weight: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
+    """`weight` is [experts, out, in]."""
+    if not needs_gradient(x, weight):
+        run: Any = _op if is_traced(x) else _multiply
+    else:
+        # A view, since checkpointing compares the shapes of what is saved, and ZeRO-3 changes a parameter's.
+        run, weight = _Product.apply, weight.view_as(weight)
+    y: torch.Tensor = run(x, weight, group_sizes)
+    return y
+
+
+def _stays_on_the_device(x: torch.Tensor, shape: torch.Size) -> bool:
+    return x.is_cuda and len(x) > 0 and grouped_mm_objection(shape, x.dtype) is None
+
+
+def _multiply(x: torch.Tensor, weight: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
+    if _stays_on_the_device(x, weight.shape):
+        weight = aligned(weight.mT).mT if weight.mT.is_contiguous() else aligned(weight)
+        return grouped_mm(x, weight, group_ends(group_sizes, len(x)))
+    return loop_mm(x, weight.__getitem__, group_sizes, weight.shape[1])
+
+
+def _weight_gradient(gradient: torch.Tensor, x: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
+    ends = group_ends(group_sizes, len(x))
+    if _stays_on_the_device(x, torch.Size((len(ends), gradient.shape[1], x.shape[1]))):
+        products = F.grouped_mm(aligned(gradient).T, aligned(x), offs=ends)
+        return products.masked_fill((group_sizes == 0)[:, None, None], 0)  # which PyTorch may not write
+    return torch.stack([gradient[start:end].T @ x[start:end] for start, end in pairwise([0, *ends.tolist()])])
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
+        for_x, for_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if for_weight else None, weight if for_x else None, group_sizes)
+        return _multiply(x, weight, group_sizes)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight, sizes = ctx.saved_tensors
+        of_x = None if weight is None else plain_grouped_gemm(gradient, weight.mT, sizes)
+        return of_x, None if x is None else _weight_gradient(gradient, x, sizes), None
+
+
+_op = torch.library.custom_op("narrowcast::plain_grouped_gemm", _multiply, mutates_args=())
+_op.register_fake(lambda x, weight, group_sizes: x.new_empty(x.shape[0], weight.shape[1]))
