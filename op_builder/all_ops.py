@@ -48,6 +48,12 @@ class ExpertCacheBuilder(CUDAOpBuilder):
     NAME = "expert_cache"
 
 
+class KVCacheBuilder(CUDAOpBuilder):
+    """The quantized KV cache: append, dequantize and decode attention."""
+
+    NAME = "kv_cache"
+
+
 ALL_OPS: tuple[type[CUDAOpBuilder], ...] = (
     QuantizerBuilder,
     RoutingBuilder,
@@ -56,4 +62,5 @@ ALL_OPS: tuple[type[CUDAOpBuilder], ...] = (
     WideningGemmBuilder,
     WideningWgmmaBuilder,
     ExpertCacheBuilder,
+    KVCacheBuilder,
 )

@@ -25,9 +25,20 @@ INDEX_OUT_OF_RANGE = Fault(IndexError, "an index is out of range for the first a
 NEGATIVE_EXPERT_ID = Fault(
     IndexError, "expert_ids holds a negative id; use an id past the last expert to skip a slot"
 )
+LENGTH_OUTSIDE_CACHE = Fault(
+    ValueError, "the KV cache is full, or a length is negative; give each sequence room for all its tokens"
+)
+PAGE_OUTSIDE_POOL = Fault(IndexError, "the block table names a page outside the pool; fill it in before use")
 
 # In the order of Fault in csrc/common/types.h.
-FAULTS = (NEGATIVE_GROUP_SIZE, GROUPS_EXCEED_ROWS, INDEX_OUT_OF_RANGE, NEGATIVE_EXPERT_ID)
+FAULTS = (
+    NEGATIVE_GROUP_SIZE,
+    GROUPS_EXCEED_ROWS,
+    INDEX_OUT_OF_RANGE,
+    NEGATIVE_EXPERT_ID,
+    LENGTH_OUTSIDE_CACHE,
+    PAGE_OUTSIDE_POOL,
+)
 
 
 class _Flags:
@@ -50,7 +61,7 @@ def flags() -> _Flags:
 
 
 def check_errors() -> None:
-    """Waits for the GPU, then raises if a kernel has met a bad group size or index since the last check."""
+    """Waits for the GPU, then raises if a kernel has met a bad size, length or index since the last check."""
     if torch.cuda.is_initialized():
         for device in flags().devices:
             torch.cuda.synchronize(device)

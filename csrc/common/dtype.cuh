@@ -43,6 +43,25 @@ __device__ inline float2 unpack_pair(DType dtype, uint32_t pair) {
   return __half22float2(reinterpret_cast<const __half2&>(pair));
 }
 
+// Pair `i` of an aligned array.
+__device__ inline float2 load_pair(const void* array, DType dtype, int64_t i) {
+  if (dtype == DType::kFloat32) return static_cast<const float2*>(array)[i];
+  return unpack_pair(dtype, static_cast<const uint32_t*>(array)[i]);
+}
+
+__device__ inline void store_pair(void* array, DType dtype, int64_t i, float2 pair) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float2*>(array)[i] = pair;
+  } else {
+    static_cast<uint32_t*>(array)[i] = pack_pair(dtype, pair.x, pair.y);
+  }
+}
+
+// For a positive number.
+__device__ inline float up_to_bf16(float scale) {
+  return __uint_as_float((__float_as_uint(scale) + 0xffff) & ~0xffff);
+}
+
 template <typename T, int kCount>
 struct alignas(16) Vector {
   T at[kCount];

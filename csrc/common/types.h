@@ -17,7 +17,14 @@ using Stream = void*;
 enum class DType : int { kBFloat16, kFloat16, kFloat32 };
 
 // In the order of FAULTS in ops/faults.py.
-enum Fault : int { kNegativeGroupSize, kGroupsExceedRows, kIndexOutOfRange, kNegativeExpertId };
+enum Fault : int {
+  kNegativeGroupSize,
+  kGroupsExceedRows,
+  kIndexOutOfRange,
+  kNegativeExpertId,
+  kLengthOutsideCache,
+  kPageOutsidePool
+};
 
 // One word per Fault in pinned host memory, which Python reads without synchronising. An assertion
 // would kill the CUDA context instead.

@@ -1,14 +1,10 @@
 // A group's usual scale, and scales on their way to and from memory.
 #pragma once
 
+#include "common/dtype.cuh"
 #include "quantizer/layout.cuh"
 
 namespace narrowcast {
-
-// For a positive number.
-__device__ inline float up_to_bf16(float scale) {
-  return __uint_as_float((__float_as_uint(scale) + 0xffff) & ~0xffff);
-}
 
 // The clamps keep the scale's reciprocal, and its product with the largest code, finite.
 template <typename Format>

@@ -6,8 +6,11 @@ from .fbgemm_gemm import (
     f8f8bf16_rowwise_grouped_dynamic,
     f8f8bf16_rowwise_grouped_stacked,
 )
+from .fbgemm_kv_cache import dequantize_fp8_cache, dequantize_int4_cache
 
 __all__ = [
+    "dequantize_fp8_cache",
+    "dequantize_int4_cache",
     "f8f8bf16_rowwise_grouped",
     "f8f8bf16_rowwise_grouped_cat",
     "f8f8bf16_rowwise_grouped_dynamic",

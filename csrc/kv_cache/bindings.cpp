@@ -1,0 +1,75 @@
+#include "common/bindings.h"
+
+#include "kv_cache/kv_cache.h"
+
+using namespace narrowcast;
+
+namespace {
+
+using CacheFields =
+    std::tuple<Address, Address, Address, bool, Address, bool, int, int, int, int, int, int, Address>;
+using StridedFields = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;
+using Pair = std::pair<Address, Address>;
+
+Cache cache_of(const CacheFields& fields) {
+  const auto& [pool, recent, table, wide_table, lengths, wide_lengths, bits, head_size, heads, batch,
+               sequence_pages, pages, faults] = fields;
+  return {pool,
+          recent,
+          {table, wide_table},
+          {lengths, wide_lengths},
+          bits,
+          head_size,
+          heads,
+          batch,
+          sequence_pages,
+          pages,
+          faults};
+}
+
+}  // namespace
+
+PYBIND11_MODULE(kv_cache, module) {
+  module.def("append", [](const CacheFields& cache, StridedFields keys, StridedFields values, int dtype,
+                          int tokens, Address stream) {
+    append(cache_of(cache), std::make_from_tuple<Strided>(keys), std::make_from_tuple<Strided>(values),
+           DType(dtype), tokens, stream);
+  });
+
+  module.def("dequantize",
+             [](const CacheFields& cache, Address output, int dtype, int tokens, Address stream) {
+               dequantize(cache_of(cache), output, DType(dtype), tokens, stream);
+             });
+
+  module.def("attend", [](const CacheFields& cache, Address query, Address sinks, Address parts,
+                          Address output, int dtype, int sinks_dtype,
+                          std::tuple<Address, int64_t, int64_t, int> visible, int heads, int splits,
+                          int window, float scale, Address stream) {
+    const Attention job{
+        query, sinks,  parts,  output, DType(dtype), DType(sinks_dtype), std::make_from_tuple<Mask>(visible),
+        heads, splits, window, scale};
+    attend(cache_of(cache), job, stream);
+    merge_splits(cache_of(cache), job, stream);
+  });
+
+  module.def("dequantize_rows",
+             [](Pair rows, Pair apart, Pair outputs, Address lengths, bool wide_lengths, Address table,
+                bool wide_table, int bits, int head_size, int groups, int heads, int batch, int tokens,
+                int sequence_pages, int page_tokens, Address faults, Address stream) {
+               dequantize_rows({{rows.first, rows.second},
+                                {apart.first, apart.second},
+                                {outputs.first, outputs.second},
+                                {lengths, wide_lengths},
+                                {table, wide_table},
+                                bits,
+                                head_size,
+                                groups,
+                                heads,
+                                batch,
+                                tokens,
+                                sequence_pages,
+                                page_tokens,
+                                faults},
+                               stream);
+             });
+}

@@ -1,0 +1,75 @@
+// Dequantizes a cache in FBGEMM's layout. A thread takes eight values of a key and the same of a value; rows
+// are only 4-byte aligned. Bound by the writes.
+#include "common/dtype.cuh"
+#include "common/formats.cuh"
+#include "common/launch.cuh"
+#include "kv_cache/kv_cache.h"
+
+namespace narrowcast {
+namespace {
+
+constexpr int kThreads = 256, kValues = 8;
+
+template <int kBits>
+__device__ uint4 decode(const uint32_t (&words)[kBits / 4], uint32_t both) {
+  const auto [scale, shift] = unpack_pair(DType::kFloat16, both);
+  const auto pair = [&, scale = scale, shift = shift](int i) {
+    const uint32_t codes = words[i * kBits / 16] >> i * 2 * kBits % 32;
+    const float2 steps =
+        kBits == 8 ? Fp8E4M3::decode_pair(codes & 0xffff) : float2{float(codes & 15), float(codes >> 4 & 15)};
+    return pack_pair(DType::kBFloat16, fmaf(steps.x, scale, shift), fmaf(steps.y, scale, shift));
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+// `pieces` of a row, and the `rows` of a sequence, of which a page has `page_rows`.
+template <int kBits>
+__global__ void __launch_bounds__(kThreads)
+    dequantize_rows_kernel(const __grid_constant__ RowCache job, Divisor pieces, Divisor rows,
+                           Divisor page_rows) {
+  const auto [index, piece] = pieces.divide(global_thread());
+  const auto [sequence, in_sequence] = rows.divide(index);
+  if (sequence >= job.batch) return;
+  int64_t length = job.lengths[sequence], row = index;
+  if (uint64_t(length) > uint64_t(job.sequence_pages) * job.page_tokens)
+    job.faults[kLengthOutsideCache] = 1, length = 0;
+  if (job.block_table.data) {
+    const auto [number, in_page] = page_rows.divide(in_sequence);
+    if (number * job.page_tokens >= length) return;
+    const int64_t page = job.block_table[sequence * job.sequence_pages + number];
+    if (page < 0 || page >= job.tokens / job.page_tokens) {
+      job.faults[kPageOutsidePool] = 1;
+      return;
+    }
+    row = page * page_rows.value + in_page;
+  }
+
+  const bool exists = in_sequence < length * job.heads;
+  const int header = job.apart[0] ? 0 : job.groups, group = small_quotient(piece * job.groups, pieces.value);
+  uint32_t words[2][kBits / 4] = {}, both[2] = {};
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    if (!exists) break;
+    const auto* source =
+        reinterpret_cast<const uint32_t*>(job.rows[side]) + row * (header + pieces.value * kBits / 4);
+    both[side] = __ldg(header ? source + group : job.apart[side] + row);
+#pragma unroll
+    for (int i = 0; i < kBits / 4; ++i) words[side][i] = __ldg(source + header + piece * (kBits / 4) + i);
+  }
+#pragma unroll
+  for (int side = 0; side < 2; ++side)
+    static_cast<uint4*>(job.outputs[side])[row * pieces.value + piece] =
+        decode<kBits>(words[side], both[side]);
+}
+
+}  // namespace
+
+void dequantize_rows(const RowCache& job, Stream stream) {
+  const Divisor pieces(job.head_size / kValues), page_rows(int64_t(job.page_tokens) * job.heads),
+      rows(job.sequence_pages * page_rows.value);
+  launch(job.bits == 4 ? dequantize_rows_kernel<4> : dequantize_rows_kernel<8>,
+         {ceil_div(job.batch * rows.value * pieces.value, kThreads), kThreads}, stream, job, pieces, rows,
+         page_rows);
+}
+
+}  // namespace narrowcast

@@ -1,0 +1,132 @@
+// Sixteen tokens of one head, stored as the tensor cores want them. The twin in Python is ops/kv_layout.py.
+//
+// A tile is the keys' codes, the values', and a bf16 scale and shift for each side, group and token. Lane
+// 4 g + t has a list of pairs on each side, in which pair j x head_size / 8 + r is
+//
+//   of the keys:    dims 8 r + 2 t and the next, of token 4 (g / 2) + 2 j + g % 2
+//   of the values:  dim 8 r + g, of tokens 4 t + 2 j and the next
+//
+// so its scores are those of tokens 4 t to 4 t + 3, whose weights it must then supply. A pair's codes lie in
+// the two halves of a word, and the lanes' words alternate four at a time. No byte is shared by two tokens.
+#pragma once
+
+#include "common/dtype.cuh"
+#include "common/launch.cuh"
+#include "kv_cache/kv_cache.h"
+
+namespace narrowcast {
+
+enum Side : int { kKeys, kValues };
+
+constexpr int kRotated = 2 * kWarpSize;  // values that int4 rotates together, and that share a scale
+constexpr float kLog2E = 1.44269504f;
+
+template <int kCodeBits, int kHeadSize>
+struct Tile {
+  static constexpr int kBits = kCodeBits, kDims = kHeadSize;
+  static constexpr int kGroups = kBits == 4 ? kDims / kRotated : kBits == 8;
+  static constexpr int kCodeBytes = kTileTokens * kDims * kBits / 8;
+  static constexpr int kBytes = 2 * (kCodeBytes + kGroups * kTileTokens * sizeof(uint32_t));
+  using Recent = Tile<16, kDims>;
+
+  __device__ static int code_at(int side, int token, int dim) {
+    const int lane = side == kKeys ? (token / 4 * 2 + token % 2) * 4 + dim % 8 / 2 : dim % 8 * 4 + token / 4;
+    const int half = (side == kKeys ? dim : token) % 2;
+    const int bit = (token / 2 % 2 * (kDims / 8) + dim / 8) * kBits, word = bit / 16;
+    return side * kCodeBytes + (word / 4 * kWarpSize + lane) * 16 + word % 4 * 4 + half * 2 + bit % 16 / 8;
+  }
+
+  __device__ static int scale_at(int side, int group, int token) {
+    return 2 * kCodeBytes + ((side * kGroups + group) * kTileTokens + token) * sizeof(uint32_t);
+  }
+
+  // The tile of `token`, in a store of [pages, heads, kTokens].
+  template <int kTokens>
+  __device__ static uint8_t* find(uint8_t* store, int64_t page, int heads, int head, uint32_t token) {
+    return store + ((page * heads + head) * (kTokens / kTileTokens) + token % kTokens / kTileTokens) * kBytes;
+  }
+};
+
+template <typename Function>
+void with_tile(const Cache& cache, Function function) {
+  const auto with_bits = [&]<int kBits>() {
+    cache.head_size == 64    ? function(Tile<kBits, 64>{})
+    : cache.head_size == 128 ? function(Tile<kBits, 128>{})
+                             : function(Tile<kBits, 256>{});
+  };
+  cache.bits == 4 ? with_bits.template operator()<4>() : with_bits.template operator()<8>();
+}
+
+// -1, and a fault, unless there is room for it and `more` tokens.
+__device__ inline int checked_length(const Cache& cache, int sequence, int more = 0) {
+  const int64_t length = cache.lengths[sequence];
+  if (length >= 0 && length <= int64_t(cache.sequence_pages) * kPageTokens - more) return length;
+  cache.faults[kLengthOutsideCache] = 1;
+  return -1;
+}
+
+__device__ inline int64_t page_of(const Cache& cache, int sequence, uint32_t token) {
+  return cache.block_table[int64_t(sequence) * cache.sequence_pages + token / kPageTokens];
+}
+
+__device__ inline bool check_page(const Cache& cache, int64_t page) {
+  const bool inside = page >= 0 && page < cache.pages;
+  if (!inside) cache.faults[kPageOutsidePool] = 1;
+  return inside;
+}
+
+// A step of a Hadamard transform, between lanes.
+__device__ inline float butterfly(float own, int distance) {
+  const float other = __shfl_xor_sync(kWholeWarp, own, distance);
+  return lane_id() & distance ? other - own : other + own;
+}
+
+// On both sides of the transform. Without it, an offset of all channels would become one outlier.
+__device__ inline float with_sign(float value, int dim) {
+  return __popc(dim & dim >> 3) % 2 ? -value : value;
+}
+
+// Of 64 values, two to a lane. It is its own inverse, and spreads a key's outlier channels over their group.
+__device__ inline float2 rotate(float2 pair) {
+  const int dim = 2 * lane_id();
+  pair = {with_sign(pair.x, dim), with_sign(pair.y, dim + 1)};
+  pair = {(pair.x + pair.y) / 8, (pair.x - pair.y) / 8};
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2)
+    pair = {butterfly(pair.x, distance), butterfly(pair.y, distance)};
+  return {with_sign(pair.x, dim), with_sign(pair.y, dim + 1)};
+}
+
+template <int kLanes = kWarpSize, typename Combine>
+__device__ float across_lanes(float value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  return value;
+}
+
+template <int kLanes = kWarpSize>
+__device__ float sum_of_lanes(float value) {
+  return across_lanes<kLanes>(value, [](float a, float b) { return a + b; });
+}
+
+template <int kLanes = kWarpSize>
+__device__ float max_of_lanes(float value) {
+  return across_lanes<kLanes>(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
+// What a warp of `append` or `dequantize` takes: one side of one token. Neighbouring warps share a tile.
+struct Row {
+  int side, sequence, head, token;
+
+  __device__ Row(const Cache& cache, const Divisor& tokens) : side(blockIdx.y) {
+    const auto [of_heads, remainder] = tokens.divide(global_thread() / kWarpSize);
+    sequence = uint32_t(of_heads) / cache.heads, head = uint32_t(of_heads) % cache.heads, token = remainder;
+  }
+
+  static Grid grid(const Cache& cache, int tokens, int threads) {
+    return {ceil_div(int64_t(cache.batch) * cache.heads * tokens * kWarpSize, threads), threads, 0, 1, 2};
+  }
+};
+
+}  // namespace narrowcast

@@ -1,0 +1,134 @@
+"""FBGEMM's functions that dequantize a KV cache in its layout.
+
+The cache is uint8 [batch, tokens, heads, row]. A row is an fp16 scale and shift for each group, and then the
+codes, the low nibble first. value = code x scale + shift.
+"""
+
+import torch
+
+from ..op_builder.all_ops import KVCacheBuilder
+from ..ops import faults
+from ..ops.checks import INDEX_DTYPES, check_tensor
+from ..ops.launch import address, aligned, integers, launch
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def dequantize_fp8_cache(
+    cache_K: torch.Tensor,
+    cache_V: torch.Tensor,
+    kv_seqlen: torch.Tensor,
+    qparam_k: torch.Tensor | None = None,
+    qparam_v: torch.Tensor | None = None,
+    block_tables: torch.Tensor | None = None,
+    page_size: int = 64,
+) -> Pair:
+    """With `block_tables`, the cache is a pool, [1, pages x page_size, heads, row], and so is the result."""
+    return _dequantize(8, 1, (cache_K, cache_V), kv_seqlen, (qparam_k, qparam_v), block_tables, page_size)
+
+
+def dequantize_int4_cache(
+    cache_K: torch.Tensor,
+    cache_V: torch.Tensor,
+    kv_seqlen: torch.Tensor,
+    num_groups: int | None = 1,
+    qparam_k: torch.Tensor | None = None,
+    qparam_v: torch.Tensor | None = None,
+) -> Pair:
+    if qparam_k is not None or qparam_v is not None:
+        raise ValueError("as in FBGEMM on CUDA, an int4 cache has its scales in its rows; pass no qparam")
+    groups = 1 if num_groups is None else num_groups
+    return _dequantize(4, groups, (cache_K, cache_V), kv_seqlen, (None, None), None, 0)
+
+
+def _dequantize(
+    bits: int,
+    groups: int,
+    caches: Pair,
+    lengths: torch.Tensor,
+    qparams: tuple[torch.Tensor | None, torch.Tensor | None],
+    table: torch.Tensor | None,
+    page_size: int,
+) -> Pair:
+    rows = [aligned(c.view(torch.uint8) if c.dtype == torch.float8_e4m3fn else c) for c in caches]
+    apart = [qparam.contiguous() for qparam in qparams if qparam is not None]
+    head_size = _checked_head_size(bits, groups, rows, apart)
+    (sequences, tokens, heads, _), device = rows[0].shape, rows[0].device
+    _check_sequences(lengths, table, rows[0], page_size)
+    keys, values = (
+        rows[0].new_empty(sequences, tokens, heads, head_size, dtype=torch.bfloat16) for _ in rows
+    )
+    if keys.numel() == 0 or len(lengths) == 0 or (table is not None and table.numel() == 0):
+        return keys.zero_(), values.zero_()
+    if device.type != "cuda":
+        exists = _existing(lengths, tokens, table, page_size)[..., None, None]
+        for side, out in enumerate((keys, values)):
+            out.copy_(
+                _decode(bits, groups, rows[side], apart[side] if apart else None).masked_fill(~exists, 0)
+            )
+        return keys, values
+
+    lengths, table = lengths.contiguous(), None if table is None else table.contiguous()
+    pairs = (tuple(map(address, pair)) for pair in (rows, apart or (None, None), (keys, values)))
+    pages = (1, tokens) if table is None else (table.shape[1], page_size)
+    sizes = bits, head_size, groups, heads, len(lengths), tokens, *pages, faults.flags().address
+    launch(KVCacheBuilder, "dequantize_rows", device, *pairs, *integers(lengths), *integers(table), *sizes)
+    return keys, values
+
+
+def _checked_head_size(bits: int, groups: int, rows: list[torch.Tensor], apart: list[torch.Tensor]) -> int:
+    for name, cache in zip(("cache_K", "cache_V"), rows, strict=True):
+        check_tensor(name, cache, (torch.uint8,), rows[0].device)
+        if cache.ndim != 4 or cache.shape != rows[0].shape:
+            raise ValueError(
+                f"{name} has shape {list(cache.shape)}; both must be [batch, tokens, heads, row]"
+            )
+    if apart and (
+        len(apart) != 2
+        or any(t.nbytes != 4 * rows[0].shape[:3].numel() or t.device != rows[0].device for t in apart)
+    ):
+        raise ValueError(
+            "qparam_k and qparam_v must both be on the cache's device, with 4 bytes for each row"
+        )
+    head_size = (rows[0].shape[3] - (0 if apart else 4 * groups)) * 8 // bits
+    if groups < 1 or head_size < 1 or head_size % (8 * groups):
+        raise ValueError(
+            f"rows of {rows[0].shape[3]} bytes do not hold {groups} groups of a multiple of 8 values; "
+            "check num_groups and the qparams"
+        )
+    return head_size
+
+
+def _check_sequences(
+    lengths: torch.Tensor, table: torch.Tensor | None, cache: torch.Tensor, page_size: int
+) -> None:
+    check_tensor("kv_seqlen", lengths, INDEX_DTYPES, cache.device)
+    if table is not None:
+        check_tensor("block_tables", table, INDEX_DTYPES, cache.device)
+        if table.ndim != 2 or len(cache) != 1 or page_size < 1:
+            raise ValueError(
+                "block_tables is [batch, pages], for a cache of [1, pages x page_size, heads, row]"
+            )
+    if lengths.shape != (batch := len(cache if table is None else table),):
+        raise ValueError(f"kv_seqlen has shape {list(lengths.shape)}, but there are {batch} sequences")
+
+
+def _existing(lengths: torch.Tensor, tokens: int, table: torch.Tensor | None, page_size: int) -> torch.Tensor:
+    """[sequences or 1, tokens]"""
+    positions = torch.arange(tokens if table is None else table.shape[1] * page_size)
+    if (lengths < 0).any() or (lengths > len(positions)).any():
+        raise faults.LENGTH_OUTSIDE_CACHE.error()
+    within = positions < lengths[:, None]
+    if table is None:
+        return within
+    places = (table.long()[:, positions // page_size] * page_size + positions % page_size)[within]
+    if (places < 0).any() or (places >= tokens // page_size * page_size).any():
+        raise faults.PAGE_OUTSIDE_POOL.error()
+    return torch.zeros(1, tokens, dtype=torch.bool).index_fill_(1, places, True)
+
+
+def _decode(bits: int, groups: int, rows: torch.Tensor, apart: torch.Tensor | None) -> torch.Tensor:
+    header, codes = (rows[..., : 4 * groups], rows[..., 4 * groups :]) if apart is None else (apart, rows)
+    numbers = header.contiguous().view(torch.float16).view(*rows.shape[:3], groups, 2).float()
+    steps = codes.view(torch.float8_e4m3fn) if bits == 8 else torch.stack([codes & 15, codes >> 4], -1)
+    return (steps.float().reshape(*numbers.shape[:4], -1) * numbers[..., :1] + numbers[..., 1:]).flatten(3)
