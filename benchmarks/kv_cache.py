@@ -24,7 +24,7 @@ SHAPES = [
 ]
 FORMATS = {"fp8": 0.06, "int4": 0.2}  # and how far their rounding may take attention from bf16's
 BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
-FBGEMM_SPLITS = (4, 8, 16, 32)
+FBGEMM_SPLITS, FBGEMM_TOKENS = (4, 8, 16, 32), 16384
 
 
 def stock_attention(
@@ -78,7 +78,7 @@ def time_attention(shape: tuple[int, ...], with_fbgemm: bool) -> None:
         ops.append_kv(cache, keys, values, 0 * lengths)
         shares[format] = cache.nbytes / (2 * keys.nbytes)
         own: dict[str, Call] = {format: partial(ops.decode_attention, query, cache, lengths)}
-        for splits in FBGEMM_SPLITS if with_fbgemm and head_size == 128 else ():
+        for splits in FBGEMM_SPLITS if with_fbgemm and head_size == 128 and tokens <= FBGEMM_TOKENS else ():
             own[f"FBGEMM {format} {splits}"] = fbgemm_attention(query, keys, values, format, splits)
         for name, call in own.items():
             check_close(name, call(), expected, tolerance)

@@ -91,6 +91,7 @@ def decode_attention(
 def choose_splits(blocks: int, tokens: int, multiprocessors: int) -> int:
     """Of each sequence: as many as keep all the blocks on the card at once."""
     room = BLOCKS_PER_MULTIPROCESSOR * multiprocessors // blocks
+    room = min(room, max(room // 2, 16))  # beyond that, merging costs more than the blocks gain
     return max(min(room, ceil_div(tokens, 2 * PAGE_TOKENS), MOST_SPLITS), 1)
 
 

@@ -12,7 +12,7 @@ namespace narrowcast {
 namespace {
 
 constexpr int kWarps = kPageTokens / kTileTokens, kThreads = kWarps * kWarpSize;
-constexpr int kRingBytes = 12800;  // of a warp, if that makes two stages
+constexpr int kRingBytes = 9300;  // of a warp, if that makes two stages; more in flight measured slower
 
 template <typename Tile>
 struct Layout {
@@ -41,7 +41,7 @@ class TileLoader {
 #pragma unroll
       for (int first = 0; first < Tile::kBytes; first += kWarpSize * 16) {
         const int offset = first + lane_id() * 16;
-        if (offset < Tile::kBytes) copy_16_bytes<128>(shared_address(stage) + offset, tile + offset);
+        if (offset < Tile::kBytes) copy_16_bytes<256>(shared_address(stage) + offset, tile + offset);
       }
       token_ += stride_;
       look_up_page();
