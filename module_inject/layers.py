@@ -5,7 +5,7 @@ on.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,14 +13,25 @@ from torch import nn
 from .. import ops
 from ..ops.gates import AnyGate, Gate
 from ..ops.moe import run_experts
-from ..ops.problem import Method, Projection
+from ..ops.problem import LowRank, Method, Projection
 from ..ops.stepwise_moe import project
 from .gates import recognise_gate
+from .peft_targets import stop_stock_peft
 from .stand_in import WeightStandIn
 from .storage import CODES, SCALES, StoringModule
 
+Adapters = dict[str, LowRank] | None  # by the name of the weight that each adds to
+
+
+class Original(NamedTuple):
+    """What converting a module hides. PEFT's format depends on both."""
+
+    parameter_names: tuple[str, ...]
+    says_transposed: bool  # Llama 4's experts are, but do not say so
+
 
 class QuantizedLayer(StoringModule):
+    original: Original
     is_transposed: bool  # whether the original weights were [experts, in, out]
     read_dtype: torch.dtype  # what the original weights would be by now
 
@@ -34,6 +45,8 @@ class QuantizedLayer(StoringModule):
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("storage", ()):
+            if name == "parametrizations":
+                stop_stock_peft()
             return super().__getattr__(name)
 
         device = getattr(self, name + CODES).device if self.on_host is None else self.on_host.device
@@ -78,10 +91,14 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
     fused_gate: Gate | None  # the same gate, if the kernels have it
     weight_names: tuple[str, str]
 
-    def projections(self, expert_ids: torch.Tensor | None = None) -> list[Projection]:
+    def projections(
+        self, expert_ids: torch.Tensor | None = None, adapters: Adapters = None
+    ) -> list[Projection]:
         """Offloaded weights stay on the host, unless the ids say which experts to fetch."""
         held = None if self.on_host is None or expert_ids is None else self.on_host.fetch(expert_ids)
-        return [self._projection(name, held) for name in self.weight_names]
+        if not adapters:
+            return [self._projection(name, held) for name in self.weight_names]
+        return [self._projection(n, held)._replace(adapter=adapters.get(n)) for n in self.weight_names]
 
     def _projection(self, name: str, held: dict[str, torch.Tensor] | None) -> Projection:
         bias = self._parameters.get(f"{name}_bias")
@@ -100,12 +117,17 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
         return self.act_fn(gate) * up
 
     def _route(
-        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, scale_inputs: bool
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        adapters: Adapters,
+        scale_inputs: bool,
     ) -> torch.Tensor:
         if x.ndim != 2 or ids.ndim != 2:
             x_rows, ids, weights = (t.reshape(-1, t.shape[-1]) for t in (x, ids, weights))
-            return self._route(x_rows, ids, weights, scale_inputs).view(x.shape)
-        up, down = self.projections(ids)
+            return self._route(x_rows, ids, weights, adapters, scale_inputs).view(x.shape)
+        up, down = self.projections(ids, adapters)
         y = run_experts(_autocast(x), up, down, self.fused_gate or self._gate, ids, weights, scale_inputs)
         return y if y.dtype == x.dtype else y.to(x.dtype)
 
@@ -114,9 +136,13 @@ class RoutedExperts(QuantizedExperts):
     """Called with the tokens and the router's choices."""
 
     def forward(
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+        self,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
+        adapters: Adapters = None,
     ) -> torch.Tensor:
-        return self._route(hidden_states, top_k_index, top_k_weights, scale_inputs=False)
+        return self._route(hidden_states, top_k_index, top_k_weights, adapters, scale_inputs=False)
 
 
 class BatchedExperts(QuantizedExperts):
@@ -129,12 +155,13 @@ class BatchedExperts(QuantizedExperts):
         hidden_states: torch.Tensor,
         ids: torch.Tensor | None = None,
         weights: torch.Tensor | None = None,
+        adapters: Adapters = None,
     ) -> torch.Tensor:
         if ids is not None and weights is not None:
-            return self._route(hidden_states, ids, weights, scale_inputs=True)
+            return self._route(hidden_states, ids, weights, adapters, scale_inputs=True)
         x = _autocast(hidden_states).reshape(-1, hidden_states.shape[-1])
         up, down = self.projections(
-            None if self.on_host is None else torch.arange(self.on_host.experts, device=x.device)
+            None if self.on_host is None else torch.arange(self.on_host.experts, device=x.device), adapters
         )
         experts = up.weight.shape[0]
         group_sizes = torch.full((experts,), x.shape[0] // experts, device=x.device)
@@ -148,8 +175,9 @@ def expert_weight_names(module: nn.Module) -> tuple[str, str]:
 def convert(module: nn.Module, kind: type[QuantizedLayer], transposed: bool) -> QuantizedLayer:
     """Makes `module` a layer of `kind` in place. It holds nothing quantized yet."""
     if not isinstance(module, QuantizedLayer):
+        original = Original(tuple(module._parameters), bool(getattr(module, "is_transposed", False)))
         module.__class__ = _mixed_class(kind, type(module)) if issubclass(kind, MixedIn) else kind
-        module.__dict__.update(storage={}, is_transposed=transposed)
+        module.__dict__.update(storage={}, is_transposed=transposed, original=original)
         if isinstance(module, QuantizedExperts):
             module.weight_names = expert_weight_names(module)
             features = module.get_parameter(module.weight_names[0]).shape[2 if transposed else 1]

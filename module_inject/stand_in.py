@@ -35,7 +35,10 @@ class WeightStandIn(torch.Tensor):
             return args[0]
         in_place = name in WRITES or (name.endswith("_") and not name.endswith("__"))
         if in_place and isinstance(args[0] if args else kwargs.get("tensor"), cls):
-            raise RuntimeError("a quantized weight cannot be changed; merge or initialise before injecting")
+            raise RuntimeError(
+                "a quantized weight cannot be changed; initialise it before injecting, "
+                "and merge adapters by merge_and_unload on a model from narrowcast.get_peft_model"
+            )
         warnings.warn(
             "a quantized weight is used outside its layer, so it is dequantized each time; "
             "if that is in the forward pass, a null rule for the layer is faster",
