@@ -15,6 +15,7 @@ from ..ops.gates import AnyGate, Gate
 from ..ops.moe import run_experts
 from ..ops.problem import Method, Projection
 from ..ops.stepwise_moe import project
+from .frozen import check_trainers_model
 from .gates import recognise_gate
 from .stand_in import WeightStandIn
 from .storage import CODES, SCALES, StoringModule
@@ -23,6 +24,7 @@ from .storage import CODES, SCALES, StoringModule
 class QuantizedLayer(StoringModule):
     is_transposed: bool  # whether the original weights were [experts, in, out]
     read_dtype: torch.dtype  # what the original weights would be by now
+    needs_adapters = False  # to be trained; set on one layer of a model
 
     def quantized(self, name: str, held: Any = None) -> ops.QuantizedTensor:
         """Over the tensors in `held`, or else the layer's own, wherever they are."""
@@ -50,6 +52,11 @@ class QuantizedLayer(StoringModule):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         self.read_dtype = fn(torch.empty(0, dtype=self.read_dtype)).dtype
         return super()._apply(fn, recurse)
+
+    def train(self, mode: bool = True) -> Any:
+        if mode and self.needs_adapters:
+            check_trainers_model(self)
+        return super().train(mode)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={held.scheme} {list(held.shape)}" for name, held in self.storage.items())
