@@ -10,14 +10,8 @@ from torch import nn
 
 from . import ops
 from .injection import PRECISIONS, engine_dtype, inject, quantized_layers, setting
-from .module_inject.config import (
-    BLOCK,
-    ConfigError,
-    ConfigSource,
-    parse_block,
-    read_deepspeed_config,
-    without_auto,
-)
+from .module_inject.config import BLOCK, ConfigSource, parse_block, read_deepspeed_config, without_auto
+from .module_inject.frozen import check_has_adapters
 
 TRAINING_KEYS = ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps")
 
@@ -33,10 +27,13 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     from_command_line = getattr(given.get("args"), "deepspeed_config", None)
     source: Any = given.get("config") or given.get("config_params") or from_command_line
     config = read_deepspeed_config(source)
-    if (optimizer is not None or "optimizer" in config) and parse_block(config).training is None:
-        raise ConfigError(
-            "quantized weights are frozen, so the optimizer would train only the other parameters. "
-            f'If that is meant, add "training": "frozen" to the {BLOCK} block'
+    trains = optimizer is not None or "optimizer" in config
+    if trains and parse_block(config).training is None:
+        check_has_adapters(model)
+    if trains and not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError(
+            "there is an optimizer, but no parameter requires a gradient; "
+            "unfreeze some, or load the adapter with is_trainable=True"
         )
 
     before = {id(parameter) for parameter in model.parameters()}
@@ -46,11 +43,11 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
         groups = _trainable(optimizer.param_groups, replaced)
         if len(groups) < len(optimizer.param_groups) and "initial_lr" in optimizer.param_groups[0]:
             raise ValueError(
-                "a parameter group held only weights that are now quantized, and a scheduler counts on it; "
-                "call narrowcast.inject before making the optimizer"
+                "a parameter group held only quantized or frozen weights, and a scheduler counts on it; "
+                "call narrowcast.inject before making the optimizer, and leave those out"
             )
         optimizer.param_groups[:] = groups
-    elif optimizer is not None or "optimizer" in config:
+    elif trains:
         given["model_parameters"] = _trainable(given.get("model_parameters") or model.parameters(), replaced)
     # DeepSpeed gets the config as it was read here, and refuses to be given it twice.
     if from_command_line is not None:
@@ -103,7 +100,7 @@ def _for_inference(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:
 
 
 def _trainable(parameters: Iterable[Any], replaced: set[int]) -> list[Any]:
-    """Parameters or groups of them, without the packed weights and the originals that they replaced."""
+    """Parameters or groups of them, without the frozen ones and the originals of packed weights."""
     result = []
     for item in parameters:
         if isinstance(item, dict):
@@ -111,6 +108,6 @@ def _trainable(parameters: Iterable[Any], replaced: set[int]) -> list[Any]:
             item["params"] = _trainable([members] if isinstance(members, torch.Tensor) else members, replaced)
             if item["params"]:
                 result.append(item)
-        elif item.is_floating_point() and id(item) not in replaced:
+        elif item.requires_grad and id(item) not in replaced:
             result.append(item)
     return result

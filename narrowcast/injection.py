@@ -66,6 +66,8 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
         check_libaio()
 
     report = quantize_model(model, block, target, supply)
+    for index, layer in enumerate(quantized_layers(model)):
+        layer.needs_adapters = index == 0 and block.training is None
     if stage == 3:
         put_a_float_first(model, target.dtype or torch.float32)
         mark_moe_blocks_as_leaves(model)

@@ -2,9 +2,11 @@ from functools import partial
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from transformers import Trainer, TrainingArguments
 
 import narrowcast
-from support import tiny_model
+from support import assert_unchanged, snapshot, tiny_model
 
 
 def test_saving_is_refused_before_anything_is_written(tmp_path):
@@ -30,3 +32,35 @@ def test_a_scheduler_that_counts_on_a_quantized_parameter_group_is_refused():
     config = {"narrowcast": {"weights": "fp8", "training": "frozen"}}
     with pytest.raises(ValueError, match="inject before making the optimizer"):
         narrowcast.initialize(model=model, optimizer=optimizer, config=config)
+
+
+def trainer_of(model, folder):
+    rows = [{"input_ids": torch.arange(3, 12), "labels": torch.arange(3, 12)}] * 2
+    settings = {"max_steps": 1, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True}
+    return Trainer(model, TrainingArguments(folder, **settings), train_dataset=rows, eval_dataset=rows)
+
+
+def test_the_trainer_evaluates_a_quantized_model_without_adapters_but_does_not_train_it(tmp_path):
+    model = tiny_model().train()
+    narrowcast.inject(model, {"narrowcast": {"weights": "fp8"}})
+    before, trainer = snapshot(model), trainer_of(model, tmp_path)
+    assert trainer.evaluate()["eval_loss"] > 0
+    with pytest.raises(ValueError, match=r'get_peft_model.*"training": "fp8".*"training": "frozen"'):
+        trainer.train()
+    assert_unchanged(model, before)
+
+    x = torch.randn(1, 4, 64, dtype=torch.bfloat16, requires_grad=True)
+    model.train()(inputs_embeds=x).logits.sum().backward()
+    assert x.grad.any()
+
+
+@pytest.mark.parametrize("way_out", ["adapters", "frozen"])
+def test_the_trainer_trains_a_quantized_model_when_that_is_meant(tmp_path, way_out):
+    model = tiny_model(dtype=torch.float32)
+    training = {"training": "frozen"} if way_out == "frozen" else {}
+    narrowcast.inject(model, {"narrowcast": {"weights": "fp8", **training}})
+    if way_out == "adapters":
+        model = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
+    before = {p: p.detach().clone() for p in model.parameters() if p.requires_grad}
+    trainer_of(model, tmp_path).train()
+    assert any(not torch.equal(*pair) for pair in before.items())
