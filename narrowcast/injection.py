@@ -20,6 +20,7 @@ from .module_inject.layers import QuantizedLayer
 from .module_inject.plan import Target
 from .module_inject.report import Report
 from .module_inject.sharding import is_sharded
+from .module_inject.unwrapped import unwrapped
 from .zero import (
     Sharder,
     check_libaio,
@@ -49,7 +50,8 @@ def inject(model: nn.Module, config: ConfigSource) -> Report:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    return inject_from(model, read_deepspeed_config(config), already_loaded)
+    with unwrapped(model) as bare:
+        return inject_from(bare, read_deepspeed_config(config), already_loaded)
 
 
 def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> Report:

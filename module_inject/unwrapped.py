@@ -1,0 +1,32 @@
+"""Rules, routers and the head are found by name, and PEFT's wrappers change the names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from .layers import QuantizedLayer
+
+
+@contextmanager
+def unwrapped(model: Any) -> Iterator[nn.Module]:
+    """A model that got adapters after it was quantized, as it was before. Any other is left as it is."""
+    if not any(isinstance(module, QuantizedLayer) for module in model.modules()):
+        yield model
+        return
+    before = [(module, module._modules) for module in model.modules()]
+    for module, children in before:
+        module._modules = {name: _innermost(child) for name, child in children.items()}
+    try:
+        yield model.get_base_model() if hasattr(model, "get_base_model") else model
+    finally:
+        for module, children in before:
+            module._modules = children
+
+
+def _innermost(module: Any) -> Any:
+    if not hasattr(module, "adapter_layer_names"):
+        return module
+    inner = [module._modules[name] for name in ("base_layer", "original_module") if name in module._modules]
+    return _innermost(inner[0]) if inner else module
