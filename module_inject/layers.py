@@ -46,7 +46,7 @@ class QuantizedLayer(StoringModule):
         return ops.QuantizedTensor(codes, scales, scheme.weights, shape, scheme.group_size)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self.__dict__.get("storage", ()):
+        if name not in self.__dict__.get("storage", ()) or name in self._parameters:  # or shown to PEFT
             if name == "parametrizations":
                 stop_stock_peft()
             return super().__getattr__(name)

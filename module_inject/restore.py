@@ -6,13 +6,13 @@ from .. import ops
 from .layers import MixedIn, QuantizedLayer
 from .storage import CODES
 
-ADDED_ATTRIBUTES = ("storage", "original", "read_dtype", "on_host", "fused_gate", "weight_names", "is_routed")
-
 
 def dequantize_model(model: nn.Module) -> None:
     """In place, and a weight at a time."""
     tied: dict[int, nn.Parameter] = {}  # by the id of the codes
     for module in model.modules():
+        vars(module).pop("save_pretrained", None)  # injection's refusal
+        module._parameters.pop("narrowcast_dtype", None)  # put there for ZeRO-3
         if isinstance(module, QuantizedLayer):
             _dequantize_layer(module, tied)
         if isinstance(module, MixedIn):
@@ -30,5 +30,4 @@ def _dequantize_layer(layer: QuantizedLayer, tied: dict[int, nn.Parameter]) -> N
         held[name] = tied[key]
     layer._parameters = {name: held[name] for name in layer.original.parameter_names}  # type: ignore[misc]
     layer.is_transposed = layer.original.says_transposed
-    for name in ADDED_ATTRIBUTES:
-        vars(layer).pop(name, None)
+    layer.on_host = None  # frees the host's copy
