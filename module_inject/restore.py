@@ -29,5 +29,6 @@ def _dequantize_layer(layer: QuantizedLayer, tied: dict[int, nn.Parameter]) -> N
             tied[key] = nn.Parameter(weight.mT.contiguous() if layer.is_transposed else weight, False)
         held[name] = tied[key]
     layer._parameters = {name: held[name] for name in layer.original.parameter_names}  # type: ignore[misc]
-    layer.is_transposed = layer.original.says_transposed
+    if layer.is_transposed != layer.original.says_transposed:
+        del layer.is_transposed
     layer.on_host = None  # frees the host's copy

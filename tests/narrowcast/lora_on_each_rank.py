@@ -1,0 +1,172 @@
+"""Run by test_lora_launcher.py under the deepspeed launcher, with a folder that holds a tiny model."""
+
+import os
+import sys
+from pathlib import Path
+
+import deepspeed
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+import narrowcast
+from support import relative_error
+
+RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+DEVICE = deepspeed.get_accelerator().device_name(RANK)
+STEPS, ROWS, RATE = 4, 4, 0.005  # a step takes all the rows, in micro-batches of one
+TOKENS = torch.randint(3, 128, (ROWS, 24), generator=torch.Generator().manual_seed(0))
+BLOCK = {"narrowcast": {"weights": "fp6", "rules": {r"re:.*\.experts\.down_proj": {"weights": "fp8"}}}}
+BF16_ROUNDING = 2**-8
+
+
+def config_of(stage):
+    sharded = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0} if stage == 3 else {}
+    return BLOCK | {
+        "bf16": {"enabled": True},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 10_000, **sharded},
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": ROWS // RANKS,
+        "gradient_clipping": 0.0,
+    }
+
+
+def adapted_model(folder, config, seed=0):
+    lora = peft.LoraConfig(
+        lora_alpha=16,
+        target_modules=["q_proj", "o_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+        task_type="CAUSAL_LM",
+    )
+    model = narrowcast.from_pretrained(folder / "model", config)
+    torch.manual_seed(seed)
+    return narrowcast.get_peft_model(model, lora).train()
+
+
+def adam(model):
+    return torch.optim.Adam([p for p in model.parameters() if p.requires_grad], RATE)
+
+
+def loss_on(model, row):
+    tokens = row[None].to(DEVICE)
+    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
+def train_without_deepspeed(folder, as_at_stage_0=False):
+    """The losses, and the first step's gradients: Adam would hide a wrong scale of them."""
+    model = adapted_model(folder, BLOCK).to(DEVICE)
+    optimizer, losses, gradients = adam(model), [], {}
+    if as_at_stage_0:  # DeepSpeed makes Adam's state by a step on zeros, which its bias correction counts
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.grad = torch.zeros_like(parameter)
+        optimizer.step()
+    for _ in range(STEPS):
+        loss = torch.stack([loss_on(model, row) for row in TOKENS]).mean()
+        loss.backward()
+        gradients = gradients or {n: p.grad for n, p in model.named_parameters() if p.requires_grad}
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert losses[0] - losses[-1] > 10 * BF16_ROUNDING * losses[0], losses  # or agreeing would mean little
+    return losses, gradients
+
+
+def start_engine(folder, stage, seed=0):
+    model = adapted_model(folder, config := config_of(stage), seed)
+    model.gradient_checkpointing_enable({"use_reentrant": stage % 2 == 0})
+    return narrowcast.initialize(model=model, optimizer=adam(model), config=config)[0]
+
+
+def step(engine, expected_gradients=None):
+    total = torch.zeros((), device=DEVICE)
+    for row in TOKENS[RANK::RANKS]:
+        loss = loss_on(engine, row)
+        engine.backward(loss)
+        if expected_gradients and engine.is_gradient_accumulation_boundary():
+            check_gradients(engine, expected_gradients)
+        engine.step()
+        total += loss.detach() / ROWS
+    deepspeed.comm.all_reduce(total)
+    return total.item()
+
+
+def check_gradients(engine, expected):
+    full = [deepspeed.utils.safe_get_full_grad(engine.module.get_parameter(name)) for name in expected]
+    given, wanted = (torch.cat([g.flatten() for g in side]) for side in (full, expected.values()))
+    assert relative_error(given, wanted) < 4 * BF16_ROUNDING  # adapters in bf16, against ones in fp32
+
+
+def a_stage_gives_the_single_process_losses_and_resumes(folder, stage, expected, gradients):
+    engine = start_engine(folder, stage)
+    losses = [step(engine, gradients), step(engine)]
+    engine.save_checkpoint(folder / f"stage{stage}", exclude_frozen_parameters=stage % 2 == 0)
+    losses += [step(engine) for _ in range(STEPS - 2)]
+    assert losses == pytest.approx(expected, rel=BF16_ROUNDING), stage
+
+    resumed = start_engine(folder, stage, seed=1)
+    resumed.load_checkpoint(folder / f"stage{stage}", load_module_strict=stage % 2 == 1)
+    assert [step(resumed) for _ in range(STEPS - 2)] == losses[2:], stage
+
+
+def run_trainer(folder, name, resume=None):
+    config = config_of(3) | {"gradient_accumulation_steps": "auto"}
+    arguments = TrainingArguments(
+        folder / name,
+        deepspeed=config,
+        **{"max_steps": STEPS, "save_steps": 2, "logging_steps": 1, "disable_tqdm": True, "max_grad_norm": 0},
+        **{"per_device_train_batch_size": 1, "gradient_accumulation_steps": ROWS // RANKS},
+        **{"learning_rate": RATE, "lr_scheduler_type": "constant", "optim": "adamw_torch"},
+        **{"gradient_checkpointing": True, "bf16": True, "use_cpu": DEVICE == "cpu"},
+    )
+    model = adapted_model(folder, config, seed=0 if resume is None else 1)
+    trainer = Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in TOKENS])
+    trainer.train(resume_from_checkpoint=resume)
+    assert trainer.deepspeed.zero_optimization_stage() == 3 and trainer.deepspeed.world_size == RANKS
+    deepspeed.comm.barrier()
+    return trainer, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def the_trainer_saves_an_adapter_and_resumes_under_zero_3(folder, expected):
+    _, losses = run_trainer(folder, "whole")
+    assert losses == pytest.approx(expected, rel=BF16_ROUNDING)
+    trainer, resumed_losses = run_trainer(folder, "resumed", str(folder / "whole/checkpoint-2"))
+    assert resumed_losses == losses
+    saved = [folder / name / f"checkpoint-{STEPS}" for name in ("whole", "resumed")]
+    torch.testing.assert_close(*(load_file(f / "adapter_model.safetensors") for f in saved), rtol=0, atol=0)
+    with pytest.raises(NotImplementedError, match="save the adapter"):
+        trainer.model.merge_and_unload()
+    with torch.no_grad():
+        return loss_on(trainer.deepspeed.eval(), TOKENS[0]).item()
+
+
+def a_saved_adapter_loads_into_a_sharded_model_and_a_stock_one(folder, loss):
+    saved, config = folder / f"whole/checkpoint-{STEPS}", config_of(3)
+    model = narrowcast.load_adapter(narrowcast.from_pretrained(folder / "model", config), saved)
+    engine = narrowcast.init_inference(model, config)
+    assert loss_on(engine, TOKENS[0]).item() == loss
+
+    whole = narrowcast.load_adapter(narrowcast.from_pretrained(folder / "model", BLOCK), saved)
+    prompt = {"input_ids": TOKENS[None, RANK, :4].to(DEVICE), "max_new_tokens": 3}
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        assert torch.equal(engine.generate(**prompt), whole.to(DEVICE, torch.bfloat16).generate(**prompt))
+
+    unset_hf_deepspeed_config()  # or the stock model would be sharded
+    stock = AutoModelForCausalLM.from_pretrained(folder / "model").to(DEVICE)
+    untrained = loss_on(stock, TOKENS[0])
+    stock = peft.PeftModel.from_pretrained(stock, saved, strict_adapter_check="error")
+    assert untrained - loss_on(stock, TOKENS[0]) > 0.8 * (untrained - loss)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[-1])
+    deepspeed.init_distributed()
+    a_stage_gives_the_single_process_losses_and_resumes(folder, 0, *train_without_deepspeed(folder, True))
+    expected, gradients = train_without_deepspeed(folder)
+    for stage in (1, 2, 3):
+        a_stage_gives_the_single_process_losses_and_resumes(folder, stage, expected, gradients)
+    loss = the_trainer_saves_an_adapter_and_resumes_under_zero_3(folder, expected)
+    a_saved_adapter_loads_into_a_sharded_model_and_a_stock_one(folder, loss)
+    (folder / f"rank{RANK}.done").touch()

@@ -1,0 +1,51 @@
+import json
+import re
+import shutil
+
+import peft
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from support import ROOT, tiny_model
+from tests.narrowcast.test_launcher import launch
+
+
+def test_lora_gives_one_processs_losses_and_resumes_on_every_rank(device, tmp_path):
+    ranks = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
+    tiny_model().save_pretrained(tmp_path / "model")
+    launch(ranks, "tests/narrowcast/lora_on_each_rank.py", tmp_path)
+    assert len(list(tmp_path.glob("*.done"))) == ranks
+
+
+@pytest.mark.parametrize(("example", "stage"), [("lora", 3), ("fp8_training", 2)])
+def test_the_example_learns_resumes_and_saves_for_the_stock_model(hopper_or_cpu, example, stage, tmp_path):
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(128)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
+    stock, tokens = tiny_model(), torch.arange(3, 19)[None]
+    stock.save_pretrained(tmp_path / "model")
+    untrained = stock(tokens, labels=tokens).loss
+    (tmp_path / "text").write_text(" ".join(f"w{token}" for token in tokens[0]))
+    config = json.loads((ROOT / f"examples/{example}.json").read_text())
+    config["optimizer"]["params"]["lr"] = 0.005
+    config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 10_000}
+    (tmp_path / "config").write_text(json.dumps(config))
+
+    def losses(output):
+        paths = {"deepspeed_config": "config", "model": "model", "text": "text", "output": output}
+        options = [f"--{option}={tmp_path / name}" for option, name in paths.items()]
+        printed = launch(
+            1, "examples/finetune.py", *options, "--steps=5", "--save_steps=3", "--window_tokens=16"
+        )
+        return re.findall(r"step \d: loss \S+", printed)
+
+    whole = losses("whole")
+    shutil.copytree(tmp_path / "whole/checkpoints", tmp_path / "resumed/checkpoints")
+    assert len(whole) == 5 and losses("resumed") == whole[3:]
+    if example == "lora":
+        trained = peft.PeftModel.from_pretrained(stock, tmp_path / "resumed", strict_adapter_check="error")
+    else:
+        trained = AutoModelForCausalLM.from_pretrained(tmp_path / "resumed")
+    assert trained(tokens, labels=tokens).loss < 0.8 * untrained
