@@ -17,6 +17,7 @@ from ..ops.problem import Method, Projection
 from ..ops.stepwise_moe import project
 from .frozen import check_trainers_model
 from .gates import recognise_gate
+from .sharding import whole_shape
 from .stand_in import WeightStandIn
 from .storage import CODES, SCALES, StoringModule
 
@@ -159,7 +160,7 @@ def convert(module: nn.Module, kind: type[QuantizedLayer], transposed: bool) -> 
         module.__dict__.update(storage={}, is_transposed=transposed)
         if isinstance(module, QuantizedExperts):
             module.weight_names = expert_weight_names(module)
-            features = module.get_parameter(module.weight_names[0]).shape[2 if transposed else 1]
+            features = whole_shape(module.get_parameter(module.weight_names[0]))[2 if transposed else 1]
             module.fused_gate = recognise_gate(module, module._gate, features)
     assert isinstance(module, QuantizedLayer)
     return module
