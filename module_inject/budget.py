@@ -23,7 +23,7 @@ from .discovery import find_sites
 from .layers import QuantizedExperts
 from .offload import auto_cache_bytes, check_offload, gpu_memory
 from .plan import Target, make_plan, stored_view
-from .report import Report, Row, kernel_notes, size_text
+from .report import Report, Row, kernel_notes, size_text, trained_row
 
 GPU_BYTES_PER_SECOND, LINK_BYTES_PER_SECOND = 3.1e12, 47e9  # measured on an H100
 NARROWER_FORMATS = ("fp8", "fp6_e2m3", "fp4", "int4")  # most accurate first
@@ -147,7 +147,7 @@ def find_remedies(
     """For each kind of change to the settings, the mildest with which the weights fit."""
     given = _forecast(model, config, target)
     narrower = {}
-    for name in NARROWER_FORMATS:
+    for name in () if config.training == "fp8" else NARROWER_FORMATS:
         format = get_format(name)
         if config.weights is None or format.bits < get_format(config.weights).bits:
             with suppress(ConfigError):  # a kernel that the config names may not take the format
@@ -216,7 +216,10 @@ def _forecast(model: nn.Module, config: Config, target: Target) -> _Forecast:
         cast = target.dtype if target.dtype and parameter.is_floating_point() else parameter.dtype
         unquantized = _Tensor(path, parameter.numel(), cast.itemsize, share)
         before += unquantized.size()
-        if step := steps.get(id(parameter)):
+        if (step := steps.get(id(parameter))) and step.rounded:
+            tensors.append(unquantized)
+            rows.append(trained_row(step, unquantized.size()))
+        elif step:
             codes, scales = packed_bytes(stored_view(step.sites[0]).shape, step.scheme)
             count = len(parameter) * is_expert
             tensors += [_Tensor(path, codes, 1, share, count), _Tensor(path, scales // 4, 4, share, count)]

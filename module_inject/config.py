@@ -109,11 +109,14 @@ class Scheme(_Section, frozen=True):
         return f"{self.weights}/{groups}"
 
 
+TRAINED_SCHEME = Scheme(weights="fp8", group_size="row", activations="fp8")
+
+
 class Config(Scheme, frozen=True):
     """The block. Its own scheme is the default."""
 
     rules: dict[Annotated[str, AfterValidator(_rule_pattern)], Scheme | None] = {}
-    training: Annotated[Literal["frozen"], BeforeValidator(_lower)] | None = None
+    training: Annotated[Literal["frozen", "fp8"], BeforeValidator(_lower)] | None = None
     offload_experts: Offload | None = None
 
     @pydantic.model_validator(mode="after")
@@ -121,6 +124,21 @@ class Config(Scheme, frozen=True):
         if self.offload_experts and self.training:
             raise ValueError("training would keep every layer's experts on the GPU; remove offload_experts")
         return self
+
+    @pydantic.model_validator(mode="after")
+    def _trains_in_one_scheme(self) -> "Config":
+        if self.training != "fp8":
+            return self
+        schemes = {"the block": self} | {f"the rule {key!r}": rule for key, rule in self.rules.items()}
+        for owner, scheme in schemes.items():
+            for key, value in TRAINED_SCHEME if scheme else ():
+                if (given := getattr(scheme, key)) not in (None, "auto", value):
+                    raise ValueError(
+                        f'"training": "fp8" needs "{key}": "{value}", but {owner} has {given!r}; '
+                        'remove that, or remove "training" and train adapters on the quantized model'
+                    )
+        names_a_format = any(scheme and scheme.weights for scheme in schemes.values())
+        return self if names_a_format else self.model_copy(update={"weights": TRAINED_SCHEME.weights})
 
     @pydantic.model_validator(mode="after")
     def _quantizes_something(self) -> "Config":

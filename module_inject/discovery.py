@@ -17,7 +17,8 @@ from .layers import (
     convert,
     expert_weight_names,
 )
-from .sharding import is_sharded
+from .sharding import is_sharded, whole_shape
+from .trained_layers import TrainedLinear
 
 ROUTER_CLASSES = ("Router", "Gate", "Gating")  # endings of their names
 HEADS = ("lm_head", "score", "classifier")
@@ -88,7 +89,7 @@ def _linear_obstacle(linear: nn.Linear, parent: nn.Module) -> str | None:
         return None
     if isinstance(parent, nn.MultiheadAttention):
         return "MultiheadAttention reads the weight itself"
-    if type(linear) is not nn.Linear:
+    if type(linear) not in (nn.Linear, TrainedLinear):
         return f"{type(linear).__name__} is not a plain Linear"
     return _wrapped(linear) or (None if "weight" in linear._parameters else "its weight is computed")
 
@@ -109,13 +110,14 @@ def _experts_obstacle(
     up, down = map(module.get_parameter, expert_weight_names(module))
     if hasattr(parent, "adapter_layer_names"):
         return "an adapter rewrites its weights"
-    if len(up) != len(down):
+    if whole_shape(up)[0] != whole_shape(down)[0]:
         return "its weights differ in their number of experts"
     if hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated"):
         return None  # it has transformers' experts interface, which says what it computes
 
     if is_sharded(down):
-        return "ZeRO-3 has sharded it"
+        module = _on_meta(module)
+        down = module.get_parameter("down_proj")
     if not down.is_meta:
         return _disagreement(module, kind, transposed)
     # A narrow twin is cheap, but a forward may rely on the real width.
@@ -123,6 +125,15 @@ def _experts_obstacle(
     return _disagreement(_random_twin(module, transposed, narrow), kind, transposed) and _disagreement(
         _random_twin(module, transposed, whole), kind, transposed
     )
+
+
+def _on_meta(module: nn.Module) -> nn.Module:
+    """A copy whose parameters have their whole shapes, and no values."""
+    blanks = {
+        id(parameter): nn.Parameter(torch.empty(whole_shape(parameter), dtype=parameter.dtype, device="meta"))
+        for parameter in module.parameters()
+    }
+    return copy.deepcopy(module, blanks)
 
 
 def _random_twin(module: nn.Module, transposed: bool, width: int) -> nn.Module:

@@ -10,9 +10,11 @@ from torch import nn
 
 from .. import ops
 from ..op_builder.all_ops import ExpertCacheBuilder, QuantizerBuilder, RoutingBuilder
+from ..ops import fp8_training
 from ..ops.expert_cache import copy_to_host
 from ..ops.kernels import KERNELS
 from ..ops.launch import load_together
+from .auto_ep import check_not_replaced, trained_blocks, watch_blocks
 from .config import Config, ConfigError
 from .dense_blocks import make_sparse
 from .layers import convert
@@ -20,12 +22,15 @@ from .offload import check_offload, is_offloaded, keep_on_host, make_caches
 from .plan import Plan, Step, Target, check_values, make_plan, storage_of, stored_view
 from .report import Report, make_report, whole_bytes
 from .storage import CODES, SCALES, Storage, check_tags_before_loading
+from .trained_layers import start_training, stop_training
 from .weights import quantize_weight, relative_error
 
 Supply = Callable[[list[Step]], Iterable[Step]]  # yields each step once its weight is in the model
 
 
 def already_loaded(steps: list[Step]) -> Iterable[Step]:
+    if any(step.rounded for step in steps):  # training needs no values yet, and they may be sharded
+        return steps
     for step in steps:
         check_values(step.sites[0].name, stored_view(step.sites[0]))
     console = Console(stderr=True)
@@ -35,7 +40,9 @@ def already_loaded(steps: list[Step]) -> Iterable[Step]:
 def quantize_model(
     model: nn.Module, config: Config, target: Target, supply: Supply = already_loaded
 ) -> Report:
+    check_not_replaced(model)
     plan = make_plan(model, config, target)
+    parallel_blocks = trained_blocks(plan, target.auto_ep_experts) if target.auto_ep_experts else set()
     if config.offload_experts:
         check_offload(plan.steps)
     if config.training and any(getattr(step.sites[0].module, "on_host", None) for step in plan.steps):
@@ -46,15 +53,23 @@ def quantize_model(
         kernels = [KERNELS[choice.name] for step in plan.steps for choice in step.kernels]
         builders = [builder for kernel in kernels for builder in kernel.builders]
         builders += [ExpertCacheBuilder] if config.offload_experts else []
+        builders += fp8_training.BUILDERS if config.training == "fp8" else ()
         load_together([QuantizerBuilder, RoutingBuilder, *builders])
     _warn_of_surprises(model, plan)
     remaining = [step for step in plan.steps if storage_of(step.sites[0]) is None]
-    for step in supply(remaining):
-        _quantize(step, target, to_host=bool(config.offload_experts) and is_offloaded(step))
+    supplied = supply(remaining)  # which may still refuse
+    stop_training(model)
+    for step in supplied:
+        if step.rounded:
+            for site in step.sites:
+                start_training(site.module, site.attribute, site.kind, site.transposed)
+        else:
+            _quantize(step, target, to_host=bool(config.offload_experts) and is_offloaded(step))
+    watch_blocks(model, parallel_blocks)
     if config.offload_experts:
         make_caches(model, config.offload_experts, target.device)
     make_sparse(model)
-    if remaining:
+    if remaining and config.training != "fp8":
         check_tags_before_loading(model)
     return make_report(model, plan, target.device)
 

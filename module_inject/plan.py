@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from ..ops.checks import FLOAT_DTYPES
+from ..ops.fp8_training import device_objection, shape_objection
 from ..ops.kernels import KernelChoice, choose
 from ..ops.problem import Problem
-from .config import Config, ConfigError, Scheme
+from .config import TRAINED_SCHEME, Config, ConfigError, Scheme
 from .discovery import ROUTER_CLASSES, Site, find_sites
 from .layers import QuantizedLayer
 from .rules import Rules
-from .sharding import is_sharded
+from .sharding import is_sharded, whole_shape
 from .storage import CODES, Storage
 
 
@@ -24,16 +25,20 @@ class Target:
 
     device: torch.device
     dtype: torch.dtype | None  # None: each weight's own
+    may_autocast: bool = False  # so that fp32 weights need not mean fp32 activations
+    sharded: bool = False  # by ZeRO-3
+    auto_ep_experts: str | None = None  # the name of the modules that AutoEP will replace
 
 
 @dataclass(frozen=True)
 class Step:
-    """One weight to quantize, under all its names. It holds no tensor, so the original can be freed."""
+    """One weight to convert, under all its names. It holds no tensor, so the original can be freed."""
 
     sites: list[Site]
     scheme: Scheme
     kernels: list[KernelChoice]  # from few rows to many
     unmet: Scheme | None = None  # what the config asks of a weight that is already quantized otherwise
+    rounded: str | None = None  # how often, if the weight is trained in FP8 and so not packed
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,12 @@ def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
         seen.update(names)
         tied = [sites[name] for name in names if name in sites]
         wanted = _decide(tied, [name for name in names if name not in sites], config, rules)
-        if held:
+        if config.training == "fp8" and (held or isinstance(wanted, Scheme)):
+            if objection := _objection_to_training(site):
+                left_alone[site.name] = f"training in FP8 {objection}"
+            else:
+                steps.append(_training_step(tied, target))
+        elif held:
             kernels = _kernels(site.name, held.scheme, held.shape, held.dtype, target)
             steps.append(
                 Step(
@@ -79,8 +89,7 @@ def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
             if is_sharded(site.module.get_parameter(site.attribute)):
                 raise ConfigError(f"ZeRO-3 has already sharded {site.name}; load the model with this config")
             weight = stored_view(site)
-            if weight.dtype not in FLOAT_DTYPES:
-                raise ConfigError(f"{site.name} is {weight.dtype}; load the model in bf16, fp16 or fp32")
+            _check_dtype(site.name, weight.dtype)
             steps.append(Step(tied, wanted, _kernels(site.name, wanted, weight.shape, weight.dtype, target)))
         else:
             left_alone[site.name] = wanted
@@ -93,6 +102,36 @@ def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
     return Plan(
         steps, left_alone, {name for name, why in others.items() if why not in ("embedding", "router")}
     )
+
+
+def _check_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise ConfigError(f"{name} is {dtype}; load the model in bf16, fp16 or fp32")
+
+
+def _objection_to_training(site: Site) -> str | None:
+    if storage_of(site):
+        raise ConfigError(
+            f'{site.name} is already quantized, so "training": "fp8" cannot train it; '
+            "reload the model with this config, or train adapters"
+        )
+    return shape_objection(whole_shape(site.module.get_parameter(site.attribute)))
+
+
+def _training_step(sites: list[Site], target: Target) -> Step:
+    site = sites[0]
+    weight = site.module.get_parameter(site.attribute)
+    _check_dtype(site.name, weight.dtype)
+    dtype = target.dtype or (torch.bfloat16 if target.may_autocast else weight.dtype)
+    if objection := device_objection(torch.bfloat16, target.device):
+        raise ConfigError(f'"training": "fp8" {objection}; on this one, train adapters on quantized weights')
+    if objection := device_objection(dtype, target.device):
+        raise ConfigError(f'"training": "fp8" {objection}; enable bf16, fp16 or torch_autocast in the config')
+    *experts, rows, columns = whole_shape(weight)
+    shape = torch.Size((*experts, columns, rows) if site.transposed else (*experts, rows, columns))
+    rounded = "for each pass, under ZeRO-3" if target.sharded else "once per optimizer step, if there is room"
+    kernels = _kernels(site.name, TRAINED_SCHEME, shape, dtype, target)
+    return Step(sites, TRAINED_SCHEME, kernels, rounded=rounded)
 
 
 def storage_of(site: Site) -> Storage | None:
@@ -110,7 +149,7 @@ def _other_matrices(model: nn.Module, sites: set[str]) -> Iterator[tuple[str, st
     for name, parameter in model.named_parameters():
         owner = model.get_submodule(name.rpartition(".")[0])
         kind = type(owner).__name__
-        is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1 and not name.endswith("bias")
+        is_matrix = len(whole_shape(parameter)) > 1 and not name.endswith("bias")
         if not is_matrix or isinstance(owner, QuantizedLayer):
             continue
         if isinstance(owner, nn.Embedding):

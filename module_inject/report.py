@@ -69,7 +69,14 @@ def make_report(model: nn.Module, plan: Plan, device: torch.device) -> Report:
     """For a model on which `plan` has been carried out."""
     tensors = dict(_named_tensors(model))
     sizes = {name: whole_bytes(tensor) for name, tensor in tensors.items()}
-    rows = {step.sites[0].name + CODES: _quantized_row(step, sizes) for step in plan.steps}
+    rows = {
+        step.sites[0].name + CODES: _quantized_row(step, sizes) for step in plan.steps if not step.rounded
+    }
+    rows |= {
+        step.sites[0].name: trained_row(step, sizes[step.sites[0].name])
+        for step in plan.steps
+        if step.rounded
+    }
     rows |= {
         name: Row(name, sizes[name], sizes[name], note=why)
         for name, why in plan.left_alone.items()
@@ -101,6 +108,14 @@ def kernel_notes(step: Step) -> list[str]:
     notes = [f"{choice.name} runs up to {choice.most_rows} rows" for choice in earlier]
     used = {choice.name for choice in earlier}
     return notes + [f"{name} {reason}" for name, reason in last.passed_over.items() if name not in used]
+
+
+def trained_row(step: Step, size: int) -> Row:
+    site, last = step.sites[0], step.kernels[-1]
+    notes = [f"trained, and rounded {step.rounded}", *kernel_notes(step)]
+    if isinstance(site.module, BatchedExperts) and not site.module.is_routed:
+        notes.append("its block does its own routing")
+    return Row(site.name, size, size, str(step.scheme), last.activations, last.name, note="; ".join(notes))
 
 
 def _quantized_row(step: Step, sizes: dict[str, int]) -> Row:

@@ -95,12 +95,12 @@ def _plan(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(_as_data(budget, name, remedies), indent=2))
     else:
-        print(budget.report, "", *_summary(budget, name), sep="\n")
+        print(budget.report, "", *_summary(budget, name, trains=block.training == "fp8"), sep="\n")
         print("\nthe weights fit" if budget.fits else f"\n{explain(budget.shortages, remedies)}")
     return 0 if budget.fits else DOES_NOT_FIT
 
 
-def _summary(budget: Budget, device_name: str) -> Iterator[str]:
+def _summary(budget: Budget, device_name: str, trains: bool) -> Iterator[str]:
     memory, ranks = budget.memory, budget.layout.ranks
     on_cpu = budget.report.device.type != "cuda"
     yield f"kernels      for this machine's {device_name}" + "; a GPU would get others" * on_cpu
@@ -114,6 +114,9 @@ def _summary(budget: Budget, device_name: str) -> Iterator[str]:
     host += f" ({size_text(budget.host_peak)} for each rank)" * (ranks > 1)
     later = f" while loading, then {size_text(budget.host * ranks)}" * (budget.host < budget.host_peak)
     yield f"host memory  {host}{later}"
+    if trains:
+        yield "             weights only: gradients, the optimizer's state and activations need far more"
+        return
     yield "             weights only: activations, the KV cache and the process itself need more"
     if (speed := budget.tokens_per_second) is None:
         return

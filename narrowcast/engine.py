@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from . import ops
+from .expert_parallelism import check_packed_experts
 from .injection import PRECISIONS, engine_dtype, inject, quantized_layers, setting
 from .module_inject.config import BLOCK, ConfigSource, parse_block, read_deepspeed_config, without_auto
 from .module_inject.frozen import check_has_adapters
+from .module_inject.trained_layers import TrainedLayer
 
 TRAINING_KEYS = ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps")
 
@@ -35,6 +37,8 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
             "there is an optimizer, but no parameter requires a gradient; "
             "unfreeze some, or load the adapter with is_trainable=True"
         )
+    if trains:
+        check_packed_experts(model, config)
 
     before = {id(parameter) for parameter in model.parameters()}
     inject(model, config)
@@ -96,6 +100,10 @@ def _for_inference(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:
         result.pop("zero_optimization", None)  # stages 1 and 2 shard nothing that inference has
     if BLOCK in config:
         result[BLOCK] = config[BLOCK]  # its "auto"s are its own
+        block = parse_block(config)
+        # A model that is being trained keeps its weights. Any other is rounded once, not for each token.
+        if block.training == "fp8" and not any(isinstance(m, TrainedLayer) for m in model.modules()):
+            result[BLOCK] = {**config[BLOCK], "training": None, "weights": block.weights}
     return {"train_micro_batch_size_per_gpu": 1, **result}
 
 

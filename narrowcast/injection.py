@@ -31,13 +31,30 @@ from .zero import (
 
 PRECISIONS = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 
-# A DeepSpeed setting, the values of it that cannot work on packed weights, and why.
-CONFLICTS: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
+# A DeepSpeed setting, the values of it that cannot work, and why.
+Conflict = tuple[str, Callable[[Any], bool], str]
+CONFLICTS: tuple[Conflict, ...] = (
     ("quantization.subchannel.enabled", bool, "both would claim the same layers"),
-    ("expert_parallel.enabled", bool, "AutoEP cannot split packed experts"),
-    ("tensor_parallel.autotp_size", lambda size: size not in (0, 1), "AutoTP cannot split packed weights"),
-    ("zero_optimization.zero_quantized_weights", bool, "it would quantize the codes again"),
-    ("zero_optimization.zero_quantized_nontrainable_weights", bool, "it would quantize the codes again"),
+    ("tensor_parallel.autotp_size", lambda size: size not in (0, 1), "AutoTP cannot split our layers"),
+    ("zero_optimization.zero_quantized_weights", bool, "it would quantize the weights twice"),
+    ("zero_optimization.zero_quantized_nontrainable_weights", bool, "it would quantize the weights twice"),
+)
+PACKED_CONFLICT: Conflict = (
+    "expert_parallel.enabled",
+    bool,
+    'AutoEP takes "training": "fp8", but cannot split packed experts, as ZeRO-3 and deepspeed.moe can',
+)
+ZENFLOW_CONFLICT: Conflict = (
+    "zero_optimization.zenflow",
+    lambda _: True,
+    "it changes the weights between optimizer steps",
+)
+OWN_PRODUCTS = "AutoEP then allows only its own products"
+AUTO_EP_CONFLICTS: tuple[Conflict, ...] = (
+    ("expert_parallel.gate_up_impl", lambda name: name == "fused", OWN_PRODUCTS),
+    ("expert_parallel.row_weighting_impl", lambda name: name == "activation", OWN_PRODUCTS),
+    ("expert_parallel.overlap_weight_grad", bool, OWN_PRODUCTS),
+    ("expert_parallel.deferred_dw_flush_period", lambda period: period != 1, OWN_PRODUCTS),
 )
 
 
@@ -45,7 +62,7 @@ def inject(model: nn.Module, config: ConfigSource) -> Report:
     """Quantizes `model` in place, as the `narrowcast` block of the DeepSpeed `config` says.
 
     On an error in the config or the weights, the model is unchanged. Weights that are already quantized
-    stay as they are.
+    stay as they are. With `"training": "fp8"` no weight changes: the layers round them as they multiply.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
@@ -56,7 +73,7 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
     block, target = checked_block(config), target_of(model, config)
     stage = setting(config, "zero_optimization.stage")
     if is_sharded(*model.parameters()):
-        if not quantized_layers(model):
+        if not quantized_layers(model) and block.training != "fp8":
             raise ConfigError(
                 "ZeRO-3 has already sharded this model; load it with narrowcast.from_pretrained, "
                 "or build it outside zero.Init and inject before the engine starts"
@@ -81,18 +98,27 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
 
 def checked_block(config: Mapping[str, Any]) -> Config:
     block = parse_block(config)
-    _refuse_conflicts(config)
+    _refuse_conflicts(config, block)
     if offload_device(config) == "nvme":
         check_nvme(config, trains=block.training is not None)
     return block
 
 
 def target_of(model: nn.Module, config: Mapping[str, Any]) -> Target:
-    return Target(_running_device(model), engine_dtype(config))
+    enabled = {key: setting(config, f"{key}.enabled") for key in (*PRECISIONS, "torch_autocast")}
+    experts = setting(config, "expert_parallel.expert_pattern") or "experts"
+    return Target(
+        _running_device(model),
+        engine_dtype(config),
+        may_autocast=bool(enabled["torch_autocast"]) or "auto" in enabled.values(),
+        sharded=setting(config, "zero_optimization.stage") == 3,
+        auto_ep_experts=experts if setting(config, "expert_parallel.enabled") else None,
+    )
 
 
 def quantized_layers(model: nn.Module) -> list[QuantizedLayer]:
-    return [module for module in model.modules() if isinstance(module, QuantizedLayer)]
+    """Those that hold packed weights."""
+    return [module for module in model.modules() if isinstance(module, QuantizedLayer) and module.storage]
 
 
 def engine_dtype(config: Mapping[str, Any]) -> torch.dtype | None:
@@ -109,8 +135,10 @@ def setting(config: Mapping[str, Any], path: str) -> Any:
     return value
 
 
-def _refuse_conflicts(config: Mapping[str, Any]) -> None:
-    for path, conflicts, reason in CONFLICTS:
+def _refuse_conflicts(config: Mapping[str, Any], block: Config) -> None:
+    known = [*CONFLICTS, ZENFLOW_CONFLICT if block.training == "fp8" else PACKED_CONFLICT]
+    known += AUTO_EP_CONFLICTS if setting(config, "expert_parallel.enabled") else ()
+    for path, conflicts, reason in known:
         if (value := setting(config, path)) is not None and conflicts(value):
             raise ConfigError(f"narrowcast cannot be combined with {path} = {value!r}: {reason}; remove one")
 

@@ -1,0 +1,64 @@
+"""The layers of `"training": "fp8"`. Their weights stay the ordinary parameters that they were."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..ops.fp8_training import multiply
+from ..ops.problem import Projection
+from .layers import BatchedExperts, QuantizedExperts, QuantizedLayer, RoutedExperts, _autocast, convert
+from .roundings import drop_roundings, trained_weight
+
+
+class TrainedLayer(nn.Module):
+    def train(self, mode: bool = True) -> Any:
+        if not mode:
+            drop_roundings(self.parameters(recurse=False))
+        return super().train(mode)
+
+
+class TrainedLinear(TrainedLayer, nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight = trained_weight(self.weight, False, self.training)
+        y: torch.Tensor = multiply(_autocast(input).reshape(-1, input.shape[-1]), weight)
+        y = y.view(*input.shape[:-1], y.shape[-1])
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+
+class TrainedExperts(TrainedLayer, QuantizedExperts):
+    trained: frozenset[str] = frozenset()  # the names of the weights that multiply in FP8
+
+    def _projection(self, name: str, held: dict[str, torch.Tensor] | None) -> Projection:
+        if name not in self.trained:
+            return super()._projection(name, held)
+        weight = trained_weight(getattr(self, name), self.is_transposed, self.training)
+        return Projection(weight, self._parameters.get(f"{name}_bias"))
+
+
+class TrainedRoutedExperts(TrainedExperts, RoutedExperts):
+    pass
+
+
+class TrainedBatchedExperts(TrainedExperts, BatchedExperts):
+    pass
+
+
+def start_training(module: nn.Module, name: str, kind: type[QuantizedLayer], transposed: bool) -> None:
+    """Makes `module`, which would be quantized as a `kind`, multiply by its weight `name` in FP8."""
+    if isinstance(module, nn.Linear):
+        module.__class__ = TrainedLinear
+        return
+    ours = TrainedBatchedExperts if issubclass(kind, BatchedExperts) else TrainedRoutedExperts
+    layer = convert(module, ours, transposed)
+    assert isinstance(layer, TrainedExperts)
+    layer.trained |= {name}
+    layer.read_dtype = getattr(layer, name).dtype
+
+
+def stop_training(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is TrainedLinear:
+            module.__class__ = nn.Linear  # type: ignore[assignment]
+        elif isinstance(module, TrainedExperts):
+            module.trained = frozenset()

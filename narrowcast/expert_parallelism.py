@@ -1,0 +1,34 @@
+"""Refuses the ZeRO stages at which DeepSpeed cannot train around packed experts of `deepspeed.moe`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from .injection import checked_block, setting, target_of
+from .module_inject.config import ConfigError
+from .module_inject.plan import make_plan
+
+
+def check_packed_experts(model: nn.Module, config: Mapping[str, Any]) -> None:
+    """For a model that is about to be trained, injected or not."""
+    from deepspeed.moe.layer import MoE
+    from deepspeed.moe.utils import is_moe_param
+
+    stage, block = setting(config, "zero_optimization.stage"), checked_block(config)
+    layers = [module for module in model.modules() if isinstance(module, MoE)]
+    if not layers or not stage or block.training == "fp8":
+        return
+    plan = make_plan(model, block, target_of(model, config))
+    packed = {site.name for step in plan.steps for site in step.sites if ".deepspeed_experts." in site.name}
+    if not packed:
+        return
+    if not any(is_moe_param(p) and p.requires_grad and n not in packed for n, p in model.named_parameters()):
+        problem, stages = "needs something to train in the experts, such as adapters", "0"
+    elif stage == 3:
+        problem, stages = "does not take deepspeed.moe", "0 or 1"
+    elif stage == 2 and any(layer.ep_size > 1 for layer in layers):
+        problem, stages = "would load the first rank's frozen experts into every rank on resuming", "0 or 1"
+    else:
+        return
+    raise ConfigError(f'ZeRO stage {stage} {problem}; use stage {stages}, or "training": "fp8" up to stage 2')
