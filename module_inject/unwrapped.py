@@ -12,7 +12,7 @@ from .layers import QuantizedLayer
 @contextmanager
 def unwrapped(model: Any) -> Iterator[nn.Module]:
     """A model that got adapters after it was quantized, as it was before. Any other is left as it is."""
-    if not any(isinstance(module, QuantizedLayer) for module in model.modules()):
+    if not any(isinstance(module, QuantizedLayer) and module.storage for module in model.modules()):
         yield model
         return
     before = [(module, module._modules) for module in model.modules()]

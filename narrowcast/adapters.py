@@ -41,9 +41,9 @@ def _adapt(model: nn.Module, config: Any, wrap: Callable[..., Any]) -> Any:
 
     if hasattr(model, "peft_config"):
         raise ValueError("this model has an adapter already; add others by its add_adapter or load_adapter")
-    if not any(layer.storage for layer in quantized_layers(model)):
+    if not quantized_layers(model):
         raise ValueError(
-            "this model has no quantized weights; call narrowcast.inject first, or use PEFT by itself"
+            'this model has no packed weights; call narrowcast.inject first, without "training": "fp8"'
         )
     # PEFT keeps adapters in fp32, and the engine casts them unless the model is sharded already.
     in_fp32 = not is_sharded(*model.parameters())
