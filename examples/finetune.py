@@ -1,4 +1,4 @@
-"""Fine-tunes on a text file: LoRA over quantized weights, or every weight if the config says "training": "fp8".
+"""Fine-tunes on a text file: LoRA over quantized weights, or every weight under "training": "fp8".
 
 deepspeed examples/finetune.py --deepspeed_config examples/lora.json --model NAME --text FILE --output DIR
 

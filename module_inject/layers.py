@@ -26,7 +26,7 @@ Adapters = dict[str, LowRank] | None  # by the name of the weight that each adds
 
 
 class Original(NamedTuple):
-    """What converting a module hides. PEFT's format depends on both."""
+    """What converting a module hides, and the format of PEFT's adapters depends on."""
 
     parameter_names: tuple[str, ...]
     says_transposed: bool  # Llama 4's experts are, but do not say so

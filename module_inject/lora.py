@@ -1,4 +1,4 @@
-"""PEFT's LoRA on quantized layers. PEFT makes, names, saves and loads the adapters; those of experts run here.
+"""PEFT's LoRA on quantized layers. PEFT makes, saves and loads the adapters; those of experts run here.
 
 A quantized Linear needs nothing, since PEFT only calls it.
 """
@@ -96,7 +96,7 @@ def adapting(model: nn.Module, config: peft.PeftConfig) -> Iterator[None]:
 
 @contextmanager
 def weights_on_show(model: nn.Module) -> Iterator[None]:
-    """Lists the experts' stand-ins as parameters, in the old order: PEFT nests and names its wrappers by it."""
+    """Gives the experts blank parameters in the old order, by which PEFT nests and names its wrappers."""
     layers = [module for module in model.modules() if isinstance(module, QuantizedExperts)]
     before = [(layer._parameters, layer.is_transposed) for layer in layers]
     for layer in layers:

@@ -138,8 +138,9 @@ def the_trainer_saves_an_adapter_and_resumes_under_zero_3(folder, expected):
     torch.testing.assert_close(*(load_file(f / "adapter_model.safetensors") for f in saved), rtol=0, atol=0)
     with pytest.raises(NotImplementedError, match="save the adapter"):
         trainer.model.merge_and_unload()
+    trainer.deepspeed.eval()
     with torch.no_grad():
-        return loss_on(trainer.deepspeed.eval(), TOKENS[0]).item()
+        return loss_on(trainer.deepspeed, TOKENS[0]).item()
 
 
 def a_saved_adapter_loads_into_a_sharded_model_and_a_stock_one(folder, loss):
