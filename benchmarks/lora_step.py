@@ -7,6 +7,7 @@ import argparse
 import gc
 import statistics
 import time
+import traceback
 from typing import Any
 
 import peft
@@ -63,8 +64,11 @@ def report(name: str, model: Any, maker: Any, tokens: torch.Tensor, steps: int) 
         adapted = maker.get_peft_model(model, config)
     try:
         print_row([name, *measure(adapted.train(), tokens, steps)])
-    except torch.OutOfMemoryError:
-        print_row([name, "out of memory", "", "", ""])
+    except RuntimeError as error:  # the next row may still work
+        traceback.print_exc(limit=-4)
+        print_row(
+            [name, "out of memory" if isinstance(error, torch.OutOfMemoryError) else "failed", "", "", ""]
+        )
     adapted.unload()
 
 

@@ -31,4 +31,5 @@ def _dequantize_layer(layer: QuantizedLayer, tied: dict[int, nn.Parameter]) -> N
     layer._parameters = {name: held[name] for name in layer.original.parameter_names}  # type: ignore[misc]
     if layer.is_transposed != layer.original.says_transposed:
         del layer.is_transposed
-    layer.on_host = None  # frees the host's copy
+    for name in ("storage", "original", "on_host"):
+        vars(layer).pop(name, None)

@@ -150,9 +150,12 @@ def a_saved_adapter_loads_into_a_sharded_model_and_a_stock_one(folder, loss):
     assert loss_on(engine, TOKENS[0]).item() == loss
 
     whole = narrowcast.load_adapter(narrowcast.from_pretrained(folder / "model", BLOCK), saved)
+    for parameter in whole.to(DEVICE).parameters():
+        if parameter.dtype == torch.float32:  # as DeepSpeed casts: not the buffers
+            parameter.data = parameter.data.bfloat16()
     prompt = {"input_ids": TOKENS[None, RANK, :4].to(DEVICE), "max_new_tokens": 3}
     with pytest.warns(UserWarning, match="without CUDA graphs"):
-        assert torch.equal(engine.generate(**prompt), whole.to(DEVICE, torch.bfloat16).generate(**prompt))
+        assert torch.equal(engine.generate(**prompt), whole.generate(**prompt))
 
     unset_hf_deepspeed_config()  # or the stock model would be sharded
     stock = AutoModelForCausalLM.from_pretrained(folder / "model").to(DEVICE)

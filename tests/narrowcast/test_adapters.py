@@ -1,7 +1,6 @@
 """The oracle is stock PEFT on the stock model, which holds the quantized model's rounded weights."""
 
 import copy
-import warnings
 
 import peft
 import pytest
@@ -237,6 +236,17 @@ def test_generation_follows_the_active_adapter(device):
     assert not torch.equal(with_adapter, without)
 
 
+@pytest.mark.filterwarnings("error:narrowcast")
+@torch.no_grad()
+def test_in_bf16_generation_with_adapters_needs_no_fallback(hopper_or_cpu):
+    """Every token takes every expert, so that rounding cannot change a router's choice."""
+    model, _ = quantized_and_stock(hopper_or_cpu, dtype=torch.bfloat16, num_experts_per_tok=4)
+    model = narrowcast.get_peft_model(model, lora()).eval()
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    output = Generator(model)(TOKENS[:, :5].to(hopper_or_cpu), **options)
+    assert relative_error(torch.stack(output.logits, 1), model(output.sequences).logits[:, 4:-1]) < 0.03
+
+
 @torch.no_grad()
 def test_an_adapted_model_can_be_copied_and_traced_whole(device):
     model, stock = adapted_pair(device)
@@ -287,8 +297,7 @@ def test_what_cannot_work_is_refused_and_changes_nothing(config, complaint):
 
 
 def test_an_adapter_of_another_model_is_refused_and_changes_nothing(tmp_path):
-    with warnings.catch_warnings(action="ignore"):
-        peft.get_peft_model(tiny_model(num_hidden_layers=1), lora()).save_pretrained(tmp_path)
+    peft.get_peft_model(tiny_model(num_hidden_layers=1), lora()).save_pretrained(tmp_path)
     model, _ = quantized_and_stock("cpu")
     before = snapshot(model)
     with pytest.raises(RuntimeError, match="missing adapter keys"):
