@@ -40,6 +40,12 @@ def test_the_engines_work_on_every_rank(device, tmp_path):
     assert len(list(tmp_path.glob("*.done"))) == ranks
 
 
+def test_training_gives_one_processs_losses_and_resumes_on_every_rank(hopper_or_cpu, tmp_path):
+    ranks = 2 if hopper_or_cpu == "cpu" else min(torch.cuda.device_count(), 2)
+    launch(ranks, "tests/narrowcast/training_on_each_rank.py", tmp_path)
+    assert len(list(tmp_path.glob("*.done"))) == ranks
+
+
 @pytest.mark.skipif(not os.environ.get("TEST_NVME"), reason="needs libaio and a long build; set TEST_NVME=1")
 def test_codes_offloaded_to_nvme_come_back_unchanged(device, tmp_path):
     ranks = 2 if device == "cpu" else 1
