@@ -1,10 +1,11 @@
-"""Draws the README's plot from what three benchmarks saved with --json. Needs the `plot` extra, and no GPU.
+"""Draws the docs' plots from what the benchmarks saved with --json. Needs the `plot` extra, and no GPU.
 
 python benchmarks/plot.py docs/figures
 """
 
 import argparse
 import json
+import statistics
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 OURS, ALSO_OURS, PEERS = "#0b5fd4", ("#4b9bf5", "#7d4fd1"), ("#d9822b", "#3f9b62", "#8a8f98")
+SMOOTHED = 10  # steps
 
 
 def draw_lines(
@@ -28,20 +30,11 @@ def draw_bars(axes: Axes, title: str, unit: str, peer: float, ours: float) -> No
     axes.set(title=title, ylabel=unit, yticks=[])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+def draw_speed(folder: Path) -> None:
     gemm, layer, model = (
         json.loads((folder / f"{name}.json").read_text())
         for name in ("grouped_gemm", "moe_layer", "whole_model")
     )
-    plt.rcParams |= {
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "svg.fonttype": "none",
-        "svg.hashsalt": "",
-    }
     figure, panels = plt.subplots(
         1, 4, figsize=(12, 3.4), width_ratios=(3, 3, 1.3, 1.3), layout="constrained"
     )
@@ -63,6 +56,35 @@ def main() -> None:
     draw_bars(panels[3], "and prefill", decode, 8192e3 / least, 8192e3 / ours[prefill])
     figure.suptitle(f"{gemm['device']}; higher is better", color=PEERS[-1], fontsize=9)
     figure.savefig(folder / "speed.svg", metadata={"Date": None})
+
+
+def draw_training(folder: Path) -> None:
+    curves = json.loads((folder / "training_curves.json").read_text())
+    figure, (whole, end) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
+    for (name, run), colour in zip(curves["runs"].items(), (PEERS[0], OURS, PEERS[-1]), strict=False):
+        losses, label = run["losses"], f"{name.replace('fp8', 'FP8')}: {run['held out']:.3f} held out"
+        whole.plot(range(1, len(losses) + 1), losses, label=label, color=colour, linewidth=0.8)
+        steps = range(max(len(losses) // 2, SMOOTHED), len(losses) + 1)
+        end.plot(steps, [statistics.mean(losses[step - SMOOTHED : step]) for step in steps], color=colour)
+    whole.set(title="Training loss", xlabel="step", ylabel="nats per byte")
+    whole.legend(frameon=False)
+    end.set(title=f"Its second half, in means of {SMOOTHED} steps", xlabel="step")
+    figure.suptitle(curves["device"], color=PEERS[-1], fontsize=9)
+    figure.savefig(folder / "training.svg", metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    plt.rcParams |= {
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "svg.fonttype": "none",
+        "svg.hashsalt": "",
+    }
+    draw_speed(folder)
+    draw_training(folder)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,168 @@
+"""A layer of experts, forward and backward, in milliseconds: in bf16, in our FP8, and in DeepSpeed's.
+
+python benchmarks/training_layer.py [--json FILE]
+
+Each pass gives the gradients of the input, the routing weights and both weights. DeepSpeed's products take
+the place of ours in our layer, so the two share their routing and their gate.
+"""
+
+import argparse
+import copy
+import json
+import statistics
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+from transformers import MixtralConfig
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+import narrowcast
+from narrowcast.module_inject.roundings import TRIAL_STEPS
+from narrowcast.ops import stepwise_moe
+from narrowcast.ops.problem import Projection
+from timing import WORKLOADS, check_close, print_header, print_row
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CONTENDERS = ("bf16", "fp8", "fp8, kept", "subchannel")
+RESULTS = ("output", "input's gradient", "routing's gradient", "gate_up's gradient", "down's gradient")
+TOLERANCE = 0.1  # a product of two E4M3 operands is off by 4%, and a result has passed through up to four
+SLAB = 2**26  # values that are compared; the fp32 copies of a whole gradient would be large
+
+Pass = Callable[[], list[torch.Tensor]]
+
+
+def stock_layer(experts: int, top_k: int, hidden: int, intermediate: int) -> torch.nn.Module:
+    config = MixtralConfig(
+        hidden_size=hidden,
+        intermediate_size=intermediate,
+        num_local_experts=experts,
+        num_experts_per_tok=top_k,
+    )
+    config._experts_implementation = "grouped_mm"
+    with torch.device(DEVICE):
+        layer: torch.nn.Module = MixtralExperts(config).bfloat16()
+    for weight in layer.parameters():
+        weight.data.normal_(std=weight.shape[-1] ** -0.5)
+    return layer
+
+
+def subchannel_product(projection: Projection, x: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+    from deepspeed.runtime.quantization.config import SubchannelQuantizedMatmulConfig
+    from deepspeed.runtime.quantization.subchannel import subchannel_grouped_matmul
+
+    # Rounding to nearest, as we do; its default for gradients is stochastic.
+    product = {"format": "e4m3", "block_size": 0}
+    recipe = SubchannelQuantizedMatmulConfig(enabled=True, forward=product, dx=product, dw=product)
+    ends = sizes.cumsum(0, dtype=torch.int32)
+    y: torch.Tensor = subchannel_grouped_matmul(x, projection.weight.values, ends, recipe)
+    return y
+
+
+def make_passes(shape: dict[str, int], tokens: int) -> dict[str, Pass]:
+    stock = stock_layer(**shape)
+    each_time, kept = copy.deepcopy(stock), copy.deepcopy(stock)
+    for layer in (each_time, kept):
+        narrowcast.inject(layer, {"narrowcast": {"training": "fp8"}})
+    each_time.eval()  # in which nothing is kept
+    x, gradient = torch.randn(2, tokens, shape["hidden"], device=DEVICE, dtype=torch.bfloat16)
+    logits, ids = torch.randn(tokens, shape["experts"], device=DEVICE).topk(shape["top_k"])
+    x, weights = x.clone().requires_grad_(), logits.softmax(-1).bfloat16().requires_grad_()
+
+    def run(layer: torch.nn.Module) -> list[torch.Tensor]:
+        y = layer(x, ids, weights)
+        return [y.detach(), *torch.autograd.grad(y, (x, weights, *layer.parameters()), gradient)]
+
+    def run_subchannel() -> list[torch.Tensor]:
+        with mock.patch.object(stepwise_moe, "project", subchannel_product):
+            return run(each_time)
+
+    optimizer = torch.optim.SGD(kept.parameters())
+    for _ in range(TRIAL_STEPS):  # without gradients, these change no weight
+        kept.projections()
+        optimizer.step()
+    assert kept.projections()[1].weight.kept is not None, "there is no room to keep the roundings"
+    passes = (*(partial(run, layer) for layer in (stock, each_time, kept)), run_subchannel)
+    return dict(zip(CONTENDERS, passes, strict=True))
+
+
+def those_that_are_right(passes: Mapping[str, Pass]) -> dict[str, Pass]:
+    def sample(result: torch.Tensor) -> torch.Tensor:
+        return result[:: -(-result.numel() // SLAB)].clone()
+
+    expected, right = list(map(sample, passes["bf16"]())), {}
+    for name, run in passes.items():
+        try:
+            for what, given, wanted in zip(RESULTS, map(sample, run()), expected, strict=True):
+                check_close(f"{name}: the {what}", given, wanted, TOLERANCE)
+            right[name] = run
+        except Exception:  # the others are still worth timing
+            traceback.print_exc(limit=-3)
+    return right
+
+
+def milliseconds(run: Pass) -> float:
+    """Of one pass that follows another, so that the host is ahead of the GPU, as it is in a model."""
+    run()
+    if DEVICE == "cpu":
+        began = time.perf_counter()
+        run()
+        return 1e3 * (time.perf_counter() - began)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end))
+
+
+def measure(passes: Mapping[str, Pass], repeats: int) -> dict[str, float]:
+    names = list(passes)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for repeat in range(repeats):
+        first = repeat % len(names)  # nobody always follows the hottest contender
+        for name in names[first:] + names[:first]:
+            times[name].append(milliseconds(passes[name]))
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS["moe"], default=list(WORKLOADS["moe"]))
+    parser.add_argument("--peers", nargs="*", choices=["subchannel"], default=["subchannel"])
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--shrink", type=int, default=1, help="divides the widths, for a trial on the CPU")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--json", type=Path, help="where to save the figures")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+
+    device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+    names = [*CONTENDERS[:-1], *args.peers]
+    print_header(device, *names)
+    figures: dict[str, dict[str, float]] = {}
+    for model in args.models:
+        shape = WORKLOADS["moe"][model]
+        widths = {key: shape[key] // args.shrink for key in ("hidden", "intermediate")}
+        passes = make_passes(shape | widths, args.tokens)
+        times = figures[model] = measure(those_that_are_right({n: passes[n] for n in names}), args.repeats)
+        del passes
+        torch.cuda.empty_cache()
+        print_row([model, *(f"{times[name]:.2f}" if name in times else "failed" for name in names)])
+        if args.json:
+            args.json.write_text(json.dumps({"device": device, **figures}, indent=1) + "\n")
+
+    def speed(name: str) -> str:
+        if not all(name in times for times in figures.values()):
+            return "-"
+        return f"{statistics.geometric_mean(times['bf16'] / times[name] for times in figures.values()):.2f}"
+
+    print_row(["speed against bf16, geometric mean", *map(speed, names)])
+
+
+if __name__ == "__main__":
+    main()
