@@ -52,8 +52,9 @@ def watch_blocks(model: nn.Module, blocks: set[str]) -> None:
     for module in model.modules():
         for key in [key for key, hook in module._forward_pre_hooks.items() if isinstance(hook, _Hook)]:
             del module._forward_pre_hooks[key]
-    for block in blocks:
+    for block in sorted(blocks):
         path = block.rpartition(".")[0]
         while path and type(model.get_submodule(path)).forward is nn.Module.forward:  # never called
             path = path.rpartition(".")[0]
-        model.get_submodule(path).register_forward_pre_hook(_Hook(block.removeprefix(path).lstrip(".")))
+        hook: Any = _Hook(block.removeprefix(path).lstrip("."))
+        model.get_submodule(path).register_forward_pre_hook(hook)

@@ -40,7 +40,8 @@ def already_loaded(steps: list[Step]) -> Iterable[Step]:
 def quantize_model(
     model: nn.Module, config: Config, target: Target, supply: Supply = already_loaded
 ) -> Report:
-    check_not_replaced(model)
+    if config.training == "fp8":
+        check_not_replaced(model)
     plan = make_plan(model, config, target)
     parallel_blocks = trained_blocks(plan, target.auto_ep_experts) if target.auto_ep_experts else set()
     if config.offload_experts:

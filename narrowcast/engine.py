@@ -101,8 +101,9 @@ def _for_inference(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     if BLOCK in config:
         result[BLOCK] = config[BLOCK]  # its "auto"s are its own
         block = parse_block(config)
-        # A model that is being trained keeps its weights. Any other is rounded once, not for each token.
-        if block.training == "fp8" and not any(isinstance(m, TrainedLayer) for m in model.modules()):
+        # A model that is being trained keeps its weights. So does one for AutoEP, which needs them.
+        is_trained = any(isinstance(module, TrainedLayer) for module in model.modules())
+        if block.training == "fp8" and not is_trained and not setting(config, "expert_parallel.enabled"):
             result[BLOCK] = {**config[BLOCK], "training": None, "weights": block.weights}
     return {"train_micro_batch_size_per_gpu": 1, **result}
 

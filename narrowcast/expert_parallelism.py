@@ -8,6 +8,7 @@ from torch import nn
 from .injection import checked_block, setting, target_of
 from .module_inject.config import ConfigError
 from .module_inject.plan import make_plan
+from .module_inject.unwrapped import unwrapped
 
 
 def check_packed_experts(model: nn.Module, config: Mapping[str, Any]) -> None:
@@ -19,12 +20,14 @@ def check_packed_experts(model: nn.Module, config: Mapping[str, Any]) -> None:
     layers = [module for module in model.modules() if isinstance(module, MoE)]
     if not layers or not stage or block.training == "fp8":
         return
-    plan = make_plan(model, block, target_of(model, config))
-    packed = {site.name for step in plan.steps for site in step.sites if ".deepspeed_experts." in site.name}
-    if not packed:
+    with unwrapped(model) as bare:
+        steps = make_plan(bare, block, target_of(bare, config)).steps
+    sites = [site for step in steps for site in step.sites if "deepspeed_experts" in site.name]
+    if not sites:
         return
-    if not any(is_moe_param(p) and p.requires_grad and n not in packed for n, p in model.named_parameters()):
-        problem, stages = "needs something to train in the experts, such as adapters", "0"
+    replaced = {id(site.module._parameters.get(site.attribute)) for site in sites}  # if not yet packed
+    if not any(is_moe_param(p) and p.requires_grad and id(p) not in replaced for p in model.parameters()):
+        problem, stages = "needs something to train in the experts, such as biases", "0"
     elif stage == 3:
         problem, stages = "does not take deepspeed.moe", "0 or 1"
     elif stage == 2 and any(layer.ep_size > 1 for layer in layers):

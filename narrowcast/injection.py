@@ -43,7 +43,7 @@ CONFLICTS: tuple[Conflict, ...] = (
 PACKED_CONFLICT: Conflict = (
     "expert_parallel.enabled",
     bool,
-    'AutoEP takes "training": "fp8", but cannot split packed experts, as ZeRO-3 and deepspeed.moe can',
+    'AutoEP cannot split packed experts (ZeRO-3 and deepspeed.moe can), and needs "training": "fp8"',
 )
 ZENFLOW_CONFLICT: Conflict = (
     "zero_optimization.zenflow",

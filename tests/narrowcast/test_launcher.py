@@ -40,7 +40,7 @@ def test_the_engines_work_on_every_rank(device, tmp_path):
     assert len(list(tmp_path.glob("*.done"))) == ranks
 
 
-def test_training_gives_one_processs_losses_and_resumes_on_every_rank(hopper_or_cpu, tmp_path):
+def test_training_gives_the_single_process_losses_and_resumes_on_every_rank(hopper_or_cpu, tmp_path):
     ranks = 2 if hopper_or_cpu == "cpu" else min(torch.cuda.device_count(), 2)
     launch(ranks, "tests/narrowcast/training_on_each_rank.py", tmp_path)
     assert len(list(tmp_path.glob("*.done"))) == ranks

@@ -82,7 +82,7 @@ class NativeMoE(nn.Module):
         return SimpleNamespace(loss=nn.functional.cross_entropy(self.lm_head(8 * y)[0].float(), labels[0]))
 
 
-def one_processs_losses(model, block, stage):
+def single_process_losses(model, block, stage):
     """[steps, ranks], without DeepSpeed: every rank's batches in turn, and Adam on fp32 copies."""
     narrowcast.inject(model.to(DEVICE), {"narrowcast": block})
     masters = {p: p.detach().float() for p in model.parameters() if p.requires_grad}
@@ -107,7 +107,7 @@ def one_processs_losses(model, block, stage):
 
 @cache
 def qwens_losses(stage):
-    return one_processs_losses(qwen(), FP8, stage) if stage < 2 else qwens_losses(1)
+    return single_process_losses(qwen(), FP8, stage) if stage < 2 else qwens_losses(1)
 
 
 def train(engine, steps):
@@ -129,7 +129,7 @@ def start(model, config):
     return narrowcast.initialize(model=model, config=copy.deepcopy(config))[0]
 
 
-def it_gives_one_processs_losses_and_resumes(make_model, config, expected, weights, folder):
+def it_gives_the_single_process_losses_and_resumes(make_model, config, expected, weights, folder):
     """`weights` counts those that a rank multiplies by in FP8."""
     engine = start(make_model(), config)
     early = train(engine, 2)
@@ -226,7 +226,7 @@ def inference_packs_a_fresh_model_and_follows_a_trained_one():
         assert torch.equal(after, new(tokens, **settings)) and not torch.equal(after, before)
 
 
-def the_trainer_gives_one_processs_losses(folder, config, weights):
+def the_trainer_gives_the_single_process_losses(folder, config, weights):
     qwen().save_pretrained(folder)  # on rank 0 alone
     deepspeed.comm.barrier()
     arguments = TrainingArguments(
@@ -270,7 +270,7 @@ def llama_4_trains_when_it_is_already_sharded_and_offloaded():
 
 def main(folder):
     deepspeed.init_distributed()
-    check = it_gives_one_processs_losses_and_resumes
+    check = it_gives_the_single_process_losses_and_resumes
     for stage in range(4):
         engine = check(qwen, config_of(stage), qwens_losses(stage), 6, folder / f"zero{stage}")
         if stage == 2:
@@ -281,16 +281,18 @@ def main(folder):
     llama_4_trains_when_it_is_already_sharded_and_offloaded()
 
     for stage in (2, 3):
-        check(qwen, config_of(stage) | AUTO_EP, qwens_losses(stage), 7, folder / f"auto_ep{stage}")
-    expected = one_processs_losses(NativeMoE(alone=True), FP8, 2)
+        engine = check(qwen, config_of(stage) | AUTO_EP, qwens_losses(stage), 7, folder / f"auto_ep{stage}")
+    with pytest.raises(ValueError, match="inject before the engine starts"):
+        narrowcast.inject(engine.module, config_of(3) | AUTO_EP)
+    expected = single_process_losses(NativeMoE(alone=True), FP8, 2)
     check(NativeMoE, config_of(2), expected, 4 // RANKS, folder / "native")
     for stage, bias in [(0, False), (1, True)]:
-        expected = one_processs_losses(NativeMoE(True, bias), FROZEN, stage)
+        expected = single_process_losses(NativeMoE(True, bias), FROZEN, stage)
         check(partial(NativeMoE, bias=bias), config_of(stage, FROZEN), expected, 0, folder / f"frozen{stage}")
     frozen_experts_are_refused_where_deepspeed_would_fail()
 
-    the_trainer_gives_one_processs_losses(folder / "trainer_ep", config_of(0) | AUTO_EP, 7)
-    the_trainer_gives_one_processs_losses(folder / "trainer", config_of(3), 6)
+    the_trainer_gives_the_single_process_losses(folder / "trainer_ep", config_of(0) | AUTO_EP, 7)
+    the_trainer_gives_the_single_process_losses(folder / "trainer", config_of(3), 6)
     (folder / f"rank{RANK}.done").touch()
 
 
