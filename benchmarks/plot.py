@@ -61,12 +61,15 @@ def draw_speed(folder: Path) -> None:
 def draw_training(folder: Path) -> None:
     curves = json.loads((folder / "training_curves.json").read_text())
     figure, (whole, end) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
-    for (name, run), colour in zip(curves["runs"].items(), (PEERS[0], OURS, PEERS[-1]), strict=False):
-        losses, label = run["losses"], f"{name.replace('fp8', 'FP8')}: {run['held out']:.3f} held out"
+    for losses, label, colour in zip(
+        curves["losses"].values(), ("bf16", "FP8"), (PEERS[0], OURS), strict=True
+    ):
         whole.plot(range(1, len(losses) + 1), losses, label=label, color=colour, linewidth=0.8)
         steps = range(max(len(losses) // 2, SMOOTHED), len(losses) + 1)
         end.plot(steps, [statistics.mean(losses[step - SMOOTHED : step]) for step in steps], color=colour)
-    whole.set(title="Training loss", xlabel="step", ylabel="nats per byte")
+    whole.set(
+        title=f"Training loss, the mean of {curves['seeds']} seeds", xlabel="step", ylabel="nats per byte"
+    )
     whole.legend(frameon=False)
     end.set(title=f"Its second half, in means of {SMOOTHED} steps", xlabel="step")
     figure.suptitle(curves["device"], color=PEERS[-1], fontsize=9)

@@ -3,14 +3,13 @@
 python benchmarks/training_curves.py TEXT [--json FILE]
 
 The model reads bytes, of which the text has too many for it to learn by heart. Every tenth passage is held
-out. A last run in bf16, from other weights, shows how much two equally good runs differ.
+out. Routing makes a run chaotic, so the two are compared over several seeds.
 """
 
 import argparse
 import json
 import math
 import statistics
-import time
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ import narrowcast
 from timing import print_header, print_row
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-RUNS = {"bf16": (False, 0), "fp8": (True, 0), "bf16, other seed": (False, 1)}  # whether in FP8, and the seed
 LENGTH, PASSAGE = 128, 4096  # bytes
 PEAK_RATE = 2e-3
 
@@ -90,7 +88,7 @@ def held_out_loss(model: Any, rows: torch.Tensor) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--runs", type=int, choices=(2, 3), default=3, help="2 leaves out the other seed")
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--batch", type=int, default=64, help=f"rows of {LENGTH} bytes")
     parser.add_argument("--hidden", type=int, default=256)
@@ -101,22 +99,34 @@ def main() -> None:
 
     device, last = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU", max(args.steps // 10, 1)
     print(f"{args.steps * args.batch * LENGTH / len(text):.1f} passes over {len(text)} bytes")
-    print_header(device, f"mean of the last {last} losses", "held-out loss", "seconds")
-    figures: dict[str, Any] = {}
-    for name, (in_fp8, seed) in list(RUNS.items())[: args.runs]:
-        model, began = make_model(args.hidden, seed), time.perf_counter()
-        if in_fp8:
-            narrowcast.inject(model, {"bf16": {"enabled": True}, "narrowcast": {"training": "fp8"}})
-        losses = train(model, text, args.steps, args.batch)
-        figures[name] = run = {
-            "end": statistics.mean(losses[-last:]),
-            "held out": held_out_loss(model, held_out[: args.held_out_rows]),
-            "losses": [round(loss, 4) for loss in losses],
+    ends = {"end": f"mean of the last {last} losses", "held out": "held-out loss"}
+    print_header(device, *(title for end in ends.values() for title in (f"{end}: bf16", "fp8", "change")))
+    runs: dict[str, list[dict[str, Any]]] = {"bf16": [], "fp8": []}
+
+    def print_means(label: str, seeds: slice) -> None:
+        cells = [label]
+        for key in ends:
+            bf16, fp8 = (statistics.mean(run[key] for run in each[seeds]) for each in runs.values())
+            cells += [f"{bf16:.4f}", f"{fp8:.4f}", f"{fp8 / bf16 - 1:+.2%}"]
+        print_row(cells)
+
+    for seed in range(args.seeds):
+        for name, each in runs.items():
+            model = make_model(args.hidden, seed)
+            if name == "fp8":
+                narrowcast.inject(model, {"bf16": {"enabled": True}, "narrowcast": {"training": "fp8"}})
+            losses = train(model, text, args.steps, args.batch)
+            held_out_end = held_out_loss(model, held_out[: args.held_out_rows])
+            each.append({"end": statistics.mean(losses[-last:]), "held out": held_out_end, "losses": losses})
+        print_means(f"seed {seed}", slice(seed, None))
+    print_means("mean", slice(None))
+    if args.json:
+        curves = {
+            name: torch.tensor([run["losses"] for run in each]).mean(0).tolist()
+            for name, each in runs.items()
         }
-        ends = (f"{run[key]:.4f} ({run[key] / figures['bf16'][key] - 1:+.2%})" for key in ("end", "held out"))
-        print_row([name, *ends, f"{time.perf_counter() - began:.1f}"])
-        if args.json:
-            args.json.write_text(json.dumps({"device": device, "runs": figures}) + "\n")
+        rounded = {name: [round(loss, 4) for loss in curve] for name, curve in curves.items()}
+        args.json.write_text(json.dumps({"device": device, "seeds": args.seeds, "losses": rounded}) + "\n")
 
 
 if __name__ == "__main__":

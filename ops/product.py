@@ -7,6 +7,7 @@ import torch
 
 from .checks import is_traced, needs_gradient
 from .dequantized_gemm import input_gradient
+from .differentiable import differentiable
 from .grouping import group_size_from_text
 from .kernels import KERNELS, KernelChoice, choose_for
 from .problem import Method, Operands, activation_group_size
@@ -49,10 +50,8 @@ def add_bias_by_group(y: torch.Tensor, bias: torch.Tensor, group_sizes: torch.Te
 
 def multiply(operands: Operands, method: Method) -> torch.Tensor:
     x, weight, group_sizes, bias, dtype, *_ = operands
-    # PyTorch's dispatcher takes longer than a small product, so a plain call goes around it.
     if isinstance(x, torch.Tensor) and (is_traced(x) or needs_gradient(x, bias)):
-        y: torch.Tensor = _multiply_op(x, bias, group_sizes, *weight_arguments(weight), *method)
-        return y
+        return _multiply_op(x, bias, group_sizes, *weight_arguments(weight), *method)
     if bias is not None and needs_gradient(bias):
         return multiply(operands._replace(bias=None), method) + bias
     return run(operands, choose_for(weight, dtype, x.shape[0], method))
@@ -73,8 +72,7 @@ def weight_of(
     )
 
 
-@torch.library.custom_op("narrowcast::multiply", mutates_args=())
-def _multiply_op(
+def _multiply(
     x: torch.Tensor,
     bias: torch.Tensor | None,
     group_sizes: torch.Tensor | None,
@@ -91,8 +89,7 @@ def _multiply_op(
     return run(Operands(x, weight, group_sizes, bias, x.dtype), choice)
 
 
-@torch.library.custom_op("narrowcast::input_gradient", mutates_args=())
-def _input_gradient_op(
+def _input_gradient(
     gradient: torch.Tensor,
     depth: int,
     group_sizes: torch.Tensor | None,
@@ -122,7 +119,17 @@ def _double_backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | N
     return product, *(None for _ in ctx.needs_input_grad[1:])
 
 
-_multiply_op.register_fake(lambda x, bias, group_sizes, codes, *_: x.new_empty(x.shape[0], codes.shape[-2]))
-_multiply_op.register_autograd(_backward, setup_context=_remember)
-_input_gradient_op.register_fake(lambda gradient, depth, *_: gradient.new_empty(gradient.shape[0], depth))
-_input_gradient_op.register_autograd(_double_backward, setup_context=_remember)
+_multiply_op = differentiable(
+    "multiply",
+    _multiply,
+    lambda x, bias, sizes, codes, *_: x.new_empty(x.shape[0], codes.shape[-2]),
+    _remember,
+    _backward,
+)
+_input_gradient_op = differentiable(
+    "input_gradient",
+    _input_gradient,
+    lambda gradient, depth, *_: gradient.new_empty(gradient.shape[0], depth),
+    _remember,
+    _double_backward,
+)

@@ -7,7 +7,8 @@ import torch
 
 from ..op_builder.all_ops import RoutingBuilder
 from . import faults
-from .checks import is_traced, needs_gradient
+from .checks import is_traced
+from .differentiable import differentiable
 from .launch import DTYPE_CODES, address, aligned, integers, launch
 from .tensor import QuantizedTensor
 
@@ -117,10 +118,7 @@ class _Spreading(torch.autograd.Function):
 
 def combine(rows: torch.Tensor, row_of_slot: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Each token's rows, summed in fp32 under its routing weights."""
-    if is_traced(rows) or needs_gradient(rows, weights):
-        combined: torch.Tensor = _combine_op(rows, row_of_slot, weights)
-        return combined
-    return _combine(rows, row_of_slot, weights)
+    return _combine_op(rows, row_of_slot, weights)
 
 
 def _combine(rows: torch.Tensor, row_of_slot: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -164,8 +162,10 @@ def _combine_backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | 
     return of_rows[:-1], None, of_weights.to(weights.dtype)
 
 
-_combine_op = torch.library.custom_op("narrowcast::combine", _combine, mutates_args=())
-_combine_op.register_fake(lambda rows, row_of_slot, weights: rows.new_empty(weights.shape[0], rows.shape[1]))
-_combine_op.register_autograd(
-    _combine_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+_combine_op = differentiable(
+    "combine",
+    _combine,
+    lambda rows, row_of_slot, weights: rows.new_empty(weights.shape[0], rows.shape[1]),
+    lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    _combine_backward,
 )
