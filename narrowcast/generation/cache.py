@@ -53,6 +53,9 @@ class FixedCache:
                 # A sliding layer has kept only its last tokens. A hidden NaN would survive its zero weight.
                 mine.zero_()[:, :, length - theirs.shape[2] : length] = theirs
 
+    def advance(self) -> None:
+        self.slot += 1
+
     def copy_to(self, empty: Any, length: int) -> None:
         for index, layer in enumerate(self.layers):
             empty.update(layer.keys[:, :, :length], layer.values[:, :, :length], index)

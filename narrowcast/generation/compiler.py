@@ -8,6 +8,7 @@ import torch
 from torch import fx, nn
 
 from .cache import LayerCache
+from .fixed_quantized_cache import QuantizedLayerCache
 
 LONGEST_FUSED_SORT = 512
 # Each kind of layer, in each model of the process, compiles for a few batch sizes before the batch turns
@@ -28,6 +29,9 @@ def run_compiled_layer(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]
         if isinstance(given, LayerCache):
             torch._dynamo.maybe_mark_dynamic(given.keys, 2)
             torch._dynamo.maybe_mark_dynamic(given.values, 2)
+        elif isinstance(given, QuantizedLayerCache):
+            torch._dynamo.maybe_mark_dynamic(given.pages.cache.pool, 0)
+            torch._dynamo.maybe_mark_dynamic(given.pages.cache.block_table, 1)
         elif isinstance(given, torch.Tensor) and given.dtype == torch.bool and given.ndim == 4:
             torch._dynamo.maybe_mark_dynamic(given, 3)
     with torch._dynamo.config.patch(DYNAMO_SETTINGS):

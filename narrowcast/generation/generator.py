@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from transformers import DynamicCache, GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
-from . import compiler, objections
+from . import attention, compiler, objections
+from .cache import FixedCache
 from .loop import decode, length_limit
 from .step import Step, capacity_for
 from .twin import fingerprint, make_twin
@@ -24,6 +25,9 @@ POSITIONAL = tuple(inspect.signature(GenerationMixin.generate).parameters)[1:]
 
 class Generator:
     """`model.generate`, for a transformers model or a PEFT model around one."""
+
+    ATTENTION = attention.NAME  # of a step
+    FIXED_CACHE = FixedCache
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -36,12 +40,12 @@ class Generator:
         self._kept: Step | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model
+        model = self._base_model()
         named = dict(zip(POSITIONAL, args, strict=False), **kwargs)
         config, others = model._prepare_generation_config(**{"generation_config": None} | named)
         if reason := next(chain(objections.to_model(model), objections.to_call(config, others)), None):
             self._warn("CUDA graphs", reason)
-            return self._model.generate(*args, **kwargs)
+            return self._stock_generate(*args, **kwargs)
 
         # transformers hands a custom loop no streamer, and then forgets the tokenizer too.
         if config.stop_strings is not None and named.get("tokenizer") is not None:
@@ -51,6 +55,15 @@ class Generator:
         loop = partial(self._loop, named.get("streamer"))
         with self._lock:
             return self._model.generate(**named | {"custom_generate": loop})
+
+    def _base_model(self) -> Any:
+        return self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model
+
+    def _empty_cache(self) -> Any:
+        return DynamicCache(config=self._base_model().config)
+
+    def _stock_generate(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model.generate(*args, **kwargs)
 
     def _loop(
         self,
@@ -87,12 +100,12 @@ class Generator:
                 self._kept = step if _is_small(step) else None
                 if not generation_config.return_dict_in_generate:
                     return output.sequences
-                output["past_key_values"] = DynamicCache(config=model.config)
+                output["past_key_values"] = self._empty_cache()
                 step.cache.copy_to(output.past_key_values, output.sequences.shape[1] - 1)
                 return output
             del step
         self._warn("CUDA graphs", reason)
-        return stock(past_key_values=DynamicCache(config=model.config))
+        return stock(past_key_values=self._empty_cache())
 
     def _objection(self, model: Any, inputs: dict[str, Any]) -> str | None:
         mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
@@ -105,7 +118,7 @@ class Generator:
         kept, self._kept = self._kept, None
         if kept is not None and kept.suits(batch, length, max_length):
             return kept
-        return Step(batch, capacity_for(length, max_length), device)
+        return Step(self.FIXED_CACHE(batch, capacity_for(length, max_length), device))
 
     def _prepare(self, step: Step, model: Any, wants_compiled: bool) -> str | None:
         """Gives `step` the fastest twin that works, or says why none does."""
@@ -114,7 +127,7 @@ class Generator:
             if (batch, compiled) in self._failures:
                 continue
             if compiled not in self._twins:
-                self._twins[compiled] = make_twin(model, compiled)
+                self._twins[compiled] = make_twin(model, compiled, self.ATTENTION)
             try:
                 if step.twin is not self._twins[compiled]:
                     step.prepare(self._twins[compiled])
@@ -129,9 +142,12 @@ class Generator:
         return reason
 
     def _warn(self, missing: str, reason: str) -> None:
-        message = f"narrowcast: generate runs without {missing}, and so more slowly, because {reason}"
+        self._warn_once(f"generate runs without {missing}, and so more slowly, because {reason}")
+
+    def _warn_once(self, message: str) -> None:
         if message not in self._warned:
-            warnings.warn(message, stacklevel=2)  # first, so that as an error it is raised every time
+            # First, so that as an error it is raised every time.
+            warnings.warn(f"narrowcast: {message}", stacklevel=3)
             self._warned.add(message)
 
 

@@ -13,6 +13,7 @@ from ..module_inject.sharding import is_sharded
 from ..ops import launch
 from ..ops.kernels import choose
 from ..ops.problem import Method, Problem
+from . import packed_attention
 from .twin import decoder_layers
 
 ARGUMENTS = (
@@ -26,8 +27,8 @@ STOCK_METHODS = (
     "prepare_inputs_for_generation",
     "_update_model_kwargs_for_generation",
 )
-# Their hooks do nothing in a decode step.
-IDLE_HOOKS = ("deepspeed.runtime.engine", "transformers.utils.output_capturing")
+# Their hooks do nothing that a replayed step needs.
+IDLE_HOOKS = ("deepspeed.runtime.engine", "transformers.utils.output_capturing", packed_attention.__name__)
 
 
 def to_call(config: Any, arguments: Mapping[str, Any]) -> Iterator[str]:

@@ -20,11 +20,9 @@ def capacity_for(length: int, max_length: int) -> int:
 
 
 class Step:
-    def __init__(self, batch: int, capacity: int, device: torch.device) -> None:
-        self.cache = FixedCache(batch, capacity, device)
-        self.tokens, self.positions = (
-            torch.zeros(batch, 1, dtype=torch.int64, device=device) for _ in range(2)
-        )
+    def __init__(self, cache: FixedCache) -> None:
+        self.cache = cache
+        self.tokens, self.positions = (cache.slot.new_zeros(len(cache.unpadded), 1) for _ in range(2))
         self.twin: Any = None
         self._run: Callable[[], torch.Tensor] | None = None
         self._length = self._max_length = 0
@@ -59,7 +57,7 @@ class Step:
         assert self._run is not None
         self.tokens.copy_(tokens[:, None])
         logits = self._run()
-        self.cache.slot += 1
+        self.cache.advance()
         self.positions += 1
         self._length += 1
         return logits

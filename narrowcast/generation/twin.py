@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..ops import launch
-from . import attention, compiler
+from . import compiler
 from .cache import FixedCache
 
 PLAIN = (bool, int, float, str, list, tuple, dict, torch.dtype)
@@ -22,7 +22,7 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def make_twin(model: Any, compiled: bool) -> Any:
+def make_twin(model: Any, compiled: bool, attention: str) -> Any:
     configs: dict[int, Any] = {}
     twin = _copy_modules(model, configs)
     # transformers also decodes with batched_mm. Only in this one case does grouped_mm stay on the device.
@@ -30,7 +30,7 @@ def make_twin(model: Any, compiled: bool) -> Any:
     for config in configs.values():
         if isinstance(config, PreTrainedConfig):
             settings = vars(config)
-            settings["_attn_implementation_internal"] = attention.NAME
+            settings["_attn_implementation_internal"] = attention
             if settings.get("_experts_implementation_internal") == "grouped_mm" and not can_group:
                 settings["_experts_implementation_internal"] = "batched_mm"
             if settings.get("output_router_logits"):

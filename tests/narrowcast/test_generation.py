@@ -8,12 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer, decoders, models
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedTokenizerFast
+from transformers import DynamicCache, PreTrainedTokenizerFast
 
 import narrowcast
-from narrowcast.generation import compiler, step
+from decoding import dense_model, prompts
+from narrowcast.generation import compiler
 from narrowcast.generation.attention import decode_attention
 from narrowcast.generation.generator import Generator
 from support import FAMILIES, assert_unchanged, relative_error, snapshot, tiny_model
@@ -30,23 +29,10 @@ SETTINGS = {
 }
 
 
-def dense_model(family="llama", **settings):
-    sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1, "pad_token_id": 0}
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | settings)).eval()
-
-
 def model_of(family, device, **settings):
     if family not in FAMILIES:
         return dense_model(family, **settings).to(device)
     return tiny_model(family, torch.float32, **SETTINGS.get(family, {}) | settings).to(device)
-
-
-def prompts(device, batch=3, length=7):
-    """Row i starts with i pads."""
-    mask = (torch.arange(length) >= torch.arange(batch)[:, None]).long()
-    tokens = torch.randint(3, 128, (batch, length), generator=torch.Generator().manual_seed(length))
-    return {"input_ids": (tokens * mask).to(device), "attention_mask": mask.to(device)}
 
 
 def assert_as_stock(generate, model, inputs, **options):
@@ -60,39 +46,6 @@ def assert_as_stock(generate, model, inputs, **options):
         results.append((output.sequences, output.logits, output.scores, cache, random_state))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
     return results[0][0]
-
-
-@pytest.fixture
-def preparations(monkeypatch):
-    """The cache's capacity at each capture."""
-    seen, prepare = [], step.Step.prepare
-
-    def counting(self, twin):
-        seen.append(self.cache.capacity)
-        prepare(self, twin)
-
-    monkeypatch.setattr(step.Step, "prepare", counting)
-    return seen
-
-
-@pytest.fixture
-def small_caches(monkeypatch):
-    monkeypatch.setattr(step, "GRANULE", 4)
-    monkeypatch.setattr(step, "HEADROOM", 4)
-
-
-@pytest.fixture
-def compiling(monkeypatch):
-    torch.compiler.reset()
-    monkeypatch.setattr(compiler, "pays_on", lambda device: True)
-
-
-@pytest.fixture
-def traces(compiling, monkeypatch):
-    """The graphs that Inductor would get. They run as they are."""
-    seen = []
-    monkeypatch.setattr(compiler, "_lower", lambda graph, inputs: seen.append(graph) or graph)
-    return seen
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "llama"])
@@ -202,41 +155,8 @@ def test_switching_an_adapter_off_takes_effect(device):
         assert not torch.equal(check(), adapted)
 
 
-class Tape(TorchDispatchMode):
-    """Stands in for a CUDA graph: it replays operators on the same tensors, with the same Python numbers."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        assert not {torch.Tag.data_dependent_output} & set(operator.tags), operator
-        assert operator.overloadpacket not in (torch.ops.aten.nonzero, torch.ops.aten.lift_fresh), operator
-        result = operator(*args, **kwargs or {})
-        self.calls.append((operator, args, kwargs or {}, result))
-        return result
-
-    def replay(self, wanted):
-        fresh = {}
-        for operator, args, kwargs, result in self.calls:
-            args, kwargs = tree_map_only(torch.Tensor, lambda t: fresh.get(id(t), t), (args, kwargs))
-            fresh.update(
-                zip(map(id, tree_leaves(result)), tree_leaves(operator(*args, **kwargs)), strict=True)
-            )
-        return fresh[id(wanted)]
-
-
 @pytest.mark.parametrize("family", [*FAMILIES, "llama"])
-def test_a_step_reads_nothing_on_the_host_and_can_be_replayed(family, monkeypatch, small_caches):
-    prepare = step.Step.prepare
-
-    def taped(self, twin):
-        prepare(self, twin)
-        with Tape() as tape:
-            logits = self._run()
-        self._run = partial(tape.replay, logits)
-
-    monkeypatch.setattr(step.Step, "prepare", taped)
+def test_a_step_reads_nothing_on_the_host_and_can_be_replayed(family, replaying, small_caches):
     model = model_of(family, "cpu")
     generate = Generator(model)
     for length in (9, 6):

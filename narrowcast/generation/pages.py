@@ -1,0 +1,101 @@
+"""One layer's `ops.KVCache` as generation uses it: it grows, pads its heads, and wraps around a window.
+
+Page p of sequence b lies at p x batch + b in the pool, so that growing only adds to the pool's end.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+
+from .. import ops
+from ..ops.grouping import ceil_div
+from ..ops.kv_layout import PAGE_TOKENS
+
+
+@dataclass(frozen=True, eq=False)
+class Pages:
+    cache: ops.KVCache
+    window: int | None
+    key_size: int  # before padding
+    value_size: int
+
+    @classmethod
+    def like(
+        cls, keys: torch.Tensor, values: torch.Tensor, format: str, head_size: int, window: int | None
+    ) -> "Pages":
+        """Empty, with a page for each sequence."""
+        batch, heads, _, key_size = keys.shape
+        if max(key_size, values.shape[3]) > head_size:
+            raise ValueError(
+                f"the model caches keys {list(keys.shape)} and values {list(values.shape)}, but its config "
+                f'gives heads of at most {head_size}; remove "kv_cache"'
+            )
+        cache = ops.KVCache.contiguous(format, batch, heads, PAGE_TOKENS, head_size, keys.device)
+        return cls(cache, window, key_size, values.shape[3])
+
+    def resized(self, tokens: int) -> "Pages":
+        """A copy with room for `tokens`."""
+        old = self.cache
+        table, held = _block_table(old.batch, ceil_div(tokens, PAGE_TOKENS), self.window, old.device)
+        pool = old.pool.new_empty(held * old.batch, *old.pool.shape[1:])
+        pages = replace(self, cache=replace(old, pool=pool, block_table=table, recent=old.recent.clone()))
+        pages.load(self)
+        return pages
+
+    def load(self, other: "Pages") -> None:
+        """Copies as much of `other` as there is room for."""
+        shared = min(len(self.cache.pool), len(other.cache.pool))
+        self.cache.pool[:shared] = other.cache.pool[:shared]
+        self.cache.recent.copy_(other.cache.recent)
+
+    def selected(self, sequences: torch.Tensor) -> "Pages":
+        old, sequences = self.cache, sequences.to(self.cache.device)
+        pool, recent = old.pool.unflatten(0, (-1, old.batch))[:, sequences], old.recent[sequences]
+        table, _ = _block_table(len(recent), old.block_table.shape[1], self.window, old.device)
+        pool = pool.flatten(0, 1).contiguous()
+        return replace(self, cache=replace(old, pool=pool, block_table=table, recent=recent))
+
+    def append(self, keys: torch.Tensor, values: torch.Tensor, starts: torch.Tensor) -> None:
+        if self.window and keys.shape[2] > self.window:  # the earlier tokens would race for the same slots
+            skipped = keys.shape[2] - self.window
+            keys, values, starts = keys[:, :, skipped:], values[:, :, skipped:], starts + skipped
+        ops.append_kv(self.cache, self._padded(keys), self._padded(values.to(keys.dtype)), starts)
+
+    def read(self, first: int, length: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        """Dequantizes from token `first` to the last."""
+        page, offset = divmod(first, PAGE_TOKENS)
+        tail = replace(self.cache, block_table=self.cache.block_table[:, page:])
+        tokens = length - page * PAGE_TOKENS
+        keys, values = ops.dequantize_kv(tail, self.for_each_sequence(tokens), tokens, dtype)
+        return keys[:, :, offset:, : self.key_size], values[:, :, offset:, : self.value_size]
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        lengths: torch.Tensor,
+        visible: torch.Tensor,
+        sinks: torch.Tensor | None,
+        scale: float,
+    ) -> torch.Tensor:
+        query, window = self._padded(query), self.window
+        result = ops.decode_attention(
+            query, self.cache, lengths, scale=scale, window=window, visible=visible, sinks=sinks
+        )
+        return result[..., : self.value_size].contiguous()
+
+    def for_each_sequence(self, tokens: int) -> torch.Tensor:
+        return self.cache.block_table.new_full((self.cache.batch,), tokens)
+
+    def _padded(self, heads: torch.Tensor) -> torch.Tensor:
+        missing = self.cache.head_size - heads.shape[-1]
+        return F.pad(heads, (0, missing)) if missing else heads
+
+
+def _block_table(
+    batch: int, pages: int, window: int | None, device: torch.device
+) -> tuple[torch.Tensor, int]:
+    """And how many pages a sequence holds: past a window, a token takes the slot of one that has left it."""
+    held = min(pages, ceil_div(window, PAGE_TOKENS)) if window else pages
+    page, sequence = (torch.arange(count, dtype=torch.int32, device=device) for count in (pages, batch))
+    return page % held * batch + sequence[:, None], held

@@ -1,0 +1,122 @@
+"""A transformers Cache that holds its keys and values in FP8 or INT4, and grows a page at a time."""
+
+from typing import Any, NamedTuple
+
+import torch
+from transformers import Cache, DynamicCache
+from transformers.cache_utils import CacheLayerMixin
+
+from .kv_plan import KVPlan, LayerPlan
+from .pages import Pages
+
+
+class Packed(NamedTuple):
+    """What attention gets in place of the keys, and of the values, when it reads the cache itself."""
+
+    pages: Pages
+    lengths: torch.Tensor  # [batch], with the new token
+    mask_start: int  # the token at which the attention mask begins
+
+
+class QuantizedLayer(CacheLayerMixin):
+    supports_early_init = False
+
+    def __init__(self, plan: LayerPlan) -> None:
+        self.keys, self.values, self.is_initialized = None, None, False
+        self.plan, self.is_sliding = plan, plan.window is not None
+        self.pages: Pages | None = None
+        self.length = 0
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        assert self.plan.head_size is not None
+        self.pages = Pages.like(
+            key_states, value_states, self.plan.format, self.plan.head_size, self.plan.window
+        )
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The past, dequantized, and then the new tokens as they were given."""
+        pages, start, first = self._make_room(key_states, value_states), self.length, self._first_seen
+        result, starts = (key_states, value_states), pages.for_each_sequence(start)
+        if start:
+            # One token first: it replaces whatever a discarded decode step left among the recent ones, and
+            # more could push the past out of a window.
+            pages.append(key_states[:, :, :1], value_states[:, :, :1], starts)
+            past = pages.read(first, start + 1, key_states.dtype)
+            keys, values = (
+                torch.cat([old[:, :, :-1], new], 2) for old, new in zip(past, result, strict=True)
+            )
+            result = keys, values
+        pages.append(key_states, value_states, starts)
+        self.length += key_states.shape[2]
+        return result
+
+    def update_packed(self, keys: torch.Tensor, values: torch.Tensor) -> Packed:
+        """For a single token."""
+        pages, first = self._make_room(keys, values), self._first_seen
+        pages.append(keys, values, pages.for_each_sequence(self.length))
+        self.length += 1
+        return Packed(pages, pages.for_each_sequence(self.length), first)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.length + query_length - self._first_seen, self._first_seen
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return self.plan.window or -1
+
+    def reset(self) -> None:
+        self.pages, self.length = None, 0
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        if self.pages is not None:
+            self.pages = self.pages.selected(torch.as_tensor(indices))
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.pages is not None:
+            self.batch_select_indices(torch.arange(self.pages.cache.batch).repeat_interleave(repeats))
+
+    @property
+    def _first_seen(self) -> int:
+        """By the next token."""
+        return max(self.length + 1 - self.plan.window, 0) if self.plan.window else 0
+
+    def _make_room(self, keys: torch.Tensor, values: torch.Tensor) -> Pages:
+        if self.pages is None:
+            self.lazy_initialization(keys, values)
+        assert self.pages is not None
+        if (needed := self.length + keys.shape[2]) > self.pages.cache.capacity:
+            self.pages = self.pages.resized(needed)
+        return self.pages
+
+
+class QuantizedCache(Cache):
+    """Any attention can use it. Only ours, under `packed_attention.reading_packed`, need not dequantize."""
+
+    def __init__(self, plan: KVPlan, config: Any) -> None:
+        stock = DynamicCache(config=config).layers
+        pairs = zip(plan.layers, stock, strict=True)
+        super().__init__([QuantizedLayer(layer) if layer.head_size else whole for layer, whole in pairs])
+        self.plan = plan
+        self.is_read_packed = False
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        layer = self.layers[layer_idx]
+        if self.is_read_packed and isinstance(layer, QuantizedLayer):
+            return (layer.update_packed(key_states, value_states),) * 2
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove:
+            raise NotImplementedError(
+                "a quantized KV cache cannot be cropped, since it keeps only its last tokens whole; "
+                "start from an empty cache, or from a copy.deepcopy that was made earlier"
+            )

@@ -1,0 +1,44 @@
+"""Models, prompts and the oracle of a quantized KV cache, for the tests of generation."""
+
+import torch
+import torch.nn.functional as F
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+
+from narrowcast import ops
+
+
+def dense_model(family="llama", **settings):
+    sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1, "pad_token_id": 0}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | settings)).eval()
+
+
+def prompts(device, batch=3, length=7):
+    """Row i starts with i pads."""
+    mask = (torch.arange(length) >= torch.arange(batch)[:, None]).long()
+    tokens = torch.randint(3, 128, (batch, length), generator=torch.Generator().manual_seed(length))
+    return {"input_ids": (tokens * mask).to(device), "attention_mask": mask.to(device)}
+
+
+class RoundingCache(DynamicCache):
+    """Stores what it is given. It returns the past as a plain, unwrapped `ops.KVCache` rounds it."""
+
+    def __init__(self, model, format):
+        super().__init__(config=model.config)
+        self.format = format
+
+    def update(self, keys, values, *args, **kwargs):
+        both, new = super().update(keys, values, *args, **kwargs), keys.shape[2]
+        batch, heads, tokens, _ = both[0].shape
+        if tokens == new:
+            return both
+        length = tokens - new + 1  # as the first new token sees it
+        cache = ops.KVCache.contiguous(self.format, batch, heads, length, 64, keys.device)
+        starts = torch.zeros(batch, dtype=torch.int64, device=keys.device)
+        ops.append_kv(cache, *(F.pad(t[:, :, :length], (0, 64 - t.shape[3])) for t in both), starts)
+        rounded = ops.dequantize_kv(cache, starts + length, length, keys.dtype)
+        past = length if new == 1 else length - 1
+        return [
+            torch.cat([old[:, :, :past, : given.shape[3]], given[:, :, past:]], 2)
+            for old, given in zip(rounded, both, strict=True)
+        ]

@@ -1,0 +1,78 @@
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from narrowcast.generation import compiler, step
+
+
+@pytest.fixture
+def preparations(monkeypatch):
+    """The cache's capacity at each capture."""
+    seen, prepare = [], step.Step.prepare
+
+    def counting(self, twin):
+        seen.append(self.cache.capacity)
+        prepare(self, twin)
+
+    monkeypatch.setattr(step.Step, "prepare", counting)
+    return seen
+
+
+@pytest.fixture
+def small_caches(monkeypatch):
+    monkeypatch.setattr(step, "GRANULE", 4)
+    monkeypatch.setattr(step, "HEADROOM", 4)
+
+
+@pytest.fixture
+def compiling(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(compiler, "pays_on", lambda device: True)
+
+
+@pytest.fixture
+def traces(compiling, monkeypatch):
+    """The graphs that Inductor would get. They run as they are."""
+    seen = []
+    monkeypatch.setattr(compiler, "_lower", lambda graph, inputs: seen.append(graph) or graph)
+    return seen
+
+
+class Tape(TorchDispatchMode):
+    """Stands in for a CUDA graph: it replays operators on the same tensors, with the same Python numbers."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output} & set(operator.tags), operator
+        assert operator.overloadpacket not in (torch.ops.aten.nonzero, torch.ops.aten.lift_fresh), operator
+        result = operator(*args, **kwargs or {})
+        self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+    def replay(self, wanted):
+        fresh = {}
+        for operator, args, kwargs, result in self.calls:
+            args, kwargs = tree_map_only(torch.Tensor, lambda t: fresh.get(id(t), t), (args, kwargs))
+            fresh.update(
+                zip(map(id, tree_leaves(result)), tree_leaves(operator(*args, **kwargs)), strict=True)
+            )
+        return fresh[id(wanted)]
+
+
+@pytest.fixture
+def replaying(monkeypatch):
+    prepare = step.Step.prepare
+
+    def taped(self, twin):
+        prepare(self, twin)
+        with Tape() as tape:
+            logits = self._run()
+        self._run = partial(tape.replay, logits)
+
+    monkeypatch.setattr(step.Step, "prepare", taped)

@@ -1,0 +1,58 @@
+"""The few tests of `kv_cache` that also run on a GPU, where the step is a CUDA graph around the kernels."""
+
+import pytest
+import torch
+
+from decoding import RoundingCache, prompts
+from narrowcast.generation.quantized_generator import QuantizedGenerator
+from support import relative_error, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("error:narrowcast")
+
+# The prompt ends just before a page does. No new token gets old enough to be rounded, so that the kernel's
+# bf16 products cannot tip a code.
+OPTIONS = {"max_new_tokens": 8, "min_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
+PROMPT = 60
+
+
+def sliding_model_with_sinks(device):
+    """Every token takes every expert, or rounding could reroute it."""
+    settings = {"head_dim": 64, "sliding_window": 50, "num_experts_per_tok": 4}
+    return tiny_model("gpt_oss", torch.float32, **settings).to(device)
+
+
+def assert_logits_are_the_rounding_caches(output, model, inputs, format):
+    expected = model.generate(
+        **inputs | OPTIONS,
+        past_key_values=RoundingCache(model, format),
+        prefix_allowed_tokens_fn=lambda row, tokens: [output.sequences[row, len(tokens)].item()],
+    )
+    assert relative_error(torch.stack(output.logits), torch.stack(expected.logits)) < 0.02
+
+
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_the_step_grows_wraps_its_window_and_is_reused(format, device, small_caches, preparations):
+    model = sliding_model_with_sinks(device)
+    generate = QuantizedGenerator(model, format)
+    first = generate(**prompts(device, length=4) | OPTIONS, disable_compile=True)
+    assert_logits_are_the_rounding_caches(first, model, prompts(device, length=4), format)
+    for length in (PROMPT, PROMPT - 9):
+        output = generate(**prompts(device, length=length) | OPTIONS, disable_compile=True)
+        assert_logits_are_the_rounding_caches(output, model, prompts(device, length=length), format)
+    assert preparations == [8, 12, 68]
+
+
+def test_transformers_loop_reads_the_cache_after_a_prompt_in_chunks(device):
+    model, inputs = sliding_model_with_sinks(device), prompts(device, length=PROMPT)
+    model.model.norm.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="without CUDA graphs.*has a hook"):
+        output = QuantizedGenerator(model, "int4")(**inputs | OPTIONS, prefill_chunk_size=30)
+    assert_logits_are_the_rounding_caches(output, model, inputs, "int4")
+
+
+@pytest.mark.gpu
+def test_compiled_layers_replay_over_the_cache():
+    model = tiny_model("mixtral", torch.float32, head_dim=64, num_experts_per_tok=4).cuda()
+    inputs = prompts("cuda", length=PROMPT)
+    output = QuantizedGenerator(model, "int4")(**inputs | OPTIONS)
+    assert_logits_are_the_rounding_caches(output, model, inputs, "int4")
