@@ -118,6 +118,11 @@ class Config(Scheme, frozen=True):
     rules: dict[Annotated[str, AfterValidator(_rule_pattern)], Scheme | None] = {}
     training: Annotated[Literal["frozen", "fp8"], BeforeValidator(_lower)] | None = None
     offload_experts: Offload | None = None
+    kv_cache: Annotated[Literal["fp8", "int4"], BeforeValidator(_lower)] | None = None
+
+    @property
+    def changes_weights(self) -> bool:
+        return self.weights is not None or any(self.rules.values())
 
     @pydantic.model_validator(mode="after")
     def _offloads_only_for_inference(self) -> "Config":
@@ -145,7 +150,7 @@ class Config(Scheme, frozen=True):
         for pattern, rule in self.rules.items():
             if rule is not None and self.weights is None and "weights" not in rule.model_fields_set:
                 raise ValueError(f'neither the block nor the rule {pattern!r} names "weights"')
-        if self.weights is None and not any(self.rules.values()):
+        if not self.changes_weights and self.kv_cache is None:
             raise ValueError('names no format; add "weights": "fp8", or a rule with one')
         return self
 

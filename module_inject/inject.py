@@ -79,7 +79,11 @@ def _warn_of_surprises(model: nn.Module, plan: Plan) -> None:
         advice = "reload the model to change it"
         warnings.warn(f"{unmet} is already quantized under another scheme; {advice}", stacklevel=5)
     unknown = {name: whole_bytes(model.get_parameter(name)) for name in plan.unsupported}
-    if unknown and (share := sum(unknown.values()) / sum(map(whole_bytes, model.parameters()))) > 0.25:
+    if (
+        plan.steps
+        and unknown
+        and (share := sum(unknown.values()) / sum(map(whole_bytes, model.parameters()))) > 0.25
+    ):
         reason = plan.left_alone[max(unknown, key=unknown.__getitem__)]
         warnings.warn(f"{share:.0%} of the model stays unquantized: {reason}", stacklevel=5)
 

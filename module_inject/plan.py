@@ -96,7 +96,7 @@ def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
 
     others = dict(_other_matrices(model, seen))
     left_alone |= others
-    if not steps:
+    if not steps and config.changes_weights:
         reasons = "; ".join(sorted(set(left_alone.values()))) or "it has no weights"
         raise ConfigError(f"the config quantizes nothing in this model ({reasons})")
     return Plan(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from rich import box
-from rich.console import Console
+from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 from torch import nn
@@ -40,8 +40,9 @@ class Report:
     bytes_before: int
     bytes_after: int
     device: torch.device
+    kv_cache: tuple[str, ...] = ()  # a line for each kind of layer
 
-    def __rich__(self) -> Table:
+    def __rich__(self) -> Group:
         before, after = self.bytes_before, self.bytes_after
         change = f"{size_text(before)} -> {size_text(after)} ({after / before:.1%})"
         title = Text(f"narrowcast on {self.device}: {change}")
@@ -57,7 +58,7 @@ class Report:
             sizes = size_text(row.bytes_before), size_text(row.bytes_after)
             cells = (row.name, row.scheme, row.activations, row.kernel, *sizes, *[error] * measured)
             table.add_row(*(Text(cell or "-") for cell in cells), Text(row.note))
-        return table
+        return Group(table, *map(Text, self.kv_cache))
 
     def __repr__(self) -> str:
         text = io.StringIO()

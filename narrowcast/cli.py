@@ -5,13 +5,13 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
-from .injection import checked_block, engine_dtype, target_of
+from .injection import checked_block, describe_kv_cache, engine_dtype, target_of
 from .module_inject.budget import (
     GPU_BYTES_PER_SECOND,
     LINK_BYTES_PER_SECOND,
@@ -90,6 +90,7 @@ def _plan(args: argparse.Namespace) -> int:
     memory = Memory(args.gpu or detected.gpu, args.host or detected.host)
     case = model, block, target, Layout.of(whole, args.ranks, args.ranks), memory
     budget = make_budget(*case)
+    budget = replace(budget, report=replace(budget.report, kv_cache=describe_kv_cache(model, block)))
     remedies = [] if budget.fits else find_remedies(*case)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     if args.json:
@@ -141,6 +142,7 @@ def _as_data(budget: Budget, device_name: str, remedies: list[str]) -> dict[str,
         "ranks": budget.layout.ranks,
         "bytes_before": report.bytes_before,
         "bytes_after": report.bytes_after,
+        **({"kv_cache": report.kv_cache} if report.kv_cache else {}),
         "bytes_per_rank": {
             "gpu": budget.gpu,
             "host": budget.host,

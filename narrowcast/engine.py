@@ -30,7 +30,7 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     source: Any = given.get("config") or given.get("config_params") or from_command_line
     config = read_deepspeed_config(source)
     trains = optimizer is not None or "optimizer" in config
-    if trains and parse_block(config).training is None:
+    if trains and (block := parse_block(config)).training is None and block.changes_weights:
         check_has_adapters(model)
     if trains and not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError(
@@ -61,6 +61,8 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     engine, optimizer, loader, scheduler = deepspeed.initialize(**given)
     for layer in quantized_layers(model):  # DeepSpeed casts parameters without telling their modules
         layer.read_dtype = engine_dtype(config) or layer.read_dtype
+    if kv_cache := parse_block(config).kv_cache:  # or the engine would pass generate on to the model
+        _add_generate(engine, model, kv_cache)
     return engine, optimizer, loader, scheduler
 
 
@@ -70,23 +72,29 @@ def init_inference(model: nn.Module, config: ConfigSource) -> Any:
     engine, *_ = initialize(model=model, config=config)
     engine.eval()
     model.requires_grad_(False)
-    if hasattr(model, "generate"):
-        # Under ZeRO-3, a rank that has finished must keep running, or the others wait for its shards.
-        sharded = engine.zero_optimization_stage() == 3 and engine.world_size > 1
-        defaults = {"synced_gpus": True} if sharded else {}
-        run: Any = model.generate
-        if hasattr(model, "_prepare_generation_config"):
-            from .generation.generator import Generator  # imports transformers, which is optional
-
-            run = Generator(model)
-
-        def generate(*args: Any, **kwargs: Any) -> Any:
-            result = run(*args, **(defaults | kwargs))
-            ops.check_errors()
-            return result
-
-        engine.generate = generate
+    if hasattr(model, "generate") and parse_block(config).kv_cache is None:
+        _add_generate(engine, model, kv_cache=None)
     return engine
+
+
+def _add_generate(engine: Any, model: Any, kv_cache: str | None) -> None:
+    # Under ZeRO-3, a rank that has finished must keep running, or the others wait for its shards.
+    sharded = engine.zero_optimization_stage() == 3 and engine.world_size > 1
+    defaults = {"synced_gpus": True} if sharded else {}
+    run: Any = model.generate
+    if hasattr(model, "_prepare_generation_config"):
+        # These import transformers, which is optional.
+        from .generation.generator import Generator
+        from .generation.quantized_generator import QuantizedGenerator
+
+        run = QuantizedGenerator(model, kv_cache) if kv_cache else Generator(model)
+
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        result = run(*args, **(defaults | kwargs))
+        ops.check_errors()
+        return result
+
+    engine.generate = generate
 
 
 def _for_inference(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:

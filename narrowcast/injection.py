@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -75,7 +76,7 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
     block, target = checked_block(config), target_of(model, config)
     stage = setting(config, "zero_optimization.stage")
     if is_sharded(*model.parameters()):
-        if not quantized_layers(model) and block.training != "fp8":
+        if not quantized_layers(model) and block.training != "fp8" and block.changes_weights:
             raise ConfigError(
                 "ZeRO-3 has already sharded this model; load it with narrowcast.from_pretrained, "
                 "or build it outside zero.Init and inject before the engine starts"
@@ -84,7 +85,8 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
     elif offload_device(config) == "nvme":
         check_libaio()
 
-    report = quantize_model(model, block, target, supply)
+    kv_cache = describe_kv_cache(model, block)  # first, since it may refuse the model
+    report = replace(quantize_model(model, block, target, supply), kv_cache=kv_cache)
     for index, layer in enumerate(quantized_layers(model)):
         layer.needs_adapters = index == 0 and block.training is None
     if stage == 3:
@@ -104,6 +106,14 @@ def checked_block(config: Mapping[str, Any]) -> Config:
     if offload_device(config) == "nvme":
         check_nvme(config, trains=block.training is not None)
     return block
+
+
+def describe_kv_cache(model: nn.Module, block: Config) -> tuple[str, ...]:
+    if block.kv_cache is None:
+        return ()
+    from .generation.kv_plan import plan_kv_cache  # imports transformers, which is optional
+
+    return tuple(plan_kv_cache(model, block.kv_cache).report_lines())
 
 
 def target_of(model: nn.Module, config: Mapping[str, Any]) -> Target:

@@ -68,9 +68,9 @@ class KVPlan:
             yield f"The KV cache is dequantized for each token, because {self.why_dequantized}"
 
 
-def plan_kv_cache(given: nn.Module, format: str) -> KVPlan:
+def plan_kv_cache(given: Any, format: str) -> KVPlan:
     """Reads no weights, so the model may be sharded or on the meta device."""
-    model: Any = next((module for module in given.modules() if isinstance(module, GenerationMixin)), None)
+    model = given.get_base_model() if hasattr(given, "get_base_model") else given
     if reason := _refusal(model):
         raise ConfigError(f'"kv_cache" cannot be used, because {reason}; remove it')
     config = model.config.get_text_config(decoder=True)
@@ -89,7 +89,7 @@ def plan_kv_cache(given: nn.Module, format: str) -> KVPlan:
 
 
 def _refusal(model: Any) -> str | None:
-    if model is None:
+    if GenerationMixin not in type(model).__mro__:
         return "the model has no generate from transformers"
     if model.config.is_encoder_decoder:
         return "the model is an encoder-decoder"
