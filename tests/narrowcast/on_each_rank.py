@@ -17,6 +17,7 @@ from transformers.integrations import HfDeepSpeedConfig
 
 import narrowcast
 from narrowcast.checkpoint import Checkpoint
+from narrowcast.generation.quantized_generator import QuantizedGenerator
 from support import load_rounded_weights, quantized_names, relative_error, tiny_model
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -57,6 +58,33 @@ def inference_equals_the_injected_model(stage):
         alone.generate(tokens, max_new_tokens=2 + 2 * RANK),
     )
     assert narrowcast.inject(engine.module, config) == narrowcast.inject(alone, config)
+
+
+def generate_uses_the_quantized_kv_cache(config, trains=False):
+    """Hidden states send both calls through transformers' loop."""
+    model, tokens = tiny_model(head_dim=64), torch.arange(3, 44 + RANK, device=DEVICE)[None]
+    alone = copy.deepcopy(model)
+    narrowcast.inject(alone, config)
+    if trains:
+        engine, *_ = narrowcast.initialize(model=model, config=config | {"optimizer": ADAM})
+        engine.eval()
+    else:
+        engine = narrowcast.init_inference(model, config=config)
+    options = {"return_dict_in_generate": True, "output_logits": True, "output_hidden_states": True}
+    options |= {"max_new_tokens": 3 + RANK, "min_new_tokens": 3 + RANK}
+    given, expected, whole = (
+        torch.stack(generate(tokens, **options).logits)
+        for generate in (engine.generate, QuantizedGenerator(alone.to(DEVICE), "int4"), alone.generate)
+    )
+    assert relative_error(given, expected) < 0.1 * relative_error(whole, expected)
+
+
+def kv_cache_combines_with_zero_and_training():
+    for block, zero in (({}, {}), ({}, zero_3()), ({"weights": "fp8"}, zero_3())):
+        generate_uses_the_quantized_kv_cache(FP8 | zero | {"narrowcast": block | {"kv_cache": "int4"}})
+    for block in ({}, {"training": "fp8"}):
+        config = TRAINING | {"narrowcast": block | {"kv_cache": "int4"}}
+        generate_uses_the_quantized_kv_cache(config, trains=True)
 
 
 def zero_3_takes_a_model_that_starts_with_a_packed_weight():
@@ -240,6 +268,7 @@ if __name__ == "__main__":
         inference_equals_the_injected_model(stage)
         initialize_trains_what_is_not_quantized(stage)
         a_checkpoint_resumes_with_its_packed_weights(folder, stage)
+    kv_cache_combines_with_zero_and_training()
     zero_3_takes_a_model_that_starts_with_a_packed_weight()
     each_rank_keeps_its_own_deepspeed_moe_experts()
     initialize_reads_the_config_of_the_command_line(folder)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import narrowcast
 from decoding import RoundingCache, prompts
 from narrowcast.generation.quantized_generator import QuantizedGenerator
 from support import relative_error, tiny_model
@@ -48,6 +49,16 @@ def test_transformers_loop_reads_the_cache_after_a_prompt_in_chunks(device):
     with pytest.warns(UserWarning, match="without CUDA graphs.*has a hook"):
         output = QuantizedGenerator(model, "int4")(**inputs | OPTIONS, prefill_chunk_size=30)
     assert_logits_are_the_rounding_caches(output, model, inputs, "int4")
+
+
+def test_offloaded_experts_decode_as_resident_ones(hopper_or_cpu):
+    outputs = []
+    for offload in (None, {"gpu_cache_gb": 0}):
+        model = tiny_model(head_dim=64, moe_intermediate_size=64).to(hopper_or_cpu)
+        narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "offload_experts": offload}})
+        inputs = prompts(hopper_or_cpu, 1, PROMPT) | OPTIONS
+        outputs.append(QuantizedGenerator(model, "fp8")(**inputs, disable_compile=True).logits)
+    torch.testing.assert_close(*outputs, rtol=0, atol=0)
 
 
 @pytest.mark.gpu
