@@ -56,7 +56,7 @@ class FixedQuantizedCache(FixedCache):
 
     def copy_to(self, empty: Any, length: int) -> None:
         for mine, theirs in zip(self.layers, empty.layers, strict=True):
-            theirs.pages, theirs.length = mine.pages.resized(length), length
+            theirs.pages, theirs.length, theirs.is_initialized = mine.pages.resized(length), length, True
 
     def grow(self, capacity: int) -> None:
         self.unpadded = F.pad(self.unpadded, (0, capacity - self.capacity), value=True)

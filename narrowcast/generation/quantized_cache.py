@@ -19,16 +19,15 @@ class Packed(NamedTuple):
 
 
 class QuantizedLayer(CacheLayerMixin):
-    supports_early_init = False
-
     def __init__(self, plan: LayerPlan) -> None:
-        self.keys, self.values, self.is_initialized = None, None, False
+        super().__init__()
         self.plan, self.is_sliding = plan, plan.window is not None
         self.pages: Pages | None = None
         self.length = 0
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         assert self.plan.head_size is not None
+        self.is_initialized = True
         self.pages = Pages.like(
             key_states, value_states, self.plan.format, self.plan.head_size, self.plan.window
         )
@@ -69,7 +68,7 @@ class QuantizedLayer(CacheLayerMixin):
         return self.plan.window or -1
 
     def reset(self) -> None:
-        self.pages, self.length = None, 0
+        self.pages, self.length, self.is_initialized = None, 0, False
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.pages is not None:

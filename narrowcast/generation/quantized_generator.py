@@ -60,7 +60,8 @@ class QuantizedGenerator(Generator):
         return super()._stock_generate(*args, **kwargs)
 
     def _loop(self, *args: Any, **inputs: Any) -> Any:
-        return super()._loop(*args, **inputs | {"past_key_values": self._empty_cache()})
+        inputs["past_key_values"] = self._empty_cache()
+        return super()._loop(*args, **inputs)
 
     def _objection(self, model: Any, inputs: dict[str, Any]) -> str | None:
         if reason := self._plan.why_dequantized:
