@@ -43,6 +43,11 @@ def needs_gradient(*tensors: object) -> bool:
     return torch.is_grad_enabled() and any(isinstance(t, torch.Tensor) and t.requires_grad for t in tensors)
 
 
+def full_precision() -> torch.autocast:
+    """For a reference on the CPU, whose fp32 products autocast would round."""
+    return torch.autocast("cpu", enabled=False)
+
+
 def is_traced(tensor: torch.Tensor) -> bool:
     """While PyTorch 2.11 traces a backward pass, only the tensors' class says so."""
     return torch.compiler.is_compiling() or type(tensor) not in (torch.Tensor, torch.nn.Parameter)

@@ -9,11 +9,12 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 
+from .checks import full_precision
 from .grouping import BLOCK, ceil_div
 from .launch import aligned
 from .problem import Operands, Problem
 from .quantizer import dequantize, selective_dequantize
-from .routing import group_ends
+from .routing import group_ends, trailing_rows, zero_trailing_rows
 from .tensor import QuantizedTensor
 
 MAX_GROUPED_MM_GROUPS = 1023
@@ -74,7 +75,7 @@ def _grouped(
         return grouped_mm(x, selective_dequantize(weight, chosen, x.dtype), ends)
     slabs, read = _slabs(weight, chosen, x.dtype, BUFFER_BYTES)
     x, out = aligned(x), x.new_empty(len(x), weight.shape[1])
-    trailing, zero = _trailing_rows(x, ends), ends.new_zeros((), dtype=torch.int64)
+    trailing, zero = trailing_rows(len(x), ends), ends.new_zeros((), dtype=torch.int64)
     for slab in slabs:
         # grouped_mm takes no `out`. PyTorch's strided copy moves an item per load, so the items are wide.
         product = F.grouped_mm(x, read(slab).mT, offs=ends).view(torch.int64)
@@ -125,9 +126,12 @@ def run_loop(operands: Operands) -> torch.Tensor:
     x, weight, group_sizes, bias, dtype, *_ = operands
     working = dtype if weight.codes.is_cuda else torch.float32
     x = _as_float(x, working)
-    if group_sizes is None:
-        return F.linear(x, dequantize(weight, working), None if bias is None else bias.to(working)).to(dtype)
-    return loop_mm(x, _expert_reader(weight, working), group_sizes, weight.shape[1]).to(dtype)
+    with full_precision():
+        if group_sizes is None:
+            return F.linear(x, dequantize(weight, working), None if bias is None else bias.to(working)).to(
+                dtype
+            )
+        return loop_mm(x, _expert_reader(weight, working), group_sizes, weight.shape[1]).to(dtype)
 
 
 def input_gradient(
@@ -144,7 +148,7 @@ def input_gradient(
     total = _sum_over_slabs(
         aligned(gradient), weight, GRADIENT_BUFFER_BYTES, partial(F.grouped_mm, offs=ends)
     )
-    return total.masked_fill_(_trailing_rows(total, ends), 0)
+    return zero_trailing_rows(total, ends)
 
 
 def _sum_over_slabs(
@@ -162,7 +166,7 @@ def _sum_over_slabs(
 
 
 def grouped_mm(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    return F.grouped_mm(aligned(x), weights.mT, offs=ends).masked_fill_(_trailing_rows(x, ends), 0)
+    return zero_trailing_rows(F.grouped_mm(aligned(x), weights.mT, offs=ends), ends)
 
 
 def loop_mm(
@@ -175,11 +179,6 @@ def loop_mm(
             out[start:end] = F.linear(x[start:end], weight_of(expert))
         start = end
     return out
-
-
-def _trailing_rows(x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """[rows, 1]: those in no group, which PyTorch leaves unwritten."""
-    return torch.arange(len(x), device=x.device)[:, None] >= ends[-1]
 
 
 def _expert_reader(weight: QuantizedTensor, dtype: torch.dtype) -> Callable[[int], torch.Tensor]:

@@ -6,7 +6,7 @@ import torch
 
 from ..op_builder.all_ops import KVCacheBuilder
 from . import faults, kv_reference
-from .checks import FLOAT_DTYPES, INDEX_DTYPES, check_dtype, check_tensor, is_traced
+from .checks import FLOAT_DTYPES, INDEX_DTYPES, check_dtype, check_tensor, full_precision, is_traced
 from .grouping import ceil_div
 from .kv_cache import KVCache, check_cache
 from .kv_layout import BITS, PAGE_TOKENS
@@ -119,7 +119,8 @@ def _append(*arguments: Any) -> None:
     if keys.numel() == 0:
         return
     if not keys.is_cuda:
-        kv_reference.append(cache, keys, values, starts)
+        with full_precision():
+            kv_reference.append(cache, keys, values, starts)
         return
     sides = [(t.data_ptr(), *t.stride()) for t in (keys, values)]
     _launch("append", cache, starts, *sides, DTYPE_CODES[keys.dtype], keys.shape[2])
@@ -131,7 +132,8 @@ def _dequantize(*arguments: Any) -> torch.Tensor:
     if out.numel() and out.is_cuda:
         _launch("dequantize", cache, lengths, out.data_ptr(), DTYPE_CODES[dtype], tokens)
     elif out.numel():
-        out[0], out[1] = kv_reference.dequantize(cache, lengths, tokens)
+        with full_precision():
+            out[0], out[1] = kv_reference.dequantize(cache, lengths, tokens)
     return out
 
 
@@ -146,7 +148,8 @@ def _attend(*arguments: Any) -> torch.Tensor:
     if out.numel() == 0 or cache.capacity == 0:
         return out.zero_()
     if not query.is_cuda:
-        return kv_reference.attend(query, cache, lengths, visible, sinks, scale, window)
+        with full_precision():
+            return kv_reference.attend(query, cache, lengths, visible, sinks, scale, window)
     query, heads, window = aligned(query), query.shape[1], min(window or cache.capacity, cache.capacity)
     blocks = cache.batch * cache.heads * ceil_div(heads // cache.heads, BLOCK_HEADS)
     splits = choose_splits(blocks, window, multiprocessors(cache.device))

@@ -1,16 +1,18 @@
 """Grouped GEMMs by unquantized weights: adapters, and an expert weight left beside a quantized one."""
 
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.autograd.function import once_differentiable
 
 from .checks import is_traced, needs_gradient
 from .dequantized_gemm import grouped_mm, grouped_mm_objection, loop_mm
 from .launch import aligned
 from .problem import LowRank
-from .routing import group_ends
+from .routing import group_ends, zero_trailing_rows
 
 RANK_MULTIPLE = 8  # that PyTorch's grouped matmul needs
 
@@ -19,6 +21,9 @@ def low_rank_product(x: torch.Tensor, adapter: LowRank, group_sizes: torch.Tenso
     a, b = (factor.to(x.dtype) for factor in adapter)
     if padding := -a.shape[1] % RANK_MULTIPLE:
         a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
+    if not is_traced(x) and _stays_on_the_device(x, a.shape) and _stays_on_the_device(x, b.shape):
+        y: torch.Tensor = _LowRankProduct.apply(aligned(x), aligned(a), aligned(b), group_sizes)
+        return y
     return plain_grouped_gemm(plain_grouped_gemm(x, a, group_sizes), b, group_sizes)
 
 
@@ -48,8 +53,13 @@ def _weight_gradient(gradient: torch.Tensor, x: torch.Tensor, group_sizes: torch
     ends = group_ends(group_sizes, len(x))
     if _stays_on_the_device(x, torch.Size((len(ends), gradient.shape[1], x.shape[1]))):
         products = F.grouped_mm(aligned(gradient).T, aligned(x), offs=ends)
-        return products.masked_fill((group_sizes == 0)[:, None, None], 0)  # which PyTorch may not write
+        return products.masked_fill(_idle(group_sizes), 0)
     return torch.stack([gradient[start:end].T @ x[start:end] for start, end in pairwise([0, *ends.tolist()])])
+
+
+def _idle(group_sizes: torch.Tensor) -> torch.Tensor:
+    """[experts, 1, 1]: those without rows, whose gradients PyTorch may not write."""
+    return (group_sizes == 0).view(-1, 1, 1)
 
 
 class _Product(torch.autograd.Function):
@@ -64,6 +74,38 @@ class _Product(torch.autograd.Function):
         x, weight, sizes = ctx.saved_tensors
         of_x = None if weight is None else plain_grouped_gemm(gradient, weight.mT, sizes)
         return of_x, None if x is None else _weight_gradient(gradient, x, sizes), None
+
+
+class _LowRankProduct(torch.autograd.Function):
+    """Two products as one step. A training step with adapters is bound by the host's time for each call."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, sizes: torch.Tensor
+    ) -> torch.Tensor:
+        ends = group_ends(sizes, x.shape[0])
+        inner = F.grouped_mm(x, a.mT, offs=ends)
+        # Views, as in plain_grouped_gemm.
+        ctx.save_for_backward(x, a.view_as(a), b.view_as(b), inner)
+        ctx.sizes, ctx.ends = sizes, ends
+        return zero_trailing_rows(F.grouped_mm(inner, b.mT, offs=ends), ends)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (x, a, b, inner), (for_x, for_a, for_b, _), gradient = (
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+            aligned(gradient),
+        )
+        multiply, idle = partial(F.grouped_mm, offs=ctx.ends), _idle(ctx.sizes)
+        of_inner = multiply(gradient, b)
+        return (
+            zero_trailing_rows(multiply(of_inner, a), ctx.ends) if for_x else None,
+            multiply(of_inner.T, x).masked_fill_(idle, 0) if for_a else None,
+            multiply(gradient.T, inner).masked_fill_(idle, 0) if for_b else None,
+            None,
+        )
 
 
 _op = torch.library.custom_op("narrowcast::plain_grouped_gemm", _multiply, mutates_args=())

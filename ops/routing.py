@@ -36,6 +36,20 @@ def group_ends(group_sizes: torch.Tensor, rows: int) -> torch.Tensor:
     return group_sizes.cumsum(0, dtype=torch.int32)
 
 
+def trailing_rows(rows: int, ends: torch.Tensor) -> torch.Tensor:
+    """[rows, 1]: those in no group, which PyTorch's grouped matmul leaves unwritten."""
+    return torch.arange(rows, device=ends.device)[:, None] >= ends[-1]
+
+
+def zero_trailing_rows(product: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """In place, in what a grouped matmul has returned."""
+    if not product.is_cuda:
+        return product.masked_fill_(trailing_rows(len(product), ends), 0)
+    matrix = product.data_ptr(), product.shape[0], product.stride(0) * product.itemsize
+    launch(RoutingBuilder, "zero_trailing_rows", product.device, *matrix, ends.data_ptr() + ends.nbytes - 4)
+    return product
+
+
 def sort_by_expert(expert_ids: torch.Tensor, experts: int) -> Routes:
     if is_traced(expert_ids):
         return Routes(*_sort_op(expert_ids, experts))

@@ -9,6 +9,11 @@ PYBIND11_MODULE(routing, module) {
              [](Address sizes, bool wide_sizes, int groups, int rows, Address ends, Address faults,
                 Address stream) { group_ends({sizes, wide_sizes}, groups, rows, ends, faults, stream); });
 
+  module.def("zero_trailing_rows",
+             [](Address matrix, int rows, int64_t row_bytes, Address end, Address stream) {
+               zero_trailing_rows(matrix, rows, row_bytes, end, stream);
+             });
+
   module.def("sort_by_expert",
              [](Address ids, bool wide_ids, int slots, int top_k, int experts, Address group_sizes,
                 Address token_of_row, Address row_of_slot, Address faults, Address stream) {

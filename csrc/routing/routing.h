@@ -7,6 +7,9 @@ namespace narrowcast {
 // ends[g] = the row at which group g ends, never past `rows`.
 void group_ends(Integers sizes, int groups, int rows, int32_t* ends, FaultFlags faults, Stream);
 
+// From the row `*end` on. Rows are 16-byte aligned.
+void zero_trailing_rows(void* matrix, int rows, int64_t row_bytes, const int32_t* end, Stream);
+
 // A slot is one of a token's choices of expert. Sorted by expert, stably, each slot becomes a row.
 struct Routes {
   int32_t* group_sizes;   // [experts]

@@ -118,3 +118,10 @@ def test_a_gradient_has_a_gradient(device):
 
     expected = of_penalty(x @ ops.dequantize(q, torch.float32).T)
     torch.testing.assert_close(of_penalty(ops.linear(x, q)), expected, rtol=1e-4, atol=0.1)
+
+
+def test_autocast_does_not_round_the_reference():
+    q, x = ops.quantize(torch.randn(32, 64), "fp8"), torch.randn(5, 64)
+    with torch.autocast("cpu"):
+        y = ops.linear(x, q)
+    assert torch.equal(y, ops.linear(x, q))
