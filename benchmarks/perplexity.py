@@ -6,16 +6,14 @@ python benchmarks/perplexity.py wikitext2-test.txt
 import argparse
 import copy
 import json
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import narrowcast
+from narrowcast.evaluation import divergence, log_probabilities
 from narrowcast.module_inject import weights
 from timing import print_header, print_row
 
@@ -28,24 +26,6 @@ BLOCKS = [
     {"weights": "int4"},
     {"weights": "fp8_e5m2"},
 ]
-
-
-class ProductsInFp32(TorchFunctionMode):
-    """bf16 in and out with fp32 sums, as ever, but many times faster on a CPU without bf16 instructions."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        products = (F.linear, torch._grouped_mm, F.scaled_dot_product_attention)
-        if function not in products or args[0].is_cuda:
-            return function(*args, **kwargs or {})
-        widened = (arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args)
-        return function(*widened, **kwargs or {}).to(args[0].dtype)
-
-
-def log_probabilities(model: torch.nn.Module, windows: torch.Tensor) -> Iterator[torch.Tensor]:
-    for batch in windows.split(4):
-        with ProductsInFp32():
-            logits = model(batch).logits
-        yield from logits[:, :-1].float().log_softmax(-1)
 
 
 @torch.no_grad()
@@ -75,7 +55,7 @@ def main() -> None:
         model = copy.deepcopy(original)
         report = narrowcast.inject(model, {"narrowcast": block})
         scores = [
-            (F.nll_loss(given, window[1:]), F.kl_div(given, wanted, reduction="batchmean", log_target=True))
+            (F.nll_loss(given, window[1:]), divergence(given, wanted))
             for given, wanted, window in zip(
                 log_probabilities(model, windows), expected, windows, strict=True
             )

@@ -1,31 +1,13 @@
 """The `narrowcast` command."""
 
 import argparse
-import json
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import asdict, replace
-from pathlib import Path
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import NoReturn
 
-import torch
+from .commands import build, doctor, evaluate, plan
 
-from .injection import checked_block, describe_kv_cache, engine_dtype, target_of
-from .module_inject.budget import (
-    GPU_BYTES_PER_SECOND,
-    LINK_BYTES_PER_SECOND,
-    Budget,
-    Layout,
-    Memory,
-    explain,
-    find_remedies,
-    make_budget,
-)
-from .module_inject.config import read_deepspeed_config
-from .module_inject.report import size_text
-
-DOES_NOT_FIT, BAD_INPUT = 1, 2
+COMMANDS = {"plan": plan, "eval": evaluate, "doctor": doctor, "build": build}
+BAD_INPUT = 2
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,129 +18,12 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="narrowcast", description="Quantized Linear and MoE layers for DeepSpeed.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    _add_plan(commands)
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
     try:
         return int(args.run(args))
-    except (ValueError, OSError, ImportError) as error:
+    except (ValueError, OSError, ImportError, MemoryError) as error:
         parser.error(str(error))
-
-
-def _add_plan(commands: "argparse._SubParsersAction[_Parser]") -> None:
-    summary = "show each layer's scheme and kernel, the memory needed and the speed, without loading a weight"
-    plan = commands.add_parser(
-        "plan", help=summary, description=summary, epilog="exit code: 0 fits, 1 does not fit, 2 bad input"
-    )
-    plan.add_argument("model", metavar="MODEL", help="a Hugging Face name, or a directory with a config.json")
-    plan.add_argument("--config", metavar="FILE", required=True, help="a DeepSpeed config")
-    plan.add_argument("--ranks", metavar="N", type=_count, default=1, help="on one host, with a GPU each")
-    for name, what in (("gpu", "each GPU"), ("host", "the host")):
-        plan.add_argument(
-            f"--{name}-memory-gb", metavar="GB", type=_bytes, dest=name, help=f"of {what} (default: detected)"
-        )
-    plan.add_argument("--json", action="store_true", help="print one JSON object, with sizes in bytes")
-    plan.set_defaults(run=_plan)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
-    return int(text)
-
-
-def _bytes(gigabytes: str) -> int:
-    with suppress(ValueError):
-        if 0 < (count := float(gigabytes) * 1e9) < math.inf:
-            return round(count)
-    raise argparse.ArgumentTypeError(f"must be a positive number, not {gigabytes!r}")
-
-
-def _plan(args: argparse.Namespace) -> int:
-    from .meta import meta_model  # imports transformers, which is optional
-
-    whole = read_deepspeed_config(args.config)
-    block = checked_block(whole)
-    if args.model.startswith((".", "/")) and not Path(args.model).exists():  # no name on the Hub starts so
-        raise ValueError(f"there is no directory {args.model}")
-    try:
-        model = meta_model(args.model, engine_dtype(whole))
-    except Exception as error:  # a model's constructor may raise anything on a bad config.json
-        raise ValueError(f"cannot build {args.model}: {error}") from error
-    target = target_of(model, whole)
-    device = target.device
-    detected = Memory.detect(device)
-    memory = Memory(args.gpu or detected.gpu, args.host or detected.host)
-    case = model, block, target, Layout.of(whole, args.ranks, args.ranks), memory
-    budget = make_budget(*case)
-    budget = replace(budget, report=replace(budget.report, kv_cache=describe_kv_cache(model, block)))
-    remedies = [] if budget.fits else find_remedies(*case)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    if args.json:
-        print(json.dumps(_as_data(budget, name, remedies), indent=2))
-    else:
-        print(budget.report, "", *_summary(budget, name, trains=block.training == "fp8"), sep="\n")
-        print("\nthe weights fit" if budget.fits else f"\n{explain(budget.shortages, remedies)}")
-    return 0 if budget.fits else DOES_NOT_FIT
-
-
-def _summary(budget: Budget, device_name: str, trains: bool) -> Iterator[str]:
-    memory, ranks = budget.memory, budget.layout.ranks
-    on_cpu = budget.report.device.type != "cuda"
-    yield f"kernels      for this machine's {device_name}" + "; a GPU would get others" * on_cpu
-    each = f" on each of {ranks} ranks" * (ranks > 1)
-    if memory.gpu is None:
-        yield "GPU memory   there is no GPU; to plan for one, give --gpu-memory-gb"
-    else:
-        cache = f", with {size_text(budget.cache)} of cached experts" * bool(budget.cache)
-        yield f"GPU memory   {size_text(budget.gpu)} of {size_text(memory.gpu)}{each}{cache}"
-    host = f"{size_text(budget.host_peak * ranks)} of {size_text(memory.host)}"
-    host += f" ({size_text(budget.host_peak)} for each rank)" * (ranks > 1)
-    later = f" while loading, then {size_text(budget.host * ranks)}" * (budget.host < budget.host_peak)
-    yield f"host memory  {host}{later}"
-    if trains:
-        yield "             weights only: gradients, the optimizer's state and activations need far more"
-        return
-    yield "             weights only: activations, the KV cache and the process itself need more"
-    if (speed := budget.tokens_per_second) is None:
-        return
-    rate = f"{speed:.2f}" if speed < 10 else f"{speed:.0f}"
-    yield f"decoding     at most {rate} tokens a second at batch 1, assuming an H100:"
-    traffic = size_text(budget.gpu_traffic)
-    yield f"             {traffic} a token in GPU memory, at {GPU_BYTES_PER_SECOND / 1e12} TB/s"
-    if budget.link_traffic:
-        link = f"{size_text(budget.link_traffic)} from the host, at {LINK_BYTES_PER_SECOND / 1e9:.0f} GB/s"
-        yield f"             {link}" + ", if routing is uniform" * bool(budget.cache)
-    if budget.peer_traffic:
-        yield f"             {size_text(budget.peer_traffic)} from other ranks, whose time is not counted"
-
-
-def _as_data(budget: Budget, device_name: str, remedies: list[str]) -> dict[str, Any]:
-    report = budget.report
-    return {
-        "fits": budget.fits,
-        "remedies": remedies,
-        "device": str(report.device),
-        "device_name": device_name,
-        "ranks": budget.layout.ranks,
-        "bytes_before": report.bytes_before,
-        "bytes_after": report.bytes_after,
-        **({"kv_cache": report.kv_cache} if report.kv_cache else {}),
-        "bytes_per_rank": {
-            "gpu": budget.gpu,
-            "host": budget.host,
-            "host_while_loading": budget.host_peak,
-            "expert_cache": budget.cache,
-        },
-        "bytes_available": asdict(budget.memory),
-        "bytes_per_token": {
-            "gpu": budget.gpu_traffic,
-            "host_link": budget.link_traffic,
-            "other_ranks": budget.peer_traffic,
-        },
-        "assumed_bytes_per_second": {"gpu": GPU_BYTES_PER_SECOND, "host_link": LINK_BYTES_PER_SECOND},
-        "tokens_per_second": budget.tokens_per_second,
-        "layers": [
-            {key: value for key, value in asdict(row).items() if key != "relative_error"}
-            for row in report.layers
-        ],
-    }

@@ -19,10 +19,11 @@ from typing import ClassVar
 import ninja
 import pybind11
 
-from .cache import cached_library
+from .cache import cache_directory, cached_library
 from .toolchain import OLDEST_ARCHITECTURE, BuildError, Toolchain, find_toolchain, target_architectures
 
 CSRC = Path(__file__).resolve().parents[1] / "csrc"
+PREBUILT = Path(__file__).with_name("prebuilt")  # filled by setup.py, if it is asked to
 
 
 class CUDAOpBuilder:
@@ -58,7 +59,8 @@ class CUDAOpBuilder:
 
     def is_compatible(self, verbose: bool = False) -> bool:
         try:
-            self._toolchain()
+            if not self._built():
+                self._toolchain()
         except BuildError as error:
             if verbose:
                 print(error, file=sys.stderr)
@@ -67,11 +69,29 @@ class CUDAOpBuilder:
 
     def load(self, verbose: bool = False) -> ModuleType:
         """The op's module, built first unless the cache has it."""
+        return _import(self.absolute_name(), self._library(verbose))
+
+    def _library(self, verbose: bool = False) -> Path:
+        if built := self._built():
+            return built
         toolchain = self._toolchain()
-        key = f"{self.NAME}-{self._fingerprint(toolchain)}"
-        return _import(
-            self.absolute_name(), cached_library(key, lambda folder: self._build(toolchain, folder, verbose))
+        key = "-".join(
+            [self.NAME, self._fingerprint(), "_".join(map(str, self._targets())), _hash(toolchain.versions)]
         )
+        return cached_library(key, lambda folder: self._build(toolchain, folder, verbose))
+
+    def _built(self) -> Path | None:
+        """A library of these sources that covers the GPUs; from the cache, one by these compilers, if any."""
+        stem, needed = f"{self.NAME}-{self._fingerprint()}", set(map(str, self._targets()))
+
+        def find(folder: Path, compilers: str = "*") -> Path | None:
+            found = sorted(folder.glob(f"{stem}-*-{compilers}.so")) if needed else ()
+            return next((path for path in found if needed <= set(path.name.split("-")[-2].split("_"))), None)
+
+        try:
+            return find(PREBUILT) or find(cache_directory(), _hash(find_toolchain().versions))
+        except BuildError:
+            return find(cache_directory())
 
     def _targets(self) -> list[int]:
         return [
@@ -91,20 +111,17 @@ class CUDAOpBuilder:
             )
         return toolchain
 
-    def _fingerprint(self, toolchain: Toolchain) -> str:
-        settings = (self.nvcc_args(), self.cxx_args(), self.extra_ldflags(), toolchain.versions)
-        digest = hashlib.sha256(
-            repr((settings, pybind11.__version__, sysconfig.get_config_var("SOABI"))).encode()
-        )
+    def _fingerprint(self) -> str:
+        flags = [flag for flag in self.nvcc_args() if not flag.startswith("-gencode")]
+        settings = (flags, self.cxx_args(), self.extra_ldflags(), sysconfig.get_config_var("SOABI"))
         headers = [
             path
             for root in self.include_paths()
             for path in Path(root).rglob("*")
             if path.suffix in (".h", ".cuh")
         ]
-        for path in (*map(Path, self.sources()), *sorted(headers)):
-            digest.update(path.name.encode() + b"\0" + path.read_bytes())
-        return digest.hexdigest()[:20]
+        files = (*map(Path, self.sources()), *sorted(headers))
+        return _hash(settings, [(path.name, path.read_bytes()) for path in files])
 
     def _build(self, toolchain: Toolchain, folder: Path, verbose: bool) -> Path:
         print(f"narrowcast: building {self.NAME}; later runs load it from the cache", file=sys.stderr)
@@ -140,6 +157,10 @@ class CUDAOpBuilder:
         if verbose:
             print(result.stdout, file=sys.stderr)
         return folder / "op.so"
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 @cache

@@ -20,6 +20,7 @@ class BuildError(RuntimeError):
 class Toolchain:
     nvcc: str
     cxx: str
+    release: str  # of nvcc
     versions: str
 
 
@@ -48,7 +49,7 @@ def find_toolchain() -> Toolchain:
     release = re.search(r"release (\d+)\.(\d+)", versions)
     if release and (int(release[1]), int(release[2])) < OLDEST_NVCC:
         raise BuildError(f"{nvcc} is {release[0]}, which is too old. {advice}")
-    return Toolchain(nvcc, cxx, versions)
+    return Toolchain(nvcc, cxx, f"{release[1]}.{release[2]}" if release else "unknown", versions)
 
 
 def target_architectures() -> list[int]:

@@ -169,3 +169,13 @@ def tiny_model(family="qwen3_moe", dtype=torch.bfloat16, **settings):
         if name.endswith("bias"):
             parameter.data.normal_(std=0.1)
     return model.to(dtype).eval()
+
+
+def save_word_tokenizer(folder):
+    """The word w5 is token 5."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(128)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)

@@ -5,11 +5,9 @@ import sys
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 import narrowcast
-from support import ROOT, tiny_model
+from support import ROOT, save_word_tokenizer, tiny_model
 
 
 def launch(ranks, *command):
@@ -54,9 +52,7 @@ def test_codes_offloaded_to_nvme_come_back_unchanged(device, tmp_path):
 
 
 def test_the_example_prints_the_report_and_the_injected_models_text(device, tmp_path):
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(128)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    save_word_tokenizer(tmp_path)
     model = tiny_model()
     model.save_pretrained(tmp_path)
     model = type(model).from_pretrained(tmp_path).to(device)

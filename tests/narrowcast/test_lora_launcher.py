@@ -5,10 +5,9 @@ import shutil
 import peft
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM
 
-from support import ROOT, tiny_model
+from support import ROOT, save_word_tokenizer, tiny_model
 from tests.narrowcast.test_launcher import launch
 
 
@@ -21,9 +20,7 @@ def test_lora_gives_one_processs_losses_and_resumes_on_every_rank(device, tmp_pa
 
 @pytest.mark.parametrize(("example", "stage"), [("lora", 3), ("fp8_training", 2)])
 def test_the_example_learns_resumes_and_saves_for_the_stock_model(hopper_or_cpu, example, stage, tmp_path):
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(128)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
+    save_word_tokenizer(tmp_path / "model")
     stock, tokens = tiny_model(), torch.arange(3, 19)[None]
     stock.save_pretrained(tmp_path / "model")
     untrained = stock(tokens, labels=tokens).loss

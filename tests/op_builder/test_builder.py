@@ -1,5 +1,6 @@
 """A tiny op stands in for the real ones, which `.ci/run` compiles. Building needs nvcc, but no GPU."""
 
+import json
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import time
 
 import pytest
 
+from narrowcast.cli import main
 from narrowcast.op_builder.all_ops import ALL_OPS, Fp8GemmBuilder, QuantizerBuilder
 from narrowcast.op_builder.builder import CUDAOpBuilder
 from narrowcast.op_builder.toolchain import BuildError
@@ -102,6 +104,26 @@ def test_the_cache_is_keyed_by_architecture_sources_flags_and_toolchain(tiny, tm
 
 
 @needs_nvcc
+def test_an_op_built_ahead_of_time_serves_each_of_its_gpus_without_nvcc(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("narrowcast.commands.build.ALL_OPS", (tiny, Fp8GemmBuilder))
+    assert main(["build", "--arch", "8.0", "8.9", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert (
+        printed["tiny"] == {"built": str(*libraries(tmp_path))} and "sm_90" in printed["fp8_gemm"]["skipped"]
+    )
+    assert tiny([89]).load().answer == 42 and len(libraries(tmp_path)) == 1
+
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert tiny([80]).load().answer == 42 and [tiny([sm]).is_compatible() for sm in (89, 90)] == [True, False]
+    assert main(["build", "--arch", "9.0"]) == 1 and "Install the CUDA toolkit" in capsys.readouterr().out
+
+    monkeypatch.setattr(
+        "narrowcast.op_builder.builder.PREBUILT", (tmp_path / "my cache").rename(tmp_path / "wheel")
+    )
+    assert tiny([80]).load().answer == 42
+
+
+@needs_nvcc
 def test_a_compile_error_is_shown_and_nothing_is_cached(tiny, tmp_path):
     next(tmp_path.glob("*/answer.h")).write_text("#error a mistake of mine")
     with pytest.raises(BuildError, match="a mistake of mine"):
@@ -112,6 +134,7 @@ def test_a_compile_error_is_shown_and_nothing_is_cached(tiny, tmp_path):
 @pytest.mark.parametrize("builder", ALL_OPS)
 def test_a_missing_nvcc_says_what_to_install(builder, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("NARROWCAST_CACHE_DIR", str(tmp_path))
     assert not builder([90]).is_compatible()
     with pytest.raises(BuildError, match="Install the CUDA toolkit"):
         builder([90]).load()

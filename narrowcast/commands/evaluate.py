@@ -1,0 +1,81 @@
+"""Measure perplexity and KL divergence against the original, and find the layers that hurt most."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..evaluation import divergence, divergence_by_layer, log_probabilities
+from ..injection import target_of
+from ..loading import from_pretrained
+from ..module_inject.config import BLOCK, parse_block, read_deepspeed_config
+from .common import count, with_progress
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "exit code: 0 measured, 2 bad input"
+    parser.add_argument("model", metavar="MODEL", help="the original: a Hugging Face name, or a directory")
+    other = parser.add_mutually_exclusive_group(required=True)
+    other.add_argument("--config", metavar="FILE", help="a DeepSpeed config to quantize it by")
+    other.add_argument("--quantized", metavar="MODEL", help="a quantized checkpoint of it")
+    parser.add_argument("--text", metavar="FILE", type=Path, required=True, help="in UTF-8")
+    parser.add_argument("--windows", metavar="N", type=count, default=16, help="at most (default: 16)")
+    parser.add_argument("--window-tokens", metavar="N", type=count, default=512, help="default: 512")
+    parser.add_argument("--layers", metavar="N", type=count, default=10, help="to list (default: 10)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with every layer")
+
+
+@torch.no_grad()
+def run(args: argparse.Namespace) -> int:
+    from transformers import AutoModelForCausalLM, AutoTokenizer  # which is optional
+
+    config = args.config and _config_of_the_weights(args.config)
+    text = args.text.read_text("utf-8-sig")
+    tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
+    windows = _cut_into_windows(tokens, args.windows, args.window_tokens)
+    quantized = from_pretrained(args.quantized or args.model, config)
+    device = target_of(quantized, {}).device
+    original: Any = AutoModelForCausalLM.from_pretrained(args.model, use_safetensors=True)
+    windows, models = (
+        windows.to(device),
+        [model.to(device).requires_grad_(False) for model in (original, quantized)],
+    )
+
+    pairs = zip(windows, *(log_probabilities(model, windows) for model in models), strict=True)
+    scores = [
+        (F.nll_loss(expected, window[1:]), F.nll_loss(given, window[1:]), divergence(given, expected))
+        for window, expected, given in with_progress(pairs, "measuring", len(windows))
+    ]
+    means = torch.tensor(scores).mean(0)
+    (before, after), layers = means[:2].exp().tolist(), divergence_by_layer(original, quantized, windows[0])
+    if args.json:
+        perplexity = {"original": before, "quantized": after}
+        figures = {"tokens": windows.numel(), "perplexity": perplexity, "kl_divergence": float(means[2])}
+        print(json.dumps(figures | {"kl_divergence_by_layer": layers}, indent=2))
+        return 0
+    print(f"text           {len(windows)} windows of {windows.shape[1]} tokens")
+    print(f"perplexity     {before:.3f} -> {after:.3f} ({after / before - 1:+.2%})")
+    print(f"KL divergence  {means[2]:.4f} nats a token")
+    print("\nthe layers that hurt most, by their estimated share of the divergence in the first window:")
+    for name, value in list(layers.items())[: args.layers]:
+        print(f"{value / (sum(layers.values()) or 1):6.1%}  {name}")
+    return 0
+
+
+def _config_of_the_weights(path: str) -> dict[str, Any]:
+    """Without ZeRO, since this is one process."""
+    whole = read_deepspeed_config(path)
+    block = parse_block(whole)
+    if block.training == "fp8" or not block.changes_weights:
+        raise ValueError(f'{path} packs no weights, so there is nothing to compare; give it "weights" alone')
+    return {BLOCK: whole[BLOCK]}
+
+
+def _cut_into_windows(tokens: list[int], most: int, length: int) -> torch.Tensor:
+    """A text shorter than a window is one window."""
+    if (length := min(length, len(tokens))) < 2:
+        raise ValueError("a window needs at least 2 tokens; give a longer --text, or more --window-tokens")
+    return torch.tensor(tokens[: most * length]).unfold(0, length, length)

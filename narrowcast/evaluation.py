@@ -1,0 +1,74 @@
+"""How far a quantized language model is from its original, and which of its layers are to blame."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from .module_inject.layers import QuantizedLayer
+
+
+class ProductsInFp32(TorchFunctionMode):
+    """bf16 in and out with fp32 sums, as ever, but many times faster on a CPU without bf16 instructions."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        products = (F.linear, torch._grouped_mm, F.scaled_dot_product_attention)
+        if function not in products or args[0].is_cuda:
+            return function(*args, **kwargs or {})
+        widened = (arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args)
+        return function(*widened, **kwargs or {}).to(args[0].dtype)
+
+
+def log_probabilities(model: nn.Module, windows: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Of each window's next tokens."""
+    for batch in windows.split(4):
+        with ProductsInFp32():
+            logits = model(batch).logits
+        yield from logits[:, :-1].float().log_softmax(-1)
+
+
+def divergence(given: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """In nats a token."""
+    return F.kl_div(given, expected, reduction="batchmean", log_target=True)
+
+
+def divergence_by_layer(original: Any, quantized: nn.Module, window: torch.Tensor) -> dict[str, float]:
+    """An estimate of the divergence that each layer would cause if it alone were quantized, largest first.
+
+    To second order that is half the mean square of the change in the log-probability of a token drawn from
+    the original, and one backward pass gives that change for every layer.
+    """
+    squares: dict[str, float] = defaultdict(float)
+
+    def compare(
+        name: str, twin: nn.Module, _: nn.Module, args: Any, kwargs: Any, output: torch.Tensor
+    ) -> None:
+        with torch.no_grad():
+            error = twin(*args, **kwargs) - output
+
+        def weigh(gradient: torch.Tensor) -> None:
+            squares[name] += float((gradient.float() * error).sum(-1).square().sum())
+
+        if output.requires_grad:
+            output.register_hook(weigh)
+
+    with ExitStack() as stack, torch.enable_grad(), ProductsInFp32():
+        for name, twin in quantized.named_modules():
+            if isinstance(twin, QuantizedLayer):
+                hook = partial(compare, name, twin)
+                stack.enter_context(
+                    original.get_submodule(name).register_forward_hook(hook, with_kwargs=True)
+                )
+        inputs = original.get_input_embeddings()(window[None]).detach().requires_grad_()
+        predicted = original(inputs_embeds=inputs, use_cache=False).logits[0].float().log_softmax(-1)
+        drawn = (
+            predicted.detach().exp().multinomial(1, generator=torch.Generator(window.device).manual_seed(0))
+        )
+        torch.autograd.grad(predicted.gather(1, drawn).sum(), inputs)
+    return {name: squares[name] / (2 * len(window)) for name in sorted(squares, key=lambda n: -squares[n])}
