@@ -64,3 +64,9 @@ def test_the_example_prints_the_report_and_the_injected_models_text(device, tmp_
 
     assert str(report) in output
     assert " ".join(f"w{token}" for token in tokens) in output
+
+
+def test_the_manuals_examples_run(tmp_path):
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    output = launch(1, "tests/narrowcast/run_the_manual.py", tmp_path)
+    assert output.count("ran an example") == sum(page.read_text().count("```python") for page in pages) > 0
