@@ -36,7 +36,9 @@ class Result(NamedTuple):
     times: dict[str, float]
 
 
-def stock_layer(experts: int, top_k: int, hidden: int, intermediate: int) -> torch.nn.Module:
+def stock_layer(
+    experts: int, top_k: int, hidden: int, intermediate: int, device: str = "cuda"
+) -> torch.nn.Module:
     config = MixtralConfig(
         hidden_size=hidden,
         intermediate_size=intermediate,
@@ -44,10 +46,10 @@ def stock_layer(experts: int, top_k: int, hidden: int, intermediate: int) -> tor
         num_experts_per_tok=top_k,
     )
     config._experts_implementation = "grouped_mm"
-    with torch.device("cuda"):
+    with torch.device(device):
         layer: torch.nn.Module = MixtralExperts(config).bfloat16()
     for weight in layer.parameters():
-        weight.normal_(std=weight.shape[-1] ** -0.5)
+        weight.data.normal_(std=weight.shape[-1] ** -0.5)
     return layer
 
 

@@ -18,10 +18,9 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from transformers import MixtralConfig
-from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import narrowcast
+from moe_layer import stock_layer
 from narrowcast.module_inject.roundings import TRIAL_STEPS
 from narrowcast.ops import stepwise_moe
 from narrowcast.ops.problem import Projection
@@ -34,21 +33,6 @@ TOLERANCE = 0.1  # a product of two E4M3 operands is off by 4%, and a result has
 SLAB = 2**26  # values that are compared; the fp32 copies of a whole gradient would be large
 
 Pass = Callable[[], list[torch.Tensor]]
-
-
-def stock_layer(experts: int, top_k: int, hidden: int, intermediate: int) -> torch.nn.Module:
-    config = MixtralConfig(
-        hidden_size=hidden,
-        intermediate_size=intermediate,
-        num_local_experts=experts,
-        num_experts_per_tok=top_k,
-    )
-    config._experts_implementation = "grouped_mm"
-    with torch.device(DEVICE):
-        layer: torch.nn.Module = MixtralExperts(config).bfloat16()
-    for weight in layer.parameters():
-        weight.data.normal_(std=weight.shape[-1] ** -0.5)
-    return layer
 
 
 def subchannel_product(projection: Projection, x: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
@@ -64,7 +48,7 @@ def subchannel_product(projection: Projection, x: torch.Tensor, sizes: torch.Ten
 
 
 def make_passes(shape: dict[str, int], tokens: int) -> dict[str, Pass]:
-    stock = stock_layer(**shape)
+    stock = stock_layer(**shape, device=DEVICE)
     each_time, kept = copy.deepcopy(stock), copy.deepcopy(stock)
     for layer in (each_time, kept):
         narrowcast.inject(layer, {"narrowcast": {"training": "fp8"}})
