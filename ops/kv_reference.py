@@ -66,7 +66,7 @@ def attend(
     total = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:
         total = total.logaddexp(sinks.view(cache.heads, -1, 1).float())
-    weights = (scores - total).exp().masked_fill(~seen[:, None, None], 0)
+    weights: torch.Tensor = (scores - total).exp().masked_fill(~seen[:, None, None], 0)
     return (weights @ values.masked_fill(~seen[:, None, :, None], 0)).flatten(1, 2).to(query.dtype)
 
 
@@ -107,7 +107,7 @@ def _rotated(cache: KVCache, x: torch.Tensor) -> torch.Tensor:
     """Its own inverse. It spreads a key's outlier channels over their group."""
     if cache.format != "int4":
         return x
-    return (x.unflatten(-1, (-1, ROTATED)) @ _hadamard(x.device)).flatten(-2)
+    return torch.matmul(x.unflatten(-1, (-1, ROTATED)), _hadamard(x.device)).flatten(-2)
 
 
 @cache
@@ -115,7 +115,7 @@ def _hadamard(device: torch.device) -> torch.Tensor:
     """With signs on both sides, without which an offset of all channels would become one outlier."""
     dims = range(ROTATED)
     signs = [[(-1) ** (i & j ^ i & i >> 3 ^ j & j >> 3).bit_count() for j in dims] for i in dims]
-    return torch.tensor(signs, dtype=torch.float32, device=device) * ROTATED**-0.5
+    return torch.tensor(signs, dtype=torch.float32, device=device).mul(ROTATED**-0.5)
 
 
 def _encode_fp8(x: torch.Tensor) -> torch.Tensor:
@@ -127,7 +127,7 @@ def _encode_fp8(x: torch.Tensor) -> torch.Tensor:
 
 
 def _encode_int4(x: torch.Tensor) -> torch.Tensor:
-    groups = x.unflatten(-1, (-1, ROTATED))
+    groups: torch.Tensor = x.unflatten(-1, (-1, ROTATED))
 
     def codes_for(scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
         return ((groups - shift) / scale).nan_to_num(0, 0, 0).round().clamp(0, 15)
