@@ -23,6 +23,7 @@ from .trained_layers import TrainedLinear
 ROUTER_CLASSES = ("Router", "Gate", "Gating")  # endings of their names
 HEADS = ("lm_head", "score", "classifier")
 PROBE_WIDTH = 8
+REWRITTEN = "an adapter rewrites its weights"
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def _experts_obstacle(
 ) -> str | None:
     up, down = map(module.get_parameter, expert_weight_names(module))
     if hasattr(parent, "adapter_layer_names"):
-        return "an adapter rewrites its weights"
+        return REWRITTEN
     if whole_shape(up)[0] != whole_shape(down)[0]:
         return "its weights differ in their number of experts"
     if hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated"):

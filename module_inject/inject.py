@@ -17,6 +17,7 @@ from ..ops.launch import load_together
 from .auto_ep import check_not_replaced, trained_blocks, watch_blocks
 from .config import Config, ConfigError
 from .dense_blocks import make_sparse
+from .discovery import REWRITTEN
 from .layers import convert
 from .offload import check_offload, is_offloaded, keep_on_host, make_caches
 from .plan import Plan, Step, Target, check_values, make_plan, storage_of, stored_view
@@ -79,6 +80,9 @@ def _warn_of_surprises(model: nn.Module, plan: Plan) -> None:
     if unmet := next((step.sites[0].name for step in plan.steps if step.unmet), None):
         advice = "reload the model to change it"
         warnings.warn(f"{unmet} is already quantized under another scheme; {advice}", stacklevel=5)
+    if adapted := next((name for name, why in plan.left_alone.items() if why == REWRITTEN), None):
+        advice = "inject first, and then call narrowcast.get_peft_model"
+        warnings.warn(f"{adapted} stays unquantized, since {REWRITTEN}; {advice}", stacklevel=5)
     unknown = {name: whole_bytes(model.get_parameter(name)) for name in plan.unsupported}
     if (
         plan.steps

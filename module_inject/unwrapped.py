@@ -29,4 +29,6 @@ def _innermost(module: Any) -> Any:
     if not hasattr(module, "adapter_layer_names"):
         return module
     inner = [module._modules[name] for name in ("base_layer", "original_module") if name in module._modules]
-    return _innermost(inner[0]) if inner else module
+    bare = _innermost(inner[0]) if inner else module
+    # PEFT's own wrapper rewrites its layer's weights, so planning must see it and leave them alone.
+    return module if hasattr(module, "parameter_name") and not getattr(bare, "storage", None) else bare

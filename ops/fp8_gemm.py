@@ -100,5 +100,5 @@ def run_ragged(
         *launch.integers(group_sizes),
     )
     sizes = gemm_launch.sizes_of((groups, features, depth), "row", torch.float32, out.dtype, rows, None, 1)
-    tiling = choose_tiling(rows, groups, features, depth // groups, False, launch.multiprocessors(device))
+    tiling = choose_tiling(rows, groups, features, depth // groups, True, launch.multiprocessors(device))
     launch.launch(Fp8GemmBuilder, "multiply_ragged", device, tensors, sizes, tiling, first_chunks.data_ptr())

@@ -6,7 +6,7 @@ import torch
 
 from .checks import INDEX_DTYPES, check_tensor, suggestion
 from .grouping import ceil_div
-from .kv_layout import BITS, HEAD_SIZES, PAGE_TOKENS, RECENT_TOKENS, TILE_TOKENS, Tile
+from .kv_layout import BITS, HEAD_SIZES, PAGE_TOKENS, RECENT_TOKENS, SPAN_BYTES, TILE_TOKENS, Tile
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +17,7 @@ class KVCache:
     head_size: int
     pool: torch.Tensor  # uint8 [pages, heads, bytes]
     block_table: torch.Tensor  # [batch, pages of a sequence]: each one's place in the pool
-    recent: torch.Tensor  # uint8 [batch, heads, bytes]: the last tokens in bf16, token i in slot i % 32
+    recent: torch.Tensor  # uint8 [batch, heads, bytes]: each row's last tokens in bf16, and where they lie
 
     @classmethod
     def contiguous(
@@ -101,7 +101,9 @@ def check_cache(cache: KVCache) -> None:
 
 def _bytes_of_head(format: str, head_size: int) -> tuple[int, int]:
     page, recent = Tile(BITS[format], head_size), Tile(16, head_size)
-    return page.nbytes * (PAGE_TOKENS // TILE_TOKENS), recent.nbytes * (RECENT_TOKENS // TILE_TOKENS)
+    return page.nbytes * (PAGE_TOKENS // TILE_TOKENS), recent.nbytes * (
+        RECENT_TOKENS // TILE_TOKENS
+    ) + SPAN_BYTES
 
 
 def _check_sizes(**sizes: int) -> None:

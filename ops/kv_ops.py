@@ -35,16 +35,23 @@ def append_kv(cache: KVCache, keys: torch.Tensor, values: torch.Tensor, starts: 
 
 
 def dequantize_kv(
-    cache: KVCache, lengths: torch.Tensor, tokens: int | None = None, dtype: torch.dtype = torch.bfloat16
+    cache: KVCache,
+    lengths: torch.Tensor,
+    tokens: int | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    first: int = 0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The first `tokens` keys and values, [batch, heads, tokens, head size], with zeros past each length."""
+    """Keys and values [batch, heads, tokens, head size], from position `first` on; zero past a length."""
     _check_lengths(cache, "lengths", lengths)
     check_dtype("dtype", dtype, FLOAT_DTYPES)
-    tokens = cache.capacity if tokens is None else tokens
-    if not 0 <= tokens <= cache.capacity:
-        raise ValueError(f"tokens is {tokens}, but the cache has room for 0 to {cache.capacity}")
+    tokens = cache.capacity - first if tokens is None else tokens
+    if not 0 <= first <= first + tokens <= cache.capacity:
+        raise ValueError(
+            f"tokens {first} to {first + tokens} are wanted, but the cache has room for 0 to {cache.capacity}"
+        )
     run: Any = _dequantize_op if is_traced(lengths) else _dequantize
-    both = run(*_fields(cache), lengths, tokens, dtype)
+    both = run(*_fields(cache), lengths, first, tokens, dtype)
     return both[0], both[1]
 
 
@@ -127,18 +134,18 @@ def _append(*arguments: Any) -> None:
 
 
 def _dequantize(*arguments: Any) -> torch.Tensor:
-    cache, (lengths, tokens, dtype) = KVCache(*arguments[:5]), arguments[5:]
+    cache, (lengths, first, tokens, dtype) = KVCache(*arguments[:5]), arguments[5:]
     out = _empty_keys_and_values(*arguments)
     if out.numel() and out.is_cuda:
-        _launch("dequantize", cache, lengths, out.data_ptr(), DTYPE_CODES[dtype], tokens)
+        _launch("dequantize", cache, lengths, out.data_ptr(), DTYPE_CODES[dtype], first, tokens)
     elif out.numel():
         with full_precision():
-            out[0], out[1] = kv_reference.dequantize(cache, lengths, tokens)
+            out[0], out[1] = kv_reference.dequantize(cache, lengths, tokens, first)
     return out
 
 
 def _empty_keys_and_values(*arguments: Any) -> torch.Tensor:
-    cache, (_, tokens, dtype) = KVCache(*arguments[:5]), arguments[5:]
+    cache, (*_, tokens, dtype) = KVCache(*arguments[:5]), arguments[5:]
     return cache.pool.new_empty((2, cache.batch, cache.heads, tokens, cache.head_size), dtype=dtype)
 
 
@@ -173,7 +180,8 @@ _dequantize_op = torch.library.custom_op(
     "narrowcast::dequantize_kv",
     _dequantize,
     mutates_args=(),
-    schema=f"({_CACHE.format('', '')}, Tensor lengths, SymInt tokens, ScalarType dtype) -> Tensor",
+    schema=f"({_CACHE.format('', '')}, Tensor lengths, SymInt first, SymInt tokens, "
+    "ScalarType dtype) -> Tensor",
 )
 _attend_op = torch.library.custom_op(
     "narrowcast::attend_kv",

@@ -8,7 +8,18 @@ import torch.nn.functional as F
 from . import faults
 from .formats import up_to_bf16
 from .kv_cache import KVCache
-from .kv_layout import BITS, KEYS, PAGE_TOKENS, RECENT_TOKENS, ROTATED, TILE_TOKENS, VALUES, Tile, row_offsets
+from .kv_layout import (
+    BITS,
+    KEYS,
+    PAGE_TOKENS,
+    RECENT_TOKENS,
+    ROTATED,
+    SPAN_BYTES,
+    TILE_TOKENS,
+    VALUES,
+    Tile,
+    row_offsets,
+)
 
 FITS = 2  # of int4's scale and shift to its codes, by least squares
 
@@ -23,24 +34,29 @@ def append(cache: KVCache, keys: torch.Tensor, values: torch.Tensor, starts: tor
         cache.pool.view(-1)[_packed_bytes(cache, side, pages, positions)] = rows
         whole = x[:, :, last].bfloat16().contiguous().view(torch.uint8)
         cache.recent.view(-1)[_recent_bytes(cache, side, positions[:, last])] = whole
+    (begins, ends), starts = _spans(cache), starts[:, None]
+    kept = torch.where((begins <= starts) & (starts <= ends), begins, starts)
+    ends[:] = starts + keys.shape[2]
+    begins[:] = kept.maximum(ends - RECENT_TOKENS)
 
 
 def dequantize(
-    cache: KVCache, lengths: torch.Tensor, tokens: int, window: int | None = None
+    cache: KVCache, lengths: torch.Tensor, tokens: int, first: int = 0, window: int | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """In fp32. Tokens past a length, or before the window, are zero."""
     _check_lengths(cache, lengths)
-    positions = torch.arange(tokens, device=cache.device).expand(cache.batch, -1)
+    positions = torch.arange(first, first + tokens, device=cache.device).expand(cache.batch, -1)
     ages = lengths[:, None] - positions
     wanted = (ages > 0) & (ages <= (window or cache.capacity))
-    is_recent, pages = (ages <= RECENT_TOKENS)[:, None, :, None], _pages(cache, positions, wanted)
+    (begins, ends), pages = _spans(cache), _pages(cache, positions, wanted)
+    is_recent = (positions[:, None] >= begins[..., None]) & (lengths[:, None] <= ends)[..., None]
 
     def read(side: int) -> torch.Tensor:
         packed = _decode(cache, cache.pool.view(-1)[_packed_bytes(cache, side, pages, positions)])
         slots = _recent_bytes(cache, side, torch.arange(RECENT_TOKENS, device=cache.device)[None])
         whole = cache.recent.view(-1)[slots].view(torch.bfloat16)[:, :, positions[0] % RECENT_TOKENS]
         return _rotated(
-            cache, torch.where(is_recent, whole, packed).masked_fill(~wanted[:, None, :, None], 0)
+            cache, torch.where(is_recent[..., None], whole, packed).masked_fill(~wanted[:, None, :, None], 0)
         )
 
     return read(KEYS), read(VALUES)
@@ -56,7 +72,7 @@ def attend(
     window: int | None,
 ) -> torch.Tensor:
     tokens = min(max(int(lengths.max()), 1), cache.capacity)
-    keys, values = dequantize(cache, lengths, tokens, window)
+    keys, values = dequantize(cache, lengths, tokens, window=window)
     ages = lengths[:, None] - torch.arange(tokens, device=cache.device)
     seen = (ages > 0) & (ages <= (window or cache.capacity))
     if visible is not None:
@@ -73,6 +89,12 @@ def attend(
 def _check_lengths(cache: KVCache, lengths: torch.Tensor, more: int = 0) -> None:
     if (lengths < 0).any() or (lengths > cache.capacity - more).any():
         raise faults.LENGTH_OUTSIDE_CACHE.error()
+
+
+def _spans(cache: KVCache) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views, [batch, heads]: the positions that the recent tokens begin and end at."""
+    words = cache.recent[..., -SPAN_BYTES:].view(torch.int32)
+    return words[..., 0], words[..., 1]
 
 
 def _pages(cache: KVCache, positions: torch.Tensor, wanted: torch.Tensor | None = None) -> torch.Tensor:

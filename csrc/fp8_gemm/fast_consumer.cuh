@@ -1,6 +1,7 @@
 // Multiplies 64 features by all of a tile's tokens. The tokens are on wgmma's variable side, so a tile costs
 // what its tokens need, in steps of 16. The sums stay in the tensor cores, which keep about 14 bits of them,
-// and are scaled at the end.
+// and are scaled at the end. A ragged depth can be any length, so there a tile is half as wide, and its sums
+// are added up in fp32 every few steps.
 #pragma once
 
 #include "fp8_gemm/consumer.cuh"
@@ -10,6 +11,7 @@ namespace narrowcast {
 template <bool kGated, bool kRagged>
 class FastConsumer {
   static constexpr int kOutputs = kGated ? 1 : 2;  // that a lane has of each token
+  static constexpr int kMostTokens = kRagged ? kPromotingTokens : wgmma::kMaxColumns, kRunSteps = 4;
   static constexpr int kRowBytes = kOutputs * TensorMap::kRowBytes / 2;
 
  public:
@@ -24,7 +26,13 @@ class FastConsumer {
   __device__ void run() {
     for (Tile tile; (tile = next_tile(shared_, ring_)).tokens > 0;) {
       fetch_scales(tile);  // the multiplying hides the latency of these loads
-      wgmma::with_width(tile.tokens, [&](auto width) { multiply<width.value>(tile); });
+      wgmma::with_width<wgmma::kColumnStep, kMostTokens>(tile.tokens, [&](auto width) {
+        if constexpr (kRagged) {
+          multiply_in_runs<width.value>(p_.steps_of<true>(tile));
+        } else {
+          multiply<width.value>(sums_, p_.steps);
+        }
+      });
       p_.gemm.dtype == DType::kBFloat16 ? store<DType::kBFloat16>(tile) : store<DType::kFloat16>(tile);
     }
   }
@@ -44,18 +52,29 @@ class FastConsumer {
   }
 
   template <int kTokens>
-  __device__ __forceinline__ void multiply(const Tile& tile) {
-    const int steps = p_.steps_of<kRagged>(tile);
+  __device__ __forceinline__ void multiply_in_runs(int steps) {
+#pragma unroll
+    for (float& sum : sums_) sum = 0;
+#pragma unroll 1
+    for (; steps > 0; steps -= kRunSteps) {
+      multiply<kTokens>(of_run_, min(steps, kRunSteps));
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i) sums_[i] += of_run_[i];
+    }
+  }
+
+  template <int kTokens>
+  __device__ __forceinline__ void multiply(wgmma::Sums<kMostTokens>& sums, int steps) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring_.advance()) {
       ring_.wait_until_full();
-      start_multiplying<kTokens>(sums_, ring_.stage() + consumer_ * kConsumerBytes,
+      start_multiplying<kTokens>(sums, ring_.stage() + consumer_ * kConsumerBytes,
                                  ring_.stage() + p_.tokens_offset, step > 0);
       wgmma::wait<1>();  // the tensor cores keep this stage's work while the last one is handed back
       if (step > 0) release_(ring_.previous_empty());
     }
     wgmma::wait<0>();
-    wgmma::pin(sums_);
+    wgmma::pin(sums);
     release_(ring_.previous_empty());
   }
 
@@ -69,7 +88,7 @@ class FastConsumer {
     const int matrix = lane_id() / 8, row = matrix / kOutputs * 8 + lane_id() % 8;
     const int piece = thread_in_consumer() / kWarpSize * kOutputs + matrix % kOutputs;
 #pragma unroll
-    for (int first = 0; first < wgmma::kMaxColumns; first += kStoreTokens) {
+    for (int first = 0; first < kMostTokens; first += kStoreTokens) {
       if (first >= tile.tokens) break;
       uint8_t* const target =
           output_.take_buffer() + TensorMap::swizzled(row * kRowBytes + piece * 16, kRowBytes);
@@ -102,7 +121,7 @@ class FastConsumer {
   Output output_;
   const Release<false> release_;
   const int consumer_;
-  wgmma::Sums<wgmma::kMaxColumns> sums_ = {};
+  wgmma::Sums<kMostTokens> sums_ = {}, of_run_ = {};
   float token_scales_[2], weight_scales_[2];
   uint32_t bias_bits_[2];
 };

@@ -6,7 +6,7 @@ namespace narrowcast {
 
 // Chosen in ops/fp8_gemm.py.
 struct Fp8Tiling {
-  int tokens;        // the most in one tile: a multiple of 32, up to 256; 128 if promoting
+  int tokens;        // the most in one tile: a multiple of 32, up to 256, or 128 if ragged; 128 if promoting
   int consumers;     // 1 or 2 warpgroups, and 64 features for each; 2 if promoting
   int cluster_size;  // 1, or 2 blocks that share their tokens
   int blocks;

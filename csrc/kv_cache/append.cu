@@ -85,9 +85,10 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t page = page_of(cache, row.sequence, position);
   if (!check_page(cache, page)) return;
 
+  auto& recent = RecentTokens<Tile>::of(cache, row.sequence, row.head);
+  if (row.token == 0 && row.side == kKeys && lane_id() == 0) recent.extend(start, tokens.value);
   if (row.token + kRecentTokens >= tokens.value) {
-    uint8_t* const tile =
-        Recent::template find<kRecentTokens>(cache.recent, row.sequence, cache.heads, row.head, position);
+    uint8_t* const tile = recent.tile_of(position);
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kDims / kRotated; ++i) {
       const int dim = i / 2 * kRotated + 2 * lane_id() + i % 2;
@@ -95,7 +96,7 @@ __global__ void __launch_bounds__(kThreads)
                   i % 2 ? pairs[i / 2].y : pairs[i / 2].x);
     }
   }
-  uint8_t* const tile = Tile::template find<kPageTokens>(cache.pool, page, cache.heads, row.head, position);
+  uint8_t* const tile = Tile::find(cache, page, row.head, position);
   if constexpr (Tile::kBits == 4) {
     store_int4<Tile>(pairs, tile, row.side, token);
   } else {

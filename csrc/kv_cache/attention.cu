@@ -36,8 +36,7 @@ class TileLoader {
 
   __device__ void load(uint8_t* stage) {
     if (token_ < end_) {
-      const uint8_t* tile = Tile::template find<kPageTokens>(
-          cache_.pool, check_page(cache_, page_) ? page_ : 0, cache_.heads, head_, token_);
+      const uint8_t* tile = Tile::find(cache_, check_page(cache_, page_) ? page_ : 0, head_, token_);
 #pragma unroll
       for (int first = 0; first < Tile::kBytes; first += kWarpSize * 16) {
         const int offset = first + lane_id() * 16;
@@ -93,7 +92,8 @@ __global__ void __launch_bounds__(kThreads, Tile::kDims > 128 ? 2 : 4)
   const int64_t first_head = int64_t(sequence) * job.heads + head * group + team * kBlockHeads;
 
   const int length = checked_length(cache, sequence), begin = max(length - job.window, 0);
-  const int packed_end = begin < length - kRecentTokens ? length - kRecentTokens : 0;
+  auto& recent = RecentTokens<Tile>::of(cache, sequence, head);
+  const int first_recent = recent.first_of(length), packed_end = begin < first_recent ? first_recent : 0;
   const int first = (begin / kPageTokens + split) * kPageTokens + warp * kTileTokens,
             stride = job.splits * kPageTokens;
   const auto is_seen = [&](int token, int end) {
@@ -114,8 +114,7 @@ __global__ void __launch_bounds__(kThreads, Tile::kDims > 128 ? 2 : 4)
     const int slot = warp * kTileTokens,
               token = length - 1 - ((length - 1 - slot - own) & (kRecentTokens - 1));
     attention.template take<Recent>(
-        Recent::template find<kRecentTokens>(cache.recent, sequence, cache.heads, head, slot),
-        __ballot_sync(kWholeWarp, is_seen(token, length)));
+        recent.tiles[warp], __ballot_sync(kWholeWarp, token >= first_recent && is_seen(token, length)));
   }
 
   bool seen = is_seen(first + own, packed_end);

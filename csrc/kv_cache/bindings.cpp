@@ -37,8 +37,8 @@ PYBIND11_MODULE(kv_cache, module) {
   });
 
   module.def("dequantize",
-             [](const CacheFields& cache, Address output, int dtype, int tokens, Address stream) {
-               dequantize(cache_of(cache), output, DType(dtype), tokens, stream);
+             [](const CacheFields& cache, Address output, int dtype, int first, int tokens, Address stream) {
+               dequantize(cache_of(cache), output, DType(dtype), first, tokens, stream);
              });
 
   module.def("attend", [](const CacheFields& cache, Address query, Address sinks, Address parts,

@@ -27,18 +27,17 @@ __device__ float2 read_pair(const uint8_t* tile, int side, uint32_t token, uint3
 
 template <typename Tile>
 __global__ void __launch_bounds__(kThreads)
-    dequantize_kernel(Cache cache, void* output, DType dtype, Divisor tokens) {
+    dequantize_kernel(Cache cache, void* output, DType dtype, int first, Divisor tokens) {
   using Recent = Tile::Recent;
   const Row row(cache, tokens);
   if (row.sequence >= cache.batch) return;
-  const int64_t page = page_of(cache, row.sequence, row.token);
-  const int age = checked_length(cache, row.sequence) - row.token, token = row.token % kTileTokens;
-  const bool exists = age > 0 && check_page(cache, page);
-  const uint8_t* tile =
-      age > kRecentTokens
-          ? Tile::template find<kPageTokens>(cache.pool, page, cache.heads, row.head, row.token)
-          : Recent::template find<kRecentTokens>(cache.recent, row.sequence, cache.heads, row.head,
-                                                 row.token);
+  const int position = first + row.token, token = position % kTileTokens,
+            length = checked_length(cache, row.sequence);
+  const int64_t page = page_of(cache, row.sequence, position);
+  auto& recent = RecentTokens<Tile>::of(cache, row.sequence, row.head);
+  const bool packed = position < recent.first_of(length),
+             exists = position < length && check_page(cache, page);
+  const uint8_t* tile = packed ? Tile::find(cache, page, row.head, position) : recent.tile_of(position);
   const int64_t rows_before =
       ((int64_t(row.side) * cache.batch + row.sequence) * cache.heads + row.head) * tokens.value + row.token;
 
@@ -47,8 +46,8 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < Tile::kDims / kRotated; ++i) {
     const int dim = i * kRotated + 2 * lane_id();
     if (exists)
-      pairs[i] = age > kRecentTokens ? read_pair<Tile>(tile, row.side, token, dim)
-                                     : read_pair<Recent>(tile, row.side, token, dim);
+      pairs[i] = packed ? read_pair<Tile>(tile, row.side, token, dim)
+                        : read_pair<Recent>(tile, row.side, token, dim);
   }
 #pragma unroll
   for (int i = 0; i < Tile::kDims / kRotated; ++i) {
@@ -59,9 +58,9 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void dequantize(const Cache& cache, void* output, DType dtype, int tokens, Stream stream) {
+void dequantize(const Cache& cache, void* output, DType dtype, int first, int tokens, Stream stream) {
   with_tile(cache, [&]<typename Tile>(Tile) {
-    launch(dequantize_kernel<Tile>, Row::grid(cache, tokens, kThreads), stream, cache, output, dtype,
+    launch(dequantize_kernel<Tile>, Row::grid(cache, tokens, kThreads), stream, cache, output, dtype, first,
            Divisor(tokens));
   });
 }

@@ -22,20 +22,23 @@ __device__ uint4 decode(const uint32_t (&words)[kBits / 4], uint32_t both) {
   return {pair(0), pair(1), pair(2), pair(3)};
 }
 
-// `pieces` of a row, and the `rows` of a sequence, of which a page has `page_rows`.
+// `pieces` of a row, and the `rows` of a sequence, of which a page has `page_rows`. With `tails`, it only
+// zeroes the rest of each sequence's last page, which comes first since a longer sequence may share that
+// page.
 template <int kBits>
 __global__ void __launch_bounds__(kThreads)
     dequantize_rows_kernel(const __grid_constant__ RowCache job, Divisor pieces, Divisor rows,
-                           Divisor page_rows) {
+                           Divisor page_rows, bool tails) {
   const auto [index, piece] = pieces.divide(global_thread());
-  const auto [sequence, in_sequence] = rows.divide(index);
+  auto [sequence, in_sequence] = rows.divide(index);
   if (sequence >= job.batch) return;
   int64_t length = job.lengths[sequence], row = index;
   if (uint64_t(length) > uint64_t(job.sequence_pages) * job.page_tokens)
     job.faults[kLengthOutsideCache] = 1, length = 0;
   if (job.block_table.data) {
+    if (tails) in_sequence += length / job.page_tokens * page_rows.value;
     const auto [number, in_page] = page_rows.divide(in_sequence);
-    if (number * job.page_tokens >= length) return;
+    if (number * job.page_tokens >= length || tails == (in_sequence < length * job.heads)) return;
     const int64_t page = job.block_table[sequence * job.sequence_pages + number];
     if (page < 0 || page >= job.tokens / job.page_tokens) {
       job.faults[kPageOutsidePool] = 1;
@@ -65,11 +68,14 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void dequantize_rows(const RowCache& job, Stream stream) {
-  const Divisor pieces(job.head_size / kValues), page_rows(int64_t(job.page_tokens) * job.heads),
-      rows(job.sequence_pages * page_rows.value);
-  launch(job.bits == 4 ? dequantize_rows_kernel<4> : dequantize_rows_kernel<8>,
-         {ceil_div(job.batch * rows.value * pieces.value, kThreads), kThreads}, stream, job, pieces, rows,
-         page_rows);
+  const Divisor pieces(job.head_size / kValues), page_rows(int64_t(job.page_tokens) * job.heads);
+  const auto run = [&](const Divisor& rows, bool tails) {
+    launch(job.bits == 4 ? dequantize_rows_kernel<4> : dequantize_rows_kernel<8>,
+           {ceil_div(job.batch * rows.value * pieces.value, kThreads), kThreads}, stream, job, pieces, rows,
+           page_rows, tails);
+  };
+  if (job.block_table.data) run(page_rows, true);
+  run(Divisor(job.sequence_pages * page_rows.value), false);
 }
 
 }  // namespace narrowcast

@@ -10,7 +10,7 @@ constexpr int kTileTokens = 16, kPageTokens = 64, kRecentTokens = 32;
 // most.
 struct Cache {
   uint8_t* pool;         // [pages, heads, tiles of a page]
-  uint8_t* recent;       // [batch, heads, tiles], token i in slot i % kRecentTokens
+  uint8_t* recent;       // [batch, heads] of RecentTokens
   Integers block_table;  // [batch, sequence_pages]
   Integers lengths;      // [batch]
   int bits, head_size, heads, batch, sequence_pages, pages;
@@ -27,7 +27,7 @@ struct Strided {
 void append(const Cache&, Strided keys, Strided values, DType, int tokens, Stream);
 
 // `output` is [2, batch, heads, tokens, head size], and zero past each length.
-void dequantize(const Cache&, void* output, DType, int tokens, Stream);
+void dequantize(const Cache&, void* output, DType, int first, int tokens, Stream);
 
 struct Mask {
   const bool* data;

@@ -40,10 +40,31 @@ struct Tile {
     return 2 * kCodeBytes + ((side * kGroups + group) * kTileTokens + token) * sizeof(uint32_t);
   }
 
-  // The tile of `token`, in a store of [pages, heads, kTokens].
-  template <int kTokens>
-  __device__ static uint8_t* find(uint8_t* store, int64_t page, int heads, int head, uint32_t token) {
-    return store + ((page * heads + head) * (kTokens / kTileTokens) + token % kTokens / kTileTokens) * kBytes;
+  __device__ static uint8_t* find(const Cache& cache, int64_t page, int head, uint32_t token) {
+    const int64_t first = (page * cache.heads + head) * (kPageTokens / kTileTokens);
+    return cache.pool + (first + token % kPageTokens / kTileTokens) * kBytes;
+  }
+};
+
+// The last tokens that were appended to one head of a sequence, token i in slot i % kRecentTokens. A sequence
+// may have fewer, if it has borrowed pages or been shortened.
+template <typename Tile>
+struct alignas(16) RecentTokens {
+  uint8_t tiles[kRecentTokens / kTileTokens][Tile::Recent::kBytes];
+  int begin, end;
+
+  __device__ static RecentTokens& of(const Cache& cache, int sequence, int head) {
+    return reinterpret_cast<RecentTokens*>(cache.recent)[int64_t(sequence) * cache.heads + head];
+  }
+
+  __device__ uint8_t* tile_of(uint32_t token) { return tiles[token % kRecentTokens / kTileTokens]; }
+
+  // The tokens from here up to `length` are to be read from the tiles.
+  __device__ int first_of(int length) const { return length <= end ? min(begin, length) : length; }
+
+  __device__ void extend(int start, int tokens) {
+    begin = max(begin <= start && start <= end ? begin : start, start + tokens - kRecentTokens);
+    end = start + tokens;
   }
 };
 

@@ -64,11 +64,9 @@ class Pages:
 
     def read(self, first: int, length: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         """Dequantizes from token `first` to the last."""
-        page, offset = divmod(first, PAGE_TOKENS)
-        tail = replace(self.cache, block_table=self.cache.block_table[:, page:])
-        tokens = length - page * PAGE_TOKENS
-        keys, values = ops.dequantize_kv(tail, self.for_each_sequence(tokens), tokens, dtype)
-        return keys[:, :, offset:, : self.key_size], values[:, :, offset:, : self.value_size]
+        lengths = self.for_each_sequence(length)
+        keys, values = ops.dequantize_kv(self.cache, lengths, length - first, dtype, first=first)
+        return keys[..., : self.key_size], values[..., : self.value_size]
 
     def attend(
         self,

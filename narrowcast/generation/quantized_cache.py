@@ -116,6 +116,6 @@ class QuantizedCache(Cache):
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove:
             raise NotImplementedError(
-                "a quantized KV cache cannot be cropped, since it keeps only its last tokens whole; "
+                "a quantized KV cache cannot be cropped, since a sliding layer overwrites its past; "
                 "start from an empty cache, or from a copy.deepcopy that was made earlier"
             )

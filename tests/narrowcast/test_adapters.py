@@ -313,3 +313,15 @@ def test_a_model_that_is_unquantized_or_adapted_already_is_told_what_to_call():
         narrowcast.get_peft_model(tiny_model(), lora())
     with pytest.raises(ValueError, match="add_adapter"):
         narrowcast.get_peft_model(adapted_pair("cpu")[0], lora())
+
+
+def test_experts_under_stock_adapters_are_left_alone_with_a_warning_however_often_injected():
+    lora = peft.LoraConfig(
+        target_modules=["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"]
+    )
+    model, tokens, logits = peft.get_peft_model(tiny_model(), lora), torch.arange(3, 9)[None], []
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="inject first"):
+            narrowcast.inject(model, {"narrowcast": {"weights": "fp8"}})
+        logits.append(model(tokens).logits)
+    assert torch.equal(*logits)

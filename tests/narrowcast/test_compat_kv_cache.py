@@ -61,6 +61,15 @@ def test_a_paged_cache_is_dequantized_in_place(device, apart):
     assert_rounded(torch.stack(given)[:, :, used], values[:, :, used])
 
 
+def test_a_shorter_sequence_does_not_zero_a_page_that_it_shares(device):
+    rows, values, _ = both_sides(device, 8, shape=(1, 64, 2))
+    lengths, table = (
+        torch.tensor([10, 64, 10], device=device),
+        torch.zeros(3, 1, dtype=torch.int32, device=device),
+    )
+    assert_rounded(torch.stack(compat.dequantize_fp8_cache(*rows, lengths, block_tables=table)), values)
+
+
 @pytest.mark.parametrize(("length", "page", "message"), [(129, 0, "is full"), (128, 2, "outside the pool")])
 def test_a_length_or_a_page_outside_the_cache_is_an_error(device, length, page, message):
     rows, *_ = both_sides(device, 8, shape=(1, 128, 2))

@@ -101,10 +101,17 @@ def test_random_shapes_are_right(hopper_or_cpu, seed):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("tiling", [(64, 1, 1, 5), (128, 2, 1, 132), (256, 2, 1, 7), (256, 2, 2, 6)], ids=str)
+@pytest.mark.parametrize("tiling", [(64, 1, 1, 5), (128, 2, 1, 132), (128, 2, 1, 7), (128, 2, 2, 6)], ids=str)
 def test_every_tiling_gives_the_weights_gradient(monkeypatch, tiling):
     monkeypatch.setattr(fp8_gemm, "choose_tiling", lambda *_: fp8_gemm.Tiling(*tiling))
     check_step("cuda", [1000, 0, 130, 2], 592, 400)
+
+
+def test_a_steady_signal_adds_up_over_many_tokens(hopper_or_cpu):
+    """The tensor cores' own sums would lose a fifth of it."""
+    x, gradient = (1 + torch.randn(2, 32768, 32, device=hopper_or_cpu)).bfloat16()
+    *_, of_values = step(x, uneven(32, 32, device=x.device), None, gradient)
+    assert relative_error(of_values, gradient.double().T @ x.double()) < 0.01
 
 
 def test_the_gradients_are_within_fp8s_rounding_of_autograds(hopper_or_cpu):

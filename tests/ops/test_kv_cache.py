@@ -97,6 +97,32 @@ def test_the_kernels_write_and_read_the_references_bytes(format, head_size):
     torch.testing.assert_close(given, expected, check_device=False)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("lengths", "whole"), [([100, 64], [32, 0]), ([50, 65], [0, 1]), ([90, 70], [22, 6])]
+)
+def test_a_sequence_may_borrow_pages_or_be_shortened(device, format, lengths, whole):
+    both, query = (
+        torch.randn(2, 2, 1, 100, 64, device=device).bfloat16(),
+        torch.randn(2, 4, 64, device=device),
+    )
+    both[:, 1, :, :64] = both[:, 0, :, :64]
+    cache = ops.KVCache.paged(format, 3, 1, 64, ints([[0, 1], [0, 2]], device))
+    ops.append_kv(cache[:1], *both[:, :1], ints([0], device))
+    ops.append_kv(cache[1:], *both[:, 1:, :, 64 : lengths[1]], ints([64], device))
+
+    stored = torch.stack(ops.dequantize_kv(cache, ints(lengths, device), 100, torch.float32))
+    errors = ((stored - both).square().sum((0, 2, 4)) / both.float().square().sum((0, 2, 4))).sqrt()
+    for of_tokens, length, count in zip(errors, lengths, whole, strict=True):
+        assert (of_tokens[:length] < 1.5 * FORMATS[format]).all() and (of_tokens < 0.005).sum() == count
+    later = ops.dequantize_kv(cache, ints(lengths, device), 57, torch.float32, first=43)
+    torch.testing.assert_close(torch.stack(later), stored[:, :, :, 43:])
+    expected = attention(
+        query, *stored, torch.arange(100, device=device) < ints(lengths, device)[:, None], 1 / 8
+    )
+    assert relative_error(ops.decode_attention(query, cache, ints(lengths, device)), expected) < 0.007
+
+
 def test_int4_keeps_the_small_channels_of_a_key_with_an_outlier(device):
     keys = torch.randn(1, 1, 96, 64, device=device)
     keys[..., 5] += 60
