@@ -146,12 +146,10 @@ class Config(Scheme, frozen=True):
         return self if names_a_format else self.model_copy(update={"weights": TRAINED_SCHEME.weights})
 
     @pydantic.model_validator(mode="after")
-    def _quantizes_something(self) -> "Config":
+    def _rules_have_formats(self) -> "Config":
         for pattern, rule in self.rules.items():
             if rule is not None and self.weights is None and "weights" not in rule.model_fields_set:
                 raise ValueError(f'neither the block nor the rule {pattern!r} names "weights"')
-        if not self.changes_weights and self.kv_cache is None:
-            raise ValueError('names no format; add "weights": "fp8", or a rule with one')
         return self
 
 

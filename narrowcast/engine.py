@@ -30,7 +30,8 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     source: Any = given.get("config") or given.get("config_params") or from_command_line
     config = read_deepspeed_config(source)
     trains = optimizer is not None or "optimizer" in config
-    if trains and (block := parse_block(config)).training is None and block.changes_weights:
+    block = parse_block(config)
+    if trains and block.training is None and (block.changes_weights or quantized_layers(model)):
         check_has_adapters(model)
     if trains and not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError(

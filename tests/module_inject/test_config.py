@@ -40,7 +40,6 @@ def test_a_file_as_people_save_it_works_like_the_dict(tmp_path, text):
         ({"weights": "fp8", "kernel": "wgmma"}, "did you mean 'fp8_wgmma'"),
         ({"weights": "fp6", "kernel": "fp8_wgmma"}, "0.weight: the kernel fp8_wgmma needs"),
         ({"rules": {"0": {"group_size": 8}}}, 'names "weights"'),
-        ({}, "names no format"),
         ("fp8", "must be an object"),
         ({"weights": "fp8", "rules": {"0": None}}, "quantizes nothing"),
     ],
