@@ -93,10 +93,14 @@ def _quantize(step: Step, target: Target, to_host: bool) -> None:
     first = step.sites[0]
     original = first.module.get_parameter(first.attribute)
     weight = stored_view(first)
-    weight = (weight if weight.is_cuda else weight.to(target.device)).contiguous()
-    q = quantize_weight(weight, step.scheme)
-    storage = Storage(step.scheme, q.shape, weight.dtype, q.scales.dtype, relative_error(weight, q))
-    packed = _frozen_parameters(q if to_host else q.to(original.device), original)
+    if step.read_packed:
+        q, error = step.read_packed(), None
+    else:
+        weight = (weight if weight.is_cuda else weight.to(target.device)).contiguous()
+        q = quantize_weight(weight, step.scheme)
+        error = relative_error(weight, q)
+    storage = Storage(step.scheme, q.shape, weight.dtype, q.scales.dtype, error)
+    packed = _frozen_parameters(q if to_host or original.is_meta else q.to(original.device), original)
     # Before the layer changes, since the host may have no room.
     on_host = {suffix: copy_to_host(p.data, target.device) for suffix, p in packed.items() if to_host}
     for site in step.sites:

@@ -1,7 +1,7 @@
 """Decides each weight's scheme and kernel, and finds the config's errors, before the model is touched."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,8 @@ from ..ops.checks import FLOAT_DTYPES
 from ..ops.fp8_training import device_objection, shape_objection
 from ..ops.kernels import KernelChoice, choose
 from ..ops.problem import Problem
-from .config import TRAINED_SCHEME, Config, ConfigError, Scheme
+from ..ops.tensor import QuantizedTensor
+from .config import BLOCK, TRAINED_SCHEME, Config, ConfigError, Scheme
 from .discovery import ROUTER_CLASSES, Site, find_sites
 from .layers import QuantizedLayer
 from .rules import Rules
@@ -39,6 +40,7 @@ class Step:
     kernels: list[KernelChoice]  # from few rows to many
     unmet: Scheme | None = None  # what the config asks of a weight that is already quantized otherwise
     rounded: str | None = None  # how often, if the weight is trained in FP8 and so not packed
+    read_packed: Callable[[], QuantizedTensor] | None = None  # if a checkpoint holds it quantized
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,36 @@ def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
     if not steps and config.changes_weights:
         reasons = "; ".join(sorted(set(left_alone.values()))) or "it has no weights"
         raise ConfigError(f"the config quantizes nothing in this model ({reasons})")
+    if not steps and config.kv_cache is None:
+        raise ConfigError(f'the {BLOCK} block names no format; add "weights": "fp8", or a rule with one')
     return Plan(
         steps, left_alone, {name for name, why in others.items() if why not in ("embedding", "router")}
     )
+
+
+def with_stored_schemes(model: nn.Module, config: Config, stored: Mapping[str, Scheme]) -> Config:
+    """`config`, with a rule for each weight that a checkpoint holds quantized."""
+    if stored and config.training == "fp8":
+        raise ConfigError(
+            'the checkpoint is already quantized, so "training": "fp8" cannot train it; '
+            "load the unquantized one, or train adapters"
+        )
+    rules, kept = Rules(config.rules), {}
+    how_to_run = {key: getattr(config, key) for key in config.model_fields_set & {"activations", "kernel"}}
+    for site in find_sites(model):
+        if (held := stored.get(site.name)) is None:
+            continue
+        wanted = _decide([site], [], config, rules)
+        if isinstance(wanted, str) and not wanted.startswith("rule "):
+            wanted = held.model_copy(update=how_to_run)
+        if isinstance(wanted, str) or str(wanted) != str(held):
+            asked = f"its {wanted} leaves it alone" if isinstance(wanted, str) else f"it asks for {wanted}"
+            raise ConfigError(
+                f"the config contradicts the checkpoint: {site.name} is stored as {held}, but {asked}. "
+                f'A {BLOCK} block without "weights" and "rules" takes the checkpoint as it is'
+            )
+        kept[site.name] = Scheme(**dict(wanted))  # which names every key
+    return config.model_copy(update={"rules": config.rules | kept})
 
 
 def _check_dtype(name: str, dtype: torch.dtype) -> None:

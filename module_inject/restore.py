@@ -11,7 +11,7 @@ def dequantize_model(model: nn.Module) -> None:
     """In place, and a weight at a time."""
     tied: dict[int, nn.Parameter] = {}  # by the id of the codes
     for module in model.modules():
-        vars(module).pop("save_pretrained", None)  # injection's refusal
+        vars(module).pop("save_pretrained", None)  # ours, which writes codes
         module._parameters.pop("narrowcast_dtype", None)  # put there for ZeRO-3
         if isinstance(module, QuantizedLayer):
             _dequantize_layer(module, tied)

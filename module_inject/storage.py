@@ -26,7 +26,7 @@ class Storage(NamedTuple):
     shape: torch.Size  # as stored: [out, in] or [experts, out, in]
     dtype: torch.dtype  # of the original
     scales_dtype: torch.dtype
-    relative_error: float
+    relative_error: float | None  # unknown if it was read quantized
 
     @property
     def layout(self) -> str:

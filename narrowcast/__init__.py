@@ -5,6 +5,9 @@ from .adapters import get_peft_model, load_adapter
 from .engine import init_inference, initialize
 from .injection import inject
 from .loading import from_pretrained
+from .registration import register_with_transformers as _register
+
+_register()
 
 __all__ = [
     "compat",

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -17,20 +18,45 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from .checkpoint import FLOATS, Checkpoint
+from . import foreign_formats, native_format
+from .checkpoint import FLOATS, USE_ORIGINAL, Checkpoint, Packed
+from .module_inject.discovery import Site, find_sites
+from .module_inject.plan import stored_view
+from .stacking import stack_experts
+
+
+def check_quantization(name: str, quantization: Mapping[str, Any]) -> None:
+    """Refuses what config.json alone shows to be unreadable."""
+    (native_format if native_format.is_native(quantization) else foreign_formats).check(name, quantization)
 
 
 class Conversion:
     """Making one checks, from the headers alone, that the checkpoint fills the whole of a meta model."""
 
-    def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, model: Any, checkpoint: Checkpoint, quantization: Mapping[str, Any] | None = None
+    ) -> None:
         self.model, self.checkpoint = model, checkpoint
+        self.is_native = native_format.is_native(quantization)
+        format = native_format if self.is_native else foreign_formats
+        # By the key that each would have unquantized.
+        self.parts: dict[str, Packed] = format.find_packed(checkpoint, quantization) if quantization else {}
         self.wanted: dict[str, torch.Tensor] = model.state_dict(keep_vars=True)
         # A recipe makes one or more of the model's tensors, and bears the name of the first.
         self.inputs: dict[str, list[tuple[str, str | None]]] = defaultdict(list)  # key, converter's pattern
         self.converters: dict[str, WeightConverter] = {}  # by pattern
         unused = self._match_keys()
-        self.recipe_of = {name: recipe for recipe in self.inputs for name in self._rehearse(recipe)}
+        sites = {site.name: site for site in find_sites(model)} if self.parts else {}
+        self.packed = {
+            name: self._join(name, sites.get(name))
+            for name, inputs in self.inputs.items()
+            if any(key in self.parts for key, _ in inputs)
+        }
+        self.recipe_of = {
+            name: recipe
+            for recipe in self.inputs
+            for name in ([recipe] if recipe in self.packed else self._rehearse(recipe))
+        }
         self.made: dict[str, torch.Tensor] = {}
         self._check_complete(unused)
 
@@ -42,7 +68,9 @@ class Conversion:
     def untie_what_differs(self) -> None:
         """As transformers does, when the checkpoint has other values under each name of a tied weight."""
         for name, source in list(self.model.all_tied_weights_keys.items()):
-            if {name, source} <= self.recipe_of.keys() and not self.read(name).equal(self.read(source)):
+            if not {name, source} <= self.recipe_of.keys():
+                continue
+            if {name, source} & self.packed.keys() or not self.read(name).equal(self.read(source)):
                 path, _, attribute = name.rpartition(".")
                 setattr(self.model.get_submodule(path), attribute, nn.Parameter(self.wanted[name].detach()))
                 del self.model.all_tied_weights_keys[name]
@@ -54,15 +82,43 @@ class Conversion:
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self.converters = {pattern: each for each in converters for pattern in each.source_patterns}
         prefix, unused = self.model.base_model_prefix, set()
-        for key in sorted(self.checkpoint.files, key=dot_natural_key):  # expert 2 comes before expert 10
+        taken = {key for part in self.parts.values() for key in part.keys}
+        keys = (self.checkpoint.files.keys() - taken) | self.parts.keys()
+        for key in sorted(keys, key=dot_natural_key):  # expert 2 comes before expert 10
             name, pattern = rename_source_key(key, renamings, converters, prefix, self.wanted)
-            if name not in self.wanted and key in self.wanted:
+            if key in self.wanted and (self.is_native or name not in self.wanted):
                 name, pattern = key, None
             if name in self.wanted:
                 self.inputs[name].append((key, pattern))
             else:
                 unused.add(name)
         return unused
+
+    def _join(self, name: str, site: Site | None) -> Packed:
+        """The model's weight, from its one quantized tensor, or from one or two for each expert."""
+        inputs, where = self.inputs[name], f"{name} in {self.checkpoint.name}"
+        if site is None or site.obstacle:
+            why = site.obstacle if site else "it is neither a Linear's nor an expert's weight"
+            raise ValueError(
+                f"{where} is quantized, but narrowcast cannot hold it so ({why}); {USE_ORIGINAL}"
+            )
+        if plain := [key for key, _ in inputs if key not in self.parts]:
+            raise ValueError(f"{where} is one tensor here, but {plain[0]} is unquantized; {USE_ORIGINAL}")
+        key, pattern = inputs[0]
+        if pattern is None:
+            packed = self.parts[key]
+        else:
+            converter = self.converters[pattern]
+            lists = [
+                [self.parts[k] for k, p in inputs if p == source] for source in converter.source_patterns
+            ]
+            packed = stack_experts(where, converter, lists)
+        if packed.shape != (needed := stored_view(site).shape):
+            raise ValueError(
+                f"{where} has the shape {list(packed.shape)}, not {list(needed)}; "
+                "a tensor is missing, or config.json is another model's"
+            )
+        return packed
 
     def _run(self, recipe: str, meta: bool) -> dict[str, torch.Tensor]:
         read = partial(self.checkpoint.read, dtype=self.wanted[recipe].dtype, meta=meta)
@@ -100,6 +156,11 @@ class Conversion:
             for key in sorted(unused & self.checkpoint.files.keys()):
                 if self.checkpoint.type_of(key) in ("U8", "I8", "I32"):
                     raise self._already_quantized(key)
+            if strays := sorted(unused & self.parts.keys()):
+                raise ValueError(
+                    f"{self.checkpoint.name} lacks {missing[0]}, and transformers does not say where "
+                    f"{strays[0]} belongs; {USE_ORIGINAL}"
+                )
             raise ValueError(
                 f"{self.checkpoint.name} lacks {len(missing)} of the model's tensors, such as {missing[0]}; "
                 "it is incomplete, or config.json is another model's"
@@ -114,6 +175,6 @@ class Conversion:
 
     def _already_quantized(self, key: str) -> ValueError:
         return ValueError(
-            f"{self.checkpoint.name} is already quantized ({key} is {self.checkpoint.type_of(key)}); "
-            "use the model's unquantized checkpoint"
+            f"{self.checkpoint.name} is already quantized ({key} is {self.checkpoint.type_of(key)}), "
+            f"in a way that no quantization_config explains to narrowcast; {USE_ORIGINAL}"
         )

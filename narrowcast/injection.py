@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -96,7 +97,7 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
         if offload_device(config) == "nvme" and not is_sharded(*model.parameters()):
             Sharder(model, config, target.dtype)(model)
     for module in model.modules():
-        _guard_transformers_model(module, report)
+        _adapt_transformers_model(module, report)
     return report
 
 
@@ -164,19 +165,13 @@ def _running_device(model: nn.Module) -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
 
 
-def _guard_transformers_model(module: nn.Module, report: Report) -> None:
+def _adapt_transformers_model(module: nn.Module, report: Report) -> None:
     if not hasattr(type(module), "post_init") or not quantized_layers(module):
         return
-    if not getattr(module, "_hf_peft_config_loaded", False):  # which saves its adapters alone
-        vars(module)["save_pretrained"] = _refuse_to_save
+    from .saving import save_pretrained  # imports transformers, which is optional
+
+    vars(module)["save_pretrained"] = partial(save_pretrained, module)
     # With a static cache, transformers would capture a graph, in which the reference cannot read group sizes.
     loops = report.device.type == "cuda" and any(row.kernel == "reference" for row in report.layers)
     if loops and (generation := getattr(module, "generation_config", None)) is not None:
         generation.disable_compile = True
-
-
-def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
-    raise NotImplementedError(
-        "save_pretrained would write a checkpoint that reloads with wrong weights. "
-        "Keep the original checkpoint, and inject after loading it"
-    )

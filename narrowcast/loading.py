@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,52 +14,78 @@ from torch import nn
 
 from .injection import checked_block, engine_dtype, inject_from, setting, target_of
 from .module_inject.budget import Layout, Memory, check_fits
-from .module_inject.config import ConfigSource, read_deepspeed_config
-from .module_inject.plan import Step, check_values
+from .module_inject.config import BLOCK, ConfigError, ConfigSource, read_deepspeed_config
+from .module_inject.plan import Step, check_values, with_stored_schemes
 from .zero import Sharder
 
 if TYPE_CHECKING:
     from .conversion import Conversion
 
 
-def from_pretrained(name_or_dir: str | os.PathLike[str], config: ConfigSource) -> Any:
+def from_pretrained(name_or_dir: str | os.PathLike[str], config: ConfigSource | None = None) -> Any:
     """Loads a causal language model from safetensors, quantized as the DeepSpeed `config` says.
 
-    The result is that of transformers' `from_pretrained` followed by `inject`. Under ZeRO-3 it is already
-    sharded, so every rank must make the call.
+    The result is that of transformers' `from_pretrained` followed by `inject`. Weights that the checkpoint
+    holds quantized are taken as they are, and need no config. Under ZeRO-3 the model is already sharded, so
+    every rank must make the call.
     """
+    from transformers.integrations.deepspeed import deepspeed_config as trainers_config  # which is optional
+
+    model, conversion, whole = open_checkpoint(os.fspath(name_or_dir), config, _check_fits)
+    shard = None
+    if setting(whole, "zero_optimization.stage") == 3:
+        # The Trainer has by now resolved an "auto" precision.
+        shard = Sharder(model, whole, engine_dtype(whole) or engine_dtype(trainers_config() or {}))
+    inject_from(model, whole, partial(load_layers, model, conversion, shard))
+    return model
+
+
+def open_checkpoint(
+    name: str, config: ConfigSource | None, check: Callable[[nn.Module, dict[str, Any]], object]
+) -> tuple[Any, "Conversion", dict[str, Any]]:
+    """The meta model, what fills it, and the config to inject with. `check` sees the first and the last."""
     # All of these need transformers, which is optional.
     from transformers import AutoConfig
-    from transformers.integrations.deepspeed import deepspeed_config as trainers_config
 
-    from .checkpoint import Checkpoint
-    from .conversion import Conversion
-    from .meta import meta_model
+    from .checkpoint import WEIGHTS_KEY, Checkpoint
+    from .conversion import Conversion, check_quantization
+    from .meta import meta_model_of, take_quantization
 
-    name, whole = os.fspath(name_or_dir), read_deepspeed_config(config)
-    block = checked_block(whole)
+    whole = {BLOCK: {}} if config is None else read_deepspeed_config(config)
+    checked_block(whole)
     if name.startswith((".", "/")) and not os.path.isdir(name):  # no name on the Hub starts so
         raise FileNotFoundError(f"there is no directory {name}")
-    named_dtype = AutoConfig.from_pretrained(name, trust_remote_code=False).dtype
-    model = meta_model(name, named_dtype or Checkpoint(name).first_float_dtype())
-    sharded = setting(whole, "zero_optimization.stage") == 3
-    if sharded:
+    described = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    vars(described).pop(WEIGHTS_KEY, None)
+    if quantization := take_quantization(described):
+        check_quantization(name, quantization)
+    elif config is None:
+        raise ConfigError(f'{name} is not quantized; give a config with "{BLOCK}": {{"weights": "fp8"}}')
+    model = meta_model_of(described, described.dtype or Checkpoint(name).first_float_dtype())
+    if not quantization:  # before the download; otherwise the tensors say which weights are quantized
+        check(model, whole)
+    conversion = Conversion(model, Checkpoint(name), quantization)
+    conversion.untie_what_differs()
+    if quantization:
+        whole = keeping_packed(conversion, whole)
+        check(model, whole)
+    _load_generation_config(model, name)
+    return model, conversion, whole
+
+
+def keeping_packed(conversion: "Conversion", whole: dict[str, Any]) -> dict[str, Any]:
+    stored = {name: packed.scheme for name, packed in conversion.packed.items()}
+    return whole | {BLOCK: with_stored_schemes(conversion.model, checked_block(whole), stored)}
+
+
+def _check_fits(model: nn.Module, whole: dict[str, Any]) -> None:
+    """This makes the plan, so it finds the config's errors too."""
+    if setting(whole, "zero_optimization.stage") == 3:
         import deepspeed
 
         deepspeed.init_distributed()  # which under MPI is what finds the ranks
     target = target_of(model, whole)
-    # This makes the plan, so the config's errors too come before the download.
-    check_fits(model, block, target, Layout.of(whole, *_ranks()), Memory.detect(target.device))
-    conversion = Conversion(model, Checkpoint(name))
-    conversion.untie_what_differs()
-    _load_generation_config(model, name)
-
-    shard = None
-    if sharded:
-        # The Trainer has by now resolved an "auto" precision.
-        shard = Sharder(model, whole, engine_dtype(whole) or engine_dtype(trainers_config() or {}))
-    inject_from(model, whole, partial(_load, model, conversion, shard))
-    return model
+    check_fits(model, checked_block(whole), target, Layout.of(whole, *_ranks()), Memory.detect(target.device))
 
 
 def _ranks() -> tuple[int, int]:
@@ -70,8 +97,8 @@ def _ranks() -> tuple[int, int]:
     )
 
 
-def _load(
-    model: nn.Module, conversion: "Conversion", shard: Callable[[nn.Module], None] | None, steps: list[Step]
+def load_layers(
+    model: nn.Module, conversion: "Conversion", finish: Callable[[nn.Module], None] | None, steps: list[Step]
 ) -> Iterator[Step]:
     """Fills the model a layer at a time. It pauses at each step's weight, for that to be quantized."""
     step_of = {site.name: step for step in steps for site in step.sites}
@@ -87,12 +114,21 @@ def _load(
     ):
         for name in [name for name in waiting if name.startswith(prefix)]:
             names = waiting.pop(name)
-            _put(model, names, conversion.read(next(n for n in names if n in conversion.recipe_of)))
             if name in step_of:
-                check_values(name, model.get_parameter(name).detach())
-                yield step_of[name]
-        if shard:
-            shard(layer)
+                yield load_weight(model, conversion, step_of[name])
+            else:
+                _read(model, conversion, names)
+        if finish:
+            finish(layer)
+
+
+def load_weight(model: nn.Module, conversion: "Conversion", step: Step) -> Step:
+    names = [site.name for site in step.sites]
+    if packed := next(filter(None, map(conversion.packed.get, names)), None):
+        return replace(step, read_packed=packed.read)
+    _read(model, conversion, names)
+    check_values(names[0], model.get_parameter(names[0]).detach())
+    return step
 
 
 def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -105,7 +141,8 @@ def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
     yield prefix, module
 
 
-def _put(model: nn.Module, names: list[str], value: torch.Tensor) -> None:
+def _read(model: nn.Module, conversion: "Conversion", names: list[str]) -> None:
+    value = conversion.read(next(name for name in names if name in conversion.recipe_of))
     parameter = nn.Parameter(value, requires_grad=value.is_floating_point())
     for name in names:
         path, _, attribute = name.rpartition(".")

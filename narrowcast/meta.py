@@ -1,6 +1,7 @@
 """Builds a checkpoint's model without its weights."""
 
 import os
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, initialization
@@ -14,8 +15,18 @@ def meta_model(name_or_dir: str | os.PathLike[str], dtype: torch.dtype | None = 
     It reads only config.json. `dtype` defaults to the one named there, or else to fp32.
     """
     config = AutoConfig.from_pretrained(name_or_dir, trust_remote_code=False)
-    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+    if take_quantization(config):
         raise ValueError(f"{name_or_dir} is already quantized; use the model's unquantized checkpoint")
+    return meta_model_of(config, dtype)
+
+
+def take_quantization(config: Any) -> Any:
+    """Removes the `quantization_config` and returns it. From then on, the layers say how they are stored."""
+    found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config())]
+    return found[0] or found[1]
+
+
+def meta_model_of(config: Any, dtype: torch.dtype | None) -> PreTrainedModel:
     dtype = dtype or config.dtype or torch.float32
     # While the Trainer's ZeRO-3 config lives, transformers enters zero.Init, unless told that it has.
     with torch.device("meta"), initialization.meta_device_safe_creation_ops(), set_zero3_state():

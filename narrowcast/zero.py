@@ -11,6 +11,7 @@ from .module_inject.dense_blocks import make_sparse
 from .module_inject.layers import QuantizedExperts
 from .module_inject.sharding import is_sharded
 
+DTYPE_ANCHOR = "narrowcast_dtype"
 OFFLOAD_MARK = "narrowcast_offload"  # on a parameter: the device that its shard was sent to
 
 
@@ -107,4 +108,4 @@ def put_a_float_first(model: nn.Module, dtype: torch.dtype) -> None:
     first = next(model.parameters())
     if not first.is_floating_point():
         anchor = nn.Parameter(torch.zeros(1, dtype=dtype, device=first.device), requires_grad=False)
-        model._parameters = {"narrowcast_dtype": anchor, **model._parameters}
+        model._parameters = {DTYPE_ANCHOR: anchor, **model._parameters}

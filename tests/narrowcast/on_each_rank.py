@@ -4,6 +4,7 @@ import argparse
 import copy
 import json
 import os
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -190,6 +191,37 @@ def a_model_sharded_while_loading_equals_the_whole_one(folder, config):
     assert torch.equal(engine(tokens).logits, alone(tokens).logits)
     length = {"max_new_tokens": 2 + 2 * RANK}
     assert torch.equal(engine.generate(tokens, **length), alone.generate(tokens, **length))
+    a_sharded_model_saves_all_of_itself(engine, alone, folder / "quantized")
+
+
+def a_sharded_model_saves_all_of_itself(engine, alone, folder):
+    def assert_saved():
+        saved = narrowcast.from_pretrained(folder).state_dict()
+        exactly = {"rtol": 0, "atol": 0, "check_device": False, "check_dtype": False}
+        torch.testing.assert_close(saved, alone.state_dict(), **exactly)
+        deepspeed.comm.barrier()
+
+    engine.module.save_pretrained(folder, max_shard_size="30kB")
+    assert_saved()
+    gathered = engine._zero3_consolidated_16bit_state_dict()
+    if RANK == 0:  # as the Trainer saves
+        shutil.rmtree(folder)
+        with pytest.warns(UserWarning, match="stage3_gather_16bit_weights_on_model_save"):
+            engine.module.save_pretrained(folder, state_dict={})
+        engine.module.save_pretrained(folder, state_dict=gathered)
+    deepspeed.comm.barrier()
+    assert_saved()
+
+
+def a_quantized_checkpoint_is_sharded_while_loading(folder):
+    config, alone = FP8 | zero_3() | {"narrowcast": {}}, narrowcast.from_pretrained(folder)
+    model = narrowcast.from_pretrained(folder, config)
+    assert all(p.numel() == 0 for p in model.parameters())
+    with pytest.raises(OSError, match="rank 0 could not write" if RANK else "is a file"):
+        model.save_pretrained(folder / "config.json")
+    engine = narrowcast.init_inference(model, config=config)
+    tokens = torch.arange(3, 8 + RANK, device=DEVICE)[None]
+    assert torch.equal(engine(tokens).logits, alone.to(DEVICE)(tokens).logits)
 
 
 def a_rank_holds_its_share_and_one_layer_under_the_trainers_config(folder):
@@ -250,7 +282,8 @@ def ranks_that_run_different_experts_do_not_hang():
 def loading_under_zero_3(folder):
     check, config = a_model_sharded_while_loading_equals_the_whole_one, FP8 | zero_3()
     fp6 = {"narrowcast": {"weights": "fp6"}}
-    check(saved_model(folder, "mixtral", tie_word_embeddings=True), config | fp6)
+    check(mixtral := saved_model(folder, "mixtral", tie_word_embeddings=True), config | fp6)
+    a_quantized_checkpoint_is_sharded_while_loading(mixtral / "quantized")
     check(llama4 := saved_model(folder, "llama4_text"), config)
     check(llama4, config | {"narrowcast": {"weights": "fp8", "offload_experts": {"gpu_cache_gb": 0}}})
     check(saved_model(folder, "deepseek_v3"), config | zero_3(**OFFLOAD))

@@ -9,13 +9,14 @@ import narrowcast
 from support import assert_unchanged, snapshot, tiny_model
 
 
-def test_saving_is_refused_before_anything_is_written(tmp_path):
+def test_a_block_without_a_format_is_for_a_model_that_is_quantized_already():
     model = tiny_model()
-    narrowcast.inject(model, {"narrowcast": {"weights": "fp8"}})
-    for part in (model, model.model):
-        with pytest.raises(NotImplementedError, match="Keep the original checkpoint"):
-            part.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
+    with pytest.raises(ValueError, match="names no format"):
+        narrowcast.inject(model, {"narrowcast": {}})
+    report = narrowcast.inject(model, {"narrowcast": {"weights": "fp6"}})
+    assert narrowcast.inject(model, {"narrowcast": {}}) == report
+    with pytest.raises(ValueError, match="Add adapters"):
+        narrowcast.initialize(model=model, config={"narrowcast": {}, "optimizer": {"type": "Adam"}})
 
 
 def test_a_static_cache_generates_the_same_tokens(device):

@@ -207,7 +207,12 @@ def test_a_missing_directory_is_not_taken_for_a_name_on_the_hub(tmp_path):
         narrowcast.from_pretrained(tmp_path / "absent", FP6)
 
 
-def test_a_checkpoint_with_a_quantization_config_is_refused(folder):
+def test_an_unquantized_checkpoint_needs_a_config(folder):
+    with pytest.raises(ValueError, match="not quantized; give a config"):
+        narrowcast.from_pretrained(folder)
+
+
+def test_a_quantization_config_over_unquantized_weights_is_refused(folder):
     edit_config(folder, quantization_config={"quant_method": "fp8"})
     with pytest.raises(ValueError, match="already quantized"):
         narrowcast.from_pretrained(folder, FP6)

@@ -1,0 +1,91 @@
+"""quantize a checkpoint into another, a layer at a time"""
+
+import argparse
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..injection import PRECISIONS, checked_block, inject_from, target_of
+from ..loading import load_layers, open_checkpoint
+from ..module_inject.config import BLOCK, ConfigError, read_deepspeed_config
+from ..module_inject.plan import Plan, make_plan, stored_view
+from ..module_inject.report import size_text
+
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "exit code: 0 written, 2 bad input"
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name, or a checkpoint's directory")
+    parser.add_argument("output", metavar="OUTPUT", type=Path, help="the directory to write to")
+    parser.add_argument("--config", metavar="FILE", help="a DeepSpeed config; optional if MODEL is quantized")
+    parser.add_argument(
+        "--format",
+        choices=["narrowcast", "compressed-tensors"],
+        default="narrowcast",
+        help="compressed-tensors is for other servers, and takes FP8 only (default: narrowcast)",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with sizes in bytes")
+
+
+def run(args: argparse.Namespace) -> int:
+    # All of these need transformers, which is optional.
+    from transformers.utils.hub import cached_file
+
+    from ..checkpoint_writer import writing
+    from ..saving import ENCODERS, SHARD_BYTES, by_module, commit, unsaved_keys
+
+    if args.output.resolve() == Path(args.model).resolve():
+        raise ValueError(f"writing to {args.output} would replace the original; name another directory")
+    model, conversion, whole = open_checkpoint(args.model, args.config and _storage_only(args.config), _plan)
+    sites = ((site, step.scheme) for step in _plan(model, whole).steps for site in step.sites)
+    encoder = ENCODERS[args.format](model, {s.name: (scheme, stored_view(s).shape) for s, scheme in sites})
+    path_of, done = {module: path for path, module in model.named_modules()}, unsaved_keys(model)
+
+    def write_and_free(layer: nn.Module) -> None:
+        state = layer.state_dict(prefix=f"{path_of[layer]}.".removeprefix("."))
+        for own in by_module({key: tensor for key, tensor in state.items() if key not in done}):
+            writer.add(encoder.encode(own))
+        done.update(state)
+        for module in layer.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                setattr(module, name, nn.Parameter(torch.empty_like(parameter, device="meta"), False))
+
+    with writing(args.output, SHARD_BYTES) as writer:
+        for file in TOKENIZER_FILES:
+            if found := cached_file(args.model, file, _raise_exceptions_for_missing_entries=False):
+                shutil.copyfile(found, writer.staging / file)
+        report = inject_from(
+            model, whole, lambda steps: load_layers(model, conversion, write_and_free, steps)
+        )
+        commit(writer, model, encoder.quantization_config())
+
+    if args.json:
+        result = {"output": str(args.output), "format": args.format, "bytes_written": writer.bytes}
+        print(json.dumps(result | {"layers": [asdict(row) for row in report.layers]}, indent=2))
+    else:
+        print(report, f"wrote {size_text(writer.bytes)} to {args.output}", sep="\n\n")
+    return 0
+
+
+def _storage_only(file: str) -> dict[str, Any]:
+    """Sharding and offloading concern whoever loads the result."""
+    whole = read_deepspeed_config(file)
+    block = checked_block(whole)
+    if block.training == "fp8":
+        raise ConfigError('"training": "fp8" keeps the weights unquantized; remove it from the config')
+    precision = {key: whole[key] for key in PRECISIONS if key in whole}
+    return precision | {BLOCK: block.model_copy(update={"offload_experts": None})}
+
+
+def _plan(model: nn.Module, whole: dict[str, Any]) -> Plan:
+    return make_plan(model, checked_block(whole), target_of(model, whole))

@@ -1,0 +1,127 @@
+"""Our own checkpoints. docs/checkpoints.md defines the format; a change to it needs a new version."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal
+
+import pydantic
+import torch
+from torch import nn
+
+from .checkpoint import Checkpoint, Packed
+from .module_inject.config import Scheme
+from .module_inject.storage import CODES, LAYOUT, LAYOUT_VERSION, SCALES, Storage, StoringModule
+from .ops.formats import get_format
+from .ops.grouping import scales_shape
+
+METHOD, FORMAT_VERSION = "narrowcast", 1
+
+Tensors = dict[str, torch.Tensor]
+
+
+class _Group(pydantic.BaseModel):
+    """Weights that are stored alike."""
+
+    scheme: Scheme
+    shape: list[pydantic.PositiveInt] = pydantic.Field(min_length=2, max_length=3)
+    names: list[str]
+
+    @pydantic.model_validator(mode="after")
+    def _is_complete(self) -> "_Group":
+        if self.scheme.weights is None or self.scheme.group_size is None:
+            raise ValueError('a scheme lacks "weights" or "group_size"')
+        return self
+
+
+class _Description(pydantic.BaseModel):
+    format_version: Literal[1]
+    layout: Literal[3]
+    groups: list[_Group]
+
+
+def is_native(quantization: Mapping[str, Any] | None) -> bool:
+    return quantization is not None and quantization.get("quant_method") == METHOD
+
+
+def stored_weights(model: nn.Module) -> dict[str, Storage]:
+    return {
+        f"{path}.{name}": held
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, StoringModule)
+        for name, held in module.storage.items()
+    }
+
+
+class Encoder:
+    """Turns a model's state dict into the checkpoint's tensors, a module at a time."""
+
+    def __init__(self, model: nn.Module, weights: Mapping[str, tuple[Scheme, torch.Size]]) -> None:
+        self.weights = weights
+
+    def quantization_config(self) -> dict[str, Any]:
+        alike = defaultdict(list)
+        for name, (scheme, shape) in self.weights.items():
+            alike[scheme.weights, scheme.group_size, scheme.activations, shape].append(name)
+        groups = [
+            {
+                "scheme": {"weights": weights, "group_size": group_size, "activations": activations},
+                "shape": list(shape),
+                "names": names,
+            }
+            for (weights, group_size, activations, shape), names in alike.items()
+        ]
+        versions = {"format_version": FORMAT_VERSION, "layout": LAYOUT_VERSION}
+        return {"quant_method": METHOD, **versions, "groups": groups}
+
+    def encode(self, tensors: Tensors) -> Tensors:
+        # Another loader would only warn of a weight that is missing, but stops at one of the wrong shape.
+        names = self.weights.keys() & {key.removesuffix(CODES) for key in tensors}
+        return tensors | {name: torch.empty(0, dtype=torch.uint8) for name in names}
+
+
+def check(name: str, quantization: Mapping[str, Any]) -> _Description:
+    version = quantization.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ValueError(
+            f"{name} is in format version {version}, but this narrowcast reads up to {FORMAT_VERSION}; "
+            "upgrade narrowcast"
+        )
+    try:
+        return _Description.model_validate(quantization)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(
+            f"the quantization_config of {name} is damaged "
+            f"({'.'.join(map(str, first['loc']))}: {first['msg']}); fetch config.json again"
+        ) from None
+
+
+def find_packed(checkpoint: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Packed]:
+    groups = check(checkpoint.name, quantization).groups
+    return {
+        name: _packed(checkpoint, name, group.scheme, torch.Size(group.shape))
+        for group in groups
+        for name in group.names
+    }
+
+
+def _packed(checkpoint: Checkpoint, name: str, scheme: Scheme, shape: torch.Size) -> Packed:
+    assert scheme.weights is not None and scheme.group_size is not None
+    format, (*rows, in_row) = get_format(scheme.weights), scales_shape(shape, scheme.group_size)
+    dtype = format.scales_dtype(in_row)
+    checkpoint.expect(name + CODES, ["U8"], (*shape[:-1], format.row_bytes(shape[-1])))
+    checkpoint.expect(name + SCALES, ["I32"], (*rows, in_row * dtype.itemsize // 4))
+    checkpoint.expect(name + LAYOUT, ["U8"])
+    # Codes of two formats can have the same shape.
+    tag = bytes(checkpoint.as_stored(name + LAYOUT).flatten().tolist()).decode(errors="replace")
+    if tag != f"{scheme}, layout {LAYOUT_VERSION}":
+        raise ValueError(
+            f"{name} in {checkpoint.name} is {tag}, but config.json says {scheme}; restore config.json"
+        )
+    keys = (name + CODES, name + SCALES, name + LAYOUT, name)
+    return Packed(keys, scheme, shape, partial(_read, checkpoint, name, dtype))
+
+
+def _read(checkpoint: Checkpoint, name: str, scales_dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    return checkpoint.as_stored(name + CODES), checkpoint.as_stored(name + SCALES).view(scales_dtype)

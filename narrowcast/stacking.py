@@ -1,0 +1,57 @@
+"""Joins quantized weights that are stored an expert at a time, without changing a value."""
+
+from functools import partial
+
+import torch
+from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
+
+from .checkpoint import USE_ORIGINAL, Packed
+from .ops.grouping import BLOCK, Grouping, GroupSize
+from .ops.reference import scales_of_rows
+
+
+def only_stacks(converter: WeightConverter) -> bool:
+    """Whether it stacks the experts, and at most puts the gate's rows before the others."""
+    steps = [(type(operation), getattr(operation, "dim", None)) for operation in converter.operations]
+    return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+
+
+def stack_experts(where: str, converter: WeightConverter, projections: list[list[Packed]]) -> Packed:
+    """`projections` has each expert's matrix of the gate and of the up projection, or of one alone."""
+    parts = [part for projection in projections for part in projection]
+    if not only_stacks(converter):
+        raise ValueError(f"transformers rearranges {where} in a way that codes cannot follow; {USE_ORIGINAL}")
+    if len({len(projection) for projection in projections}) > 1 or len({part.shape for part in parts}) > 1:
+        raise ValueError(f"the parts of {where} differ in number or shape; a tensor is missing or damaged")
+    if len(schemes := {part.scheme for part in parts}) > 1:
+        listed = " and ".join(sorted(map(str, schemes)))
+        raise ValueError(f"{where} is one tensor here, but its parts are {listed}; {USE_ORIGINAL}")
+
+    scheme, (rows, columns) = parts[0].scheme, parts[0].shape
+    group_size = scheme.group_size
+    assert group_size is not None
+    # Where a scale's group would straddle two parts, each row gets a copy of its scales.
+    if group_size == "tensor":
+        group_size = "row"
+    elif group_size == BLOCK and len(projections) > 1 and rows % BLOCK[0]:
+        group_size = BLOCK[1]
+    return Packed(
+        tuple(key for part in parts for key in part.keys),
+        scheme.model_copy(update={"group_size": group_size}),
+        torch.Size((len(projections[0]), len(projections) * rows, columns)),
+        partial(_read, projections, group_size),
+    )
+
+
+def _read(projections: list[list[Packed]], group_size: GroupSize) -> tuple[torch.Tensor, torch.Tensor]:
+    parts = [part.read() for expert in zip(*projections, strict=True) for part in expert]
+    scales = [
+        q.scales
+        if q.group_size == group_size
+        else scales_of_rows(q.scales, Grouping.of(q.shape, q.group_size))
+        for q in parts
+    ]
+    by_expert = (len(projections[0]), -1)
+    return torch.cat([q.codes for q in parts]).unflatten(0, by_expert), torch.cat(scales).unflatten(
+        0, by_expert
+    )

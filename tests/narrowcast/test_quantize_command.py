@@ -1,0 +1,92 @@
+import argparse
+import json
+import math
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import narrowcast
+from narrowcast import checkpoint_writer, saving
+from narrowcast.commands import quantize
+from support import ROOT, tiny_model
+
+CONFIG = {"narrowcast": {"weights": "fp8"}}
+
+
+def run(*arguments):
+    parser = argparse.ArgumentParser()
+    quantize.add_arguments(parser)
+    return quantize.run(parser.parse_args(list(map(str, arguments))))
+
+
+def arguments_for(model, folder, config=CONFIG):
+    model.save_pretrained(folder / "in")
+    (folder / "ds.json").write_text(json.dumps(config))
+    return folder / "in", folder / "out", "--config", folder / "ds.json"
+
+
+def tensors_in(folder):
+    return {
+        key: value for path in folder.glob("model*.safetensors") for key, value in load_file(path).items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [("llama4_text", "narrowcast"), ("deepseek_v3", "narrowcast"), ("mixtral", "compressed-tensors")],
+)
+def test_the_command_writes_what_loading_and_saving_would(family, format, device, tmp_path, capsys):
+    elsewhere = {"zero_optimization": {"stage": 3}, "narrowcast": {"weights": "fp8", "offload_experts": {}}}
+    arguments = arguments_for(tiny_model(family, tie_word_embeddings=True), tmp_path, elsewhere)
+    (tmp_path / "in/tokenizer.json").write_text('{"a": 1}')
+    narrowcast.from_pretrained(tmp_path / "in", CONFIG).save_pretrained(tmp_path / "expected", format=format)
+
+    assert run(*arguments, "--format", format, "--json") == 0
+
+    given, expected = tensors_in(tmp_path / "out"), tensors_in(tmp_path / "expected")
+    torch.testing.assert_close(given, expected, rtol=0, atol=0)
+    for file in ("config.json", "generation_config.json"):
+        assert (tmp_path / "out" / file).read_text() == (tmp_path / "expected" / file).read_text()
+    assert (tmp_path / "out/tokenizer.json").read_text() == '{"a": 1}'
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["bytes_written"] == sum(tensor.nbytes for tensor in expected.values())
+    assert all(0 < row["relative_error"] < 0.05 for row in printed["layers"] if row["scheme"])
+
+
+def test_a_quantized_checkpoint_is_converted_without_a_config(tmp_path, capsys):
+    assert run(ROOT / "tests/data/awq", tmp_path) == 0
+    assert "int4/32" in capsys.readouterr().out
+    given, expected = (
+        narrowcast.from_pretrained(f).state_dict() for f in (tmp_path, ROOT / "tests/data/awq")
+    )
+    torch.testing.assert_close(given, expected, rtol=0, atol=0)
+
+
+def test_a_layer_is_freed_once_it_is_written(tmp_path, monkeypatch):
+    arguments, written, alive = arguments_for(tiny_model(num_hidden_layers=4), tmp_path), [], []
+
+    def watched(tensors, *others):
+        written.extend((key, weakref.ref(tensor.untyped_storage())) for key, tensor in tensors.items())
+        alive.append({key.split(".")[2] for key, storage in written if storage() and ".layers." in key})
+        save_file(tensors, *others)
+
+    monkeypatch.setattr(saving, "SHARD_BYTES", 1)
+    monkeypatch.setattr(checkpoint_writer, "save_file", watched)
+    run(*arguments)
+    assert max(map(len, alive)) == 1 and len(set().union(*alive)) == 4
+
+
+def test_bad_input_leaves_no_output(tmp_path):
+    model = tiny_model()
+    model.model.layers[1].self_attn.o_proj.weight.data[0, 0] = math.inf
+    source, output, *config = arguments_for(model, tmp_path)
+    for arguments, complaint in [
+        ((source, output, *config), "o_proj.weight holds a NaN or an infinity"),
+        ((source, output), "give a config"),
+        ((source, source, *config), "would replace the original"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            run(*arguments)
+        assert not output.exists()

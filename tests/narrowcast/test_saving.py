@@ -1,0 +1,283 @@
+import copy
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModel, AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+import narrowcast
+from support import BITS, FAMILIES, ROOT, quantized_names, tiny_model
+
+VERSION_1 = ROOT / "tests/data/version_1"
+FP6 = {"narrowcast": {"weights": "fp6"}}
+TOKENS = torch.arange(3, 12)[None]
+QUERY = "model.layers.0.self_attn.q_proj.weight"
+
+
+def injected(family="qwen3_moe", block=FP6["narrowcast"], **settings):
+    model = tiny_model(family, **settings)
+    # As in a model that was loaded, whose buffers are not cast.
+    for buffer in model.buffers():
+        buffer.data = buffer.data.float()
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    narrowcast.inject(model, {"narrowcast": block})
+    return model
+
+
+def through_transformers(folder, **options):
+    model, problems = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(problems.values())
+    return model
+
+
+LOADERS = [narrowcast.from_pretrained, through_transformers]
+
+
+def assert_same(given, expected, device="cpu"):
+    torch.testing.assert_close(given.cpu().state_dict(), expected.cpu().state_dict(), rtol=0, atol=0)
+    assert [type(module) for module in given.modules()] == [type(module) for module in expected.modules()]
+    tokens = TOKENS.to(device)
+    assert torch.equal(given.to(device)(tokens).logits, expected.to(device)(tokens).logits)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    injected().save_pretrained(tmp_path, max_shard_size="30kB")
+    return tmp_path
+
+
+@pytest.mark.filterwarnings("error:the model has no use")
+@pytest.mark.parametrize(
+    ("family", "block"),
+    [
+        *(("qwen2_moe", {"weights": format}) for format in BITS if format != "fp12_e4m7"),
+        *((family, {"weights": "fp4"}) for family in FAMILIES),
+        ("mixtral", {"weights": "fp8", "group_size": [128, 128], "activations": "unquantized"}),
+        ("gpt_oss", {"weights": "fp8", "group_size": "tensor"}),
+        ("qwen3_moe", {"rules": {"lm_head": {"weights": "int4"}, "re:.*down_proj": {"weights": "fp6"}}}),
+    ],
+)
+def test_a_saved_model_reloads_with_the_same_logits(family, block, device, tmp_path):
+    model = injected(family, block).to(device)
+    model.generation_config.max_new_tokens = 7
+    model.save_pretrained(tmp_path, max_shard_size="40kB")
+    for load in LOADERS:
+        assert_same(loaded := load(tmp_path), model, device)
+        assert loaded.generation_config.max_new_tokens == 7
+
+
+@pytest.mark.parametrize("load", LOADERS)
+def test_a_tied_head_is_saved_once_and_stays_tied(load, tmp_path):
+    model = injected(tie_word_embeddings=True)
+    model.save_pretrained(tmp_path)
+    (shard,) = tmp_path.glob("*.safetensors")
+    assert "lm_head.weight" not in load_file(shard)
+    assert_same(loaded := load(tmp_path), model)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+
+
+def test_experts_in_host_memory_are_saved_and_can_be_loaded_to_either_place(device, tmp_path):
+    offload = {"offload_experts": {"gpu_cache_gb": 0}}
+    injected(block={"weights": "fp6"} | offload).save_pretrained(tmp_path)
+    assert_same(narrowcast.from_pretrained(tmp_path), injected(), device)
+    model = narrowcast.from_pretrained(tmp_path, {"narrowcast": offload})
+    assert not any(".experts." in name for name, _ in model.named_parameters())
+    assert_same(model, injected(), device)
+
+
+def test_a_copy_and_a_base_model_save_their_own_weights(tmp_path):
+    model = injected()
+    twin = copy.deepcopy(model)
+    twin.model.norm.weight.data.fill_(2)
+    twin.save_pretrained(tmp_path / "twin")
+    assert_same(narrowcast.from_pretrained(tmp_path / "twin"), twin)
+    model.model.save_pretrained(tmp_path / "base")
+    assert torch.equal(AutoModel.from_pretrained(tmp_path / "base")(TOKENS)[0], model.model(TOKENS)[0])
+
+
+def test_the_trainer_saves_and_resumes(tmp_path):
+    def trainer_of(model):
+        settings = {"max_steps": 2, "save_steps": 1, "use_cpu": True, "disable_tqdm": True}
+        rows = [{"input_ids": TOKENS[0], "labels": TOKENS[0]}] * 2
+        return Trainer(model, TrainingArguments(tmp_path, learning_rate=0.01, **settings), train_dataset=rows)
+
+    model, resumed = (injected(block={"weights": "fp6", "training": "frozen"}) for _ in range(2))
+    trainer_of(model).train()
+    assert_same(narrowcast.from_pretrained(tmp_path / "checkpoint-2"), model.eval())
+    trainer_of(resumed).train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert_same(resumed.eval(), model)
+
+
+@pytest.mark.parametrize("old_is_quantized", [True, False])
+def test_a_crash_at_any_point_leaves_a_whole_checkpoint_and_the_other_files(
+    old_is_quantized, tmp_path, monkeypatch
+):
+    """A copy of the directory before each change to it stands for a crash at that point."""
+    folder, copies = tmp_path / "model", []
+    old = injected(num_hidden_layers=1) if old_is_quantized else tiny_model(num_hidden_layers=1)
+    new = injected(block={"weights": "int4"}, num_hidden_layers=1, vocab_size=64)
+    old.save_pretrained(folder)
+    (folder / "tokenizer.json").write_text("{}")
+
+    def after_a_copy(change):
+        def run(*args, **kwargs):
+            copies.append(shutil.copytree(folder, tmp_path / str(len(copies))))
+            return change(*args, **kwargs)
+
+        return run
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "unlink"):
+            patch.setattr(os, name, after_a_copy(getattr(os, name)))
+        new.save_pretrained(folder, max_shard_size="25kB")
+
+    are_new = []
+    for crashed in [*copies, folder]:
+        model = through_transformers(crashed)
+        are_new.append(model.config.vocab_size == 64)
+        expected = (new if are_new[-1] else old).state_dict()
+        torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+        assert (crashed / "tokenizer.json").read_text() == "{}"
+    assert are_new == sorted(are_new) and 2 < sum(are_new) < len(are_new) - 2
+
+    just_switched = copies[are_new.index(True)]
+    assert_same(narrowcast.from_pretrained(just_switched), new)
+    new.save_pretrained(just_switched)
+    expected = {"config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer.json"}
+    assert len(set(contents(just_switched)) ^ expected) == 1  # the shard, and nothing left over
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"variant": "small"}, "does not take variant"),
+        ({"format": "gguf"}, "must be 'narrowcast' or 'compressed-tensors'"),
+        ({"state_dict": {"lm_head.weight": torch.empty(0)}}, "lacks the whole of"),
+    ],
+)
+def test_a_save_that_is_refused_changes_nothing(options, complaint, saved):
+    before = contents(saved)
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        injected().save_pretrained(saved, **options)
+    assert contents(saved) == before
+
+
+def test_a_config_may_say_how_to_run_and_quantize_more_but_not_contradict(saved):
+    block = {"weights": "fp6", "activations": "unquantized", "rules": {"lm_head": {"weights": "fp8"}}}
+    assert_same(narrowcast.from_pretrained(saved, {"narrowcast": block}), injected(block=block))
+    model = narrowcast.from_pretrained(saved, {"narrowcast": {"kernel": "reference"}})
+    assert model.model.layers[0].self_attn.q_proj.storage["weight"].scheme.kernel == "reference"
+    for block, complaint in [
+        ({"weights": "fp8"}, f"{QUERY} is stored as fp6_e3m2/row, but it asks for fp8_e4m3/row"),
+        ({"weights": "fp6", "group_size": 32}, "asks for fp6_e3m2/32"),
+        ({"weights": "fp6", "rules": {QUERY: None}}, "leaves it alone"),
+        ({"training": "fp8"}, "cannot train it"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            narrowcast.from_pretrained(saved, {"narrowcast": block})
+
+
+def edit_description(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config["quantization_config"])
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def first_shard(folder):
+    return next(path for path in folder.glob("*.safetensors") if QUERY in load_file(path))
+
+
+def edit_shard(folder, changes):
+    shard = first_shard(folder)
+    save_file({key: value.clone() for key, value in load_file(shard).items()} | changes, shard)
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda f: os.truncate(first_shard(f), 5000), r"safetensors is truncated"),
+        (lambda f: first_shard(f).unlink(), "lacks the shard model-"),
+        (
+            lambda f: edit_description(f, lambda d: d.update(format_version=2)),
+            "version 2.*upgrade narrowcast",
+        ),
+        (lambda f: edit_description(f, lambda d: d.pop("groups")), "damaged .groups"),
+        (
+            lambda f: edit_description(f, lambda d: d["groups"][0]["scheme"].update(weights="fp6_e2m3")),
+            "is fp6_e3m2/row, layout 3, but config.json says fp6_e2m3/row",
+        ),
+        (lambda f: edit_shard(f, {QUERY + "_codes": torch.zeros(64, 47).byte()}), r"not \[64, 48\]"),
+        (lambda f: edit_shard(f, {QUERY + "_scales": torch.full((64, 1), -1).int()}), "holds a NaN"),
+    ],
+)
+def test_a_damaged_or_newer_checkpoint_is_an_error_that_says_so(damage, complaint, saved):
+    damage(saved)
+    for load in LOADERS:
+        with pytest.raises((ValueError, FileNotFoundError), match=complaint):
+            load(saved)
+
+
+def test_transformers_without_narrowcast_refuses_the_checkpoint(saved, monkeypatch):
+    monkeypatch.delitem(AUTO_QUANTIZATION_CONFIG_MAPPING, "narrowcast")
+    with pytest.raises(RuntimeError, match="mismatched"):
+        AutoModelForCausalLM.from_pretrained(saved)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text"])
+def test_transformers_quantizes_while_loading_as_inject_would_afterwards(family, device, tmp_path):
+    tiny_model(family, tie_word_embeddings=True).save_pretrained(tmp_path)
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path)
+    narrowcast.inject(expected, FP6)
+    for config in (FP6, FP6["narrowcast"]):
+        config = {"quant_method": "narrowcast", **config}
+        model = through_transformers(tmp_path, quantization_config=config, device_map=device)
+        assert {parameter.device.type for parameter in model.parameters()} == {device}
+        assert_same(model, expected, device)
+
+
+def test_a_device_map_over_several_devices_is_refused(saved):
+    with pytest.raises(ValueError, match="name one device"):
+        AutoModelForCausalLM.from_pretrained(saved, device_map={"model": "cpu", "lm_head": "disk"})
+
+
+def test_the_quantizer_is_registered_if_transformers_is_imported_first():
+    """In the other tests, narrowcast is."""
+    script = "import transformers.quantizers.auto as a, narrowcast; a.AUTO_QUANTIZER_MAPPING['narrowcast']"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_narrowcast_works_where_transformers_cannot_be_imported():
+    script = (
+        "import sys; sys.modules['transformers'] = None; import narrowcast, torch; "
+        "narrowcast.inject(torch.nn.Linear(8, 8), {'narrowcast': {'weights': 'fp8'}})"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("load", LOADERS)
+def test_the_version_1_checkpoint_gives_the_logits_of_its_weights(load, device):
+    """Those came from the stock model, with the weights that tests/support.py decodes from the files."""
+    model = load(VERSION_1).to(device)
+    expected = load_file(VERSION_1 / "expected.safetensors", device=device)
+    assert len(quantized_names(model)) == 13
+    torch.testing.assert_close(model(expected["tokens"]).logits, expected["logits"], rtol=1e-4, atol=1e-4)
+
+
+def test_saving_still_writes_version_1(tmp_path):
+    narrowcast.from_pretrained(VERSION_1).save_pretrained(tmp_path)
+    given, expected = (
+        (json.loads((f / "config.json").read_text())["quantization_config"], load_file(*f.glob("model-*")))
+        for f in (tmp_path, VERSION_1)
+    )
+    assert given[0] == expected[0]
+    torch.testing.assert_close(given[1], expected[1], rtol=0, atol=0)
