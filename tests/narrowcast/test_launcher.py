@@ -5,11 +5,9 @@ import sys
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 import narrowcast
-from support import ROOT, tiny_model
+from support import ROOT, save_word_tokenizer, tiny_model
 
 
 def launch(ranks, *command):
@@ -54,9 +52,7 @@ def test_codes_offloaded_to_nvme_come_back_unchanged(device, tmp_path):
 
 
 def test_the_example_prints_the_report_and_the_injected_models_text(device, tmp_path):
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(128)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    save_word_tokenizer(tmp_path)
     model = tiny_model()
     model.save_pretrained(tmp_path)
     model = type(model).from_pretrained(tmp_path).to(device)
@@ -68,3 +64,9 @@ def test_the_example_prints_the_report_and_the_injected_models_text(device, tmp_
 
     assert str(report) in output
     assert " ".join(f"w{token}" for token in tokens) in output
+
+
+def test_the_manuals_examples_run(tmp_path):
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    output = launch(1, "tests/narrowcast/run_the_manual.py", tmp_path)
+    assert output.count("ran an example") == sum(page.read_text().count("```python") for page in pages) > 0
