@@ -10,6 +10,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 from .module_inject.config import Scheme
+from .module_inject.discovery import find_sites
+from .module_inject.layers import BatchedExperts
 from .module_inject.sharding import whole_shape
 from .module_inject.storage import CODES, LAYOUT, SCALES
 from .native_format import Tensors
@@ -28,6 +30,9 @@ class Encoder:
         self.model._weight_conversions = None  # the model's own, whichever its last checkpoint needed
         if not all(only_stacks(each) for each in transforms if isinstance(each, WeightConverter)):
             raise ValueError(f"transformers rearranges this model's weights, so {METHOD} cannot hold them")
+        # transformers would look for a Linear layer for each, even if they are unquantized.
+        if any(issubclass(site.kind, BatchedExperts) for site in find_sites(model)):
+            raise ValueError(f"experts like Llama 4's cannot be exported to {METHOD}; save in our own format")
         for name, (scheme, shape) in weights.items():
             if scheme.weights != "fp8_e4m3" or scheme.group_size not in ("row", "tensor"):
                 raise ValueError(

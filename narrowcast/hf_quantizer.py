@@ -52,7 +52,7 @@ class NarrowcastQuantizer(HfQuantizer):
         if device_map is None:
             return None
         if isinstance(device_map, str):  # "auto" and its like
-            devices = set(range(torch.cuda.device_count())) or {"cpu"}
+            devices: set[Any] = set(range(torch.cuda.device_count())) or {"cpu"}
         else:
             devices = set(device_map.values())
         if len(devices) > 1 or "disk" in devices:

@@ -1,4 +1,4 @@
-"""quantize a checkpoint into another, a layer at a time"""
+"""Turn a checkpoint into a quantized one, a layer at a time."""
 
 import argparse
 import json

@@ -245,6 +245,7 @@ def test_an_export_loads_through_transformers_and_compressed_tensors(family, blo
         ("mixtral", {"weights": "fp6"}, "is fp6_e3m2/row, but the export"),
         ("mixtral", {"weights": "fp8", "rules": {"re:.*q_proj": {"activations": "unquantized"}}}, "or none"),
         ("gpt_oss", {"weights": "fp8"}, "give the experts a null rule"),
+        ("llama4_text", {"weights": "fp8", "rules": {"re:.*experts": None}}, "like Llama 4's"),
     ],
 )
 def test_what_cannot_be_exported_is_refused_before_anything_is_written(family, block, reason, tmp_path):

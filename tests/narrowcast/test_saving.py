@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -103,6 +104,14 @@ def test_a_copy_and_a_base_model_save_their_own_weights(tmp_path):
     assert_same(narrowcast.from_pretrained(tmp_path / "twin"), twin)
     model.model.save_pretrained(tmp_path / "base")
     assert torch.equal(AutoModel.from_pretrained(tmp_path / "base")(TOKENS)[0], model.model(TOKENS)[0])
+
+
+def test_a_model_with_adapters_is_saved_only_without_them(tmp_path):
+    adapted = narrowcast.get_peft_model(injected(), peft.LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(ValueError, match="has adapters in it"):
+        adapted.get_base_model().save_pretrained(tmp_path)
+    adapted.unload().save_pretrained(tmp_path)
+    assert_same(narrowcast.from_pretrained(tmp_path), injected())
 
 
 def test_the_trainer_saves_and_resumes(tmp_path):
