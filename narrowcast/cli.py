@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from .commands import build, doctor, evaluate, plan
+from .commands import build, doctor, evaluate, plan, quantize
 
-COMMANDS = {"plan": plan, "eval": evaluate, "doctor": doctor, "build": build}
+COMMANDS = {"plan": plan, "quantize": quantize, "eval": evaluate, "doctor": doctor, "build": build}
 BAD_INPUT = 2
 
 
