@@ -53,13 +53,14 @@ class FastConsumer {
 
   template <int kTokens>
   __device__ __forceinline__ void multiply_in_runs(int steps) {
+    wgmma::Sums<kMostTokens> of_run = {};
 #pragma unroll
     for (float& sum : sums_) sum = 0;
 #pragma unroll 1
     for (; steps > 0; steps -= kRunSteps) {
-      multiply<kTokens>(of_run_, min(steps, kRunSteps));
+      multiply<kTokens>(of_run, min(steps, kRunSteps));
 #pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i) sums_[i] += of_run_[i];
+      for (int i = 0; i < kTokens / 2; ++i) sums_[i] += of_run[i];
     }
   }
 
@@ -121,7 +122,7 @@ class FastConsumer {
   Output output_;
   const Release<false> release_;
   const int consumer_;
-  wgmma::Sums<kMostTokens> sums_ = {}, of_run_ = {};
+  wgmma::Sums<kMostTokens> sums_ = {};
   float token_scales_[2], weight_scales_[2];
   uint32_t bias_bits_[2];
 };
