@@ -30,6 +30,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CONTENDERS = ("bf16", "fp8", "fp8, kept", "subchannel")
 RESULTS = ("output", "input's gradient", "routing's gradient", "gate_up's gradient", "down's gradient")
 TOLERANCE = 0.1  # a product of two E4M3 operands is off by 4%, and a result has passed through up to four
+HEAD_START_CYCLES = 30_000_000  # about 15 ms
 SLAB = 2**26  # values that are compared; the fp32 copies of a whole gradient would be large
 
 Pass = Callable[[], list[torch.Tensor]]
@@ -90,13 +91,14 @@ def those_that_are_right(passes: Mapping[str, Pass]) -> dict[str, Pass]:
 
 
 def milliseconds(run: Pass) -> float:
-    """Of one pass that follows another, so that the host is ahead of the GPU, as it is in a model."""
+    """The GPU's time, as in a graph's replay: it waits while the host queues the pass."""
     run()
     if DEVICE == "cpu":
         began = time.perf_counter()
         run()
         return 1e3 * (time.perf_counter() - began)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(HEAD_START_CYCLES)
     start.record()
     run()
     end.record()

@@ -8,13 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import (
+    CONFIG_NAME,
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
+)
 from transformers.utils.hub import cached_file
 
 from .module_inject.config import Scheme
 from .ops import QuantizedTensor
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+FIRST_NAN_CODES = {"fp8_e4m3": 0x7F, "fp8_e5m2": 0x7C}  # or infinite ones
 WEIGHTS_KEY = "transformers_weights"  # in config.json, it names the weights' file in place of the usual ones
 USE_ORIGINAL = "use the model's unquantized checkpoint"
 NO_PICKLES = "pickled checkpoints are not read, so convert it to safetensors"
@@ -33,6 +40,12 @@ class Packed(NamedTuple):
         codes, scales = self.codes_and_scales()
         if not scales.isfinite().all():
             raise ValueError(f"a scale of {self.keys[0]} holds a NaN or an infinity; repair the checkpoint")
+        if (
+            (nan := FIRST_NAN_CODES.get(self.scheme.weights))
+            and codes.numel()
+            and (codes & 0x7F).max() >= nan
+        ):
+            raise ValueError(f"{self.keys[0]} in the checkpoint holds a NaN or an infinity; repair it")
         return QuantizedTensor(codes, scales, self.scheme.weights, self.shape, self.scheme.group_size)
 
 
@@ -85,6 +98,8 @@ class Checkpoint:
         return tensor
 
     def _find(self, file: str) -> str | None:
+        if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+            raise ValueError(f"{self.name} names {file!r}, which is no file inside it; fetch it again")
         return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)
 
     def _find_weights(self) -> str:
@@ -93,7 +108,8 @@ class Checkpoint:
         names = [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
         if path := next(filter(None, map(self._find, names)), None):
             return path
-        raise FileNotFoundError(f"{self.name} has no {' or '.join(names)}; {NO_PICKLES}")
+        advice = NO_PICKLES if any(map(self._find, (WEIGHTS_NAME, WEIGHTS_INDEX_NAME))) else "fetch it again"
+        raise FileNotFoundError(f"{self.name} has no {' or '.join(names)}; {advice}")
 
     def _open(self, path: str) -> None:
         if not path.endswith(".safetensors"):

@@ -34,9 +34,14 @@ class Conversion:
     """Making one checks, from the headers alone, that the checkpoint fills the whole of a meta model."""
 
     def __init__(
-        self, model: Any, checkpoint: Checkpoint, quantization: Mapping[str, Any] | None = None
+        self,
+        model: Any,
+        checkpoint: Checkpoint,
+        quantization: Mapping[str, Any] | None = None,
+        may_lack: tuple[str, ...] = (),
     ) -> None:
-        self.model, self.checkpoint = model, checkpoint
+        """Tensors whose names start as one of `may_lack` need not be in the checkpoint."""
+        self.model, self.checkpoint, self.may_lack = model, checkpoint, may_lack
         self.is_native = native_format.is_native(quantization)
         format = native_format if self.is_native else foreign_formats
         # By the key that each would have unquantized.
@@ -152,7 +157,8 @@ class Conversion:
 
     def _check_complete(self, unused: set[str]) -> None:
         filled = {id(tensor) for name, tensor in self.wanted.items() if name in self.recipe_of}
-        if missing := [name for name, tensor in self.wanted.items() if id(tensor) not in filled]:
+        lacking = (name for name, tensor in self.wanted.items() if id(tensor) not in filled)
+        if missing := [name for name in lacking if not name.startswith(self.may_lack)]:
             for key in sorted(unused & self.checkpoint.files.keys()):
                 if self.checkpoint.type_of(key) in ("U8", "I8", "I32"):
                     raise self._already_quantized(key)

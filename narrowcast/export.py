@@ -72,7 +72,9 @@ class Encoder:
             for key, part in self._original({name: codes}).items():
                 result[key] = part.clone().view(torch.float8_e4m3fn)
             for key, part in self._original({name: scales}).items():
-                result[key + "_scale"] = part.reshape(-1, 1).clone()
+                # transformers needs a Linear's scales in the model's dtype, and casts none that it renames.
+                dtype = self.model.dtype if codes.ndim == 2 and key != name else torch.float32
+                result[key + "_scale"] = part.reshape(-1, 1).to(dtype, copy=True)
         return result | {key: part.clone() for key, part in self._original(plain).items()}
 
     def _original(self, tensors: Tensors) -> Tensors:

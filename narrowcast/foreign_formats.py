@@ -1,6 +1,7 @@
 """Reads the quantized checkpoints of other libraries. Codes and scales are rearranged, never rounded."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,20 +26,27 @@ class _Unsupported(Exception):
     """Says what a checkpoint has that we cannot hold exactly."""
 
 
-def check(name: str, quantization: Mapping[str, Any]) -> Finder:
-    method = str(quantization.get("quant_method")).lower()
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        if method not in METHODS:
-            raise _Unsupported(f"the method {method!r}, which is none of {', '.join(METHODS)}")
-        return METHODS[method](quantization)
+        yield
     except _Unsupported as what:
         raise ValueError(f"{name} is already quantized, with {what}; {USE_ORIGINAL}") from None
 
 
+def check(name: str, quantization: Mapping[str, Any]) -> Finder:
+    method = str(quantization.get("quant_method")).lower()
+    with _explained(name):
+        if method not in METHODS:
+            raise _Unsupported(f"the method {method!r}, which is none of {', '.join(METHODS)}")
+        return METHODS[method](quantization)
+
+
 def find_packed(checkpoint: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Packed]:
     """A layer that the checkpoint leaves out has none of the format's tensors, so no list of them is read."""
-    if found := dict(check(checkpoint.name, quantization)(checkpoint)):
-        return found
+    with _explained(checkpoint.name):
+        if found := dict(check(checkpoint.name, quantization)(checkpoint)):
+            return found
     raise ValueError(
         f"config.json says that {checkpoint.name} is already quantized, but it has no weight in that format; "
         "remove its quantization_config if the weights are unquantized"
@@ -103,10 +111,7 @@ def _find_fp8(
 
 
 def _read_fp8(checkpoint: Checkpoint, key: str, scales: str, shape: torch.Size) -> CodesAndScales:
-    codes = checkpoint.as_stored(key).view(torch.uint8)
-    if (codes & 0x7F).max() == 0x7F:
-        raise ValueError(f"{key} in {checkpoint.name} holds a NaN; repair the checkpoint")
-    return codes, checkpoint.as_stored(scales).float().view(shape)
+    return checkpoint.as_stored(key).view(torch.uint8), checkpoint.as_stored(scales).float().view(shape)
 
 
 def _awq(quantization: Mapping[str, Any]) -> Finder:
@@ -123,6 +128,9 @@ def _awq(quantization: Mapping[str, Any]) -> Finder:
 
 def _find_awq(group_size: GroupSize, checkpoint: Checkpoint) -> Iterator[tuple[str, Packed]]:
     scheme = Scheme(weights="int4", group_size=group_size)
+    for key in checkpoint.files:
+        if key.endswith(".scales") and key.removesuffix("scales") + "qweight" not in checkpoint.files:
+            raise _Unsupported(f"AWQ's scales on an activation ({key}), which our layers do not apply")
     for path in (key.removesuffix("qweight") for key in checkpoint.files if key.endswith(".qweight")):
         codes, zeros, scales = keys = (path + "qweight", path + "qzeros", path + "scales")
         inputs, words = checkpoint.shape_of(codes)

@@ -20,6 +20,8 @@ from .loading import keeping_packed, load_weight
 from .module_inject.config import BLOCK
 from .module_inject.plan import make_plan
 
+NEW_HEADS = ("score.", "classifier.")  # which transformers initializes itself
+
 
 @register_quantization_config(BLOCK)
 class NarrowcastConfig(QuantizationConfigMixin):
@@ -76,7 +78,7 @@ class NarrowcastQuantizer(HfQuantizer):
             setattr(model.get_submodule(path), attribute, model.get_parameter_or_buffer(source))
         with torch.device("cpu"):  # planning tries out some layers
             checkpoint = Checkpoint(model.config.name_or_path, kwargs["checkpoint_files"])
-            self.conversion = Conversion(model, checkpoint, self.stored)
+            self.conversion = Conversion(model, checkpoint, self.stored, may_lack=NEW_HEADS)
             self.conversion.untie_what_differs()
             self.whole = keeping_packed(self.conversion, self.whole)
             plan = make_plan(model, checked_block(self.whole), target_of(model, self.whole))

@@ -45,17 +45,13 @@ def open_checkpoint(
 ) -> tuple[Any, "Conversion", dict[str, Any]]:
     """The meta model, what fills it, and the config to inject with. `check` sees the first and the last."""
     # All of these need transformers, which is optional.
-    from transformers import AutoConfig
-
     from .checkpoint import WEIGHTS_KEY, Checkpoint
     from .conversion import Conversion, check_quantization
-    from .meta import meta_model_of, take_quantization
+    from .meta import meta_model_of, read_config, take_quantization
 
     whole = {BLOCK: {}} if config is None else read_deepspeed_config(config)
     checked_block(whole)
-    if name.startswith((".", "/")) and not os.path.isdir(name):  # no name on the Hub starts so
-        raise FileNotFoundError(f"there is no directory {name}")
-    described = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    described = read_config(name)
     vars(described).pop(WEIGHTS_KEY, None)
     if quantization := take_quantization(described):
         check_quantization(name, quantization)

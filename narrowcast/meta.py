@@ -14,10 +14,22 @@ def meta_model(name_or_dir: str | os.PathLike[str], dtype: torch.dtype | None = 
 
     It reads only config.json. `dtype` defaults to the one named there, or else to fp32.
     """
-    config = AutoConfig.from_pretrained(name_or_dir, trust_remote_code=False)
+    config = read_config(os.fspath(name_or_dir))
     if take_quantization(config):
         raise ValueError(f"{name_or_dir} is already quantized; use the model's unquantized checkpoint")
     return meta_model_of(config, dtype)
+
+
+def read_config(name: str) -> Any:
+    # No name on the Hub starts so, or is a file.
+    if (name.startswith((".", "/")) or os.path.isfile(name)) and not os.path.isdir(name):
+        raise FileNotFoundError(f"there is no directory {name}")
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError):
+        raise
+    except Exception as error:  # a config's class may raise anything on a bad value
+        raise ValueError(f"the config.json of {name} is wrong: {error}") from error
 
 
 def take_quantization(config: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from huggingface_hub.serialization._base import parse_size_to_int
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from . import export, native_format
 from .checkpoint import WEIGHTS_KEY
@@ -91,7 +92,10 @@ def commit(writer: Writer, model: Any, quantization_config: dict[str, Any]) -> N
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
     if model.can_generate():
-        model.generation_config.save_pretrained(writer.staging)
+        # Its save_pretrained would refuse, after all the work, settings that many checkpoints have.
+        model.generation_config.to_json_file(
+            writer.staging / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"]
+        )
     described = json.loads(config.to_json_string())
     described.pop(WEIGHTS_KEY, None)
     writer.commit(described | {"quantization_config": quantization_config})

@@ -12,7 +12,7 @@ from ..evaluation import divergence, divergence_by_layer, log_probabilities
 from ..injection import target_of
 from ..loading import from_pretrained
 from ..module_inject.config import BLOCK, parse_block, read_deepspeed_config
-from .common import count, with_progress
+from .common import TOKENIZER_FILES, count, with_progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from transformers import AutoModelForCausalLM, AutoTokenizer  # which is optional
 
+    _check_models(args.model, args.quantized)
     config = args.config and _config_of_the_weights(args.config)
     text = args.text.read_text("utf-8-sig")
     tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
@@ -63,6 +64,26 @@ def run(args: argparse.Namespace) -> int:
     for name, value in list(layers.items())[: args.layers]:
         print(f"{value / (sum(layers.values()) or 1):6.1%}  {name}")
     return 0
+
+
+def _check_models(original: str, quantized: str | None) -> None:
+    from transformers.utils.hub import cached_file
+
+    from ..meta import read_config, take_quantization
+
+    if take_quantization(config := read_config(original)):
+        raise ValueError(f"{original} is quantized; name the original as MODEL, and this one as --quantized")
+    if not any(
+        cached_file(original, file, _raise_exceptions_for_missing_entries=False) for file in TOKENIZER_FILES
+    ):
+        raise ValueError(f"{original} has no tokenizer; save one into it")
+    sizes = ("vocab_size", "hidden_size", "num_hidden_layers")
+    other = read_config(quantized) if quantized else config
+    for key in sizes:
+        if getattr(other.get_text_config(), key, None) != getattr(config.get_text_config(), key, None):
+            raise ValueError(
+                f"{quantized} has another {key} than {original}; name the model that it was made from"
+            )
 
 
 def _config_of_the_weights(path: str) -> dict[str, Any]:

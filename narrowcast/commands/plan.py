@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,8 +54,6 @@ def run(args: argparse.Namespace) -> int:
 
     whole = read_deepspeed_config(args.config)
     block = checked_block(whole)
-    if args.model.startswith((".", "/")) and not Path(args.model).exists():  # no name on the Hub starts so
-        raise ValueError(f"there is no directory {args.model}")
     try:
         model = meta_model(args.model, engine_dtype(whole))
     except Exception as error:  # a model's constructor may raise anything on a bad config.json

@@ -15,18 +15,16 @@ from ..loading import load_layers, open_checkpoint
 from ..module_inject.config import BLOCK, ConfigError, read_deepspeed_config
 from ..module_inject.plan import Plan, make_plan, stored_view
 from ..module_inject.report import size_text
+from .common import TOKENIZER_FILES
 
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
-)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+TEMPLATES = "additional_chat_templates"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "exit code: 0 written, 2 bad input"
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name, or a checkpoint's directory")
-    parser.add_argument("output", metavar="OUTPUT", type=Path, help="the directory to write to")
+    parser.add_argument("output", metavar="OUTPUT", type=Path, help="a new or empty directory")
     parser.add_argument("--config", metavar="FILE", help="a DeepSpeed config; optional if MODEL is quantized")
     parser.add_argument(
         "--format",
@@ -39,15 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # All of these need transformers, which is optional.
-    from transformers.utils.hub import cached_file
-
-    from ..checkpoint_writer import writing
+    from ..checkpoint_writer import STAGING, writing
     from ..saving import ENCODERS, SHARD_BYTES, by_module, commit, unsaved_keys
 
-    if args.output.resolve() == Path(args.model).resolve():
-        raise ValueError(f"writing to {args.output} would replace the original; name another directory")
+    if args.output.is_dir() and any(path.name != STAGING for path in args.output.iterdir()):
+        raise ValueError(f"{args.output} is not empty, and its files could be lost; name a new directory")
     model, conversion, whole = open_checkpoint(args.model, args.config and _storage_only(args.config), _plan)
-    sites = ((site, step.scheme) for step in _plan(model, whole).steps for site in step.sites)
+    if not (sites := [(site, step.scheme) for step in _plan(model, whole).steps for site in step.sites]):
+        raise ConfigError('the config quantizes no weights; add "weights": "fp8"')
+    companions = _companions(args.model)
     encoder = ENCODERS[args.format](model, {s.name: (scheme, stored_view(s).shape) for s, scheme in sites})
     path_of, done = {module: path for path, module in model.named_modules()}, unsaved_keys(model)
 
@@ -61,13 +59,13 @@ def run(args: argparse.Namespace) -> int:
                 setattr(module, name, nn.Parameter(torch.empty_like(parameter, device="meta"), False))
 
     with writing(args.output, SHARD_BYTES) as writer:
-        for file in TOKENIZER_FILES:
-            if found := cached_file(args.model, file, _raise_exceptions_for_missing_entries=False):
-                shutil.copyfile(found, writer.staging / file)
         report = inject_from(
             model, whole, lambda steps: load_layers(model, conversion, write_and_free, steps)
         )
         commit(writer, model, encoder.quantization_config())
+    for file, source in companions.items():
+        (args.output / file).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, args.output / file)
 
     if args.json:
         result = {"output": str(args.output), "format": args.format, "bytes_written": writer.bytes}
@@ -75,6 +73,23 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(report, f"wrote {size_text(writer.bytes)} to {args.output}", sep="\n\n")
     return 0
+
+
+def _companions(model: str) -> dict[str, str]:
+    """Where the tokenizer's and the processors' files are, by their names."""
+    from transformers.utils.hub import cached_file, list_repo_templates
+
+    if Path(model).is_dir():
+        templates = [path.stem for path in Path(model, TEMPLATES).glob("*.jinja")]
+    else:
+        templates = list_repo_templates(model, local_files_only=False)
+    files = (
+        *TOKENIZER_FILES,
+        *PROCESSOR_FILES,
+        *(f"{TEMPLATES}/{name.removesuffix('.jinja')}.jinja" for name in templates),
+    )
+    found = {file: cached_file(model, file, _raise_exceptions_for_missing_entries=False) for file in files}
+    return {file: path for file, path in found.items() if path}
 
 
 def _storage_only(file: str) -> dict[str, Any]:

@@ -81,6 +81,25 @@ def test_eval_refuses_bad_input(files, tmp_path, capsys, name, content, message)
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("model", "quantized", "message"),
+    [
+        ("other", "other", "is quantized"),
+        ("model", "other", "another vocab_size"),
+        ("bare", "other", "no tokenizer"),
+        ("./none", "other", "no directory"),
+    ],
+)
+def test_eval_refuses_models_that_cannot_be_compared(files, capsys, model, quantized, message):
+    other = tiny_model(vocab_size=64)
+    other.save_pretrained("bare")
+    narrowcast.inject(other, files)
+    other.save_pretrained("other")
+    with pytest.raises(SystemExit, match="2"):
+        main(["eval", model, "--quantized", quantized, "--text", "text"])
+    assert message in capsys.readouterr().err
+
+
 def test_doctor_says_why_an_op_cannot_be_built(tmp_path, monkeypatch, capsys):
     for name in ("CUDA_HOME", "NARROWCAST_CACHE_DIR"):
         monkeypatch.setenv(name, str(tmp_path))

@@ -7,7 +7,13 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig, FineGrainedFP8Config, Mxfp4Config
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    CompressedTensorsConfig,
+    FineGrainedFP8Config,
+    Mxfp4Config,
+)
 
 import narrowcast
 from narrowcast import ops
@@ -201,6 +207,28 @@ def test_tensors_that_do_not_make_the_experts_are_an_error(change, complaint, tm
     rewrite(tmp_path, change=change)
     with pytest.raises(ValueError, match=complaint):
         narrowcast.from_pretrained(tmp_path)
+
+
+def test_awq_that_scales_an_activation_is_refused(tmp_path):
+    shutil.copytree(AWQ, tmp_path, dirs_exist_ok=True)
+    rewrite(tmp_path, change=lambda t: t.update({"model.layers.0.mlp.act.scales": torch.ones(8)}))
+    with pytest.raises(ValueError, match="scales on an activation"):
+        narrowcast.from_pretrained(tmp_path)
+
+
+def test_an_export_whose_keys_transformers_renames_runs_there(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": 128, "num_key_value_heads": 2, "head_dim": 16}
+    vision = sizes | {"image_size": 28, "patch_size": 14}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "activations": "unquantized"}})
+    model.save_pretrained(tmp_path, format="compressed-tensors")
+    assert (
+        relative_error(AutoModelForCausalLM.from_pretrained(tmp_path)(TOKENS).logits, model(TOKENS).logits)
+        < 0.02
+    )
 
 
 def test_awq_scales_that_leave_no_room_for_the_zero_point_are_refused(tmp_path):

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import narrowcast
 from narrowcast import checkpoint_writer, saving
+from narrowcast.cli import main
 from narrowcast.commands import quantize
 from support import ROOT, tiny_model
 
@@ -64,6 +65,18 @@ def test_a_quantized_checkpoint_is_converted_without_a_config(tmp_path, capsys):
     torch.testing.assert_close(given, expected, rtol=0, atol=0)
 
 
+def test_templates_processors_and_sloppy_generation_settings_come_along(tmp_path):
+    source, output, *config = arguments_for(tiny_model(), tmp_path)
+    files = ("additional_chat_templates/tools.jinja", "preprocessor_config.json")
+    (source / "additional_chat_templates").mkdir()
+    for file in files:
+        (source / file).write_text(file)
+    (source / "generation_config.json").write_text('{"temperature": 0.6}')
+    assert main(["quantize", *map(str, (source, output, *config))]) == 0
+    assert all((output / file).read_text() == file for file in files)
+    assert narrowcast.from_pretrained(output).generation_config.temperature == 0.6
+
+
 def test_a_layer_is_freed_once_it_is_written(tmp_path, monkeypatch):
     arguments, written, alive = arguments_for(tiny_model(num_hidden_layers=4), tmp_path), [], []
 
@@ -82,11 +95,15 @@ def test_bad_input_leaves_no_output(tmp_path):
     model = tiny_model()
     model.model.layers[1].self_attn.o_proj.weight.data[0, 0] = math.inf
     source, output, *config = arguments_for(model, tmp_path)
+    (tmp_path / "cache.json").write_text('{"narrowcast": {"kv_cache": "fp8"}}')
     for arguments, complaint in [
         ((source, output, *config), "o_proj.weight holds a NaN or an infinity"),
         ((source, output), "give a config"),
-        ((source, source, *config), "would replace the original"),
+        ((source, source, *config), "is not empty"),
+        ((source, tmp_path, *config), "is not empty"),
+        ((source / "config.json", output, *config), "there is no directory"),
+        ((source, output, "--config", tmp_path / "cache.json"), "quantizes no weights"),
     ]:
-        with pytest.raises(ValueError, match=complaint):
+        with pytest.raises((ValueError, OSError), match=complaint):
             run(*arguments)
         assert not output.exists()

@@ -9,7 +9,13 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    Trainer,
+    TrainingArguments,
+)
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 import narrowcast
@@ -290,3 +296,17 @@ def test_saving_still_writes_version_1(tmp_path):
     )
     assert given[0] == expected[0]
     torch.testing.assert_close(given[1], expected[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("outside", ["../elsewhere.safetensors", "/elsewhere.safetensors"])
+def test_an_index_cannot_name_a_file_outside_the_checkpoint(saved, outside):
+    (saved / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"x": outside}}))
+    with pytest.raises(ValueError, match="no file inside it"):
+        narrowcast.from_pretrained(saved)
+
+
+def test_transformers_adds_a_new_head_to_a_quantized_checkpoint(saved):
+    model = AutoModelForSequenceClassification.from_pretrained(saved, num_labels=3)
+    tokens = torch.arange(3, 9)[None]
+    expected = narrowcast.from_pretrained(saved).model(tokens).last_hidden_state[:, -1] @ model.score.weight.T
+    torch.testing.assert_close(model(tokens).logits, expected)
