@@ -46,12 +46,13 @@ class Writer:
         index = {"metadata": {"total_size": self.bytes}, "weight_map": weight_map}
         for i, file in enumerate(files):
             _publish(self.staging / f"shard{i}", directory / file)
-        others, interim = list(self.staging.iterdir()), f"{stem}.safetensors.index.json"
+        others = [path for path in self.staging.rglob("*") if path.is_file()]
+        interim = f"{stem}.safetensors.index.json"
         self._publish_json(index, interim)
         self._publish_json(config | {WEIGHTS_KEY: interim}, CONFIG_NAME)
 
         for path in others:
-            _publish(path, directory / path.name)
+            _publish(path, directory / path.relative_to(self.staging))
         for path in list(directory.iterdir()):
             if WEIGHTS_FILE.fullmatch(path.name) and not path.name.startswith(stem):
                 path.unlink()
@@ -97,6 +98,7 @@ def writing(directory: Path, shard_bytes: int) -> Iterator[Writer]:
 def _publish(source: Path, target: Path) -> None:
     source.chmod(source.parent.stat().st_mode & 0o666)  # safetensors disregards the umask
     _sync(source)
+    target.parent.mkdir(exist_ok=True)
     source.replace(target)
     _sync(target.parent)
 

@@ -59,13 +59,13 @@ def run(args: argparse.Namespace) -> int:
                 setattr(module, name, nn.Parameter(torch.empty_like(parameter, device="meta"), False))
 
     with writing(args.output, SHARD_BYTES) as writer:
+        for file, source in companions.items():
+            (writer.staging / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, writer.staging / file)
         report = inject_from(
             model, whole, lambda steps: load_layers(model, conversion, write_and_free, steps)
         )
         commit(writer, model, encoder.quantization_config())
-    for file, source in companions.items():
-        (args.output / file).parent.mkdir(exist_ok=True)
-        shutil.copyfile(source, args.output / file)
 
     if args.json:
         result = {"output": str(args.output), "format": args.format, "bytes_written": writer.bytes}

@@ -77,6 +77,18 @@ def test_templates_processors_and_sloppy_generation_settings_come_along(tmp_path
     assert narrowcast.from_pretrained(output).generation_config.temperature == 0.6
 
 
+def test_a_tokenizer_that_cannot_be_copied_leaves_no_output(tmp_path, monkeypatch):
+    def on_a_full_disk(*_):
+        raise OSError("No space left on device")
+
+    source, output, *config = arguments_for(tiny_model(), tmp_path)
+    (source / "tokenizer.json").write_text("{}")
+    monkeypatch.setattr(quantize.shutil, "copyfile", on_a_full_disk)
+    with pytest.raises(OSError, match="No space"):
+        run(source, output, *config)
+    assert not output.exists()
+
+
 def test_a_layer_is_freed_once_it_is_written(tmp_path, monkeypatch):
     arguments, written, alive = arguments_for(tiny_model(num_hidden_layers=4), tmp_path), [], []
 
