@@ -29,7 +29,7 @@ def write_deeper_model(name: str, depth: int, folder: Path) -> None:
     config.num_hidden_layers *= depth
     config.save_pretrained(folder)
     types, header, end = {dtype: kind for kind, dtype in FLOATS.items()}, {}, 0
-    for key, weight in meta_model(folder).named_parameters():
+    for key, weight in meta_model(config).named_parameters():
         start, end = end, end + weight.nbytes
         header[key] = {"dtype": types[weight.dtype], "shape": weight.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()

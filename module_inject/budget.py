@@ -204,7 +204,8 @@ def _forecast(model: nn.Module, config: Config, target: Target) -> _Forecast:
     experts = {id(site.module) for site in find_sites(model) if issubclass(site.kind, QuantizedExperts)}
     head = getattr(getattr(model, "get_output_embeddings", lambda: None)(), "weight", None)
     rows, tensors, before = [], [], 0
-    for name, parameter in model.named_parameters():
+    first_names = dict(model.named_parameters())
+    for name, parameter in model.named_parameters(remove_duplicate=False):
         path = name.rpartition(".")[0]
         module = model.get_submodule(path)
         is_expert, share = id(module) in experts, 1.0
@@ -215,6 +216,10 @@ def _forecast(model: nn.Module, config: Config, target: Target) -> _Forecast:
 
         cast = target.dtype if target.dtype and parameter.is_floating_point() else parameter.dtype
         unquantized = _Tensor(path, parameter.numel(), cast.itemsize, share)
+        if why := plan.left_alone.get(name):
+            rows.append(Row(name, unquantized.size(), unquantized.size(), note=why))
+        if name not in first_names:  # tied, so counted already
+            continue
         before += unquantized.size()
         if (step := steps.get(id(parameter))) and step.rounded:
             tensors.append(unquantized)
@@ -228,8 +233,6 @@ def _forecast(model: nn.Module, config: Config, target: Target) -> _Forecast:
             rows.append(Row(name, *sizes, str(step.scheme), last.activations, last.name, note=note))
         else:
             tensors.append(unquantized)
-            if why := plan.left_alone.get(name):
-                rows.append(Row(name, unquantized.size(), unquantized.size(), note=why))
     return _Forecast(Report(tuple(rows), before, sum(t.size() for t in tensors), target.device), tensors)
 
 

@@ -47,7 +47,7 @@ def open_checkpoint(
     # All of these need transformers, which is optional.
     from .checkpoint import WEIGHTS_KEY, Checkpoint
     from .conversion import Conversion, check_quantization
-    from .meta import meta_model_of, read_config, take_quantization
+    from .meta import meta_model, read_config, take_quantization
 
     whole = {BLOCK: {}} if config is None else read_deepspeed_config(config)
     checked_block(whole)
@@ -57,7 +57,7 @@ def open_checkpoint(
         check_quantization(name, quantization)
     elif config is None:
         raise ConfigError(f'{name} is not quantized; give a config with "{BLOCK}": {{"weights": "fp8"}}')
-    model = meta_model_of(described, described.dtype or Checkpoint(name).first_float_dtype())
+    model = meta_model(described, described.dtype or Checkpoint(name).first_float_dtype())
     if not quantization:  # before the download; otherwise the tensors say which weights are quantized
         check(model, whole)
     conversion = Conversion(model, Checkpoint(name), quantization)

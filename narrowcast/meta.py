@@ -9,27 +9,16 @@ from transformers.core_model_loading import build_glob_alternation
 from transformers.modeling_utils import set_zero3_state
 
 
-def meta_model(name_or_dir: str | os.PathLike[str], dtype: torch.dtype | None = None) -> PreTrainedModel:
-    """The causal language model that transformers would load, with its state dict on the meta device.
-
-    It reads only config.json. `dtype` defaults to the one named there, or else to fp32.
-    """
-    config = read_config(os.fspath(name_or_dir))
-    if take_quantization(config):
-        raise ValueError(f"{name_or_dir} is already quantized; use the model's unquantized checkpoint")
-    return meta_model_of(config, dtype)
-
-
 def read_config(name: str) -> Any:
     # No name on the Hub starts so, or is a file.
     if (name.startswith((".", "/")) or os.path.isfile(name)) and not os.path.isdir(name):
         raise FileNotFoundError(f"there is no directory {name}")
     try:
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError):
+    except OSError:
         raise
     except Exception as error:  # a config's class may raise anything on a bad value
-        raise ValueError(f"the config.json of {name} is wrong: {error}") from error
+        raise ValueError(f"cannot use the config.json of {name}: {error}") from error
 
 
 def take_quantization(config: Any) -> Any:
@@ -38,7 +27,11 @@ def take_quantization(config: Any) -> Any:
     return found[0] or found[1]
 
 
-def meta_model_of(config: Any, dtype: torch.dtype | None) -> PreTrainedModel:
+def meta_model(config: Any, dtype: torch.dtype | None = None) -> PreTrainedModel:
+    """The causal language model that transformers would load, with its state dict on the meta device.
+
+    `dtype` defaults to the one that the config names, or else to fp32.
+    """
     dtype = dtype or config.dtype or torch.float32
     # While the Trainer's ZeRO-3 config lives, transformers enters zero.Init, unless told that it has.
     with torch.device("meta"), initialization.meta_device_safe_creation_ops(), set_zero3_state():

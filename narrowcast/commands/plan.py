@@ -3,14 +3,17 @@
 import argparse
 import json
 import math
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..injection import checked_block, describe_kv_cache, engine_dtype, target_of
+from ..loading import open_checkpoint
 from ..module_inject.budget import (
     GPU_BYTES_PER_SECOND,
     LINK_BYTES_PER_SECOND,
@@ -33,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="a Hugging Face name, or a directory with a config.json"
     )
-    parser.add_argument("--config", metavar="FILE", required=True, help="a DeepSpeed config")
+    parser.add_argument("--config", metavar="FILE", help="a DeepSpeed config; optional if MODEL is quantized")
     parser.add_argument("--ranks", metavar="N", type=count, default=1, help="on one host, with a GPU each")
     for name, what in (("gpu", "each GPU"), ("host", "the host")):
         parser.add_argument(
@@ -50,14 +53,8 @@ def _bytes(gigabytes: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..meta import meta_model  # imports transformers, which is optional
-
-    whole = read_deepspeed_config(args.config)
+    model, whole = _model_and_config(args.model, args.config)
     block = checked_block(whole)
-    try:
-        model = meta_model(args.model, engine_dtype(whole))
-    except Exception as error:  # a model's constructor may raise anything on a bad config.json
-        raise ValueError(f"cannot build {args.model}: {error}") from error
     target = target_of(model, whole)
     device = target.device
     detected = Memory.detect(device)
@@ -73,6 +70,27 @@ def run(args: argparse.Namespace) -> int:
         print(budget.report, "", *_summary(budget, name, trains=block.training == "fp8"), sep="\n")
         print("\nthe weights fit" if budget.fits else f"\n{explain(budget.shortages, remedies)}")
     return 0 if budget.fits else DOES_NOT_FIT
+
+
+def _model_and_config(name: str, file: str | None) -> tuple[nn.Module, dict[str, Any]]:
+    from ..meta import meta_model, read_config, take_quantization  # import transformers, which is optional
+
+    described = read_config(name)
+    if take_quantization(described):
+        if not os.path.isdir(name):
+            raise ValueError(
+                f"{name} is quantized, and only its weights' files say in which layers; "
+                "download it, and name its directory"
+            )
+        model, _, whole = open_checkpoint(name, file, lambda *_: None)
+        return model, whole
+    if file is None:
+        raise ValueError(f"{name} is not quantized; give --config")
+    whole = read_deepspeed_config(file)
+    try:
+        return meta_model(described, engine_dtype(whole)), whole
+    except Exception as error:  # a model's constructor may raise anything on a bad config.json
+        raise ValueError(f"cannot build {name}: {error}") from error
 
 
 def _summary(budget: Budget, device_name: str, trains: bool) -> Iterator[str]:

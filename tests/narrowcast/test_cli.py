@@ -3,7 +3,9 @@ import subprocess
 import sys
 
 import pytest
+from transformers import AutoConfig
 
+import narrowcast
 from narrowcast.cli import main
 from support import ROOT
 
@@ -69,6 +71,30 @@ def test_a_model_that_does_not_fit_gets_exit_code_1_and_remedies(plan):
     for remedy in ('"weights": "fp4"', '"offload_experts": {', "2 ranks with"):
         assert f"\n  {remedy}" in out
     assert plan("--gpu-memory-gb 24 --ranks 2", zero_optimization={"stage": 3})[0] == 0
+
+
+@pytest.mark.parametrize("folder", ["awq", "version_1"])
+def test_a_quantized_checkpoint_is_planned_as_it_would_be_loaded(folder, capsys, monkeypatch):
+    path = ROOT / "tests/data" / folder
+    report = narrowcast.inject(narrowcast.from_pretrained(path), {"narrowcast": {}})
+    monkeypatch.setattr("narrowcast.checkpoint.Packed.read", None)
+    assert main(["plan", str(path), "--json"]) == 0
+    planned = json.loads(capsys.readouterr().out)["layers"]
+    expected = {row.name: (row.scheme, row.bytes_after) for row in report.layers}
+    assert {row["name"]: (row["scheme"], row["bytes_after"]) for row in planned} == expected
+
+
+def test_a_quantized_checkpoint_on_the_hub_is_not_downloaded(plan, monkeypatch):
+    described = AutoConfig.from_pretrained(ROOT / "tests/data/awq")
+    monkeypatch.setattr("narrowcast.meta.read_config", lambda _: described)
+    code, _, err = plan(model="someone/model-awq", block={})
+    assert code == 2 and "name its directory" in err
+
+
+def test_an_unquantized_model_needs_a_config(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", "qwen"])
+    assert "give --config" in capsys.readouterr().err
 
 
 def test_without_a_gpu_the_weights_are_on_the_host_and_no_speed_is_promised(plan):
