@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer, Cache, DynamicCache
 
+from narrowcast.generation.cache import CACHE_KEY
 from narrowcast.generation.kv_plan import plan_kv_cache
 from narrowcast.generation.packed_attention import reading_packed
 from narrowcast.generation.quantized_cache import QuantizedCache
@@ -41,7 +42,7 @@ def main() -> None:
     chunks = zip(windows[:, :-1].split(args.chunk, 1), windows[:, 1:].split(args.chunk, 1), strict=True)
     for inputs, targets in chunks:
         with reading_packed(model):
-            logits = [model(input_ids=inputs, past_key_values=cache).logits for cache in caches.values()]
+            logits = [model(input_ids=inputs, **{CACHE_KEY: cache}).logits for cache in caches.values()]
         scores = [each.flatten(0, 1).float().log_softmax(-1) for each in logits]
         for row, given in zip(sums, scores, strict=True):
             row[0] += F.nll_loss(given, targets.flatten(), reduction="sum")

@@ -4,6 +4,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+# The cache's name among transformers' inputs and outputs. Since 5.24 the older one is only an alias.
+CACHE_KEY = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
 
 
 class LayerCache:
@@ -13,7 +18,9 @@ class LayerCache:
         self.keys, self.values = keys, values  # [batch, heads, capacity, dim]
         self.slot = slot  # [1]: where this step's token goes
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *unused: Any) -> tuple[torch.Tensor, ...]:
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, ...]:
         return self.keys.index_copy_(2, self.slot, keys), self.values.index_copy_(2, self.slot, values)
 
     def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
@@ -73,3 +80,10 @@ class FixedCache:
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self.capacity, 0
+
+
+def caches_only_keys_and_values(model: Any) -> bool:
+    kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
+    is_plain = kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and model._supports_default_dynamic_cache()
+    # Older transformers lets a model keep state outside its cache, and marks it so.
+    return is_plain and not getattr(model, "_is_stateful", False)

@@ -15,7 +15,9 @@ class QuantizedLayerCache:
         self.pages = pages
         self.starts, self.lengths = starts, lengths  # [batch]: without this step's token, and with it
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *unused: Any) -> tuple[Packed, ...]:
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Packed, ...]:
         self.pages.append(keys, values, self.starts)
         return (Packed(self.pages, self.lengths, mask_start=0),) * 2
 

@@ -14,7 +14,7 @@ import torch
 from transformers import DynamicCache, GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
 from . import attention, compiler, objections
-from .cache import FixedCache
+from .cache import CACHE_KEY, FixedCache
 from .loop import decode, length_limit
 from .step import Step, capacity_for
 from .twin import fingerprint, make_twin
@@ -88,30 +88,30 @@ class Generator:
             self._fingerprint, self._twins, self._failures, self._kept = now, {}, {}, None
 
         batch = len(input_ids)
-        if not (reason := self._failures.get((batch, False)) or self._objection(model, inputs)):
+        if not (reason := self._failures.get((batch, False)) or self._objection(model, batch, inputs)):
             step = self._take_step(batch, input_ids.shape[1], max_length, model.device)
             logits = model._prefill(input_ids, generation_config, inputs).logits[:, -1]
-            step.start(
-                inputs["past_key_values"], inputs["attention_mask"], inputs["position_ids"], max_length
-            )
+            if (mask := inputs["attention_mask"]) is None:  # transformers may drop one that hides nothing
+                mask = torch.ones_like(input_ids)
+            step.start(inputs[CACHE_KEY], mask, inputs["position_ids"], max_length)
             compiled = compiler.pays_on(model.device) and not generation_config.disable_compile
             if not (reason := self._prepare(step, model, compiled)):
                 output = decode(step, logits, *arguments, streamer, _positions(model))
                 self._kept = step if _is_small(step) else None
                 if not generation_config.return_dict_in_generate:
                     return output.sequences
-                output["past_key_values"] = self._empty_cache()
-                step.cache.copy_to(output.past_key_values, output.sequences.shape[1] - 1)
+                output[CACHE_KEY] = self._empty_cache()
+                step.cache.copy_to(output[CACHE_KEY], output.sequences.shape[1] - 1)
                 return output
             del step
         self._warn("CUDA graphs", reason)
-        return stock(past_key_values=self._empty_cache())
+        return stock(**{CACHE_KEY: self._empty_cache()})
 
-    def _objection(self, model: Any, inputs: dict[str, Any]) -> str | None:
-        mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-        if mask is None or positions is None or positions.ndim != 2:
+    def _objection(self, model: Any, batch: int, inputs: dict[str, Any]) -> str | None:
+        positions = inputs.get("position_ids")
+        if "attention_mask" not in inputs or positions is None or positions.ndim != 2:
             return "the model does not take a mask and one position for each token"
-        return next(objections.to_kernels(model, len(mask)), None)
+        return next(objections.to_kernels(model, batch), None)
 
     def _take_step(self, batch: int, length: int, max_length: int, device: torch.device) -> Step:
         """Nothing is kept while it runs, so neither an error nor a nested call can leave it half used."""

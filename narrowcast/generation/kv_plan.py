@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import nn
 from transformers import DynamicCache, GenerationMixin
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ..module_inject.config import ConfigError
 from ..ops.kv_layout import BITS, HEAD_SIZES, TILE_TOKENS, Tile
 from .attention import IGNORED
+from .cache import caches_only_keys_and_values
 
 KERNEL_KEYWORDS = ("attention_mask", "scaling", "s_aux", "output_attentions", *IGNORED)
 
@@ -93,9 +93,7 @@ def _refusal(model: Any) -> str | None:
         return "the model has no generate from transformers"
     if model.config.is_encoder_decoder:
         return "the model is an encoder-decoder"
-    kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
-    is_plain = kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and model._supports_default_dynamic_cache()
-    return None if is_plain and not model._is_stateful else "the model caches more than keys and values"
+    return None if caches_only_keys_and_values(model) else "the model caches more than keys and values"
 
 
 def _is_attention(module: Any) -> bool:

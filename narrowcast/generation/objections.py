@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import DynamicCache, GenerationMixin
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ..module_inject.layers import QuantizedExperts
 from ..module_inject.sharding import is_sharded
@@ -14,6 +13,7 @@ from ..ops import launch
 from ..ops.kernels import choose
 from ..ops.problem import Method, Problem
 from . import packed_attention
+from .cache import caches_only_keys_and_values
 from .twin import decoder_layers
 
 ARGUMENTS = (
@@ -57,9 +57,9 @@ def to_model(model: Any) -> Iterator[str]:
         yield "the model is an encoder-decoder"
     if not all(getattr(module, "is_causal", True) for module in model.modules()):
         yield "the model's attention is not causal"
-    layers = DynamicCache(config=model.config).layers
-    if model._is_stateful or any(type(c) not in (DynamicLayer, DynamicSlidingWindowLayer) for c in layers):
+    if not caches_only_keys_and_values(model):
         yield "the model caches more than keys and values"
+    layers = DynamicCache(config=model.config).layers
     if not model._supports_attention_backend or len(layers) != len(decoder_layers(model)):
         yield "the model is not a stack of layers with one standard attention each"
     for name in STOCK_METHODS:

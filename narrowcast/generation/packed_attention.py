@@ -10,6 +10,7 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from . import attention
+from .cache import CACHE_KEY
 from .quantized_cache import Packed, QuantizedCache
 
 NAME = "narrowcast_packed"
@@ -24,7 +25,7 @@ def reading_packed(model: nn.Module) -> Iterator[None]:
     in_use: list[QuantizedCache] = []
 
     def switch_on(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        cache, tokens = kwargs.get("past_key_values"), kwargs.get("input_ids")
+        cache, tokens = kwargs.get(CACHE_KEY), kwargs.get("input_ids")
         is_step = tokens is not None and tokens.shape[1] == 1
         if is_step and isinstance(cache, QuantizedCache) and not cache.plan.why_dequantized:
             in_use.append(cache)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from . import packed_attention
+from .cache import CACHE_KEY
 from .fixed_quantized_cache import FixedQuantizedCache
 from .generator import POSITIONAL, Generator
 from .kv_plan import plan_kv_cache
@@ -23,6 +24,8 @@ class QuantizedGenerator(Generator):
         self._unquantized = Generator(model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "past_key_values" in kwargs:
+            kwargs[CACHE_KEY] = kwargs.pop("past_key_values")
         model, named = self._base_model(), dict(zip(POSITIONAL, args, strict=False), **kwargs)
         with self._lock:
             config, _ = model._prepare_generation_config(**{"generation_config": None} | named)
@@ -39,8 +42,8 @@ class QuantizedGenerator(Generator):
         if mode not in MODES:
             why = ", which crops the cache" * (mode == "assisted_generation")
             yield f"the call asks for {mode.replace('_', ' ')}{why}"
-        if not isinstance(cache := arguments.get("past_key_values"), QuantizedCache | None):
-            yield f"past_key_values is a {type(cache).__name__}, not a cache that this generate returned"
+        if not isinstance(cache := arguments.get(CACHE_KEY), QuantizedCache | None):
+            yield f"{CACHE_KEY} is a {type(cache).__name__}, not a cache that this generate returned"
         yield from (f"{name} is set" for name in SETTINGS if getattr(config, name))
         if arguments.get("custom_generate") is not None:
             yield "custom_generate is set"
@@ -55,15 +58,15 @@ class QuantizedGenerator(Generator):
         return QuantizedCache(self._plan, self._base_model().config)
 
     def _stock_generate(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("past_key_values") is None:
-            kwargs["past_key_values"] = self._empty_cache()
+        if kwargs.get(CACHE_KEY) is None:
+            kwargs[CACHE_KEY] = self._empty_cache()
         return super()._stock_generate(*args, **kwargs)
 
     def _loop(self, *args: Any, **inputs: Any) -> Any:
-        inputs["past_key_values"] = self._empty_cache()
+        inputs[CACHE_KEY] = self._empty_cache()
         return super()._loop(*args, **inputs)
 
-    def _objection(self, model: Any, inputs: dict[str, Any]) -> str | None:
+    def _objection(self, model: Any, batch: int, inputs: dict[str, Any]) -> str | None:
         if reason := self._plan.why_dequantized:
             return f"the KV cache is dequantized for each token: {reason}"
-        return super()._objection(model, inputs)
+        return super()._objection(model, batch, inputs)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from . import graph
-from .cache import FixedCache
+from .cache import CACHE_KEY, FixedCache
 
 GRANULE = 256  # of a cache's capacity, in tokens
 HEADROOM = 512  # the least room for new tokens, if that many may come
@@ -69,5 +69,5 @@ class Step:
 
 def _forward(twin: Any, tokens: torch.Tensor, positions: torch.Tensor, cache: FixedCache) -> torch.Tensor:
     inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": cache.unpadded}
-    logits: torch.Tensor = twin(**inputs, past_key_values=cache, use_cache=True, return_dict=True).logits
+    logits: torch.Tensor = twin(**inputs, **{CACHE_KEY: cache}, use_cache=True, return_dict=True).logits
     return logits[:, -1]

@@ -14,6 +14,7 @@ import narrowcast
 from decoding import dense_model, prompts
 from narrowcast.generation import compiler
 from narrowcast.generation.attention import decode_attention
+from narrowcast.generation.cache import CACHE_KEY
 from narrowcast.generation.generator import Generator
 from support import FAMILIES, assert_unchanged, relative_error, snapshot, tiny_model
 
@@ -41,7 +42,7 @@ def assert_as_stock(generate, model, inputs, **options):
     for run in (generate, model.generate):
         torch.manual_seed(1)
         output = run(**options)
-        cache = [(layer.keys, layer.values) for layer in output.past_key_values.layers]
+        cache = [(layer.keys, layer.values) for layer in output[CACHE_KEY].layers]
         random_state = torch.rand(4, device=model.device)
         results.append((output.sequences, output.logits, output.scores, cache, random_state))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
@@ -207,7 +208,7 @@ def with_a_hook():
     [
         (dense_model, lambda: {"num_beams": 2}, "beam search"),
         (dense_model, lambda: {"prompt_lookup_num_tokens": 2}, "assisted generation"),
-        (dense_model, lambda: {"past_key_values": DynamicCache()}, "past_key_values is set"),
+        (dense_model, lambda: {CACHE_KEY: DynamicCache()}, f"{CACHE_KEY} is set"),
         (dense_model, lambda: {"cache_implementation": "static"}, "cache_implementation is set"),
         (dense_model, lambda: {"output_hidden_states": True}, "output_hidden_states is set"),
         (dense_model, lambda: {"use_cache": False}, "use_cache is off"),

@@ -261,9 +261,10 @@ def test_an_export_loads_through_transformers_and_compressed_tensors(family, blo
         tiny_model(family, torch.float32, tie_word_embeddings=family == "mixtral"), model
     )
     for name, parameter in expected.named_parameters():
-        if ".experts." in name and name in quantized_names(model):
-            parameter = parameter.bfloat16().float()  # as transformers dequantizes experts
-        assert torch.equal(stock.get_parameter(name).float(), parameter), name
+        loaded = stock.get_parameter(name)
+        if ".experts." in name and name in quantized_names(model) and torch.equal(loaded, loaded.bfloat16()):
+            parameter = parameter.bfloat16()  # as older transformers dequantizes experts
+        assert torch.equal(loaded.float(), parameter.float()), name
     assert_holds_the_values_of(narrowcast.from_pretrained(tmp_path), expected, len(quantized_names(model)))
 
 

@@ -13,6 +13,7 @@ from transformers import DynamicCache
 
 from decoding import RoundingCache, dense_model, prompts
 from narrowcast import ops
+from narrowcast.generation.cache import CACHE_KEY
 from narrowcast.generation.quantized_generator import QuantizedGenerator
 from narrowcast.ops import kv_ops
 from support import FAMILIES, relative_error, tiny_model
@@ -129,7 +130,7 @@ def test_a_text_continues_from_the_returned_cache_after_a_discarded_step(more):
     generate(**prompts("cpu", 2, 50), max_new_tokens=3)  # which reuses the step's own cache
 
     tokens = torch.cat([outputs[0].sequences, torch.full((2, more), 7)], 1)
-    caches = [copy.deepcopy(output.past_key_values) for output in outputs]
+    caches = [copy.deepcopy(output[CACHE_KEY]) for output in outputs]
     assert_as_rounded(
         generate,
         model,
@@ -147,7 +148,7 @@ def test_a_text_continues_from_the_returned_cache_after_a_discarded_step(more):
 def test_a_sliding_layer_holds_only_its_window():
     output = QuantizedGenerator(model_of("gpt_oss"), "fp8")(**prompts("cpu", 1, 300) | OPTIONS)
     page = 64 * 2 * 2 * (64 + 4)  # tokens, heads, sides, and a byte a value with a scale and a shift
-    assert [layer.pages.cache.pool.nbytes for layer in output.past_key_values.layers] == [page, 5 * page]
+    assert [layer.pages.cache.pool.nbytes for layer in output[CACHE_KEY].layers] == [page, 5 * page]
 
 
 @pytest.mark.parametrize(
@@ -185,7 +186,7 @@ def with_a_prefix():
     ("build", "options", "reason"),
     [
         (None, lambda: {"prompt_lookup_num_tokens": 2}, "assisted generation, which crops"),
-        (None, lambda: {"past_key_values": DynamicCache()}, "past_key_values is a DynamicCache"),
+        (None, lambda: {"past_key_values": DynamicCache()}, f"{CACHE_KEY} is a DynamicCache"),
         (None, lambda: {"cache_implementation": "static"}, "cache_implementation is set"),
         (None, lambda: {"use_cache": False}, "use_cache is off"),
         (lambda: model_of("llama").train(), dict, "training mode"),

@@ -29,9 +29,10 @@ QUERY = "model.layers.0.self_attn.q_proj.weight"
 
 def injected(family="qwen3_moe", block=FP6["narrowcast"], **settings):
     model = tiny_model(family, **settings)
-    # As in a model that was loaded, whose buffers are not cast.
-    for buffer in model.buffers():
-        buffer.data = buffer.data.float()
+    # As in a model that was loaded, whose buffers are not cast, nor what its class keeps in fp32.
+    in_fp32 = tuple(model._keep_in_fp32_modules_strict or ())
+    for tensor in (*model.buffers(), *(p for name, p in model.named_parameters() if name.endswith(in_fp32))):
+        tensor.data = tensor.data.float()
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
     narrowcast.inject(model, {"narrowcast": block})
     return model
