@@ -1,6 +1,7 @@
 """Oracles and small models that several test files share."""
 
 import copy
+import time
 from pathlib import Path
 
 import ml_dtypes
@@ -179,3 +180,10 @@ def save_word_tokenizer(folder):
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(128)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+
+
+def finish_rank(folder, rank):
+    (folder / f"rank{rank}.done").touch()
+    # Gloo's threads need the GIL to drop the last collective's tensors, and abort a Python that is shutting
+    # down. Nothing joins them: DeepSpeed keeps the groups alive past destroy_process_group.
+    time.sleep(1)

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import narrowcast
-from support import relative_error
+from support import finish_rank, relative_error
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = deepspeed.get_accelerator().device_name(RANK)
@@ -173,4 +173,4 @@ if __name__ == "__main__":
         a_stage_gives_the_single_process_losses_and_resumes(folder, stage, expected, gradients)
     loss = the_trainer_saves_an_adapter_and_resumes_under_zero_3(folder, expected)
     a_saved_adapter_loads_into_a_sharded_model_and_a_stock_one(folder, loss)
-    (folder / f"rank{RANK}.done").touch()
+    finish_rank(folder, RANK)

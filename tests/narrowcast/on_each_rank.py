@@ -19,7 +19,7 @@ from transformers.integrations import HfDeepSpeedConfig
 import narrowcast
 from narrowcast.checkpoint import Checkpoint
 from narrowcast.generation.quantized_generator import QuantizedGenerator
-from support import load_rounded_weights, quantized_names, relative_error, tiny_model
+from support import finish_rank, load_rounded_weights, quantized_names, relative_error, tiny_model
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = deepspeed.get_accelerator().device_name(RANK)
@@ -308,4 +308,4 @@ if __name__ == "__main__":
     ranks_that_run_different_experts_do_not_hang()
     loading_under_zero_3(folder)
     a_model_that_zero_has_sharded_is_refused()
-    (folder / f"rank{RANK}.done").touch()
+    finish_rank(folder, RANK)

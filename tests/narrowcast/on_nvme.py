@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import narrowcast
-from support import tiny_model
+from support import finish_rank, tiny_model
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = deepspeed.get_accelerator().device_name(RANK)
@@ -41,4 +41,4 @@ for name in ("injected", "loaded"):
     for _ in range(3):  # ZeRO prefetches once it has seen a whole pass
         assert torch.equal(engine(tokens).logits, alone.to(DEVICE)(tokens).logits)
     engine.destroy()
-(folder / f"rank{RANK}.done").touch()
+finish_rank(folder, RANK)

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import narrowcast
 from narrowcast.ops import fp8_training
-from support import tiny_model
+from support import finish_rank, tiny_model
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = deepspeed.get_accelerator().device_name(RANK)
@@ -293,7 +293,7 @@ def main(folder):
 
     the_trainer_gives_the_single_process_losses(folder / "trainer_ep", config_of(0) | AUTO_EP, 7)
     the_trainer_gives_the_single_process_losses(folder / "trainer", config_of(3), 6)
-    (folder / f"rank{RANK}.done").touch()
+    finish_rank(folder, RANK)
 
 
 if __name__ == "__main__":
