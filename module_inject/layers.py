@@ -136,10 +136,7 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
             x_rows, ids, weights = (t.reshape(-1, t.shape[-1]) for t in (x, ids, weights))
             return self._route(x_rows, ids, weights, adapters, scale_inputs).view(x.shape)
         up, down = self.projections(ids, adapters)
-        # Beside an unquantized weight the model's own gate runs, which rounds alike whether compiled or not.
-        is_plain = isinstance(up.weight, torch.Tensor) or isinstance(down.weight, torch.Tensor)
-        gate = self._gate if is_plain or self.fused_gate is None else self.fused_gate
-        y = run_experts(_autocast(x), up, down, gate, ids, weights, scale_inputs)
+        y = run_experts(_autocast(x), up, down, self.fused_gate or self._gate, ids, weights, scale_inputs)
         return y if y.dtype == x.dtype else y.to(x.dtype)
 
 

@@ -6,15 +6,26 @@ import torch
 
 from ..op_builder.all_ops import RoutingBuilder
 from .checks import is_traced
+from .differentiable import differentiable
 from .gates import AnyGate, Gate
 from .launch import DTYPE_CODES, address, aligned, launch
 
 
 def apply_gate(gate: AnyGate, both: torch.Tensor) -> torch.Tensor:
-    if not isinstance(gate, Gate) or not both.is_cuda or is_traced(both) or both.shape[1] % 16:
+    if not isinstance(gate, Gate) or both.shape[1] % 16:
         return gate(both)
-    y: torch.Tensor = _Gating.apply(both, gate)
-    return y
+    return _gate_op(both, gate.activation, gate.alpha, gate.limit, gate.shift, gate.interleaved)
+
+
+def _gate(
+    both: torch.Tensor, activation: str, alpha: float, limit: float, shift: float, interleaved: bool
+) -> torch.Tensor:
+    gate = Gate(activation, alpha, limit, shift, interleaved)
+    return _launch(gate, both, None, _empty_result(both)) if both.is_cuda else gate(both).contiguous()
+
+
+def _empty_result(both: torch.Tensor, *_: Any) -> torch.Tensor:
+    return both.new_empty(both.shape[0], both.shape[1] // 2)
 
 
 def _launch(gate: Gate, both: torch.Tensor, gradient: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:
@@ -25,16 +36,19 @@ def _launch(gate: Gate, both: torch.Tensor, gradient: torch.Tensor | None, out: 
     return out
 
 
-class _Gating(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, both: torch.Tensor, gate: Gate) -> torch.Tensor:
-        ctx.gate = gate
-        ctx.save_for_backward(both)
-        return _launch(gate, both, None, both.new_empty(len(both), both.shape[1] // 2))
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.save_for_backward(inputs[0])
+    ctx.gate = Gate(*inputs[1:])
 
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        (both,) = ctx.saved_tensors
-        if torch.is_grad_enabled():  # for a gradient of higher order
-            return torch.autograd.grad(ctx.gate(both), both, gradient, create_graph=True)[0], None
-        return _launch(ctx.gate, both, gradient, both.new_empty(both.shape)), None
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    (both,), of_higher_order = ctx.saved_tensors, torch.is_grad_enabled()
+    if both.is_cuda and not (is_traced(both) or of_higher_order):
+        of_both = _launch(ctx.gate, both, gradient, both.new_empty(both.shape))
+    else:
+        with torch.enable_grad():
+            (of_both,) = torch.autograd.grad(ctx.gate(both), both, gradient, create_graph=of_higher_order)
+    return of_both, *(None for _ in ctx.needs_input_grad[1:])
+
+
+_gate_op = differentiable("gate", _gate, _empty_result, _remember, _backward)

@@ -117,15 +117,6 @@ def test_one_compilation_serves_every_layer_and_every_number_of_tokens(device, s
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("spared", ["gate_up_proj", "down_proj"])
-def test_a_layer_with_an_unquantized_weight_runs_its_own_gate(spared):
-    model, calls = tiny_model(), []
-    narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "rules": {f"re:.*{spared}": None}}})
-    with moe_block(model).experts.act_fn.register_forward_hook(lambda *_: calls.append(1)):
-        moe_block(model)(torch.randn(1, 3, 64).bfloat16())
-    assert calls == [1]
-
-
 @pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss", "llama4_text"])
 def test_a_compiled_block_passes_the_same_gradients(device, family):
     model = tiny_model(family, torch.float32).to(device)

@@ -84,6 +84,15 @@ def test_a_gate_of_its_own_has_the_stock_gates_gradient(device, name, dtype, tol
     gradients_agree(y, expected, (both,), order * tolerance)
 
 
+@pytest.mark.parametrize("name", GATES)
+def test_a_compiled_gate_rounds_as_the_eager_one_does(device, name):
+    torch.compiler.reset()
+    both = leaf(37, 80, device=device, size=4)
+    y = torch.compile(apply_gate, fullgraph=True)(GATES[name], both)  # Inductor would fuse a gate that it saw
+    assert torch.equal(y, apply_gate(GATES[name], both))
+    gradients_agree(y, STOCK_GATES[name](both.double()), (both,), 0.007)
+
+
 @pytest.mark.parametrize("sizes", [[1, 7, 8, 17], [5, 0, 17, 0], [0, 0, 0, 0]], ids=str)
 @pytest.mark.parametrize("buffer_values", [2**20, 4 * 40 * 64])
 def test_a_grouped_inputs_gradient_is_right_in_slabs_too(device, monkeypatch, sizes, buffer_values):
