@@ -129,9 +129,12 @@ def make_budget(model: nn.Module, config: Config, target: Target, layout: Layout
     return _place(_forecast(model, config, target), config.offload_experts, layout, memory)
 
 
-def check_fits(model: nn.Module, config: Config, target: Target, layout: Layout, memory: Memory) -> None:
-    if shortages := make_budget(model, config, target, layout, memory).shortages:
-        raise DoesNotFitError(explain(shortages, find_remedies(model, config, target, layout, memory)))
+def check_fits(
+    model: nn.Module, config: Config, target: Target, layout: Layout, memory: Memory, is_stored: bool = False
+) -> None:
+    case = model, config, target, layout, memory
+    if shortages := make_budget(*case).shortages:
+        raise DoesNotFitError(explain(shortages, find_remedies(*case, is_stored)))
 
 
 def explain(shortages: list[str], remedies: list[str]) -> str:
@@ -142,12 +145,15 @@ def explain(shortages: list[str], remedies: list[str]) -> str:
 
 
 def find_remedies(
-    model: nn.Module, config: Config, target: Target, layout: Layout, memory: Memory
+    model: nn.Module, config: Config, target: Target, layout: Layout, memory: Memory, is_stored: bool = False
 ) -> list[str]:
-    """For each kind of change to the settings, the mildest with which the weights fit."""
+    """For each kind of change to the settings, the mildest with which the weights fit.
+
+    `is_stored` says that the checkpoint is quantized, and so refuses another format.
+    """
     given = _forecast(model, config, target)
     narrower = {}
-    for name in () if config.training == "fp8" else NARROWER_FORMATS:
+    for name in () if is_stored or config.training == "fp8" else NARROWER_FORMATS:
         format = get_format(name)
         if config.weights is None or format.bits < get_format(config.weights).bits:
             with suppress(ConfigError):  # a kernel that the config names may not take the format

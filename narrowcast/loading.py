@@ -41,9 +41,12 @@ def from_pretrained(name_or_dir: str | os.PathLike[str], config: ConfigSource | 
 
 
 def open_checkpoint(
-    name: str, config: ConfigSource | None, check: Callable[[nn.Module, dict[str, Any]], object]
+    name: str, config: ConfigSource | None, check: Callable[[nn.Module, dict[str, Any], bool], object]
 ) -> tuple[Any, "Conversion", dict[str, Any]]:
-    """The meta model, what fills it, and the config to inject with. `check` sees the first and the last."""
+    """The meta model, what fills it, and the config to inject with.
+
+    `check` sees the first, the last, and whether the checkpoint is quantized.
+    """
     # All of these need transformers, which is optional.
     from .checkpoint import WEIGHTS_KEY, Checkpoint
     from .conversion import Conversion, check_quantization
@@ -59,12 +62,12 @@ def open_checkpoint(
         raise ConfigError(f'{name} is not quantized; give a config with "{BLOCK}": {{"weights": "fp8"}}')
     model = meta_model(described, described.dtype or Checkpoint(name).first_float_dtype())
     if not quantization:  # before the download; otherwise the tensors say which weights are quantized
-        check(model, whole)
+        check(model, whole, False)
     conversion = Conversion(model, Checkpoint(name), quantization)
     conversion.untie_what_differs()
     if quantization:
         whole = keeping_packed(conversion, whole)
-        check(model, whole)
+        check(model, whole, True)
     _load_generation_config(model, name)
     return model, conversion, whole
 
@@ -74,14 +77,14 @@ def keeping_packed(conversion: "Conversion", whole: dict[str, Any]) -> dict[str,
     return whole | {BLOCK: with_stored_schemes(conversion.model, checked_block(whole), stored)}
 
 
-def _check_fits(model: nn.Module, whole: dict[str, Any]) -> None:
+def _check_fits(model: nn.Module, whole: dict[str, Any], is_stored: bool) -> None:
     """This makes the plan, so it finds the config's errors too."""
     if setting(whole, "zero_optimization.stage") == 3:
         import deepspeed
 
         deepspeed.init_distributed()  # which under MPI is what finds the ranks
-    target = target_of(model, whole)
-    check_fits(model, checked_block(whole), target, Layout.of(whole, *_ranks()), Memory.detect(target.device))
+    target, layout = target_of(model, whole), Layout.of(whole, *_ranks())
+    check_fits(model, checked_block(whole), target, layout, Memory.detect(target.device), is_stored)
 
 
 def _ranks() -> tuple[int, int]:

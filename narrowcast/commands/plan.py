@@ -53,7 +53,7 @@ def _bytes(gigabytes: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    model, whole = _model_and_config(args.model, args.config)
+    model, whole, is_stored = _model_and_config(args.model, args.config)
     block = checked_block(whole)
     target = target_of(model, whole)
     device = target.device
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     case = model, block, target, Layout.of(whole, args.ranks, args.ranks), memory
     budget = make_budget(*case)
     budget = replace(budget, report=replace(budget.report, kv_cache=describe_kv_cache(model, block)))
-    remedies = [] if budget.fits else find_remedies(*case)
+    remedies = [] if budget.fits else find_remedies(*case, is_stored)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     if args.json:
         print(json.dumps(_as_data(budget, name, remedies), indent=2))
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if budget.fits else DOES_NOT_FIT
 
 
-def _model_and_config(name: str, file: str | None) -> tuple[nn.Module, dict[str, Any]]:
+def _model_and_config(name: str, file: str | None) -> tuple[nn.Module, dict[str, Any], bool]:
     from ..meta import meta_model, read_config, take_quantization  # import transformers, which is optional
 
     described = read_config(name)
@@ -83,12 +83,12 @@ def _model_and_config(name: str, file: str | None) -> tuple[nn.Module, dict[str,
                 "download it, and name its directory"
             )
         model, _, whole = open_checkpoint(name, file, lambda *_: None)
-        return model, whole
+        return model, whole, True
     if file is None:
         raise ValueError(f"{name} is not quantized; give --config")
     whole = read_deepspeed_config(file)
     try:
-        return meta_model(described, engine_dtype(whole)), whole
+        return meta_model(described, engine_dtype(whole)), whole, False
     except Exception as error:  # a model's constructor may raise anything on a bad config.json
         raise ValueError(f"cannot build {name}: {error}") from error
 

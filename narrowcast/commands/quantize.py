@@ -102,5 +102,5 @@ def _storage_only(file: str) -> dict[str, Any]:
     return precision | {BLOCK: block.model_copy(update={"offload_experts": None})}
 
 
-def _plan(model: nn.Module, whole: dict[str, Any]) -> Plan:
+def _plan(model: nn.Module, whole: dict[str, Any], *_: bool) -> Plan:
     return make_plan(model, checked_block(whole), target_of(model, whole))
