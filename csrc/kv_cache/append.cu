@@ -8,6 +8,20 @@ namespace {
 
 constexpr int kThreads = 256, kFits = 2;
 
+// What a warp takes: one side of one token. Neighbouring warps share a tile.
+struct Row {
+  int side, sequence, head, token;
+
+  __device__ Row(const Cache& cache, const Divisor& tokens) : side(blockIdx.y) {
+    const auto [of_heads, remainder] = tokens.divide(global_thread() / kWarpSize);
+    sequence = uint32_t(of_heads) / cache.heads, head = uint32_t(of_heads) % cache.heads, token = remainder;
+  }
+
+  static Grid grid(const Cache& cache, int tokens) {
+    return {ceil_div(int64_t(cache.batch) * cache.heads * tokens * kWarpSize, kThreads), kThreads, 0, 1, 2};
+  }
+};
+
 // Returns the scale and the shift, and leaves the codes in `pair`.
 __device__ uint32_t encode_int4(float2& pair) {
   float shift = -max_of_lanes(-fminf(pair.x, pair.y));
@@ -108,7 +122,7 @@ __global__ void __launch_bounds__(kThreads)
 
 void append(const Cache& cache, Strided keys, Strided values, DType dtype, int tokens, Stream stream) {
   with_tile(cache, [&]<typename Tile>(Tile) {
-    launch(append_kernel<Tile>, Row::grid(cache, tokens, kThreads), stream, cache, keys, values, dtype,
+    launch(append_kernel<Tile>, Row::grid(cache, tokens), stream, cache, keys, values, dtype,
            Divisor(tokens));
   });
 }

@@ -107,15 +107,33 @@ __device__ inline float with_sign(float value, int dim) {
   return __popc(dim & dim >> 3) % 2 ? -value : value;
 }
 
-// Of 64 values, two to a lane. It is its own inverse, and spreads a key's outlier channels over their group.
-__device__ inline float2 rotate(float2 pair) {
-  const int dim = 2 * lane_id();
-  pair = {with_sign(pair.x, dim), with_sign(pair.y, dim + 1)};
-  pair = {(pair.x + pair.y) / 8, (pair.x - pair.y) / 8};
+// Of 64 values, kCount neighbours to a lane. It is its own inverse, and spreads a key's outlier channels over
+// their group.
+template <int kCount>
+__device__ void rotate(float (&values)[kCount]) {
+  const int dim = kCount * lane_id() % kRotated;
 #pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2)
-    pair = {butterfly(pair.x, distance), butterfly(pair.y, distance)};
-  return {with_sign(pair.x, dim), with_sign(pair.y, dim + 1)};
+  for (int i = 0; i < kCount; ++i) values[i] = with_sign(values[i], dim + i) / 8;
+#pragma unroll
+  for (int distance = 1; distance < kRotated; distance *= 2) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (distance >= kCount) {
+        values[i] = butterfly(values[i], distance / kCount);
+      } else if (!(i & distance)) {
+        const float own = values[i], other = values[i | distance];
+        values[i] = own + other, values[i | distance] = own - other;
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = with_sign(values[i], dim + i);
+}
+
+__device__ inline float2 rotate(float2 pair) {
+  float values[] = {pair.x, pair.y};
+  rotate(values);
+  return {values[0], values[1]};
 }
 
 template <int kLanes = kWarpSize, typename Combine>
@@ -135,19 +153,5 @@ template <int kLanes = kWarpSize>
 __device__ float max_of_lanes(float value) {
   return across_lanes<kLanes>(value, [](float a, float b) { return fmaxf(a, b); });
 }
-
-// What a warp of `append` or `dequantize` takes: one side of one token. Neighbouring warps share a tile.
-struct Row {
-  int side, sequence, head, token;
-
-  __device__ Row(const Cache& cache, const Divisor& tokens) : side(blockIdx.y) {
-    const auto [of_heads, remainder] = tokens.divide(global_thread() / kWarpSize);
-    sequence = uint32_t(of_heads) / cache.heads, head = uint32_t(of_heads) % cache.heads, token = remainder;
-  }
-
-  static Grid grid(const Cache& cache, int tokens, int threads) {
-    return {ceil_div(int64_t(cache.batch) * cache.heads * tokens * kWarpSize, threads), threads, 0, 1, 2};
-  }
-};
 
 }  // namespace narrowcast

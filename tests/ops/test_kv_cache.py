@@ -60,6 +60,16 @@ def test_old_tokens_come_back_rounded_recent_ones_whole_and_the_rest_zero(device
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+def test_any_range_of_tokens_is_that_part_of_the_whole(device, format, head_size):
+    cache, *_, lengths = filled(device, format, [150, 0, 70], head_size)
+    whole = torch.stack(ops.dequantize_kv(cache, lengths, dtype=torch.float32))
+    for first, tokens in [(0, 1), (63, 2), (64, 64), (70, 122), (117, 3), (150, 1), (191, 1), (192, 0)]:
+        part = ops.dequantize_kv(cache, lengths, tokens, torch.float32, first=first)
+        torch.testing.assert_close(torch.stack(part), whole[..., first : first + tokens, :])
+
+
+@pytest.mark.parametrize("format", FORMATS)
 def test_appending_in_pieces_gives_the_same_cache(device, format):
     both = torch.randn(2, 2, 3, 140, 128, device=device).bfloat16()
     caches = [ops.KVCache.contiguous(format, 2, 3, 140, 128, device) for _ in range(2)]
