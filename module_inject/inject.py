@@ -18,6 +18,7 @@ from .auto_ep import check_not_replaced, trained_blocks, watch_blocks
 from .config import Config, ConfigError
 from .dense_blocks import make_sparse
 from .discovery import REWRITTEN
+from .expert_marks import copy_marks
 from .layers import convert
 from .offload import check_offload, is_offloaded, keep_on_host, make_caches
 from .plan import Plan, Step, Target, check_values, make_plan, storage_of, stored_view
@@ -122,8 +123,5 @@ def _quantize(step: Step, target: Target, to_host: bool) -> None:
 
 def _frozen_parameters(q: ops.QuantizedTensor, original: nn.Parameter) -> dict[str, nn.Parameter]:
     packed = {CODES: nn.Parameter(q.codes, False), SCALES: nn.Parameter(q.scales.view(torch.int32), False)}
-    # Without DeepSpeed's marks on an expert's parameters, rank 0's experts would overwrite the others'.
-    marks = {key: value for key, value in vars(original).items() if key in ("allreduce", "group_name")}
-    for parameter in packed.values():
-        vars(parameter).update(marks)
+    copy_marks(original, packed.values())
     return packed

@@ -15,6 +15,7 @@ from peft.utils.transformers_weight_conversion import convert_peft_config_for_tr
 from torch import nn
 
 from ..ops.problem import LowRank
+from .expert_marks import mark_adapters
 from .layers import Adapters, QuantizedExperts, QuantizedLayer
 from .peft_targets import targeted
 from .restore import dequantize_model
@@ -89,6 +90,7 @@ def adapting(model: nn.Module, config: peft.PeftConfig) -> Iterator[None]:
     with weights_on_show(model):
         _check(model, config)
         yield
+    mark_adapters(model)
     for module in model.modules():
         if type(module) is stock.ParamWrapper and isinstance(module.get_base_layer(), QuantizedExperts):
             module.__class__ = ParamWrapper

@@ -27,7 +27,7 @@ def check_packed_experts(model: nn.Module, config: Mapping[str, Any]) -> None:
         return
     replaced = {id(site.module._parameters.get(site.attribute)) for site in sites}  # if not yet packed
     if not any(is_moe_param(p) and p.requires_grad and id(p) not in replaced for p in model.parameters()):
-        problem, stages = "needs something to train in the experts, such as biases", "0"
+        problem, stages = "needs something to train in the experts, such as biases or adapters", "0"
     elif stage == 3:
         problem, stages = "does not take deepspeed.moe", "0 or 1"
     elif stage == 2 and any(layer.ep_size > 1 for layer in layers):

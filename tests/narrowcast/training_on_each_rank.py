@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import deepspeed
+import peft
 import pytest
 import torch
 from deepspeed.moe.layer import MoE
@@ -82,6 +83,16 @@ class NativeMoE(nn.Module):
         return SimpleNamespace(loss=nn.functional.cross_entropy(self.lm_head(8 * y)[0].float(), labels[0]))
 
 
+def native_moe_with_adapters(maker, alone=False):
+    model = NativeMoE(alone, bias=False)
+    narrowcast.inject(model, {"narrowcast": FROZEN})
+    model = maker.get_peft_model(model, peft.LoraConfig(lora_alpha=32, target_modules=r".*experts\.\d\.[02]"))
+    factors = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for seed, factor in enumerate(factors, 0 if alone else RANK * len(factors)):
+        factor.data.normal_(std=0.02, generator=torch.Generator().manual_seed(seed))
+    return model.bfloat16()
+
+
 def single_process_losses(model, block, stage):
     """[steps, ranks], without DeepSpeed: every rank's batches in turn, and Adam on fp32 copies."""
     narrowcast.inject(model.to(DEVICE), {"narrowcast": block})
@@ -144,7 +155,8 @@ def it_gives_the_single_process_losses_and_resumes(make_model, config, expected,
     # A new engine keeps no rounding in its first steps, so this also compares keeping with not keeping.
     model = make_model()
     for parameter in model.parameters():
-        parameter.data.mul_(0.5)
+        if parameter.is_floating_point():
+            parameter.data.mul_(0.5)
     resumed = start(model, config)
     resumed.load_checkpoint(folder)
     assert torch.equal(train(resumed, STEPS - 2), late)
@@ -280,12 +292,17 @@ def main(folder):
     inference_packs_a_fresh_model_and_follows_a_trained_one()
     llama_4_trains_when_it_is_already_sharded_and_offloaded()
 
-    for stage in (2, 3):
+    for stage in (1, 2, 3):
         engine = check(qwen, config_of(stage) | AUTO_EP, qwens_losses(stage), 7, folder / f"auto_ep{stage}")
     with pytest.raises(ValueError, match="inject before the engine starts"):
         narrowcast.inject(engine.module, config_of(3) | AUTO_EP)
-    expected = single_process_losses(NativeMoE(alone=True), FP8, 2)
-    check(NativeMoE, config_of(2), expected, 4 // RANKS, folder / "native")
+    for stage in range(3):
+        expected = single_process_losses(NativeMoE(alone=True), FP8, stage)
+        check(NativeMoE, config_of(stage), expected, 4 // RANKS, folder / f"native{stage}")
+    for stage, maker in enumerate([narrowcast, peft]):
+        make = partial(native_moe_with_adapters, maker)
+        expected = single_process_losses(make(alone=True), FROZEN, stage)
+        check(make, config_of(stage, FROZEN), expected, 0, folder / f"adapters{stage}")
     for stage, bias in [(0, False), (1, True)]:
         expected = single_process_losses(NativeMoE(True, bias), FROZEN, stage)
         check(partial(NativeMoE, bias=bias), config_of(stage, FROZEN), expected, 0, folder / f"frozen{stage}")
