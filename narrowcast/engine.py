@@ -12,6 +12,7 @@ from . import ops
 from .expert_parallelism import check_packed_experts
 from .injection import PRECISIONS, engine_dtype, inject, quantized_layers, setting
 from .module_inject.config import BLOCK, ConfigSource, parse_block, read_deepspeed_config, without_auto
+from .module_inject.expert_marks import mark_adapters
 from .module_inject.frozen import check_has_adapters
 from .module_inject.trained_layers import TrainedLayer
 
@@ -38,6 +39,7 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
             "there is an optimizer, but no parameter requires a gradient; "
             "unfreeze some, or load the adapter with is_trainable=True"
         )
+    mark_adapters(model)  # which stock PEFT may have added
     if trains:
         check_packed_experts(model, config)
 
@@ -62,8 +64,8 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     engine, optimizer, loader, scheduler = deepspeed.initialize(**given)
     for layer in quantized_layers(model):  # DeepSpeed casts parameters without telling their modules
         layer.read_dtype = engine_dtype(config) or layer.read_dtype
-    if kv_cache := parse_block(config).kv_cache:  # or the engine would pass generate on to the model
-        _add_generate(engine, model, kv_cache)
+    if hasattr(model, "generate"):
+        _add_generate(engine, _generator(model, block.kv_cache) if block.kv_cache else model.generate)
     return engine, optimizer, loader, scheduler
 
 
@@ -74,21 +76,24 @@ def init_inference(model: nn.Module, config: ConfigSource) -> Any:
     engine.eval()
     model.requires_grad_(False)
     if hasattr(model, "generate") and parse_block(config).kv_cache is None:
-        _add_generate(engine, model, kv_cache=None)
+        _add_generate(engine, _generator(model, kv_cache=None))
     return engine
 
 
-def _add_generate(engine: Any, model: Any, kv_cache: str | None) -> None:
+def _generator(model: Any, kv_cache: str | None) -> Any:
+    if not hasattr(model, "_prepare_generation_config"):
+        return model.generate
+    # These import transformers, which is optional.
+    from .generation.generator import Generator
+    from .generation.quantized_generator import QuantizedGenerator
+
+    return QuantizedGenerator(model, kv_cache) if kv_cache else Generator(model)
+
+
+def _add_generate(engine: Any, run: Any) -> None:
     # Under ZeRO-3, a rank that has finished must keep running, or the others wait for its shards.
     sharded = engine.zero_optimization_stage() == 3 and engine.world_size > 1
     defaults = {"synced_gpus": True} if sharded else {}
-    run: Any = model.generate
-    if hasattr(model, "_prepare_generation_config"):
-        # These import transformers, which is optional.
-        from .generation.generator import Generator
-        from .generation.quantized_generator import QuantizedGenerator
-
-        run = QuantizedGenerator(model, kv_cache) if kv_cache else Generator(model)
 
     def generate(*args: Any, **kwargs: Any) -> Any:
         result = run(*args, **(defaults | kwargs))

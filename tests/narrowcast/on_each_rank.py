@@ -88,6 +88,13 @@ def kv_cache_combines_with_zero_and_training():
         generate_uses_the_quantized_kv_cache(config, trains=True)
 
 
+def a_training_engines_ranks_may_finish_generating_apart():
+    engine, *_ = narrowcast.initialize(model=tiny_model(), config=TRAINING | zero_3() | {"optimizer": ADAM})
+    engine.eval()
+    tokens, new = torch.arange(3, 8, device=DEVICE)[None], 2 + 3 * RANK
+    assert engine.generate(tokens, min_new_tokens=new, max_new_tokens=new).shape == (1, 5 + new)
+
+
 def zero_3_takes_a_model_that_starts_with_a_packed_weight():
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(512, 512, bias=False)), torch.randn(4, 512).to(DEVICE, torch.bfloat16)
@@ -302,6 +309,7 @@ if __name__ == "__main__":
         initialize_trains_what_is_not_quantized(stage)
         a_checkpoint_resumes_with_its_packed_weights(folder, stage)
     kv_cache_combines_with_zero_and_training()
+    a_training_engines_ranks_may_finish_generating_apart()
     zero_3_takes_a_model_that_starts_with_a_packed_weight()
     each_rank_keeps_its_own_deepspeed_moe_experts()
     initialize_reads_the_config_of_the_command_line(folder)
