@@ -2,13 +2,34 @@ import pytest
 import torch
 
 from narrowcast import ops
+from narrowcast.op_builder.builder import CUDAOpBuilder
+from narrowcast.op_builder.cache import cache_directory
+from narrowcast.ops import launch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sm80-ptx", action="store_true", help="run the code of older cards on a Hopper GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("sm80_ptx"):
+        patch, nvcc_args = pytest.MonkeyPatch(), CUDAOpBuilder.nvcc_args
+
+        def for_sm80(builder):
+            flags = [flag for flag in nvcc_args(builder) if not flag.startswith("-gencode")]
+            return [*flags, "-gencode=arch=compute_80,code=compute_80"]
+
+        patch.setattr(CUDAOpBuilder, "nvcc_args", for_sm80)
+        patch.setattr(launch, "is_hopper", lambda device: False)
+        patch.setenv("NARROWCAST_CACHE_DIR", str(cache_directory() / "sm80-ptx"))
+        config.add_cleanup(patch.undo)
 
 
 def pytest_runtest_setup(item):
     marks = {mark.name for mark in item.iter_markers()}
     if marks & {"gpu", "hopper", "large"} and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if "hopper" in marks and torch.cuda.get_device_capability() != (9, 0):
+    if "hopper" in marks and not launch.is_hopper(torch.device("cuda")):
         pytest.skip("needs a Hopper GPU")
     if "large" in marks and torch.cuda.get_device_properties().total_memory < 40e9:
         pytest.skip("needs 40 GB of GPU memory")

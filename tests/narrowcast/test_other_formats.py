@@ -3,6 +3,8 @@
 import itertools
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -266,6 +268,21 @@ def test_an_export_loads_through_transformers_and_compressed_tensors(family, blo
             parameter = parameter.bfloat16()  # as older transformers dequantizes experts
         assert torch.equal(loaded.float(), parameter.float()), name
     assert_holds_the_values_of(narrowcast.from_pretrained(tmp_path), expected, len(quantized_names(model)))
+
+
+def test_exported_experts_run_in_a_process_without_narrowcast(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = tiny_model()
+    narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "activations": "unquantized"}})
+    model.save_pretrained(tmp_path, format="compressed-tensors")
+    script = f"""
+import sys, torch, transformers
+sys.modules["narrowcast"] = None
+model = transformers.AutoModelForCausalLM.from_pretrained(".")
+torch.save(model(torch.tensor({TOKENS.tolist()})).logits, "logits.pt")
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert relative_error(torch.load(tmp_path / "logits.pt"), model(TOKENS).logits) < 0.02
 
 
 @pytest.mark.parametrize(
