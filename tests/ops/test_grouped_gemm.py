@@ -130,7 +130,9 @@ def test_group_sizes_that_change_before_the_backward_pass_are_noticed(device):
         y.sum().backward()
 
 
-def test_without_fast_accumulation_a_long_sum_is_as_good_as_its_rounding(device):
+def test_without_fast_accumulation_a_long_sum_is_as_good_as_its_rounding(hopper_or_cpu):
+    """Other cards have no FP8 kernel, and round both operands to bf16."""
+    device = hopper_or_cpu
     x, q = operands(device, 300, 1, depth=16384)
     x = ops.quantize(x.abs(), "fp8")
     y = ops.grouped_gemm(x, q, torch.tensor([300], device=device), fast_accum=False)
