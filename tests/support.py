@@ -6,12 +6,15 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 import torch
 
 from narrowcast import ops
 from narrowcast.module_inject.layers import QuantizedLayer
+from narrowcast.op_builder.all_ops import QuantizerBuilder
 
 ROOT = Path(__file__).resolve().parents[1]
+needs_nvcc = pytest.mark.skipif(not QuantizerBuilder([80]).is_compatible(), reason="needs nvcc")
 
 # name: (bits, largest value, ml_dtypes' type)
 FORMATS = {

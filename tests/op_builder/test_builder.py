@@ -14,9 +14,7 @@ from narrowcast.cli import main
 from narrowcast.op_builder.all_ops import ALL_OPS, Fp8GemmBuilder, QuantizerBuilder
 from narrowcast.op_builder.builder import CUDAOpBuilder
 from narrowcast.op_builder.toolchain import BuildError
-from support import ROOT
-
-needs_nvcc = pytest.mark.skipif(not QuantizerBuilder([80]).is_compatible(), reason="needs nvcc")
+from support import ROOT, needs_nvcc
 
 SOURCES = {
     "answer.h": "constexpr int kAnswer = 42;",
