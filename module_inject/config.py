@@ -180,6 +180,8 @@ def parse_block(deepspeed_config: Mapping[str, Any]) -> Config:
             else f'add "{BLOCK}": {{"weights": "fp8"}} at its top level'
         )
         raise ConfigError(f"the DeepSpeed config has no {BLOCK!r} block; {way_out}")
+    if strays := [key for key in deepspeed_config if key in Config.model_fields]:
+        raise ConfigError(f"{strays[0]!r} has no effect at the top level; move it into the {BLOCK!r} block")
     try:
         return Config.model_validate(deepspeed_config[BLOCK])
     except pydantic.ValidationError as error:

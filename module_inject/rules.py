@@ -41,6 +41,8 @@ class Rules:
                 advice = f"it must match a whole name, and matches only a part of {partial!r}"
             elif not regex and "*" in pattern:
                 advice = f"a pattern is a regular expression that starts with {REGEX_PREFIX!r}"
+            elif not regex and any(name.endswith(f".{pattern}") for name in names):
+                advice = f"a name must be whole, so for all that end so, write '{REGEX_PREFIX}.*[.]{pattern}'"
             else:
                 advice = suggestion(pattern.removeprefix(REGEX_PREFIX).replace("\\", ""), names)
             raise ConfigError(f"rule {pattern!r} matches nothing; {advice}")

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from .module_inject.config import BLOCK, ConfigSource, parse_block, read_deepspe
 from .module_inject.expert_marks import mark_adapters
 from .module_inject.frozen import check_has_adapters
 from .module_inject.trained_layers import TrainedLayer
+from .ranks import check_launched
 
 TRAINING_KEYS = ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps")
 
@@ -42,6 +43,7 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     mark_adapters(model)  # which stock PEFT may have added
     if trains:
         check_packed_experts(model, config)
+    check_launched()
 
     before = {id(parameter) for parameter in model.parameters()}
     inject(model, config)
@@ -64,6 +66,8 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     engine, optimizer, loader, scheduler = deepspeed.initialize(**given)
     for layer in quantized_layers(model):  # DeepSpeed casts parameters without telling their modules
         layer.read_dtype = engine_dtype(config) or layer.read_dtype
+    if not trains:
+        engine.step = _refuse_step  # in bf16, DeepSpeed's stops at an assertion with no message
     if hasattr(model, "generate"):
         _add_generate(engine, _generator(model, block.kv_cache) if block.kv_cache else model.generate)
     return engine, optimizer, loader, scheduler
@@ -78,6 +82,13 @@ def init_inference(model: nn.Module, config: ConfigSource) -> Any:
     if hasattr(model, "generate") and parse_block(config).kv_cache is None:
         _add_generate(engine, _generator(model, kv_cache=None))
     return engine
+
+
+def _refuse_step(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(
+        'this engine has no optimizer; to train, call narrowcast.initialize with one, or with "optimizer" '
+        "in the config"
+    )
 
 
 def _generator(model: Any, kv_cache: str | None) -> Any:

@@ -23,6 +23,7 @@ from .module_inject.plan import Target
 from .module_inject.report import Report
 from .module_inject.sharding import is_sharded
 from .module_inject.unwrapped import unwrapped
+from .ranks import check_launched
 from .zero import (
     Sharder,
     check_libaio,
@@ -85,6 +86,7 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
         check_sharded(model, stage, target.dtype, offload_device(config))
     elif offload_device(config) == "nvme":
         check_libaio()
+        check_launched()
 
     kv_cache = describe_kv_cache(model, block)  # first, since it may refuse the model
     report = replace(quantize_model(model, block, target, supply), kv_cache=kv_cache)

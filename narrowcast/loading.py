@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
 from rich.console import Console
 from rich.progress import track
 from torch import nn
@@ -16,6 +15,7 @@ from .injection import checked_block, engine_dtype, inject_from, setting, target
 from .module_inject.budget import Layout, Memory, check_fits
 from .module_inject.config import BLOCK, ConfigError, ConfigSource, read_deepspeed_config
 from .module_inject.plan import Step, check_values, with_stored_schemes
+from .ranks import check_launched, count_ranks
 from .zero import Sharder
 
 if TYPE_CHECKING:
@@ -82,18 +82,10 @@ def _check_fits(model: nn.Module, whole: dict[str, Any], is_stored: bool) -> Non
     if setting(whole, "zero_optimization.stage") == 3:
         import deepspeed
 
+        check_launched()
         deepspeed.init_distributed()  # which under MPI is what finds the ranks
-    target, layout = target_of(model, whole), Layout.of(whole, *_ranks())
+    target, layout = target_of(model, whole), Layout.of(whole, *count_ranks())
     check_fits(model, checked_block(whole), target, layout, Memory.detect(target.device), is_stored)
-
-
-def _ranks() -> tuple[int, int]:
-    """In all, and on this host, as the deepspeed launcher or torchrun gives them."""
-    on_host = os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE")
-    started = torch.distributed.is_initialized()
-    return torch.distributed.get_world_size() if started else int(os.environ.get("WORLD_SIZE", 1)), int(
-        on_host or 1
-    )
 
 
 def load_layers(

@@ -1,18 +1,23 @@
 """Builds a checkpoint's model without its weights."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, initialization
 from transformers.core_model_loading import build_glob_alternation
 from transformers.modeling_utils import set_zero3_state
+from transformers.utils import CONFIG_NAME
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 
 def read_config(name: str) -> Any:
     # No name on the Hub starts so, or is a file.
     if (name.startswith((".", "/")) or os.path.isfile(name)) and not os.path.isdir(name):
         raise FileNotFoundError(f"there is no directory {name}")
+    if Path(name, ADAPTER_CONFIG_NAME).exists() and not Path(name, CONFIG_NAME).exists():
+        raise ValueError(f"{name} holds an adapter; load its model, then call narrowcast.load_adapter")
     try:
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError:

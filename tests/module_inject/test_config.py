@@ -26,6 +26,12 @@ def test_a_file_as_people_save_it_works_like_the_dict(tmp_path, text):
     assert narrowcast.inject(tiny_model(), path) == narrowcast.inject(tiny_model(), json.loads(CLEAN))
 
 
+@pytest.mark.parametrize("stray", [{"kv_cache": "fp8"}, {"offload_experts": {}}, {"training": "fp8"}])
+def test_a_key_of_the_block_beside_it_is_not_ignored(stray):
+    with pytest.raises(ValueError, match=f"{next(iter(stray))}' has no effect at the top level"):
+        narrowcast.inject(nn.Linear(16, 16), {"narrowcast": {"weights": "fp8"}} | stray)
+
+
 @pytest.mark.parametrize(
     ("block", "message"),
     [

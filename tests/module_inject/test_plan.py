@@ -75,6 +75,7 @@ def test_a_null_rule_beats_the_default():
     [
         ({"model.layers.0.self_atn": None}, "matches nothing; did you mean 'model.layers.0.self_attn'"),
         ({"re:q_proj": None}, "must match a whole name"),
+        ({"q_proj": None}, r"write 're:\.\*\[\.\]q_proj'"),
         ({"*.q_proj": None}, "starts with 're:'"),
         ({"model.norm": {"weights": "fp6"}}, "matches no Linear or expert weight"),
         ({"lm_head": {"weights": "fp6"}}, "tied to model.embed_tokens.weight"),

@@ -59,6 +59,8 @@ def inference_equals_the_injected_model(stage):
         alone.generate(tokens, max_new_tokens=2 + 2 * RANK),
     )
     assert narrowcast.inject(engine.module, config) == narrowcast.inject(alone, config)
+    with pytest.raises(RuntimeError, match="has no optimizer"):
+        engine.step()
 
 
 def generate_uses_the_quantized_kv_cache(config, trains=False):

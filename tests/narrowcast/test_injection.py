@@ -1,3 +1,4 @@
+import sys
 from functools import partial
 
 import pytest
@@ -26,13 +27,29 @@ def test_a_static_cache_generates_the_same_tokens(device):
     assert torch.equal(generate(cache_implementation="static"), generate())
 
 
-def test_a_scheduler_that_counts_on_a_quantized_parameter_group_is_refused():
+def test_a_scheduler_that_counts_on_a_quantized_parameter_group_is_refused(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
     model = torch.nn.Linear(16, 16)
     optimizer = torch.optim.SGD([{"params": model.weight}, {"params": model.bias}])
     torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
     config = {"narrowcast": {"weights": "fp8", "training": "frozen"}}
     with pytest.raises(ValueError, match="inject before making the optimizer"):
         narrowcast.initialize(model=model, optimizer=optimizer, config=config)
+
+
+def test_what_needs_a_launcher_says_so_and_changes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    model, config = tiny_model(), {"narrowcast": {"weights": "fp8"}}
+    model.save_pretrained(tmp_path)
+    before = snapshot(model)
+    for start in (
+        partial(narrowcast.init_inference, model, config),
+        partial(narrowcast.initialize, model=model, config=config),
+        partial(narrowcast.from_pretrained, tmp_path, config | {"zero_optimization": {"stage": 3}}),
+    ):
+        with pytest.raises(RuntimeError, match=r"deepspeed script\.py"):
+            start()
+    assert_unchanged(model, before)
 
 
 def trainer_of(model, folder):

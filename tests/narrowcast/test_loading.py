@@ -207,6 +207,12 @@ def test_a_missing_directory_is_not_taken_for_a_name_on_the_hub(tmp_path):
         narrowcast.from_pretrained(tmp_path / "absent", FP6)
 
 
+def test_an_adapters_directory_is_sent_to_load_adapter(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="load_adapter"):
+        narrowcast.from_pretrained(tmp_path, FP6)
+
+
 def test_an_unquantized_checkpoint_needs_a_config(folder):
     with pytest.raises(ValueError, match="not quantized; give a config"):
         narrowcast.from_pretrained(folder)
