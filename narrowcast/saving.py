@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from huggingface_hub.serialization._base import parse_size_to_int
-from transformers.utils import GENERATION_CONFIG_NAME
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from . import export, native_format
 from .checkpoint import WEIGHTS_KEY
 from .checkpoint_writer import Writer, writing
+from .meta import read_config, take_quantization
 from .module_inject.sharding import is_sharded, whole_shape
 from .native_format import Tensors
 from .zero import DTYPE_ANCHOR
@@ -62,6 +63,7 @@ def save_pretrained(
     written = False
     try:
         if model.should_save_on_this_rank(is_main_process):
+            _check_spares_the_original(model, Path(save_directory))
             with writing(Path(save_directory), shard_bytes) as writer:
                 for own in modules:
                     writer.add(encoder.encode(own))
@@ -111,6 +113,15 @@ def _check(model: Any, format: str, options: Mapping[str, Any]) -> None:
     if any(hasattr(module, "adapter_layer_names") for module in model.modules()):
         raise ValueError(
             "this model has adapters in it; save them through the PEFT model, or unload them first"
+        )
+
+
+def _check_spares_the_original(model: Any, directory: Path) -> None:
+    source = model.name_or_path
+    is_source = source and directory.resolve() == Path(source).resolve()
+    if is_source and (directory / CONFIG_NAME).exists() and not take_quantization(read_config(source)):
+        raise FileExistsError(
+            f"{directory} holds this model's unquantized weights, which would be lost; name another directory"
         )
 
 

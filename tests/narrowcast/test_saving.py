@@ -188,6 +188,20 @@ def test_a_save_that_is_refused_changes_nothing(options, complaint, saved):
     assert contents(saved) == before
 
 
+def test_a_model_may_replace_the_checkpoint_it_came_from_only_if_that_is_quantized(tmp_path):
+    tiny_model().save_pretrained(original := tmp_path / "original")
+    (tmp_path / "link").symlink_to(original)
+    before, model = contents(original), narrowcast.from_pretrained(original, FP6)
+    for same in (original, tmp_path / "link"):
+        with pytest.raises(FileExistsError, match="name another directory"):
+            model.save_pretrained(same)
+    assert contents(original) == before
+
+    model.save_pretrained(packed := tmp_path / "packed")
+    narrowcast.from_pretrained(packed).save_pretrained(packed)
+    assert_same(narrowcast.from_pretrained(packed), model)
+
+
 def test_a_config_may_say_how_to_run_and_quantize_more_but_not_contradict(saved):
     block = {"weights": "fp6", "activations": "unquantized", "rules": {"lm_head": {"weights": "fp8"}}}
     assert_same(narrowcast.from_pretrained(saved, {"narrowcast": block}), injected(block=block))
