@@ -8,6 +8,7 @@ from .commands import build, doctor, evaluate, plan, quantize
 
 COMMANDS = {"plan": plan, "quantize": quantize, "eval": evaluate, "doctor": doctor, "build": build}
 BAD_INPUT = 2
+INTERRUPTED = 130
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,3 +28,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(args.run(args))
     except (ValueError, OSError, ImportError, MemoryError) as error:
         parser.error(str(error))
+    except KeyboardInterrupt:
+        return INTERRUPTED

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..injection import PRECISIONS, checked_block, inject_from, target_of
 from ..loading import load_layers, open_checkpoint
@@ -48,6 +49,7 @@ def run(args: argparse.Namespace) -> int:
     companions = _companions(args.model)
     encoder = ENCODERS[args.format](model, {s.name: (scheme, stored_view(s).shape) for s, scheme in sites})
     path_of, done = {module: path for path, module in model.named_modules()}, unsaved_keys(model)
+    blanks = WeakTensorKeyDictionary()  # tied weights share one, so that the report counts them once
 
     def write_and_free(layer: nn.Module) -> None:
         state = layer.state_dict(prefix=f"{path_of[layer]}.".removeprefix("."))
@@ -56,7 +58,9 @@ def run(args: argparse.Namespace) -> int:
         done.update(state)
         for module in layer.modules():
             for name, parameter in module.named_parameters(recurse=False):
-                setattr(module, name, nn.Parameter(torch.empty_like(parameter, device="meta"), False))
+                if not parameter.is_meta:
+                    blank = nn.Parameter(torch.empty_like(parameter, device="meta"), False)
+                    setattr(module, name, blanks.setdefault(parameter, blank))
 
     with writing(args.output, SHARD_BYTES) as writer:
         for file, source in companions.items():

@@ -2,6 +2,7 @@ import argparse
 import json
 import math
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -54,6 +55,20 @@ def test_the_command_writes_what_loading_and_saving_would(family, format, device
     printed = json.loads(capsys.readouterr().out)
     assert printed["bytes_written"] == sum(tensor.nbytes for tensor in expected.values())
     assert all(0 < row["relative_error"] < 0.05 for row in printed["layers"] if row["scheme"])
+
+
+def test_the_report_counts_a_tied_head_once(tmp_path, capsys):
+    model = tiny_model(tie_word_embeddings=True)
+    run(*arguments_for(model, tmp_path))
+    title = str(narrowcast.inject(model, CONFIG)).splitlines()[0]
+    assert capsys.readouterr().out.splitlines()[0] == title
+
+
+def test_ctrl_c_ends_quietly_and_leaves_no_output(tmp_path, monkeypatch):
+    arguments = arguments_for(tiny_model(), tmp_path)
+    monkeypatch.setattr(checkpoint_writer, "save_file", mock.Mock(side_effect=KeyboardInterrupt))
+    assert main(["quantize", *map(str, arguments)]) == 130
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_quantized_checkpoint_is_converted_without_a_config(tmp_path, capsys):
