@@ -29,6 +29,12 @@ def main() -> None:
     parser.add_argument("--local_rank", type=int, help="set by the deepspeed launcher")
     args = parser.parse_args()
 
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokens = tokenizer(args.text.read_text("utf-8"), verbose=False).input_ids
+    if len(tokens) < args.window_tokens:
+        parser.error(f"{args.text} has only {len(tokens)} tokens; give more text, or fewer --window_tokens")
+    windows = torch.tensor(tokens).unfold(0, args.window_tokens, args.window_tokens)
+
     config = hjson.loads(args.deepspeed_config.read_text("utf-8-sig"))
     with_lora = config["narrowcast"].get("training") != "fp8"
     model = narrowcast.from_pretrained(args.model, config)
@@ -48,8 +54,6 @@ def main() -> None:
     if (checkpoints / "latest").exists():
         engine.load_checkpoint(checkpoints, load_module_strict=not with_lora)
 
-    tokens = AutoTokenizer.from_pretrained(args.model)(args.text.read_text("utf-8"), verbose=False).input_ids
-    windows = torch.tensor(tokens).unfold(0, args.window_tokens, args.window_tokens)
     shape = engine.world_size, engine.gradient_accumulation_steps(), engine.train_micro_batch_size_per_gpu()
     for step in range(engine.global_steps + 1, args.steps + 1):
         # Seeded by the step, so that a resumed run sees the same text.
@@ -67,6 +71,8 @@ def main() -> None:
 
     with deepspeed.zero.GatheredParameters([p for p in model.parameters() if p.requires_grad]):
         model.save_pretrained(args.output, is_main_process=rank == 0)  # with LoRA, the adapter alone
+    if rank == 0:
+        tokenizer.save_pretrained(args.output)
     torch.distributed.destroy_process_group()
 
 

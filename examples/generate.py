@@ -36,9 +36,11 @@ def main() -> None:
         report = narrowcast.inject(model, args.deepspeed_config)
     except (ValueError, FileNotFoundError) as error:
         sys.exit(f"narrowcast: {error}")
-    engine = narrowcast.init_inference(model, config=args.deepspeed_config)
     if speaks:
-        print(report, end="\n\n")
+        print(
+            report, "Starting DeepSpeed; on a CPU, its first start compiles for a minute or two.", sep="\n\n"
+        )
+    engine = narrowcast.init_inference(model, config=args.deepspeed_config)
 
     if tokenizer.chat_template:
         inputs = tokenizer.apply_chat_template(

@@ -10,6 +10,7 @@ from pathlib import Path
 import deepspeed
 import peft
 import torch
+from transformers import AutoTokenizer
 
 import narrowcast
 from support import ROOT, save_word_tokenizer, tiny_model
@@ -26,6 +27,7 @@ inputs = {"input_ids": torch.tensor([[5, 6, 7]], device=deepspeed.get_accelerato
 for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
     scope = {"narrowcast": narrowcast, "peft": peft, "warnings": warnings}
     scope |= {"model": tiny_model(), "name": GRANITE, "config": CONFIG, "inputs": inputs}
+    scope["tokenizer"] = AutoTokenizer.from_pretrained(GRANITE)
     with warnings.catch_warnings():
         for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
             exec(compile(example, page.name, "exec"), scope)

@@ -46,3 +46,4 @@ def test_the_example_learns_resumes_and_saves_for_the_stock_model(hopper_or_cpu,
     else:
         trained = AutoModelForCausalLM.from_pretrained(tmp_path / "resumed")
     assert trained(tokens, labels=tokens).loss < 0.8 * untrained
+    assert (tmp_path / "resumed/tokenizer.json").exists()
