@@ -18,6 +18,7 @@ from .plan import Plan, Step, storage_of
 from .storage import CODES, SCALES, StoringModule
 
 MOST_UNFOLDED_ROWS = 40
+LONGEST_INLINE_NOTE = 32
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,15 @@ class Report:
         for heading in ("before", "after", *["error"] * measured):
             table.add_column(heading, justify="right")
         table.add_column("note")
+        long_notes = dict.fromkeys(row.note for row in self.layers if len(row.note) > LONGEST_INLINE_NOTE)
+        marks = {note: f"({number})" for number, note in enumerate(long_notes, 1)}
         for row in self.layers if len(self.layers) <= MOST_UNFOLDED_ROWS else _fold(self.layers):
             error = None if row.relative_error is None else f"{row.relative_error:.2%}"
             sizes = size_text(row.bytes_before), size_text(row.bytes_after)
             cells = (row.name, row.scheme, row.activations, row.kernel, *sizes, *[error] * measured)
-            table.add_row(*(Text(cell or "-") for cell in cells), Text(row.note))
-        return Group(table, *map(Text, self.kv_cache))
+            table.add_row(*(Text(cell or "-") for cell in cells), Text(marks.get(row.note, row.note)))
+        footnotes = (f"{mark} {note}" for note, mark in marks.items())
+        return Group(table, *map(Text, (*footnotes, *self.kv_cache)))
 
     def __repr__(self) -> str:
         text = io.StringIO()

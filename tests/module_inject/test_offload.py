@@ -66,7 +66,7 @@ def test_the_report_counts_the_experts_and_says_where_they_are():
     model, resident = tiny_model(), narrowcast.inject(tiny_model(), {"narrowcast": {"weights": "fp8"}})
     report = narrowcast.inject(model, {"narrowcast": block})
     assert (report.bytes_before, report.bytes_after) == (resident.bytes_before, resident.bytes_after)
-    assert str(report).count("in host memory, with 3 of 4 experts cached") == 4
+    assert sum("in host memory, with 3 of 4 experts cached" in row.note for row in report.layers) == 4
     assert narrowcast.inject(model, {"narrowcast": block}) == report
 
 

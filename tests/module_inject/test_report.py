@@ -39,20 +39,20 @@ def test_the_table_says_why_a_weight_was_left_alone_or_has_a_slower_kernel():
     config = {"narrowcast": {"weights": "fp6", "rules": {"re:.*o_proj": None}}}
     lines = str(narrowcast.inject(tiny_model("llama4_text"), config)).splitlines()
     notes = {"embed_tokens": "embedding", "lm_head": "output head", "0.feed_forward.router": "router"}
-    notes |= {"0.self_attn.o_proj": "rule 're:.*o_proj'", "0.self_attn.q_proj": "fp8_wgmma needs"}
+    notes |= {"0.self_attn.o_proj": "rule 're:.*o_proj'", "0.self_attn.q_proj": "(1)"}
     for name, note in notes.items():
         [line] = [line for line in lines if name in line]
         assert note in line.split("|")[-2]
+    [footnote] = [line for line in lines if line.startswith("(1) ")]
+    assert "fp8_wgmma needs" in footnote
 
 
 def test_a_deep_models_layers_are_folded_into_one_row():
     model = nn.Sequential(*(nn.Linear(500, 10, bias=False) for _ in range(50)))
     report = narrowcast.inject(model, FP8)
     assert len(report.layers) == 50
-    assert [cell.strip() for cell in str(report).splitlines()[-1].split("|")][1::4][:2] == [
-        "*.weight (50)",
-        "1.00 MB",
-    ]
+    [line] = [line for line in str(report).splitlines() if ".weight" in line]
+    assert [cell.strip() for cell in line.split("|")][1::4][:2] == ["*.weight (50)", "1.00 MB"]
 
 
 def test_a_name_is_printed_as_text():
