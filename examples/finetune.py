@@ -37,6 +37,8 @@ def main() -> None:
 
     config = hjson.loads(args.deepspeed_config.read_text("utf-8-sig"))
     with_lora = config["narrowcast"].get("training") != "fp8"
+    if (args.output / ("generation_config.json" if with_lora else "adapter_config.json")).exists():
+        parser.error(f"{args.output} holds another kind of run, which would load with this one; name another")
     model = narrowcast.from_pretrained(args.model, config)
     if with_lora:
         lora = peft.LoraConfig(
@@ -66,7 +68,7 @@ def main() -> None:
             losses.append(loss.item())
         if rank == 0:
             print(f"step {step}: loss {sum(losses) / len(losses):.4f}", flush=True)
-        if step % args.save_steps == 0:
+        if step % args.save_steps == 0 or step == args.steps:
             engine.save_checkpoint(checkpoints, exclude_frozen_parameters=with_lora)
 
     with deepspeed.zero.GatheredParameters([p for p in model.parameters() if p.requires_grad]):

@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shutil
 
 import peft
@@ -40,6 +41,9 @@ def test_the_example_learns_resumes_and_saves_for_the_stock_model(hopper_or_cpu,
 
     whole = losses("whole")
     shutil.copytree(tmp_path / "whole/checkpoints", tmp_path / "resumed/checkpoints")
+    latest = tmp_path / "resumed/checkpoints/latest"
+    assert latest.read_text() == "global_step5"
+    latest.write_text("global_step3")
     assert len(whole) == 5 and losses("resumed") == whole[3:]
     if example == "lora":
         trained = peft.PeftModel.from_pretrained(stock, tmp_path / "resumed", strict_adapter_check="error")
@@ -47,3 +51,18 @@ def test_the_example_learns_resumes_and_saves_for_the_stock_model(hopper_or_cpu,
         trained = AutoModelForCausalLM.from_pretrained(tmp_path / "resumed")
     assert trained(tokens, labels=tokens).loss < 0.8 * untrained
     assert (tmp_path / "resumed/tokenizer.json").exists()
+
+
+@pytest.mark.parametrize(("window", "complaint"), [(4, "has only 3 tokens"), (2, "another kind of run")])
+def test_the_example_checks_its_text_and_output_before_loading(
+    window, complaint, tmp_path, monkeypatch, capsys
+):
+    save_word_tokenizer(tmp_path)
+    (tmp_path / "text").write_text("w5 w6 w7")
+    (tmp_path / "adapter_config.json").touch()
+    options = {"deepspeed_config": ROOT / "examples/fp8_training.json", "window_tokens": window}
+    options |= {"model": tmp_path, "output": tmp_path, "text": tmp_path / "text"}
+    monkeypatch.setattr("sys.argv", ["finetune.py", *(f"--{key}={value}" for key, value in options.items())])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(ROOT / "examples/finetune.py"), run_name="__main__")
+    assert complaint in capsys.readouterr().err
