@@ -67,6 +67,9 @@ def test_the_report_counts_the_experts_and_says_where_they_are():
     report = narrowcast.inject(model, {"narrowcast": block})
     assert (report.bytes_before, report.bytes_after) == (resident.bytes_before, resident.bytes_after)
     assert sum("in host memory, with 3 of 4 experts cached" in row.note for row in report.layers) == 4
+    lines = str(report).splitlines()
+    marks = [line.split()[0] for line in lines if "in host memory, with 3 of 4 experts cached" in line]
+    assert sum(line.split("|")[-2].strip() in marks for line in lines if line.startswith("|")) == 4
     assert narrowcast.inject(model, {"narrowcast": block}) == report
 
 
