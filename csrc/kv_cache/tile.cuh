@@ -102,6 +102,20 @@ __device__ inline float butterfly(float own, int distance) {
   return lane_id() & distance ? other - own : other + own;
 }
 
+// Its steps between the values that one lane holds.
+template <int kCount>
+__device__ void butterflies_within_lane(float (&values)[kCount]) {
+#pragma unroll
+  for (int distance = 1; distance < kCount; distance *= 2) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i & distance) continue;
+      const float low = values[i], high = values[i + distance];
+      values[i] = low + high, values[i + distance] = low - high;
+    }
+  }
+}
+
 // On both sides of the transform. Without it, an offset of all channels would become one outlier.
 __device__ inline float with_sign(float value, int dim) {
   return __popc(dim & dim >> 3) % 2 ? -value : value;
@@ -114,17 +128,11 @@ __device__ void rotate(float (&values)[kCount]) {
   const int dim = kCount * lane_id() % kRotated;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) values[i] = with_sign(values[i], dim + i) / 8;
+  butterflies_within_lane(values);
 #pragma unroll
-  for (int distance = 1; distance < kRotated; distance *= 2) {
+  for (int distance = 1; distance < kRotated / kCount; distance *= 2) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (distance >= kCount) {
-        values[i] = butterfly(values[i], distance / kCount);
-      } else if (!(i & distance)) {
-        const float own = values[i], other = values[i | distance];
-        values[i] = own + other, values[i | distance] = own - other;
-      }
-    }
+    for (float& value : values) value = butterfly(value, distance);
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) values[i] = with_sign(values[i], dim + i);

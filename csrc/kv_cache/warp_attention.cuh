@@ -121,15 +121,7 @@ class WarpAttention {
     const auto dim = [](int i) { return i / 2 * 8 + lane_id() % 4 * 2 + i % 2; };
 #pragma unroll
     for (int i = 0; i < 16; ++i) values[i] = with_sign(values[i], dim(i));
-#pragma unroll
-    for (int distance = 1; distance < 16; distance *= 2) {
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        if (i & distance) continue;
-        const float low = values[i], high = values[i + distance];
-        values[i] = low + high, values[i + distance] = low - high;
-      }
-    }
+    butterflies_within_lane(values);
 #pragma unroll
     for (int i = 0; i < 16; ++i) values[i] = with_sign(butterfly(butterfly(values[i], 1), 2) / 8, dim(i));
   }
