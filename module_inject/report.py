@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import torch
 from rich import box
@@ -13,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 from torch import nn
 
+from ..ops.kernels import KERNELS
 from .layers import BatchedExperts, QuantizedExperts
 from .plan import Plan, Step, storage_of
 from .storage import CODES, SCALES, StoringModule
@@ -112,7 +114,8 @@ def kernel_notes(step: Step) -> list[str]:
     *earlier, last = step.kernels
     notes = [f"{choice.name} runs up to {choice.most_rows} rows" for choice in earlier]
     used = {choice.name for choice in earlier}
-    return notes + [f"{name} {reason}" for name, reason in last.passed_over.items() if name not in used]
+    faster = takewhile(lambda name: name != last.name, KERNELS)
+    return notes + [f"{name} {last.passed_over[name]}" for name in faster if name not in used]
 
 
 def trained_row(step: Step, size: int) -> Row:

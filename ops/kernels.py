@@ -65,7 +65,7 @@ KERNELS = {
 class KernelChoice:
     name: str
     activations: str  # what "auto" came to: "fp8" or "unquantized"
-    passed_over: Mapping[str, str]  # why each faster kernel was not chosen
+    passed_over: Mapping[str, str]  # why each other kernel was not chosen, in the table's order
     most_rows: int | None = None  # for which this choice holds, if more rows change it
 
 
@@ -78,7 +78,7 @@ def select_kernel(
     kernel: str = "auto",
     fast_accum: bool = True,
 ) -> KernelChoice:
-    """The kernel that multiplies `rows` rows of `dtype` by the weight `q`, and why no faster one does."""
+    """The kernel that multiplies `rows` rows of `dtype` by the weight `q`, and why no other does."""
     check_quantized("q", q)
     return choose_for(q, dtype, rows, Method(activations, kernel, fast_accum))
 
@@ -104,15 +104,25 @@ def choose(problem: Problem, rows: int, requested: str) -> KernelChoice:
         raise ValueError(f"a weight is [out, in] or [experts, out, in], not {list(problem.shape)}")
 
     passed_over: dict[str, str] = {}
+    chosen = most_rows = None
     for name, kernel in KERNELS.items():
-        objection = kernel.objection(problem)
-        limit = (
-            kernel.most_rows(problem) if kernel.most_rows and not objection and requested == "auto" else None
+        if objection := kernel.objection(problem):
+            passed_over[name] = objection
+        elif requested not in ("auto", name):
+            passed_over[name] = f"{requested} was asked for"
+        elif chosen:
+            passed_over[name] = f"ranks below {chosen}"
+        else:
+            limit = kernel.most_rows(problem) if kernel.most_rows and requested == "auto" else None
+            if limit is None or rows <= limit:
+                chosen, most_rows = name, limit
+            else:
+                passed_over[name] = (
+                    f"is slower beyond {limit} rows" if limit else "is slower for a weight this large"
+                )
+    if chosen is None:
+        raise ValueError(
+            f'the kernel {requested} {passed_over[requested]}; set kernel to "auto" to run another'
         )
-        if limit is not None and rows > limit:
-            objection = f"is slower beyond {limit} rows" if limit else "is slower for a weight this large"
-        if objection is None and requested in ("auto", name):
-            fp8 = kernel.needs_fp8_activations or problem.activations == "fp8"
-            return KernelChoice(name, "fp8" if fp8 else "unquantized", MappingProxyType(passed_over), limit)
-        passed_over[name] = objection or f"{requested} was asked for"
-    raise ValueError(f'the kernel {requested} {passed_over[requested]}; set kernel to "auto" to run another')
+    fp8 = KERNELS[chosen].needs_fp8_activations or problem.activations == "fp8"
+    return KernelChoice(chosen, "fp8" if fp8 else "unquantized", MappingProxyType(passed_over), most_rows)

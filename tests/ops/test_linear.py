@@ -61,6 +61,16 @@ def test_a_slower_kernel_comes_with_its_reason(shape, format, options, kernel, r
     assert reason in choice.passed_over["fp8_wgmma"] if reason else "fp8_wgmma" not in choice.passed_over
 
 
+@pytest.mark.parametrize("kernel", ["auto", "reference"])
+@pytest.mark.parametrize("rows", [1, 4096])
+def test_every_other_kernel_has_a_reason(device, kernel, rows):
+    q = ops.quantize(torch.ones(64, 256, device=device), "fp6")
+    choice = ops.select_kernel(q, rows=rows, kernel=kernel)
+    assert list(choice.passed_over) == [name for name in KERNELS if name != choice.name]
+    assert choice.passed_over["fp8_wgmma"].startswith("needs")
+    assert choice.name == "reference" or choice.passed_over["reference"] == f"ranks below {choice.name}"
+
+
 def test_a_forced_kernel_that_cannot_run_says_why():
     x = torch.ones(16, 16)
     with pytest.raises(ValueError, match="fp8_wgmma needs a Hopper GPU"):
