@@ -75,13 +75,24 @@ class LoraModel(peft.LoraModel):
             "an adapter cannot be merged into quantized weights; merge_and_unload gives a 16-bit model"
         )
 
-    def merge_and_unload(self, *args: Any, **kwargs: Any) -> nn.Module:
+    def merge_and_unload(
+        self, progressbar: bool = False, safe_merge: bool = False, adapter_names: list[str] | None = None
+    ) -> nn.Module:
         if is_sharded(*self.parameters()):
             raise NotImplementedError(
                 "ZeRO-3 has sharded this model; save the adapter, and merge it into a model that is whole"
             )
+        # PEFT's own checks would come after the dequantizing, which cannot be undone.
+        for name in self.active_adapters if adapter_names is None else adapter_names:
+            if name not in self.peft_config:
+                raise ValueError(
+                    f"there is no adapter {name!r} to merge; choose from {list(self.peft_config)}"
+                )
+            factors = (value for path, value in self.named_parameters() if name in path.split("."))
+            if safe_merge and not all(factor.isfinite().all() for factor in factors):
+                raise ValueError(f"the adapter {name!r} has values that are not finite; load an earlier save")
         dequantize_model(self.model)
-        return super().merge_and_unload(*args, **kwargs)
+        return super().merge_and_unload(progressbar, safe_merge, adapter_names)
 
 
 @contextmanager
@@ -143,3 +154,6 @@ def _check(model: nn.Module, config: peft.PeftConfig) -> None:
                 f"target_parameters names {full_name}, but of quantized layers it can name only the experts' "
                 "two weights; name a Linear layer in target_modules"
             )
+        for option in ("lora_bias", "lora_dropout"):
+            if getattr(config, option):
+                raise ValueError(f"adapters on experts have no {option}; leave it unset to adapt {full_name}")

@@ -177,6 +177,24 @@ def test_nothing_as_large_as_an_experts_weight_is_formed(device):
     assert largest[0] < 4 * 64 * 32 <= largest[1]  # down_proj, the smaller weight
 
 
+@pytest.mark.parametrize("weights", ["fp8", "fp6", "int4"])
+def test_no_quantized_layer_keeps_a_wide_weight_for_the_backward_pass(device, weights):
+    def largest_kept(model):
+        x, sizes = torch.randn(1, 64, device=device, dtype=torch.bfloat16, requires_grad=True), []
+
+        def note(tensor):
+            sizes.append(tensor.numel() * tensor.is_floating_point())
+            return tensor
+
+        layer = model.get_base_model().model.layers[0]
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            layer.mlp.experts(layer.self_attn.o_proj(x), torch.tensor([[1]], device=device), x[:, :1])
+        return max(sizes)
+
+    ours, stock = map(largest_kept, adapted_pair(device, block={"weights": weights}, dtype=torch.bfloat16))
+    assert ours < 64 * 64 <= stock  # o_proj, the smallest of the three weights
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
 def test_adapters_are_added_combined_disabled_and_unloaded_as_usual(device, family, tmp_path):
     model, stock = adapted_pair(device, family)
@@ -204,6 +222,26 @@ def test_a_merged_model_is_bf16_and_saves_as_any_other(device, offload, tmp_path
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path).to(device)
     assert reloaded.dtype == torch.bfloat16
     torch.testing.assert_close(reloaded.state_dict(), stock.merge_and_unload().state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [({"safe_merge": True}, "not finite"), ({"adapter_names": ["absent"]}, "no adapter 'absent'")],
+)
+def test_a_refused_merge_leaves_the_model_quantized(options, complaint):
+    model, _ = adapted_pair("cpu")
+    list(peft_parameters(model).values())[-1].data[0, 0] = torch.nan
+    before = snapshot(model)
+    with pytest.raises(ValueError, match=complaint):
+        model.merge_and_unload(**options)
+    assert_unchanged(model, before)
+
+
+def test_a_safe_merge_looks_only_at_the_adapters_that_it_merges():
+    model, stock = adapted_pair("cpu")
+    model.add_adapter("broken", lora())
+    model.get_base_model().model.layers[0].self_attn.o_proj.lora_A["broken"].weight.data.fill_(torch.nan)
+    assert_same_logits(model.merge_and_unload(safe_merge=True), stock)
 
 
 def test_a_merged_model_can_be_quantized_again(device):
@@ -294,6 +332,16 @@ def test_what_cannot_work_is_refused_and_changes_nothing(config, complaint):
     assert_unchanged(model, before)
     assert model.lm_head.weight.requires_grad
     assert_same_logits(model, stock)
+
+
+@pytest.mark.parametrize("option", [{"lora_bias": True}, {"lora_dropout": 0.1}], ids=str)
+def test_a_second_adapter_is_refused_what_the_first_would_be(option):
+    model, _ = adapted_pair("cpu")
+    before = snapshot(model)
+    with pytest.raises(ValueError, match="adapters on experts have no lora_"):
+        model.add_adapter("second", lora(init_lora_weights=True, **option))
+    assert_unchanged(model, before)
+    assert list(model.peft_config) == ["default"]
 
 
 def test_an_adapter_of_another_model_is_refused_and_changes_nothing(tmp_path):
