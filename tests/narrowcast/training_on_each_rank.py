@@ -238,10 +238,11 @@ def inference_packs_a_fresh_model_and_follows_a_trained_one():
         assert torch.equal(after, new(tokens, **settings)) and not torch.equal(after, before)
 
 
-def the_trainer_gives_the_single_process_losses(folder, config, weights):
+def the_trainer_gives_those_losses_and_resumes(folder, config, weights):
     qwen().save_pretrained(folder)  # on rank 0 alone
     deepspeed.comm.barrier()
-    arguments = TrainingArguments(
+    make_arguments = partial(
+        TrainingArguments,
         folder,
         deepspeed=config,
         bf16=True,
@@ -254,20 +255,26 @@ def the_trainer_gives_the_single_process_losses(folder, config, weights):
         lr_scheduler_type="constant",
         max_grad_norm=0.0,
         logging_steps=1,
-        save_strategy="no",
+        save_steps=2,
         disable_tqdm=True,
     )
-    model = AutoModelForCausalLM.from_pretrained(folder)
     stage = config["zero_optimization"]["stage"]
-    assert (model.lm_head.weight.numel() == 0) == (stage == 3)
-    narrowcast.inject(model, config)
     rows = [{"input_ids": tokens, "labels": tokens} for tokens in TOKENS.flatten(0, 2)]
-    trainer = Trainer(model, arguments, train_dataset=rows)
-    with watching("weight_gradient") as gradient:
-        trainer.train()
-    assert trainer.is_deepspeed_enabled and gradient.call_count == STEPS * ACCUMULATED * weights
-    losses = torch.tensor([entry["loss"] for entry in trainer.state.log_history[:STEPS]])
-    torch.testing.assert_close(losses, qwens_losses(stage).mean(1), rtol=BF16_ROUNDING, atol=0)
+
+    def losses(steps, checkpoint=None):
+        arguments = make_arguments()  # each Trainer needs its own, made before the model is loaded
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        assert (model.lm_head.weight.numel() == 0) == (stage == 3)
+        narrowcast.inject(model, config)
+        trainer = Trainer(model, arguments, train_dataset=rows)
+        with watching("weight_gradient") as gradient:
+            trainer.train(checkpoint)
+        assert trainer.is_deepspeed_enabled and gradient.call_count == steps * ACCUMULATED * weights
+        return torch.tensor([entry["loss"] for entry in trainer.state.log_history[:STEPS]])
+
+    unbroken = losses(STEPS)
+    torch.testing.assert_close(unbroken, qwens_losses(stage).mean(1), rtol=BF16_ROUNDING, atol=0)
+    assert torch.equal(losses(STEPS - 2, str(folder / "checkpoint-2")), unbroken)
 
 
 def llama_4_trains_when_it_is_already_sharded_and_offloaded():
@@ -292,7 +299,7 @@ def main(folder):
     inference_packs_a_fresh_model_and_follows_a_trained_one()
     llama_4_trains_when_it_is_already_sharded_and_offloaded()
 
-    for stage in (1, 2, 3):
+    for stage in range(4):
         engine = check(qwen, config_of(stage) | AUTO_EP, qwens_losses(stage), 7, folder / f"auto_ep{stage}")
     with pytest.raises(ValueError, match="inject before the engine starts"):
         narrowcast.inject(engine.module, config_of(3) | AUTO_EP)
@@ -308,8 +315,8 @@ def main(folder):
         check(partial(NativeMoE, bias=bias), config_of(stage, FROZEN), expected, 0, folder / f"frozen{stage}")
     frozen_experts_are_refused_where_deepspeed_would_fail()
 
-    the_trainer_gives_the_single_process_losses(folder / "trainer_ep", config_of(0) | AUTO_EP, 7)
-    the_trainer_gives_the_single_process_losses(folder / "trainer", config_of(3), 6)
+    the_trainer_gives_those_losses_and_resumes(folder / "trainer_ep", config_of(0) | AUTO_EP, 7)
+    the_trainer_gives_those_losses_and_resumes(folder / "trainer", config_of(3), 6)
     finish_rank(folder, RANK)
 
 
