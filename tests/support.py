@@ -120,6 +120,11 @@ def assert_product_close(given, expected):
     assert relative_error(given, expected) < 0.004
 
 
+def assert_rows_within_rounding(given, expected):
+    """No row is further off than rounding each of its values could take it."""
+    assert ((given - expected).norm(dim=1) <= torch.finfo(given.dtype).eps / 2 * expected.norm(dim=1)).all()
+
+
 def snapshot(model):
     return [type(module) for module in model.modules()], copy.deepcopy(model.state_dict())
 

@@ -14,6 +14,7 @@ from support import (
     STOCK_GATES,
     as_the_kernel_sees,
     assert_product_close,
+    assert_rows_within_rounding,
     exact,
     loop_of_matmuls,
     relative_error,
@@ -75,6 +76,35 @@ def test_random_shapes_equal_a_loop_of_matmuls(device, seed):
     )
     y = ops.grouped_gemm(x, q, torch.tensor(sizes, device=device, dtype=torch.int32))
     assert_equals_loop(y, x, q, sizes)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "format", "group_size"),
+    [
+        ("fp8_wgmma", "fp8", "row"),
+        ("fp8_promoting", "fp8", "row"),
+        ("fp8_promoting", "fp8", (128, 128)),
+        ("dequantize_matmul", "fp6", "row"),
+        ("dequantize_matmul", "int4", 32),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("without_kernels", [()], indirect=True, ids=str)
+def test_the_kernels_for_many_rows_are_within_rounding_on_random_shapes(
+    hopper_or_cpu, kernel, format, group_size
+):
+    device, chance = hopper_or_cpu, random.Random(f"{kernel}{format}{group_size}")
+    options = {"kernel": kernel if device == "cuda" else "reference"}
+    for _ in range(6):
+        sizes = [chance.choice([0, 1, 9, chance.randint(2, 400)]) for _ in range(chance.randint(1, 9))]
+        features, depth = (
+            chance.randint(25, 75) * 8,
+            chance.choice([576, 1408, 2880, chance.randint(2, 20) * 32]),
+        )
+        x, q = operands(device, sum(sizes) + 3, len(sizes), features, depth)
+        q = ops.quantize(ops.dequantize(q) * torch.rand(depth, device=device).add(0.1), format, group_size)
+        y = ops.grouped_gemm(x, q, torch.tensor(sizes, device=device), **options)
+        assert_rows_within_rounding(y, loop_of_matmuls(as_the_kernel_sees(x, q, **options), exact(q), sizes))
 
 
 @pytest.mark.hopper

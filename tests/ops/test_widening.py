@@ -9,7 +9,7 @@ from narrowcast import ops
 from narrowcast.ops import widening_mma, widening_wgmma
 from narrowcast.ops.gates import GATES
 from narrowcast.ops.problem import Operands
-from support import FORMATS, STOCK_GATES, exact, loop_of_matmuls, relative_error
+from support import FORMATS, STOCK_GATES, assert_rows_within_rounding, exact, loop_of_matmuls, relative_error
 
 pytestmark = pytest.mark.gpu
 every_kernel = pytest.mark.parametrize(
@@ -24,8 +24,7 @@ RUN = {"widening_mma": widening_mma.run, "widening_wgmma": widening_wgmma.run}
 
 
 def assert_within_rounding(y, expected, q):
-    """No row is further off than rounding each of its values could take it."""
-    assert ((y - expected).norm(dim=1) <= torch.finfo(y.dtype).eps / 2 * expected.norm(dim=1)).all()
+    assert_rows_within_rounding(y, expected)
     if q.group_size in ("row", "tensor") and q.format != "int4":  # the weights are exact
         assert relative_error(y, expected) <= 1.05 * relative_error(expected.to(y.dtype), expected)
 
