@@ -90,15 +90,18 @@ def those_that_are_right(passes: Mapping[str, Pass]) -> dict[str, Pass]:
     return right
 
 
-def milliseconds(run: Pass) -> float:
-    """The GPU's time, as in a graph's replay: it waits while the host queues the pass."""
+def milliseconds(run: Pass, head_start: bool) -> float:
+    """With a head start, the GPU's time alone, as in a graph: it waits while the host queues the pass."""
     run()
     if DEVICE == "cpu":
         began = time.perf_counter()
         run()
         return 1e3 * (time.perf_counter() - began)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(HEAD_START_CYCLES)
+    if head_start:
+        torch.cuda._sleep(HEAD_START_CYCLES)
+    else:
+        torch.cuda.synchronize()
     start.record()
     run()
     end.record()
@@ -106,14 +109,25 @@ def milliseconds(run: Pass) -> float:
     return float(start.elapsed_time(end))
 
 
-def measure(passes: Mapping[str, Pass], repeats: int) -> dict[str, float]:
+def measure(passes: Mapping[str, Pass], repeats: int, head_start: bool) -> dict[str, float]:
     names = list(passes)
     times: dict[str, list[float]] = {name: [] for name in names}
     for repeat in range(repeats):
         first = repeat % len(names)  # nobody always follows the hottest contender
         for name in names[first:] + names[:first]:
-            times[name].append(milliseconds(passes[name]))
+            times[name].append(milliseconds(passes[name], head_start))
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def speeds_against_bf16(rows: list[dict[str, float]]) -> dict[str, float]:
+    complete = [name for name in CONTENDERS if all(name in times for times in rows)]
+    return {
+        name: statistics.geometric_mean(times["bf16"] / times[name] for times in rows) for name in complete
+    }
+
+
+def cell(name: str, queued: Mapping[str, float], from_idle: Mapping[str, float]) -> str:
+    return f"{queued[name]:.2f} ({from_idle[name]:.2f})" if name in queued else "failed"
 
 
 def main() -> None:
@@ -131,23 +145,22 @@ def main() -> None:
     names = [*CONTENDERS[:-1], *args.peers]
     print_header(device, *names)
     figures: dict[str, dict[str, float]] = {}
+    from_idle: dict[str, dict[str, float]] = {}
     for model in args.models:
         shape = WORKLOADS["moe"][model]
         widths = {key: shape[key] // args.shrink for key in ("hidden", "intermediate")}
         passes = make_passes(shape | widths, args.tokens)
-        times = figures[model] = measure(those_that_are_right({n: passes[n] for n in names}), args.repeats)
+        passes = those_that_are_right({name: passes[name] for name in names})
+        figures[model] = measure(passes, args.repeats, head_start=True)
+        from_idle[model] = measure(passes, args.repeats, head_start=False)
         del passes
         torch.cuda.empty_cache()
-        print_row([model, *(f"{times[name]:.2f}" if name in times else "failed" for name in names)])
+        print_row([model, *(cell(name, figures[model], from_idle[model]) for name in names)])
         if args.json:
             args.json.write_text(json.dumps({"device": device, **figures}, indent=1) + "\n")
 
-    def speed(name: str) -> str:
-        if not all(name in times for times in figures.values()):
-            return "-"
-        return f"{statistics.geometric_mean(times['bf16'] / times[name] for times in figures.values()):.2f}"
-
-    print_row(["speed against bf16, geometric mean", *map(speed, names)])
+    means = [speeds_against_bf16(list(table.values())) for table in (figures, from_idle)]
+    print_row(["speed against bf16, geometric mean", *(cell(name, *means) for name in names)])
 
 
 if __name__ == "__main__":
