@@ -10,12 +10,12 @@ from itertools import groupby
 from statistics import geometric_mean
 
 import torch
-from weight_formats import FORMATS, cases_of
 
 from grouped_gemm import Case
 from narrowcast import ops
 from narrowcast.ops.kernels import KERNELS
 from timing import WORKLOADS, check_close, microseconds, print_header, print_row
+from weight_formats import FORMATS, cases_of
 
 TOKENS = {"dense": [1, 16, 32, 128, 256, 2048, 4096], "grouped": WORKLOADS["moe_tokens"]}
 TIMED = [name for name in KERNELS if name != "reference"]
