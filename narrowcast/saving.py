@@ -19,6 +19,7 @@ from .checkpoint_writer import Writer, writing
 from .meta import read_config, take_quantization
 from .module_inject.sharding import is_sharded, whole_shape
 from .native_format import Tensors
+from .ranks import check_all_ranks_call
 from .zero import DTYPE_ANCHOR
 
 ENCODERS: dict[str, type[native_format.Encoder] | type[export.Encoder]] = {
@@ -58,6 +59,8 @@ def save_pretrained(
     tensors = {key: value for key, value in model.state_dict(keep_vars=True).items() if key not in left_out}
     if state_dict is not None:
         tensors = _taken_from(state_dict, tensors)
+    if is_sharded(*tensors.values()):
+        check_all_ranks_call("save_pretrained")
     modules = ({key: _whole(value) for key, value in own.items()} for own in by_module(tensors))
 
     written = False

@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import shutil
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -226,6 +227,14 @@ def a_quantized_checkpoint_is_sharded_while_loading(folder):
     config, alone = FP8 | zero_3() | {"narrowcast": {}}, narrowcast.from_pretrained(folder)
     model = narrowcast.from_pretrained(folder, config)
     assert all(p.numel() == 0 for p in model.parameters())
+    if RANK == 0 and RANKS > 1:
+        with (
+            mock.patch("narrowcast.ranks.RANK_0_TIMEOUT", timedelta(seconds=0.2)),
+            pytest.raises(RuntimeError, match="only 1 called it; call it on every rank"),
+        ):
+            model.save_pretrained(folder / "alone")
+        assert not (folder / "alone").exists()
+    deepspeed.comm.barrier()
     with pytest.raises(OSError, match="rank 0 could not write" if RANK else "is a file"):
         model.save_pretrained(folder / "config.json")
     engine = narrowcast.init_inference(model, config=config)
