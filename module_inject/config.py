@@ -1,15 +1,18 @@
 """Reads a DeepSpeed config and checks its `narrowcast` block."""
 
+import base64
 import difflib
+import json
 import math
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
 import hjson
 import pydantic
+import regex
 from pydantic import AfterValidator, BeforeValidator
 
 from ..ops.checks import suggestion
@@ -21,6 +24,14 @@ ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 
 BLOCK = "narrowcast"
 REGEX_PREFIX = "re:"
+MAX_BYTES, MAX_NESTING = 16 * 2**20, 100  # of a config
+TOO_DEEP = f"the config is nested over {MAX_NESTING} deep, which is the limit; check its brackets"
+MAX_REPEATS = 10_000  # in a pattern, since `regex` unrolls `{n}` as it compiles
+# The settings of DeepSpeed's that we read, and that it also takes as text or as a number.
+LAX_SETTINGS = {
+    ("zero_optimization", "stage"): pydantic.TypeAdapter[Any](int),
+    **{(key, "enabled"): pydantic.TypeAdapter[Any](bool) for key in ("bf16", "bfloat16", "fp16")},
+}
 
 
 class ConfigError(ValueError):
@@ -48,10 +59,16 @@ def _kernel_name(name: str) -> str:
 
 
 def _rule_pattern(pattern: str) -> str:
+    if not pattern.startswith(REGEX_PREFIX):
+        return pattern
     try:
-        if pattern.startswith(REGEX_PREFIX):
-            re.compile(pattern.removeprefix(REGEX_PREFIX))
-    except re.error as error:
+        re.compile(pattern.removeprefix(REGEX_PREFIX))  # the syntax is Python's own
+        counts = [int(count) for count in re.findall(r"(?<!\))\{(\d+)", pattern)]
+        group_counts = [int(count) or 1 for count in re.findall(r"\)\{(\d+)", pattern)]
+        if max([1, *counts]) * math.prod(group_counts) > MAX_REPEATS:
+            raise ValueError(f"its counts in braces multiply to over {MAX_REPEATS}; use + or *")
+        regex.compile(pattern.removeprefix(REGEX_PREFIX))
+    except (re.error, regex.error, OverflowError, RecursionError) as error:
         raise ValueError(f"not a regular expression: {error}") from None
     return pattern
 
@@ -154,19 +171,17 @@ class Config(Scheme, frozen=True):
 
 
 def read_deepspeed_config(source: ConfigSource) -> dict[str, Any]:
-    """The whole config, from a dict or from a file of Hjson, as DeepSpeed reads it."""
-    if isinstance(source, Mapping):
-        return dict(source)
-    if not isinstance(source, str | os.PathLike):
+    """The whole config, as DeepSpeed reads it: from a dict, or from Hjson in a file or in base64 text."""
+    if not isinstance(source, Mapping | str | os.PathLike):
         raise ConfigError(f"config must be a DeepSpeed config, as a dict or a path, not {source!r}")
-    try:
-        config = hjson.loads(
-            Path(source).read_text(encoding="utf-8-sig"), object_pairs_hook=_without_duplicates
-        )
-    except (ValueError, IndexError) as error:  # hjson runs off the end of some unfinished files
-        raise ConfigError(f"{source} is not valid UTF-8 JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise ConfigError(f"{source} must hold a JSON object")
+    config = dict(source) if isinstance(source, Mapping) else _parse(*_read(os.fspath(source)))
+    _check_nesting(config)
+    for (section, key), kind in LAX_SETTINGS.items():
+        if isinstance(config.get(section), Mapping) and (value := config[section].get(key, "auto")) != "auto":
+            try:
+                config[section] = {**config[section], key: kind.validate_python(value)}
+            except pydantic.ValidationError as error:
+                raise ConfigError(f"{section}.{key} is {value!r}: {error.errors()[0]['msg']}") from None
     return config
 
 
@@ -203,6 +218,45 @@ def offload_device(config: Mapping[str, Any]) -> str:
     zero = config.get("zero_optimization")
     offload = zero.get("offload_param") if isinstance(zero, Mapping) and zero.get("stage") == 3 else None
     return str(offload.get("device", "none")) if isinstance(offload, Mapping) else "none"
+
+
+def _read(source: str) -> tuple[str, bytes]:
+    """A name for errors, and the config's bytes."""
+    if not os.path.exists(source):
+        with suppress(ValueError):
+            if ":" in (text := base64.urlsafe_b64decode(source).decode()):
+                return "the base64 config", text.encode()
+    with open(source, "rb") as file:
+        return source, file.read(MAX_BYTES + 1)
+
+
+def _parse(name: str, data: bytes) -> dict[str, Any]:
+    if len(data) > MAX_BYTES:
+        raise ConfigError(
+            f"{name} is over {MAX_BYTES >> 20} MiB, the limit for a config; is it another file?"
+        )
+    try:
+        config = hjson.loads(data.decode(json.detect_encoding(data)), object_pairs_hook=_without_duplicates)
+    except RecursionError:
+        raise ConfigError(TOO_DEEP) from None
+    except (ValueError, IndexError) as error:  # hjson runs off the end of some unfinished files
+        raise ConfigError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise ConfigError(f"{name} must hold a JSON object")
+    return config
+
+
+def _check_nesting(config: dict[str, Any]) -> None:
+    level: list[Any] = [config]
+    for _ in range(MAX_NESTING):
+        values = (
+            value for outer in level for value in (outer.values() if isinstance(outer, Mapping) else outer)
+        )
+        level = list(
+            {id(value): value for value in values if isinstance(value, Mapping | list | tuple)}.values()
+        )
+    if level:
+        raise ConfigError(TOO_DEEP)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

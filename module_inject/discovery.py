@@ -46,19 +46,25 @@ def find_sites(model: nn.Module) -> Iterator[Site]:
     """Every Linear weight and expert weight, quantized already or not."""
     modules = dict(model.named_modules(remove_duplicate=False))
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    adapters = tuple(
-        f"{name}.{child}.".lstrip(".")
-        for name, module in modules.items()
+    adapters = {
+        inner
+        for module in modules.values()
         for child in getattr(module, "adapter_layer_names", ())
-    )
+        if child in module._modules
+        for inner in module._modules[child].modules()  # type: ignore[union-attr]
+    }
+    beside_experts = {
+        name.rpartition(".")[0] for name in modules if name.endswith(("experts", "deepspeed_moe"))
+    }
     for name, module in modules.items():
         prefix = f"{name}." if name else ""
         parent_name, _, leaf = name.rpartition(".")
         parent = modules[parent_name]
         if isinstance(module, nn.Linear):
             is_head = module is head or leaf in HEADS
-            spared = "output head" if is_head else "router" if _is_router(name, module, parent) else None
-            obstacle = "adapter" if name.startswith(adapters) else _linear_obstacle(module, parent)
+            is_router = _is_router(name, module, parent, parent_name in beside_experts)
+            spared = "output head" if is_head else "router" if is_router else None
+            obstacle = "adapter" if module in adapters else _linear_obstacle(module, parent)
             yield Site(f"{prefix}weight", module, QuantizedLinear, spared=spared, obstacle=obstacle)
         elif isinstance(module, QuantizedExperts):
             for weight in expert_weight_names(module):
@@ -71,13 +77,12 @@ def find_sites(model: nn.Module) -> Iterator[Site]:
                 yield Site(prefix + weight, module, kind, transposed, obstacle=obstacle)
 
 
-def _is_router(name: str, linear: nn.Linear, parent: nn.Module) -> bool:
+def _is_router(name: str, linear: nn.Linear, parent: nn.Module, beside_experts: bool) -> bool:
     parts = name.split(".")
     classes = (type(linear).__name__, type(parent).__name__)
     if "router" in parts or any(class_name.endswith(ROUTER_CLASSES) for class_name in classes):
         return True
     # Elsewhere, a layer called "gate" is part of a gated MLP.
-    beside_experts = any(child.endswith(("experts", "deepspeed_moe")) for child, _ in parent.named_children())
     return beside_experts and (parts[-1] in ("gate", "coefficient") or linear.out_features == 1)
 
 

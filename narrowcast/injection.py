@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .module_inject.config import (
+    BLOCK,
     Config,
     ConfigError,
     ConfigSource,
@@ -35,11 +36,29 @@ from .zero import (
 
 PRECISIONS = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 
+TP_SIZES = (
+    "tensor_parallel.autotp_size",
+    "tensor_parallel.tp_size",
+    "tensor_parallel.tp.tp_size",
+    "tp.tp_size",
+    "mp_size",
+)
+# Keys of `deepspeed.init_inference` that change its results, and that our engines would pass over.
+OTHER_ENGINES_KEYS = {
+    "dtype": 'enable "bf16" or "fp16"',
+    "quant": f'name a format in the "{BLOCK}" block',
+    "zero": 'write "zero_optimization"',
+    **dict.fromkeys(("moe", "ep_size"), "build the model with deepspeed.moe's ep_size"),
+    **dict.fromkeys(("replace_with_kernel_inject", "kernel_inject", "injection_policy"), "remove it"),
+}
+
 # A DeepSpeed setting, the values of it that cannot work, and why.
 Conflict = tuple[str, Callable[[Any], bool], str]
 CONFLICTS: tuple[Conflict, ...] = (
     ("quantization.subchannel.enabled", bool, "both would claim the same layers"),
-    ("tensor_parallel.autotp_size", lambda size: size not in (0, 1), "AutoTP cannot split our layers"),
+    *((key, lambda size: size not in (0, 1), "AutoTP cannot split our layers") for key in TP_SIZES),
+    ("hybrid_engine.enabled", bool, "its kernels read the weights in 16 bits"),
+    ("weight_quantization", bool, "it would quantize the weights twice"),
     ("zero_optimization.zero_quantized_weights", bool, "it would quantize the weights twice"),
     ("zero_optimization.zero_quantized_nontrainable_weights", bool, "it would quantize the weights twice"),
 )
@@ -151,6 +170,11 @@ def setting(config: Mapping[str, Any], path: str) -> Any:
 
 
 def _refuse_conflicts(config: Mapping[str, Any], block: Config) -> None:
+    for key, advice in OTHER_ENGINES_KEYS.items():
+        if config.get(key):
+            raise ConfigError(
+                f"only deepspeed.init_inference reads {key!r}, so it would be ignored; {advice}"
+            )
     known = [*CONFLICTS, ZENFLOW_CONFLICT if block.training == "fp8" else PACKED_CONFLICT]
     known += AUTO_EP_CONFLICTS if setting(config, "expert_parallel.enabled") else ()
     for path, conflicts, reason in known:
