@@ -13,8 +13,8 @@ from pathlib import Path
 from transformers import AutoConfig
 
 import narrowcast
-from narrowcast.checkpoint import FLOATS
-from narrowcast.meta import meta_model
+from narrowcast.checkpoint.meta import meta_model
+from narrowcast.checkpoint.reader import FLOATS
 
 ALLOWANCE = 1e9
 

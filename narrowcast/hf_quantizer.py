@@ -40,12 +40,12 @@ class NarrowcastQuantizer(HfQuantizer):
         return True
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
-        from . import native_format
+        from .checkpoint.formats import native
 
         given = self.quantization_config.to_dict()
         self.stored = given if self.pre_quantized else None
         if self.stored:
-            native_format.check("the checkpoint", given)
+            native.check("the checkpoint", given)
         keys = {} if self.stored else {key: value for key, value in given.items() if key != "quant_method"}
         self.whole = keys if BLOCK in keys else {BLOCK: keys}
         checked_block(self.whole)
@@ -66,8 +66,8 @@ class NarrowcastQuantizer(HfQuantizer):
         return {"": self.device}
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        from .checkpoint import Checkpoint
-        from .conversion import Conversion
+        from .checkpoint.conversion import Conversion
+        from .checkpoint.reader import Checkpoint
 
         if not kwargs.get("checkpoint_files"):
             raise ValueError(
@@ -94,7 +94,7 @@ class NarrowcastQuantizer(HfQuantizer):
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         """Leaves the model as `narrowcast.from_pretrained` would, with no mark of transformers' on it."""
-        from .meta import take_quantization
+        from .checkpoint.meta import take_quantization
 
         self.remove_quantization_config(model)
         take_quantization(model.config)

@@ -194,7 +194,7 @@ def _running_device(model: nn.Module) -> torch.device:
 def _adapt_transformers_model(module: nn.Module, report: Report) -> None:
     if not hasattr(type(module), "post_init") or not quantized_layers(module):
         return
-    from .saving import save_pretrained  # imports transformers, which is optional
+    from .checkpoint.saving import save_pretrained  # imports transformers, which is optional
 
     vars(module)["save_pretrained"] = partial(save_pretrained, module)
     # With a static cache, transformers would capture a graph, in which the reference cannot read group sizes.

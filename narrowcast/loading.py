@@ -19,7 +19,7 @@ from .ranks import check_launched, count_ranks
 from .zero import Sharder
 
 if TYPE_CHECKING:
-    from .conversion import Conversion
+    from .checkpoint.conversion import Conversion
 
 
 def from_pretrained(name_or_dir: str | os.PathLike[str], config: ConfigSource | None = None) -> Any:
@@ -48,9 +48,9 @@ def open_checkpoint(
     `check` sees the first, the last, and whether the checkpoint is quantized.
     """
     # All of these need transformers, which is optional.
-    from .checkpoint import WEIGHTS_KEY, Checkpoint
-    from .conversion import Conversion, check_quantization
-    from .meta import meta_model, read_config, take_quantization
+    from .checkpoint.conversion import Conversion, check_quantization
+    from .checkpoint.meta import meta_model, read_config, take_quantization
+    from .checkpoint.reader import WEIGHTS_KEY, Checkpoint
 
     whole = {BLOCK: {}} if config is None else read_deepspeed_config(config)
     checked_block(whole)

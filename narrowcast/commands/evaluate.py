@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
 def _check_models(original: str, quantized: str | None) -> None:
     from transformers.utils.hub import cached_file
 
-    from ..meta import read_config, take_quantization
+    from ..checkpoint.meta import read_config, take_quantization
 
     if take_quantization(config := read_config(original)):
         raise ValueError(f"{original} is quantized; name the original as MODEL, and this one as --quantized")

@@ -73,7 +73,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _model_and_config(name: str, file: str | None) -> tuple[nn.Module, dict[str, Any], bool]:
-    from ..meta import meta_model, read_config, take_quantization  # import transformers, which is optional
+    from ..checkpoint.meta import (  # import transformers, which is optional
+        meta_model,
+        read_config,
+        take_quantization,
+    )
 
     described = read_config(name)
     if take_quantization(described):

@@ -38,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # All of these need transformers, which is optional.
-    from ..checkpoint_writer import STAGING, writing
-    from ..saving import ENCODERS, SHARD_BYTES, by_module, commit, unsaved_keys
+    from ..checkpoint.saving import ENCODERS, SHARD_BYTES, by_module, commit, unsaved_keys
+    from ..checkpoint.writer import STAGING, writing
 
     if args.output.is_dir() and any(path.name != STAGING for path in args.output.iterdir()):
         raise ValueError(f"{args.output} is not empty, and its files could be lost; name a new directory")

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations import HfDeepSpeedConfig
 
 import narrowcast
-from narrowcast.checkpoint import Checkpoint
+from narrowcast.checkpoint.reader import Checkpoint
 from narrowcast.generation.quantized_generator import QuantizedGenerator
 from support import finish_rank, load_rounded_weights, quantized_names, relative_error, tiny_model
 

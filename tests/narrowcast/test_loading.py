@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Qwen3MoeForCausalLM
 
 import narrowcast
-from narrowcast.checkpoint import Checkpoint
+from narrowcast.checkpoint.reader import Checkpoint
 from narrowcast.module_inject import budget, inject
 from support import FAMILIES, tiny_model
 

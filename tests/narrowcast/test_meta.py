@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from narrowcast.meta import meta_model, read_config
+from narrowcast.checkpoint.meta import meta_model, read_config
 from narrowcast.module_inject.config import Config
 from narrowcast.module_inject.plan import Target, make_plan
 from support import FAMILIES, tiny_model

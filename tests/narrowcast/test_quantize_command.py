@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import narrowcast
-from narrowcast import checkpoint_writer, saving
+from narrowcast.checkpoint import saving, writer
 from narrowcast.cli import main
 from narrowcast.commands import quantize
 from support import ROOT, tiny_model
@@ -66,7 +66,7 @@ def test_the_report_counts_a_tied_head_once(tmp_path, capsys):
 
 def test_ctrl_c_ends_quietly_and_leaves_no_output(tmp_path, monkeypatch):
     arguments = arguments_for(tiny_model(), tmp_path)
-    monkeypatch.setattr(checkpoint_writer, "save_file", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(writer, "save_file", mock.Mock(side_effect=KeyboardInterrupt))
     assert main(["quantize", *map(str, arguments)]) == 130
     assert not (tmp_path / "out").exists()
 
@@ -113,7 +113,7 @@ def test_a_layer_is_freed_once_it_is_written(tmp_path, monkeypatch):
         save_file(tensors, *others)
 
     monkeypatch.setattr(saving, "SHARD_BYTES", 1)
-    monkeypatch.setattr(checkpoint_writer, "save_file", watched)
+    monkeypatch.setattr(writer, "save_file", watched)
     run(*arguments)
     assert max(map(len, alive)) == 1 and len(set().union(*alive)) == 4
 

@@ -9,11 +9,11 @@ import pydantic
 import torch
 from torch import nn
 
-from .checkpoint import Checkpoint, Packed
-from .module_inject.config import Scheme
-from .module_inject.storage import CODES, LAYOUT, LAYOUT_VERSION, SCALES, Storage, StoringModule
-from .ops.formats import get_format
-from .ops.grouping import scales_shape
+from ...module_inject.config import Scheme
+from ...module_inject.storage import CODES, LAYOUT, LAYOUT_VERSION, SCALES, Storage, StoringModule
+from ...ops.formats import get_format
+from ...ops.grouping import scales_shape
+from ..reader import Checkpoint, Packed
 
 METHOD, FORMAT_VERSION = "narrowcast", 1
 

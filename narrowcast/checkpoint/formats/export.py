@@ -9,13 +9,13 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
-from .module_inject.config import Scheme
-from .module_inject.discovery import find_sites
-from .module_inject.layers import BatchedExperts
-from .module_inject.sharding import whole_shape
-from .module_inject.storage import CODES, LAYOUT, SCALES
-from .native_format import Tensors
-from .stacking import only_stacks
+from ...module_inject.config import Scheme
+from ...module_inject.discovery import find_sites
+from ...module_inject.layers import BatchedExperts
+from ...module_inject.sharding import whole_shape
+from ...module_inject.storage import CODES, LAYOUT, SCALES
+from ..stacking import only_stacks
+from .native import Tensors
 
 METHOD = "compressed-tensors"
 FP8 = {"type": "float", "num_bits": 8, "symmetric": True}

@@ -13,17 +13,17 @@ import torch
 from huggingface_hub.serialization._base import parse_size_to_int
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from . import export, native_format
-from .checkpoint import WEIGHTS_KEY
-from .checkpoint_writer import Writer, writing
+from ..module_inject.sharding import is_sharded, whole_shape
+from ..ranks import check_all_ranks_call
+from ..zero import DTYPE_ANCHOR
+from .formats import export, native
+from .formats.native import Tensors
 from .meta import read_config, take_quantization
-from .module_inject.sharding import is_sharded, whole_shape
-from .native_format import Tensors
-from .ranks import check_all_ranks_call
-from .zero import DTYPE_ANCHOR
+from .reader import WEIGHTS_KEY
+from .writer import Writer, writing
 
-ENCODERS: dict[str, type[native_format.Encoder] | type[export.Encoder]] = {
-    native_format.METHOD: native_format.Encoder,
+ENCODERS: dict[str, type[native.Encoder] | type[export.Encoder]] = {
+    native.METHOD: native.Encoder,
     export.METHOD: export.Encoder,
 }
 SHARD_BYTES = 2 * 10**9
@@ -37,7 +37,7 @@ def save_pretrained(
     state_dict: Mapping[str, torch.Tensor] | None = None,
     *,
     max_shard_size: int | str = SHARD_BYTES,
-    format: str = native_format.METHOD,
+    format: str = native.METHOD,
     **options: Any,
 ) -> None:
     """Under ZeRO-3, every rank must make the call, unless it is given a gathered `state_dict`."""
@@ -54,7 +54,7 @@ def save_pretrained(
         )
         return
     shard_bytes = parse_size_to_int(max_shard_size) if isinstance(max_shard_size, str) else max_shard_size
-    weights = {name: (held.scheme, held.shape) for name, held in native_format.stored_weights(model).items()}
+    weights = {name: (held.scheme, held.shape) for name, held in native.stored_weights(model).items()}
     encoder, left_out = ENCODERS[format](model, weights), unsaved_keys(model)
     tensors = {key: value for key, value in model.state_dict(keep_vars=True).items() if key not in left_out}
     if state_dict is not None:

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
-from .checkpoint import WEIGHTS_KEY
+from .reader import WEIGHTS_KEY
 
 STAGING = ".narrowcast-saving"
 WEIGHTS_FILE = re.compile(r"model(-[0-9a-f]{8})?(-\d+-of-\d+)?\.safetensors(\.index\.json)?")

@@ -17,8 +17,8 @@ from transformers.utils import (
 )
 from transformers.utils.hub import cached_file
 
-from .module_inject.config import Scheme
-from .ops import QuantizedTensor
+from ..module_inject.config import Scheme
+from ..ops import QuantizedTensor
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 FIRST_NAN_CODES = {"fp8_e4m3": 0x7F, "fp8_e5m2": 0x7C}  # or infinite ones

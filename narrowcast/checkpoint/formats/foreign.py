@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from .checkpoint import USE_ORIGINAL, Checkpoint, Packed
-from .module_inject.config import Scheme
-from .ops import int4
-from .ops.formats import get_format
-from .ops.grouping import BLOCK, GroupSize, scales_shape
-from .ops.packing import pack
+from ...module_inject.config import Scheme
+from ...ops import int4
+from ...ops.formats import get_format
+from ...ops.grouping import BLOCK, GroupSize, scales_shape
+from ...ops.packing import pack
+from ..reader import USE_ORIGINAL, Checkpoint, Packed
 
 Finder = Callable[[Checkpoint], Iterator[tuple[str, Packed]]]
 CodesAndScales = tuple[torch.Tensor, torch.Tensor]

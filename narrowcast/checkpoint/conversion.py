@@ -18,16 +18,16 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from . import foreign_formats, native_format
-from .checkpoint import FLOATS, USE_ORIGINAL, Checkpoint, Packed
-from .module_inject.discovery import Site, find_sites
-from .module_inject.plan import stored_view
+from ..module_inject.discovery import Site, find_sites
+from ..module_inject.plan import stored_view
+from .formats import foreign, native
+from .reader import FLOATS, USE_ORIGINAL, Checkpoint, Packed
 from .stacking import stack_experts
 
 
 def check_quantization(name: str, quantization: Mapping[str, Any]) -> None:
     """Refuses what config.json alone shows to be unreadable."""
-    (native_format if native_format.is_native(quantization) else foreign_formats).check(name, quantization)
+    (native if native.is_native(quantization) else foreign).check(name, quantization)
 
 
 class Conversion:
@@ -42,8 +42,8 @@ class Conversion:
     ) -> None:
         """Tensors whose names start as one of `may_lack` need not be in the checkpoint."""
         self.model, self.checkpoint, self.may_lack = model, checkpoint, may_lack
-        self.is_native = native_format.is_native(quantization)
-        format = native_format if self.is_native else foreign_formats
+        self.is_native = native.is_native(quantization)
+        format = native if self.is_native else foreign
         # By the key that each would have unquantized.
         self.parts: dict[str, Packed] = format.find_packed(checkpoint, quantization) if quantization else {}
         self.wanted: dict[str, torch.Tensor] = model.state_dict(keep_vars=True)

@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
-from .checkpoint import USE_ORIGINAL, Packed
-from .ops.grouping import BLOCK, Grouping, GroupSize
-from .ops.reference import scales_of_rows
+from ..ops.grouping import BLOCK, Grouping, GroupSize
+from ..ops.reference import scales_of_rows
+from .reader import USE_ORIGINAL, Packed
 
 
 def only_stacks(converter: WeightConverter) -> bool:

@@ -1,0 +1,1 @@
+"""How each format lays out quantized weights."""
