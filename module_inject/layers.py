@@ -19,7 +19,7 @@ from .frozen import check_trainers_model
 from .gates import recognise_gate
 from .peft_targets import stop_stock_peft
 from .sharding import whole_shape
-from .stand_in import WeightStandIn
+from .stand_in import WeightStandIn, refuse_write
 from .storage import CODES, SCALES, StoringModule
 
 Adapters = dict[str, LowRank] | None  # by the name of the weight that each adds to
@@ -62,6 +62,11 @@ class QuantizedLayer(StoringModule):
         *experts, outputs, inputs = self.storage[name].shape
         shape = torch.Size((*experts, inputs, outputs) if self.is_transposed else (*experts, outputs, inputs))
         return WeightStandIn.of(read, shape, self.read_dtype, device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__.get("storage", ()) and name not in self._parameters:
+            refuse_write()
+        super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         self.read_dtype = fn(torch.empty(0, dtype=self.read_dtype)).dtype

@@ -3,10 +3,12 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils._pytree import tree_map_only
+
+from .watched import WatchedTensor, Watcher
 
 METADATA = {"shape", "dtype", "device", "ndim", "is_cuda", "is_meta", "requires_grad", "size", "dim", "numel"}
 ALIASES = {"data", "detach"}
@@ -35,14 +37,24 @@ class WeightStandIn(torch.Tensor):
             return args[0]
         in_place = name in WRITES or (name.endswith("_") and not name.endswith("__"))
         if in_place and isinstance(args[0] if args else kwargs.get("tensor"), cls):
-            raise RuntimeError(
-                "a quantized weight cannot be changed; initialise it before injecting, "
-                "and merge adapters by merge_and_unload on a model from narrowcast.get_peft_model"
-            )
+            refuse_write()
+        # Any other write, as by `out=` or to a view, would change only the dequantized copy.
+        args, kwargs = tree_map_only(
+            cls,
+            lambda stand_in: WatchedTensor.of(stand_in.read(), Watcher(refuse_write)),
+            (args, kwargs or {}),
+        )
+        result = function(*args, **kwargs)
         warnings.warn(
             "a quantized weight is used outside its layer, so it is dequantized each time; "
             "if that is in the forward pass, a null rule for the layer is faster",
             stacklevel=2,
         )
-        args, kwargs = tree_map_only(cls, lambda stand_in: stand_in.read(), (args, kwargs or {}))
-        return function(*args, **kwargs)
+        return result
+
+
+def refuse_write() -> NoReturn:
+    raise RuntimeError(
+        "a quantized weight cannot be changed; initialise it before injecting, "
+        "and merge adapters by merge_and_unload on a model from narrowcast.get_peft_model"
+    )

@@ -143,14 +143,43 @@ def test_a_model_that_multiplies_by_a_weight_itself_gets_its_values_and_a_warnin
         assert relative_error(torch.eye(4).half() @ layer.weight, original) < 0.04
 
 
-@pytest.mark.parametrize(
-    "write", [nn.init.zeros_, nn.init.normal_, lambda w: w.data.mul_(2), lambda w: w.__setitem__(0, 1)]
-)
-def test_writing_to_a_quantized_weight_is_an_error(write):
-    layer = nn.Linear(16, 4)
+WRITES = {
+    "an initializer": lambda layer: nn.init.zeros_(layer.weight),
+    "an initializer of a view": lambda layer: nn.init.normal_(layer.weight[1]),
+    ".data": lambda layer: layer.weight.data.mul_(2),
+    "an item": lambda layer: layer.weight.__setitem__(0, 1),
+    "a slice of .data": lambda layer: layer.weight.data[:2].zero_(),
+    ".data of a view of a view": lambda layer: layer.weight.T.chunk(2)[1].data.add_(1),
+    "out=": lambda layer: torch.add(layer.weight, 1, out=layer.weight),
+    "out= a view": lambda layer: torch.ones(16, out=layer.weight[0], device=layer.weight.device),
+    "inplace=True": lambda layer: nn.functional.relu(layer.weight, inplace=True),
+    "foreach": lambda layer: torch._foreach_zero_([layer.weight]),
+    "an operator": lambda layer: torch.ops.aten.zero_.default(layer.weight),
+    "a new tensor": lambda layer: setattr(layer, "weight", torch.ones(4, 16)),
+    "a new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(4, 16))),
+}
+
+
+@pytest.mark.filterwarnings("ignore:a quantized weight is used outside")
+@pytest.mark.parametrize("write", WRITES)
+def test_writing_to_a_quantized_weight_is_an_error(write, device):
+    layer = nn.Linear(16, 4, device=device)
     narrowcast.inject(layer, FP8)
-    with pytest.raises(RuntimeError, match="cannot be changed"):
-        write(layer.weight)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode(), pytest.raises(RuntimeError, match="cannot be changed"):
+            WRITES[write](layer)
+
+
+@pytest.mark.filterwarnings("ignore:a quantized weight is used outside")
+def test_a_view_of_a_quantized_weight_can_be_read_and_a_copy_can_be_changed():
+    layer, x = nn.Linear(16, 4, bias=False), torch.eye(16, requires_grad=True)
+    narrowcast.inject(layer, FP8)
+    (x @ layer.weight.T).sum().backward()
+    torch.testing.assert_close(x.grad[0], layer(x).sum(1))
+    for own in (layer.weight[:2].clone(), copy.deepcopy(layer.weight[:2]), layer.weight[:2] + 0):
+        assert type(own) is torch.Tensor and not own.zero_().any()
+    with pytest.raises(ValueError, match="read-only"):
+        layer.weight[:2].numpy().fill(0)
 
 
 def test_a_state_dict_loads_under_its_own_scheme_only(device):

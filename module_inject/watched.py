@@ -1,0 +1,61 @@
+"""A tensor that reports writes to itself and to its views."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch._C import _is_alias_of  # type: ignore[attr-defined]
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# These write to their first argument, and leave its version counter as it is.
+COLLECTIVES = {"broadcast", "all_reduce", "reduce", "recv", "irecv", "scatter"}
+
+
+class Watcher(NamedTuple):
+    after_write: Callable[[], None]
+    before_use: Callable[[], None] = lambda: None
+
+
+class WatchedTensor(torch.Tensor):
+    """Its views and its `.data` are watched too. Its copies are plain tensors.
+
+    A write is known by the version counter, so it does not matter which function makes it.
+    """
+
+    watcher: Watcher
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, watcher: Watcher) -> "WatchedTensor":
+        with torch.inference_mode(False):
+            if tensor.is_inference():  # and so has no version counter
+                layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+                tensor = tensor.new_empty(0).set_(tensor.untyped_storage(), *layout)
+            watched = tensor.as_subclass(cls)
+        watched.watcher = watcher
+        return watched
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            versions = [(t, t._version) for t in tree_leaves((args, kwargs)) if isinstance(t, cls)]
+            for tensor, _ in versions:
+                tensor.watcher.before_use()
+            result = function(*args, **kwargs or {})
+            receives = function.__name__ in COLLECTIVES and "distributed" in function.__module__
+            for tensor, version in versions:
+                if tensor._version != version or (receives and tensor is args[0]):
+                    tensor.watcher.after_write()
+            if function.__name__ in ("numpy", "__array__"):  # nobody would see a write to the array
+                result.flags.writeable = result.flags.owndata
+
+            def watch(output: torch.Tensor) -> torch.Tensor:
+                base = next((t for t, _ in versions if _is_alias_of(t, output)), None)
+                return output if base is None or isinstance(output, cls) else cls.of(output, base.watcher)
+
+            return tree_map_only(torch.Tensor, watch, result)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.clone()
