@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from .module_inject.layers import QuantizedLayer
 
+KV_PASS_TOKENS = 16  # a pass reads its own keys unquantized, so it is short
+
 
 class ProductsInFp32(TorchFunctionMode):
     """bf16 in and out with fp32 sums, as ever, but many times faster on a CPU without bf16 instructions."""
@@ -25,12 +27,24 @@ class ProductsInFp32(TorchFunctionMode):
         return function(*widened, **kwargs or {}).to(args[0].dtype)
 
 
-def log_probabilities(model: nn.Module, windows: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Of each window's next tokens."""
+def log_probabilities(
+    model: nn.Module, windows: torch.Tensor, kv_cache: str | None = None
+) -> Iterator[torch.Tensor]:
+    """Of each window's next tokens. With `kv_cache`, a token reads its past from a cache in that format."""
     for batch in windows.split(4):
         with ProductsInFp32():
-            logits = model(batch).logits
+            logits = model(batch).logits if kv_cache is None else _logits_with_cache(model, batch, kv_cache)
         yield from logits[:, :-1].float().log_softmax(-1)
+
+
+def _logits_with_cache(model: Any, batch: torch.Tensor, format: str) -> torch.Tensor:
+    # These import transformers, which is optional.
+    from .generation.cache import CACHE_KEY
+    from .generation.kv_plan import plan_kv_cache
+    from .generation.quantized_cache import QuantizedCache
+
+    cache = {CACHE_KEY: QuantizedCache(plan_kv_cache(model, format), model.config), "use_cache": True}
+    return torch.cat([model(tokens, **cache).logits for tokens in batch.split(KV_PASS_TOKENS, 1)], 1)
 
 
 def divergence(given: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ..evaluation import divergence, divergence_by_layer, log_probabilities
-from ..injection import target_of
+from ..injection import quantized_layers, target_of
 from ..loading import from_pretrained
 from ..module_inject.config import BLOCK, parse_block, read_deepspeed_config
 from .common import TOKENIZER_FILES, count, with_progress
@@ -33,34 +33,38 @@ def run(args: argparse.Namespace) -> int:
     from transformers import AutoModelForCausalLM, AutoTokenizer  # which is optional
 
     _check_models(args.model, args.quantized)
-    config = args.config and _config_of_the_weights(args.config)
+    config = args.config and _block_alone(args.config)
+    kv_cache = parse_block(config).kv_cache if config else None
     text = args.text.read_text("utf-8-sig")
     tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
     windows = _cut_into_windows(tokens, args.windows, args.window_tokens)
     quantized = from_pretrained(args.quantized or args.model, config)
     device = target_of(quantized, {}).device
     original: Any = AutoModelForCausalLM.from_pretrained(args.model, use_safetensors=True)
-    windows, models = (
-        windows.to(device),
-        [model.to(device).requires_grad_(False) for model in (original, quantized)],
-    )
+    windows = windows.to(device)
+    for model in (original, quantized):
+        model.to(device).requires_grad_(False)
 
-    pairs = zip(windows, *(log_probabilities(model, windows) for model in models), strict=True)
+    both = log_probabilities(original, windows), log_probabilities(quantized, windows, kv_cache)
+    pairs = zip(windows, *both, strict=True)
     scores = [
         (F.nll_loss(expected, window[1:]), F.nll_loss(given, window[1:]), divergence(given, expected))
         for window, expected, given in with_progress(pairs, "measuring", len(windows))
     ]
     means = torch.tensor(scores).mean(0)
-    (before, after), layers = means[:2].exp().tolist(), divergence_by_layer(original, quantized, windows[0])
+    before, after = means[:2].exp().tolist()
+    layers = divergence_by_layer(original, quantized, windows[0]) if quantized_layers(quantized) else {}
     if args.json:
         perplexity = {"original": before, "quantized": after}
         figures = {"tokens": windows.numel(), "perplexity": perplexity, "kl_divergence": float(means[2])}
-        print(json.dumps(figures | {"kl_divergence_by_layer": layers}, indent=2))
+        print(json.dumps(figures | {"kv_cache": kv_cache, "kl_divergence_by_layer": layers}, indent=2))
         return 0
     print(f"text           {len(windows)} windows of {windows.shape[1]} tokens")
+    print(f"KV cache       {kv_cache or 'unquantized'}")
     print(f"perplexity     {before:.3f} -> {after:.3f} ({after / before - 1:+.2%})")
     print(f"KL divergence  {means[2]:.4f} nats a token")
-    print("\nthe layers that hurt most, by their estimated share of the divergence in the first window:")
+    if layers:
+        print("\nthe layers that hurt most, by their estimated share of the divergence in the first window:")
     for name, value in list(layers.items())[: args.layers]:
         print(f"{value / (sum(layers.values()) or 1):6.1%}  {name}")
     return 0
@@ -86,12 +90,15 @@ def _check_models(original: str, quantized: str | None) -> None:
             )
 
 
-def _config_of_the_weights(path: str) -> dict[str, Any]:
+def _block_alone(path: str) -> dict[str, Any]:
     """Without ZeRO, since this is one process."""
     whole = read_deepspeed_config(path)
     block = parse_block(whole)
-    if block.training == "fp8" or not block.changes_weights:
-        raise ValueError(f'{path} packs no weights, so there is nothing to compare; give it "weights" alone')
+    if block.training == "fp8" or not (block.changes_weights or block.kv_cache):
+        raise ValueError(
+            f'{path} packs no weights, so there is nothing to compare; give it "weights" or "kv_cache", '
+            'and no "training": "fp8"'
+        )
     return {BLOCK: whole[BLOCK]}
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import narrowcast
+from decoding import RoundingCache
 from narrowcast.cli import main
 from narrowcast.evaluation import divergence_by_layer
 from narrowcast.op_builder.all_ops import ALL_OPS
@@ -55,6 +56,27 @@ def test_eval_gives_transformers_own_loss_and_blames_the_coarsest_layer(files, d
     assert capsys.readouterr().out.endswith(f"%  {WORST}\n")
 
 
+@pytest.mark.parametrize("weights", [None, "fp8"])
+@torch.no_grad()
+def test_eval_measures_the_kv_cache(files, weights, device, tmp_path, capsys):
+    config = {"narrowcast": {"kv_cache": "int4"} | ({"weights": weights} if weights else {})}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    original, quantized = (
+        tiny_model(dtype=torch.float32, head_dim=64, num_experts_per_tok=4) for _ in range(2)
+    )
+    original.save_pretrained("model")
+    assert main([*EVAL[:-1], "96", "--json"]) == 0
+    printed, tokens = json.loads(capsys.readouterr().out), TOKENS.view(1, 96).to(device)
+
+    narrowcast.inject(quantized.to(device), config)
+    cache = RoundingCache(quantized, "int4")
+    given = torch.cat([quantized(part, past_key_values=cache).logits for part in tokens.split(16, 1)], 1)
+    given, expected = (each[0, :-1].log_softmax(-1) for each in (given, original.to(device)(tokens).logits))
+    divergence = F.kl_div(given, expected, reduction="batchmean", log_target=True).item()
+    assert printed["kv_cache"] == "int4" and printed["kl_divergence"] == pytest.approx(divergence, rel=0.05)
+    assert divergence > 1.1 * true_divergence(original, quantized, tokens)[:, :-1].mean()
+
+
 @pytest.mark.parametrize("layer", ["model.layers.1.self_attn.o_proj", "model.layers.1.mlp.experts"])
 @torch.no_grad()
 def test_a_layers_estimate_is_near_the_divergence_with_it_alone_quantized(layer):
@@ -71,7 +93,7 @@ def test_a_layers_estimate_is_near_the_divergence_with_it_alone_quantized(layer)
     [
         ("text", b"w3", "at least 2 tokens"),
         ("text", b"\xff\xfe", "utf-8"),
-        ("config.json", b'{"narrowcast": {"kv_cache": "fp8"}}', "packs no weights"),
+        ("config.json", b'{"narrowcast": {"training": "fp8"}}', "packs no weights"),
     ],
 )
 def test_eval_refuses_bad_input(files, tmp_path, capsys, name, content, message):
