@@ -38,11 +38,11 @@ def main() -> None:
         format: QuantizedCache(plan_kv_cache(model, format), model.config) for format in ("fp8", "int4")
     }
 
+    packed = reading_packed(model)
     sums = torch.zeros(len(caches), 2, dtype=torch.float64, device=device)  # of losses and divergences
     chunks = zip(windows[:, :-1].split(args.chunk, 1), windows[:, 1:].split(args.chunk, 1), strict=True)
     for inputs, targets in chunks:
-        with reading_packed(model):
-            logits = [model(input_ids=inputs, **{CACHE_KEY: cache}).logits for cache in caches.values()]
+        logits = [packed(input_ids=inputs, **{CACHE_KEY: cache}).logits for cache in caches.values()]
         scores = [each.flatten(0, 1).float().log_softmax(-1) for each in logits]
         for row, given in zip(sums, scores, strict=True):
             row[0] += F.nll_loss(given, targets.flatten(), reduction="sum")

@@ -5,7 +5,6 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -63,7 +62,10 @@ class Generator:
         return DynamicCache(config=self._base_model().config)
 
     def _stock_generate(self, *args: Any, **kwargs: Any) -> Any:
-        return self._model.generate(*args, **kwargs)
+        return self._for_stock_loop(self._model).generate(*args, **kwargs)
+
+    def _for_stock_loop(self, model: Any) -> Any:
+        return model
 
     def _loop(
         self,
@@ -76,7 +78,10 @@ class Generator:
         **inputs: Any,
     ) -> Any:
         arguments = input_ids, logits_processor, stopping_criteria, generation_config
-        stock: Callable[..., Any] = partial(model._sample, *arguments, streamer=streamer, **inputs)
+
+        def stock(**changed: Any) -> Any:
+            return self._for_stock_loop(model)._sample(*arguments, streamer=streamer, **inputs | changed)
+
         max_length = length_limit(stopping_criteria)
         if input_ids.shape[1] + 1 >= max_length:  # the prompt's pass is the only one
             return stock()

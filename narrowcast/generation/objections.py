@@ -12,7 +12,6 @@ from ..module_inject.sharding import is_sharded
 from ..ops import launch
 from ..ops.kernels import choose
 from ..ops.problem import Method, Problem
-from . import packed_attention
 from .cache import caches_only_keys_and_values
 from .twin import decoder_layers
 
@@ -28,7 +27,7 @@ STOCK_METHODS = (
     "_update_model_kwargs_for_generation",
 )
 # Their hooks do nothing that a replayed step needs.
-IDLE_HOOKS = ("deepspeed.runtime.engine", "transformers.utils.output_capturing", packed_attention.__name__)
+IDLE_HOOKS = ("deepspeed.runtime.engine", "transformers.utils.output_capturing")
 
 
 def to_call(config: Any, arguments: Mapping[str, Any]) -> Iterator[str]:
@@ -65,6 +64,8 @@ def to_model(model: Any) -> Iterator[str]:
     for name in STOCK_METHODS:
         if getattr(getattr(model, name), "__func__", None) is not getattr(GenerationMixin, name):
             yield f"the model has its own {name}"
+    if nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks:
+        yield "there is a global forward hook, which a replay would skip"
     for name, module in model.named_modules():
         yield from (f"{name or 'the model'} {objection}" for objection in _to_module(module))
 

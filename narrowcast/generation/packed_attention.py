@@ -1,52 +1,53 @@
 """The attention of a single token to a quantized cache, registered with transformers under `NAME`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from . import attention
 from .cache import CACHE_KEY
 from .quantized_cache import Packed, QuantizedCache
+from .twin import shallow_copy, with_attention
 
 NAME = "narrowcast_packed"
-SETTING = "_attn_implementation_internal"
 
 
-@contextmanager
-def reading_packed(model: nn.Module) -> Iterator[None]:
-    """Meanwhile, a pass of one token over a QuantizedCache uses this attention, and any other the model's."""
-    configs = (getattr(module, "config", None) for module in model.modules())
-    own = {id(c): (c, getattr(c, SETTING)) for c in configs if isinstance(c, PreTrainedConfig)}
-    in_use: list[QuantizedCache] = []
+def reading_packed(model: Any) -> Any:
+    """A proxy for `model`, or for a PEFT model around it, for one call of `generate`.
 
-    def switch_on(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        cache, tokens = kwargs.get(CACHE_KEY), kwargs.get("input_ids")
+    A pass of one token over a QuantizedCache runs on a copy that uses this attention, and any other pass on
+    the model. So the model's config never changes, and other threads may use it meanwhile.
+    """
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    # Made at the first step, so that it has what PEFT and the prompt's pass have set up.
+    packed = cache(partial(with_attention, base, NAME))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        past, tokens = kwargs.get(CACHE_KEY), kwargs.get("input_ids")
         is_step = tokens is not None and tokens.shape[1] == 1
-        if is_step and isinstance(cache, QuantizedCache) and not cache.plan.why_dequantized:
-            in_use.append(cache)
-            cache.is_read_packed = True
-            for config, _ in own.values():
-                setattr(config, SETTING, NAME)
-
-    def switch_off(*unused: Any) -> None:
-        if in_use:
-            in_use.pop().is_read_packed = False
-            for config, implementation in own.values():
-                setattr(config, SETTING, implementation)
-
-    with (
-        model.register_forward_pre_hook(switch_on, with_kwargs=True),
-        model.register_forward_hook(switch_off),
-    ):
+        if not (is_step and isinstance(past, QuantizedCache)) or past.plan.why_dequantized:
+            return base(*args, **kwargs)
+        past.is_read_packed = True
         try:
-            yield
+            return packed()(*args, **kwargs)
         finally:
-            switch_off()
+            past.is_read_packed = False
+
+    def proxy(module: nn.Module) -> Any:
+        result = shallow_copy(module)
+        if module is base:
+            vars(result)["_call_impl"] = call
+            return result
+        for name, child in module.named_children():
+            if base in child.modules():
+                result._modules[name] = proxy(child)
+        return result
+
+    return proxy(model)
 
 
 def _attention(

@@ -96,7 +96,7 @@ class QuantizedLayer(CacheLayerMixin):
 
 
 class QuantizedCache(Cache):
-    """Any attention can use it. Only ours, under `packed_attention.reading_packed`, need not dequantize."""
+    """Any attention can use it. Only ours, through `packed_attention.reading_packed`, reads it packed."""
 
     def __init__(self, plan: KVPlan, config: Any) -> None:
         stock = DynamicCache(config=config).layers

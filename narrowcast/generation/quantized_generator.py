@@ -32,8 +32,7 @@ class QuantizedGenerator(Generator):
             if reason := next(self._objections_to_quantizing(config, named), None):
                 self._warn_once(f"generate runs without the quantized KV cache, because {reason}")
                 return self._unquantized(*args, **kwargs)
-            with packed_attention.reading_packed(model):
-                return super().__call__(*args, **kwargs)
+            return super().__call__(*args, **kwargs)
 
     def _objections_to_quantizing(self, config: Any, arguments: Mapping[str, Any]) -> Iterator[str]:
         if not self._plan.quantizes:
@@ -61,6 +60,15 @@ class QuantizedGenerator(Generator):
         if kwargs.get(CACHE_KEY) is None:
             kwargs[CACHE_KEY] = self._empty_cache()
         return super()._stock_generate(*args, **kwargs)
+
+    def _for_stock_loop(self, model: Any) -> Any:
+        modules = self._base_model().named_modules()
+        replaced = next((name or "the model" for name, module in modules if "forward" in vars(module)), None)
+        if replaced is None:
+            return packed_attention.reading_packed(model)
+        # A copy would call the original, whose attention takes only tensors.
+        self._warn_once(f"the KV cache is dequantized for each token, because {replaced} has its own forward")
+        return model
 
     def _loop(self, *args: Any, **inputs: Any) -> Any:
         inputs[CACHE_KEY] = self._empty_cache()

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer, decoders, models
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from transformers import DynamicCache, PreTrainedTokenizerFast
 
 import narrowcast
@@ -136,6 +137,44 @@ def test_a_step_is_reused_until_the_batch_the_length_or_the_model_changes(device
         check(prompts(device, batch=2))
     check(prompts(device, batch=2))
     assert preparations == [256, 256, 512, 256, 256, 256, 256]
+
+
+def test_a_kept_step_follows_whatever_changes_in_the_model(device, request, monkeypatch):
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.function, self.factor = F.silu, torch.ones(64, device=device)
+            self.offset = torch.tensor(0.0)  # on the host, even beside a GPU
+
+        def forward(self, x):
+            return self.function(x) * self.factor + self.offset
+
+    if device == "cpu":
+        request.getfixturevalue("replaying")
+    model = model_of("llama", device)
+    mlp = model.model.layers[1].mlp
+    mlp.act_fn = scaled = Scaled().eval()
+    generate = Generator(model)
+    for change in (
+        lambda: None,
+        lambda: setattr(scaled, "function", torch.tanh),
+        lambda: setattr(scaled, "factor", -scaled.factor),
+        lambda: scaled.offset.fill_(0.5),
+        lambda: setattr(mlp.up_proj.weight, "data", mlp.up_proj.weight.data.T),
+        lambda: monkeypatch.setattr(Scaled, "forward", lambda self, x: x),
+    ):
+        change()
+        assert_as_stock(generate, model, prompts(device, 1), max_new_tokens=3)
+
+
+@pytest.mark.parametrize("register", [register_module_forward_hook, register_module_forward_pre_hook])
+def test_a_global_hook_is_called_for_every_token(register, device):
+    model, seen = model_of("llama", device), []
+    generate = partial(Generator(model), **prompts(device), max_new_tokens=4, disable_compile=True)
+    generate()
+    with register(lambda module, *_: seen.append(module)), pytest.warns(UserWarning, match="global forward"):
+        generate(min_new_tokens=4)
+    assert seen.count(model.lm_head) == 4
 
 
 def test_a_limit_that_is_never_reached_takes_no_memory(device, preparations):

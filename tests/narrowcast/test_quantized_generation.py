@@ -175,6 +175,15 @@ def test_an_adapter_decodes_over_the_quantized_cache(beams, calls):
     assert calls["decode_attention"] and not calls["dequantize_kv"]
 
 
+@falls_back
+def test_a_module_with_a_forward_of_its_own_gets_dequantized_keys_and_a_warning(calls):
+    model = model_of("llama")
+    model.model.layers[1].forward = model.model.layers[1].forward  # as accelerate's hooks bind one
+    with pytest.warns(UserWarning, match="dequantized for each token, because model.layers.1 has its own"):
+        assert_as_rounded(QuantizedGenerator(model, "int4"), model, prompts("cpu", 2, 61))
+    assert calls["dequantize_kv"] and not calls["decode_attention"]
+
+
 def with_a_prefix():
     prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
     return peft.get_peft_model(model_of("llama"), prefix).eval()

@@ -1,10 +1,14 @@
 """The few tests of `kv_cache` that also run on a GPU, where the step is a CUDA graph around the kernels."""
 
+import copy
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 import narrowcast
-from decoding import RoundingCache, prompts
+from decoding import RoundingCache, dense_model, prompts
 from narrowcast.generation.quantized_generator import QuantizedGenerator
 from support import relative_error, tiny_model
 
@@ -49,6 +53,23 @@ def test_transformers_loop_reads_the_cache_after_a_prompt_in_chunks(device):
     with pytest.warns(UserWarning, match="without CUDA graphs.*has a hook"):
         output = QuantizedGenerator(model, "int4")(**inputs | OPTIONS, prefill_chunk_size=30)
     assert_logits_are_the_rounding_caches(output, model, inputs, "int4")
+
+
+def test_another_thread_may_call_the_model_in_the_middle_of_a_beam_search_step(device):
+    model, inputs = dense_model(head_dim=64).to(device), prompts(device, length=PROMPT)
+    generate, options = QuantizedGenerator(model, "int4"), inputs | OPTIONS | {"num_beams": 2}
+    warnings.filterwarnings("ignore", "narrowcast.*without CUDA graphs")
+    alone, expected = generate(**options), model(**inputs).logits
+    config, layer, given = copy.deepcopy(vars(model.config)), model.model.layers[1], []
+
+    def meanwhile(module, args):
+        if args[0].shape[1] == 1:
+            assert module is layer and vars(model.config) == config
+            given.append(pool.submit(model, **inputs).result().logits)
+
+    with ThreadPoolExecutor() as pool, layer.register_forward_pre_hook(meanwhile):
+        torch.testing.assert_close(generate(**options).logits, alone.logits)
+    torch.testing.assert_close(given, [expected] * 7)
 
 
 def test_offloaded_experts_decode_as_resident_ones(hopper_or_cpu):
