@@ -1,4 +1,4 @@
-"""The builders."""
+"""A builder for each op, and the list of them."""
 
 from .builder import CUDAOpBuilder
 
@@ -7,38 +7,44 @@ class QuantizerBuilder(CUDAOpBuilder):
     """Quantize, dequantize and selective dequantize, in every format."""
 
     NAME = "quantizer"
+    FOLDER = "quantize"
 
 
 class RoutingBuilder(CUDAOpBuilder):
-    """The steps around an expert layer's GEMMs: sort, gather, gate and combine, and their gradients."""
+    """The kernels around an MoE layer's GEMMs: sort, permute, gated activation and combine."""
 
     NAME = "routing"
+    FOLDER = "moe"
 
 
 class Fp8GemmBuilder(CUDAOpBuilder):
     """The FP8 grouped GEMM on TMA and wgmma."""
 
     NAME = "fp8_gemm"
+    FOLDER = "gemm/fp8_sm90"
     _HOPPER_ONLY = True
 
 
 class Fp8CastBuilder(CUDAOpBuilder):
-    """Rounds to FP8 and transposes, for training."""
+    """Quantizes to FP8 and transposes, for training."""
 
     NAME = "fp8_cast"
+    FOLDER = "fp8_cast"
     _HOPPER_ONLY = True
 
 
 class WideningGemmBuilder(CUDAOpBuilder):
-    """The GEMM for few rows, in every weight format."""
+    """The weight-only GEMM on mma.sync, for a small M, in every weight format."""
 
     NAME = "widening_gemm"
+    FOLDER = "gemm/weight_only_sm80"
 
 
 class WideningWgmmaBuilder(CUDAOpBuilder):
-    """The GEMM on TMA and wgmma for any number of rows, in every weight format."""
+    """The weight-only GEMM on TMA and wgmma, for any M, in every weight format."""
 
     NAME = "widening_wgmma"
+    FOLDER = "gemm/weight_only_sm90"
     _HOPPER_ONLY = True
 
 
@@ -46,12 +52,21 @@ class ExpertCacheBuilder(CUDAOpBuilder):
     """Fetches routed experts from pinned host memory, and caches them."""
 
     NAME = "expert_cache"
+    FOLDER = "expert_cache"
 
 
 class KVCacheBuilder(CUDAOpBuilder):
     """The quantized KV cache: append, dequantize and decode attention."""
 
     NAME = "kv_cache"
+    FOLDER = "attention"
+
+
+class CompatBuilder(CUDAOpBuilder):
+    """The kernels of `narrowcast.compat`, which read other libraries' layouts."""
+
+    NAME = "compat"
+    FOLDER = "compat"
 
 
 ALL_OPS: tuple[type[CUDAOpBuilder], ...] = (
@@ -63,4 +78,5 @@ ALL_OPS: tuple[type[CUDAOpBuilder], ...] = (
     WideningWgmmaBuilder,
     ExpertCacheBuilder,
     KVCacheBuilder,
+    CompatBuilder,
 )

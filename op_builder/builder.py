@@ -6,6 +6,7 @@ beside a CPU torch, passes --use_fast_math (which changes codes) and waits for e
 
 import hashlib
 import importlib.util
+import re
 import shlex
 import subprocess
 import sys
@@ -27,9 +28,13 @@ PREBUILT = Path(__file__).with_name("prebuilt")  # filled by setup.py, if it is 
 
 
 class CUDAOpBuilder:
-    """An op is the folder `csrc/NAME`: its kernels and one file of bindings."""
+    """Builds the op in `csrc/FOLDER`: its kernels and one file of bindings, whose module is `NAME`.
+
+    A source that uses the macro NC_FORMAT is compiled once for each weight format, with that as its type.
+    """
 
     NAME: ClassVar[str]
+    FOLDER: ClassVar[str]
     _HOPPER_ONLY: ClassVar[bool] = False
 
     def __init__(self, architectures: Iterable[int] | None = None) -> None:
@@ -41,7 +46,7 @@ class CUDAOpBuilder:
         return f"narrowcast.csrc.{self.NAME}"
 
     def sources(self) -> list[str]:
-        return sorted(str(path) for path in (CSRC / self.NAME).iterdir() if path.suffix in (".cu", ".cpp"))
+        return sorted(str(path) for path in (CSRC / self.FOLDER).iterdir() if path.suffix in (".cu", ".cpp"))
 
     def include_paths(self) -> list[str]:
         return [str(CSRC)]
@@ -114,14 +119,17 @@ class CUDAOpBuilder:
     def _fingerprint(self) -> str:
         flags = [flag for flag in self.nvcc_args() if not flag.startswith("-gencode")]
         settings = (flags, self.cxx_args(), self.extra_ldflags(), sysconfig.get_config_var("SOABI"))
-        headers = [
-            path
-            for root in self.include_paths()
-            for path in Path(root).rglob("*")
-            if path.suffix in (".h", ".cuh")
-        ]
-        files = (*map(Path, self.sources()), *sorted(headers))
-        return _hash(settings, [(path.name, path.read_bytes()) for path in files])
+        return _hash(settings, [(path.name, path.read_bytes()) for path in self._files()])
+
+    def _files(self) -> list[Path]:
+        """The sources, and the headers that they include, directly or not."""
+        files = [Path(source) for source in self.sources()]
+        for file in files:
+            for name in re.findall(rb'^\s*#\s*include\s*"(.+?)"', file.read_bytes(), re.MULTILINE):
+                candidates = (Path(root, name.decode()) for root in (file.parent, *self.include_paths()))
+                if (header := next(filter(Path.exists, candidates), None)) and header not in files:
+                    files.append(header)
+        return files
 
     def _build(self, toolchain: Toolchain, folder: Path, verbose: bool) -> Path:
         print(f"narrowcast: building {self.NAME}; later runs load it from the cache", file=sys.stderr)
@@ -132,16 +140,20 @@ class CUDAOpBuilder:
             ".cu": [*nvcc, *self.nvcc_args()],
             ".cpp": [toolchain.cxx, *self.cxx_args(), *python_includes],
         }
-        objects = {f"{Path(source).name}.o": Path(source) for source in self.sources()}
+        objects = {}
+        for path in map(Path, self.sources()):
+            command = [*compilers[path.suffix], *includes, "-c", str(path)]
+            if b"NC_FORMAT" in path.read_bytes():
+                for format in format_types().values():
+                    objects[f"{path.name}.{format}.o"] = [*command, f"-DNC_FORMAT={format}"]
+            else:
+                objects[f"{path.name}.o"] = command
 
         def step(output: str, inputs: Iterable[str], command: list[str]) -> str:
             line = shlex.join([*command, "-o", output]).replace("$", "$$")
             return f"build {output}: run {' '.join(inputs)}\n  line = {line}\n"
 
-        steps = [
-            step(name, [], [*compilers[path.suffix], *includes, "-c", str(path)])
-            for name, path in objects.items()
-        ]
+        steps = [step(name, [], command) for name, command in objects.items()]
         steps.append(step("op.so", objects, [*nvcc, *self.extra_ldflags(), *objects]))
         (folder / "build.ninja").write_text("".join(["rule run\n  command = $line\n", *steps]))
 
@@ -157,6 +169,12 @@ class CUDAOpBuilder:
         if verbose:
             print(result.stdout, file=sys.stderr)
         return folder / "op.so"
+
+
+def format_types() -> dict[str, str]:
+    """The C++ type of each weight format, from the table in csrc/common/formats.cuh."""
+    table = (CSRC / "common/formats.cuh").read_text()
+    return dict(re.findall(r'name == "(\w+)"\) return function\((\w+)\{\}\)', table))
 
 
 def _hash(*parts: object) -> str:

@@ -101,4 +101,4 @@ def run_ragged(
     )
     sizes = gemm_launch.sizes_of((groups, features, depth), "row", torch.float32, out.dtype, rows, None, 1)
     tiling = choose_tiling(rows, groups, features, depth // groups, True, launch.multiprocessors(device))
-    launch.launch(Fp8GemmBuilder, "multiply_ragged", device, tensors, sizes, tiling, first_chunks.data_ptr())
+    launch.launch(Fp8GemmBuilder, "ragged_gemm", device, tensors, sizes, tiling, first_chunks.data_ptr())

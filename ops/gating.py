@@ -32,7 +32,7 @@ def _launch(gate: Gate, both: torch.Tensor, gradient: torch.Tensor | None, out: 
     if out.numel():
         tensors = aligned(both), None if gradient is None else aligned(gradient), out
         sizes = DTYPE_CODES[both.dtype], *both.shape, gate.fields(both.shape[1])
-        launch(RoutingBuilder, "gate", both.device, *map(address, tensors), *sizes)
+        launch(RoutingBuilder, "gated_activation", both.device, *map(address, tensors), *sizes)
     return out
 
 

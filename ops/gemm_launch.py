@@ -24,7 +24,7 @@ def multiply(
     tensors = (*map(address, (tokens, token_scales, codes, weight.scales, bias, out)), *integers(group_sizes))
     per_token = 0 if token_scales is None else token_scales.shape[0]
     sizes = sizes_of(weight.shape, weight.group_size, weight.scales.dtype, dtype, rows, gate, per_token)
-    launch(builder, "multiply", tokens.device, variant, tensors, sizes, tiling)
+    launch(builder, "gemm", tokens.device, variant, tensors, sizes, tiling)
     return out
 
 

@@ -95,7 +95,7 @@ def gather(x: torch.Tensor | QuantizedTensor, row_of_slot: torch.Tensor) -> torc
             values.shape[1] * values.itemsize,
             0 if scales is None else scales.shape[1],
         )
-        launch(RoutingBuilder, "gather", rows.device, *tensors, *sizes)
+        launch(RoutingBuilder, "permute", rows.device, *tensors, *sizes)
     else:
         token, choice = (row_of_slot >= 0).nonzero(as_tuple=True)
         for target, source in ((rows, values), (row_scales, scales)):

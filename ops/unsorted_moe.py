@@ -81,8 +81,8 @@ def try_to_run(
     )
     launch_all(
         device,
-        (WideningGemmBuilder, "multiply", (first.format, up_tensors, *up_launch)),
-        (WideningGemmBuilder, "multiply", (second.format, down_tensors, *down_launch)),
+        (WideningGemmBuilder, "gemm", (first.format, up_tensors, *up_launch)),
+        (WideningGemmBuilder, "gemm", (second.format, down_tensors, *down_launch)),
         (RoutingBuilder, "combine", (*combining, tokens, top_k, width)),
     )
     return out

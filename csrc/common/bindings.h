@@ -1,4 +1,5 @@
-// Python passes tensors and streams as plain addresses, so no binding needs PyTorch's headers.
+// What every op's bindings need. Python passes tensors and streams as plain addresses, so no source includes
+// a PyTorch header: kernels compile in seconds, and serve any version of PyTorch.
 #pragma once
 
 #include <pybind11/pybind11.h>

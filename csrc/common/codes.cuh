@@ -1,10 +1,13 @@
-// How the codes of a row are stored. The twin in Python is ops/packing.py.
+// The bit order of a row of codes. ops/quant/packing.py is the same in Python.
 //
 // A row is a little-endian bit stream, unless its codes are under 8 bits and fill whole blocks. Each run of
-// 32 codes is then dealt to 8 strands: strand s is the bit stream of codes s, s + 8, s + 16 and s + 24. The
-// strands' first 16 bits make 16 bytes, whose word q is just what lane q of a tensor core's quad multiplies.
-// That is a block of 4-bit codes. A block of 6-bit codes is two runs' 16 bytes, and 16 more in which the two
-// runs' third bytes alternate.
+// 32 codes is then interleaved into 8 strands: strand s is the bit stream of codes s, s + 8, s + 16 and s +
+// 24. The strands' first 16 bits make 16 bytes, whose word q is what lane q of a tensor core's quad
+// multiplies. That is a block of 4-bit codes. A block of 6-bit codes is two runs' 16 bytes, and 16 more in
+// which the two runs' third bytes alternate.
+//
+// This order suits both mma.sync and wgmma, so all kernels read the same bytes and none reorders the tokens.
+// Rows stay row-major, since storing them tile by tile gains under 2%.
 #pragma once
 
 #include "common/formats.cuh"
@@ -17,11 +20,11 @@ template <typename Format>
 constexpr int kBlockCodes = Format::kBits == 6 ? 2 * kRun : kRun;
 
 template <typename Format>
-__host__ __device__ constexpr bool is_dealt(int64_t columns) {
+__host__ __device__ constexpr bool is_interleaved(int64_t columns) {
   return Format::kBits < 8 && columns % kBlockCodes<Format> == 0;
 }
 
-// Two codes, which start at the same bit of the two halves of a word. The other bits are anything.
+// Two codes, which start at the same bit of the two halves of a word. The other bits are undefined.
 struct CodePair {
   uint32_t halves;
   int position;
@@ -41,7 +44,7 @@ struct Strands {
 };
 
 template <typename Format>
-struct DealtRun {
+struct InterleavedRun {
   alignas(16) uint32_t first_bytes[4], third_bytes[4];
   int run_in_block = 0;
 
@@ -62,22 +65,21 @@ struct DealtRun {
   __device__ Strands<Format> strands(int q) const { return {first_bytes[q], third_bytes[q], run_in_block}; }
 };
 
-// One code of a row of `columns`, in either order, a byte at a time. The bits above it are anything.
+// Reads one code of a row of `columns`, in either order, a byte at a time. The bits above it are undefined.
 template <typename Format>
 __device__ uint32_t read_code(const uint8_t* row, int64_t column, int64_t columns) {
-  const bool dealt = is_dealt<Format>(columns);
-  const int64_t run = column / kRun, bit = (dealt ? column % kRun / 8 : column) * Format::kBits;
+  const bool interleaved = is_interleaved<Format>(columns);
+  const int64_t run = column / kRun, bit = (interleaved ? column % kRun / 8 : column) * Format::kBits;
   const auto byte = [&](int64_t i) -> uint32_t {
-    if (!dealt) return row[i];
-    const int64_t start = i < 2 ? DealtRun<Format>::first_piece(run) * 16 + i
-                                : DealtRun<Format>::third_piece(run) * 16 + run % 2;
+    if (!interleaved) return row[i];
+    const int64_t start = i < 2 ? InterleavedRun<Format>::first_piece(run) * 16 + i
+                                : InterleavedRun<Format>::third_piece(run) * 16 + run % 2;
     return row[start + column % 8 * 2];
   };
   return (byte(bit / 8) | (bit % 8 + Format::kBits > 8 ? byte(bit / 8 + 1) << 8 : 0)) >> bit % 8;
 }
 
-// `kCount` consecutive codes of a bit stream. With constant positions,
-// all of it stays in registers.
+// `kCount` consecutive codes of a bit stream. With constant positions, all of it stays in registers.
 template <typename Format, int kCount>
 struct PackedCodes {
   static constexpr int kBytes = kCount * Format::kBits / 8;
@@ -102,7 +104,7 @@ struct PackedCodes {
 
   __device__ uint8_t byte(int i) const { return words[i / 4] >> (i % 4 * 8); }
 
-  // Takes the `index`th kCount codes of `codes`.
+  // Loads the `index`th kCount codes of `codes`.
   __device__ void load(const uint8_t* codes, uint64_t index) {
     const uint8_t* source = codes + index * kBytes;
 #pragma unroll

@@ -27,7 +27,7 @@ __device__ inline void store_value(void* array, DType dtype, int64_t i, float va
   }
 }
 
-// For the two 16-bit types.
+// Packs two floats into a word of bf16 or fp16.
 __device__ inline uint32_t pack_pair(DType dtype, float low, float high) {
   uint32_t pair;
   if (dtype == DType::kBFloat16) {
@@ -57,7 +57,7 @@ __device__ inline void store_pair(void* array, DType dtype, int64_t i, float2 pa
   }
 }
 
-// For a positive number.
+// Rounds a positive number up to a bf16 number.
 __device__ inline float up_to_bf16(float scale) {
   return __uint_as_float((__float_as_uint(scale) + 0xffff) & ~0xffff);
 }

@@ -1,4 +1,4 @@
-// The narrow formats. Their twin in Python is ops/formats.py.
+// The weight formats: how each encodes and decodes a value. ops/quant/formats.py is the same in Python.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -42,23 +42,23 @@ struct Minifloat {
     return encode_exact(fmaf(base, -kLift, fmaf(base, kLift, fabsf(value))), value);
   }
 
-  // Rounds away from zero with a probability equal to the distance from the code below. `chance` is
+  // Rounds away from zero with a probability equal to the distance from the code below. `random` is
   // uniform in [0, 1).
-  __device__ static uint32_t encode_stochastic(float value, float chance) {
+  __device__ static uint32_t encode_stochastic(float value, float random) {
     constexpr float kUnit = power_of_two(-kMantissa);
     const float step = binade(value) * kUnit;
     const float inverse_step = __uint_as_float(0x7f000000 - __float_as_uint(step));
     const float steps = fminf(fabsf(value), kLargest) * inverse_step;
     const float below = floorf(steps);
-    return encode_exact((chance < steps - below ? below + 1 : below) * step, value);
+    return encode_exact((random < steps - below ? below + 1 : below) * step, value);
   }
 
   // Ignores the bits above the code.
   __device__ static float decode(uint32_t code) {
     constexpr float kRebias = power_of_two(127 - kBias);
     // An arithmetic shift copies the sign across the exponent bits that the format lacks.
-    const int32_t spread = int32_t(code << (32 - kBits)) >> (8 - kExponent);
-    return __uint_as_float(spread & (0x80000000 | (kSign - 1) << kSurplusBits)) * kRebias;
+    const int32_t extended = int32_t(code << (32 - kBits)) >> (8 - kExponent);
+    return __uint_as_float(extended & (0x80000000 | (kSign - 1) << kSurplusBits)) * kRebias;
   }
 
   // Two codes, `low` in the low bits.
@@ -139,6 +139,7 @@ struct Fp6 : Minifloat<kExponent, kMantissa> {
 
 using Fp6E3M2 = Fp6<3, 2, Fp8E5M2>;
 using Fp6E2M3 = Fp6<2, 3, Fp8E4M3>;
+using Fp12E4M7 = Minifloat<4, 7>;
 
 // The code of a magnitude a is 2 a up to 2, a + 2 up to 4 and a / 2 + 4 above, which is the least of the
 // three. Adding 2^23 rounds each to even and leaves it in the low bits of the float.
@@ -195,20 +196,26 @@ __device__ float2 dequantize_pair(uint32_t codes, float scale) {
   return {steps.x * step_of<Format>(scale), steps.y * step_of<Format>(scale)};
 }
 
+// The table of formats: calls `function` with the one named. op_builder reads these lines too, to compile a
+// source once for each format.
 template <typename Function>
-void with_float_format(const std::string& name, Function function) {
+void with_format(const std::string& name, Function function) {
   if (name == "fp8_e4m3") return function(Fp8E4M3{});
   if (name == "fp8_e5m2") return function(Fp8E5M2{});
   if (name == "fp6_e3m2") return function(Fp6E3M2{});
   if (name == "fp6_e2m3") return function(Fp6E2M3{});
   if (name == "fp4_e2m1") return function(Fp4E2M1{});
-  if (name == "fp12_e4m7") return function(Minifloat<4, 7>{});
+  if (name == "fp12_e4m7") return function(Fp12E4M7{});
+  if (name == "int4") return function(Int4{});
   throw std::invalid_argument("no kernel knows the format " + name);
 }
 
 template <typename Function>
-void with_format(const std::string& name, Function function) {
-  name == "int4" ? function(Int4{}) : with_float_format(name, function);
+void with_float_format(const std::string& name, Function function) {
+  with_format(name, [&]<typename Format>(Format format) {
+    if constexpr (!kHasZeroPoint<Format>) return function(format);
+    throw std::invalid_argument(name + " is not a float format");
+  });
 }
 
 }  // namespace narrowcast

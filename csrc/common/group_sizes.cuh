@@ -1,5 +1,5 @@
 // Turns group sizes into row ranges, on the device. Whatever the sizes hold, the ranges are ordered and
-// lie inside the matrix; a size that had to be corrected raises a fault.
+// lie inside the matrix; a size that had to be corrected sets a device error flag.
 #pragma once
 
 #include "common/launch.cuh"
@@ -10,7 +10,7 @@ struct GroupSizes {
   Integers sizes;  // without data: one group of all the rows
   int groups;
   int rows;
-  FaultFlags faults;
+  ErrorFlags errors;
 };
 
 // The sum of `value` over this lane and those before it, saturating at `limit`.
@@ -48,8 +48,8 @@ class GroupWindow {
     const int start = rows_so_far();
     const uint32_t room = all_.rows - start;
     const uint32_t sum = warp_prefix_sum(min(max(size, int64_t(0)), int64_t(room) + 1), room + 1);
-    if (blockIdx.x == 0 && size < 0) all_.faults[kNegativeGroupSize] = 1;
-    if (blockIdx.x == 0 && sum > room) all_.faults[kGroupsExceedRows] = 1;
+    if (blockIdx.x == 0 && size < 0) all_.errors[kNegativeGroupSize] = 1;
+    if (blockIdx.x == 0 && sum > room) all_.errors[kGroupsExceedRows] = 1;
 
     end_row = start + min(sum, room);
     const int previous_end = __shfl_up_sync(kWholeWarp, end_row, 1);

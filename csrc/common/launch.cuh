@@ -51,7 +51,7 @@ __device__ inline int64_t global_thread() { return int64_t(blockIdx.x) * blockDi
 
 __device__ inline int lane_id() { return threadIdx.x % kWarpSize; }
 
-// Exact below 2^20, in a fifth of the instructions of an integer division.
+// a / b. Exact below 2^20, in a fifth of the instructions of an integer division.
 __device__ inline int small_quotient(int a, int b) {
   float inverse;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(float(b)));

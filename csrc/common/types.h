@@ -1,4 +1,4 @@
-// What kernels and their bindings both know. No CUDA header is needed to read it.
+// Types that kernels and their bindings share. It needs no CUDA header.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +13,11 @@ namespace narrowcast {
 
 using Stream = void*;
 
-// In the order of FLOAT_DTYPES in ops/checks.py.
+// In the order of FLOAT_DTYPES in ops/runtime/checks.py.
 enum class DType : int { kBFloat16, kFloat16, kFloat32 };
 
-// In the order of FAULTS in ops/faults.py.
-enum Fault : int {
+// In the order of DEVICE_ERRORS in ops/runtime/errors.py.
+enum DeviceError : int {
   kNegativeGroupSize,
   kGroupsExceedRows,
   kIndexOutOfRange,
@@ -26,9 +26,9 @@ enum Fault : int {
   kPageOutsidePool
 };
 
-// One word per Fault in pinned host memory, which Python reads without synchronising. An assertion
-// would kill the CUDA context instead.
-using FaultFlags = volatile int32_t*;
+// The device error flags: one word per DeviceError in pinned host memory, which Python reads without
+// synchronising. A device-side assertion would kill the CUDA context instead.
+using ErrorFlags = volatile int32_t*;
 
 // A device array of int32 or int64.
 struct Integers {

@@ -1,3 +1,4 @@
+// Fetching a layer's routed experts from pinned host memory, through an LRU cache on the GPU.
 #pragma once
 
 #include <cstddef>
@@ -6,10 +7,10 @@
 
 namespace narrowcast {
 
-constexpr int kMostExperts = 2048, kMostParts = 4;
+constexpr int kMaxExperts = 2048, kMaxTensors = 4;
 
 // One expert to fetch.
-struct Errand {
+struct Fetch {
   int32_t expert;  // -1 for none
   int32_t slot;    // in the cache, or -1
   int32_t is_hit;  // whether the slot holds it already
@@ -23,26 +24,26 @@ struct CacheState {
   int experts, slots;
 };
 
-// Fills `errands` [min(ids, experts)] with the experts that `ids` name, which replace the least recently
-// used.
-void plan_errands(Integers ids, int64_t count, const CacheState&, Errand* errands, Stream);
+// Fills `fetches` [min(ids, experts)] with the experts that `ids` name, and gives them the slots of the least
+// recently used.
+void plan_fetches(Integers ids, int64_t count, const CacheState&, Fetch* fetches, Stream);
 
 // One tensor of a layer, such as a weight's codes.
-struct Part {
+struct ExpertTensor {
   const char* host;  // [experts, bytes], pinned
   char* cache;       // [slots, bytes]
   char* target;      // [experts, bytes]
   int64_t bytes;
 };
 
-struct Parts {
-  Part at[kMostParts];
+struct ExpertTensors {
+  ExpertTensor at[kMaxTensors];
   int count;
 };
 
-void run_errands(const Errand* errands, int count, const Parts&, Stream);
+void run_fetches(const Fetch* fetches, int count, const ExpertTensors&, Stream);
 
-// PyTorch's allocator would round the size up to a power of two.
+// Pins exactly `bytes`; PyTorch's allocator would round them up to a power of two.
 void* allocate_pinned(size_t bytes);
 void free_pinned(void*);
 

@@ -1,3 +1,4 @@
+// The casts of FP8 training, which needs each tensor quantized along both of its axes.
 #pragma once
 
 #include "common/types.h"
@@ -13,16 +14,17 @@ struct alignas(16) RowChunk {
   int number;  // in its group
 };
 
-// Every group gets a chunk at least. `firsts` is [groups + 1], and `most` is rows / kChunkRows + groups.
-void cut_into_chunks(Integers sizes, int groups, int rows, FaultFlags, int32_t* firsts, RowChunk* chunks,
-                     int most, Stream);
+// Every group gets at least one chunk, so that an idle expert's weight gradient is written, as zeros.
+// `firsts` is [groups + 1], and `max_chunks` is rows / kChunkRows + groups.
+void cut_into_chunks(Integers sizes, int groups, int rows, ErrorFlags, int32_t* firsts, RowChunk* chunks,
+                     int max_chunks, Stream);
 
-// Rounds a matrix to E4M3 twice: with a scale to each row, and transposed, with one to each column of a
+// Quantizes a matrix to E4M3 twice: with a scale for each row, and transposed, with one for each column of a
 // group.
-struct Cast {
+struct CastArgs {
   const void* values;  // [rows, columns], 16-byte aligned
   const RowChunk* chunks;
-  uint32_t* peaks;     // zeros: [groups, columns], then [rows]
+  uint32_t* amaxes;    // zeros: [groups, columns], then [rows]
   uint8_t* row_codes;  // [rows, columns], or null for the transposed form alone
   float* row_scales;
   uint8_t* column_codes;  // [chunks, columns, kChunkRows], or [groups, columns, even_rows]
@@ -33,6 +35,6 @@ struct Cast {
   int even_rows;  // of every group, a multiple of 8; or zero
 };
 
-void cast(const Cast&, Stream);
+void cast(const CastArgs&, Stream);
 
 }  // namespace narrowcast

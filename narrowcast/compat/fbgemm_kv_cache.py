@@ -6,7 +6,7 @@ codes, the low nibble first. value = code x scale + shift.
 
 import torch
 
-from ..op_builder.all_ops import KVCacheBuilder
+from ..op_builder.all_ops import CompatBuilder
 from ..ops import faults
 from ..ops.checks import INDEX_DTYPES, check_tensor
 from ..ops.launch import address, aligned, integers, launch
@@ -72,7 +72,7 @@ def _dequantize(
     pairs = (tuple(map(address, pair)) for pair in (rows, apart or (None, None), (keys, values)))
     pages = (1, tokens) if table is None else (table.shape[1], page_size)
     sizes = bits, head_size, groups, heads, len(lengths), tokens, *pages, faults.flags().address
-    launch(KVCacheBuilder, "dequantize_rows", device, *pairs, *integers(lengths), *integers(table), *sizes)
+    launch(CompatBuilder, "dequantize_rows", device, *pairs, *integers(lengths), *integers(table), *sizes)
     return keys, values
 
 

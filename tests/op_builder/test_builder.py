@@ -12,8 +12,9 @@ import pytest
 
 from narrowcast.cli import main
 from narrowcast.op_builder.all_ops import ALL_OPS, Fp8GemmBuilder, QuantizerBuilder
-from narrowcast.op_builder.builder import CUDAOpBuilder
+from narrowcast.op_builder.builder import CSRC, CUDAOpBuilder, format_types
 from narrowcast.op_builder.toolchain import BuildError
+from narrowcast.ops.formats import FORMATS
 from support import ROOT, needs_nvcc
 
 SOURCES = {
@@ -99,6 +100,28 @@ def test_the_cache_is_keyed_by_architecture_sources_flags_and_toolchain(tiny, tm
     other.chmod(0o755)
     monkeypatch.setenv("CXX", str(other))
     assert tiny([80]).load().answer == 43 and len(libraries(tmp_path)) == 5
+
+
+def test_an_op_is_rebuilt_only_for_the_headers_that_it_includes(tiny, tmp_path):
+    folder = tmp_path / "my ops: here"
+    (folder / "answer.h").write_text('#include "inner.h"')
+    (folder / "inner.h").write_text('#include "answer.h"')
+    before = tiny([80])._fingerprint()
+    (folder / "unused.h").write_text("// new")
+    assert tiny([80])._fingerprint() == before
+    (folder / "inner.h").write_text("// changed")
+    assert tiny([80])._fingerprint() != before
+
+
+@pytest.mark.parametrize("builder", ALL_OPS)
+def test_an_op_includes_nothing_from_another_ops_folder(builder):
+    own = CSRC / builder.FOLDER
+    shared = {CSRC / "common", CSRC / "common/ptx", own.parent}
+    assert {path.parent for path in builder([90])._files()} - shared == {own}
+
+
+def test_cuda_and_python_list_the_same_formats():
+    assert list(format_types()) == list(FORMATS)
 
 
 @needs_nvcc

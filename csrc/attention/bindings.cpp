@@ -1,0 +1,61 @@
+#include "common/bindings.h"
+
+#include "attention/kv_cache.h"
+
+using namespace narrowcast;
+
+namespace {
+
+using CacheFields =
+    std::tuple<Address, Address, Address, bool, Address, bool, int, int, int, int, int, int, Address>;
+using StridedFields = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;
+
+Cache cache_of(const CacheFields& fields) {
+  const auto& [pool, recent, table, wide_table, lengths, wide_lengths, bits, head_size, heads, batch,
+               sequence_pages, pages, errors] = fields;
+  return {pool,
+          recent,
+          {table, wide_table},
+          {lengths, wide_lengths},
+          bits,
+          head_size,
+          heads,
+          batch,
+          sequence_pages,
+          pages,
+          errors};
+}
+
+}  // namespace
+
+PYBIND11_MODULE(kv_cache, module) {
+  module.def("append", [](const CacheFields& cache, StridedFields keys, StridedFields values, int dtype,
+                          int tokens, Address stream) {
+    append(cache_of(cache), std::make_from_tuple<Strided>(keys), std::make_from_tuple<Strided>(values),
+           DType(dtype), tokens, stream);
+  });
+
+  module.def("dequantize",
+             [](const CacheFields& cache, Address output, int dtype, int first, int tokens, Address stream) {
+               dequantize(cache_of(cache), output, DType(dtype), first, tokens, stream);
+             });
+
+  module.def("attend",
+             [](const CacheFields& cache, Address query, Address sinks, Address partials, Address output,
+                int dtype, int sinks_dtype, std::tuple<Address, int64_t, int64_t, int> visible, int heads,
+                int splits, int window, float scale, Address stream) {
+               const Attention args{query,
+                                    sinks,
+                                    partials,
+                                    output,
+                                    DType(dtype),
+                                    DType(sinks_dtype),
+                                    std::make_from_tuple<Mask>(visible),
+                                    heads,
+                                    splits,
+                                    window,
+                                    scale};
+               attend(cache_of(cache), args, stream);
+               merge_splits(cache_of(cache), args, stream);
+             });
+}

@@ -1,0 +1,54 @@
+// The paged, quantized KV cache: append, dequantize and decode attention.
+#pragma once
+
+#include "common/types.h"
+
+namespace narrowcast {
+
+constexpr int kTileTokens = 16, kPageTokens = 64, kRecentTokens = 32;
+
+// Every token is packed. The last kRecentTokens are read from a copy in bf16, since attention weighs them
+// most.
+struct Cache {
+  uint8_t* pool;         // [pages, heads, tiles of a page]
+  uint8_t* recent;       // [batch, heads] of RecentTokens
+  Integers block_table;  // [batch, sequence_pages]
+  Integers lengths;      // [batch]
+  int bits, head_size, heads, batch, sequence_pages, pages;
+  ErrorFlags errors;
+};
+
+// [batch, heads, tokens, head size]
+struct Strided {
+  const void* data;
+  int64_t sequence_stride, head_stride, token_stride, dim_stride;
+};
+
+// Appends after each sequence's length. A sequence without room is left as it was.
+void append(const Cache&, Strided keys, Strided values, DType, int tokens, Stream);
+
+// `output` is [2, batch, heads, tokens, head size], and zero past each length.
+void dequantize(const Cache&, void* output, DType, int first, int tokens, Stream);
+
+struct Mask {
+  const bool* data;
+  int64_t sequence_stride, token_stride;
+  int tokens;  // past which none is visible; -1 for no mask
+};
+
+struct Attention {
+  const void* query;  // [batch, heads, head size]
+  const void* sinks;  // [heads], or null
+  // [batch, heads, splits]: the weighted values, the max score in base 2, and the sum of the weights
+  float* partials;
+  void* output;
+  DType dtype, sinks_dtype;
+  Mask visible;
+  int heads, splits, window;
+  float scale;
+};
+
+void attend(const Cache&, const Attention&, Stream);
+void merge_splits(const Cache&, const Attention&, Stream);
+
+}  // namespace narrowcast

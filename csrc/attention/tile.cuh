@@ -1,0 +1,167 @@
+// The layout of the KV cache: tiles of 16 tokens of one head, in the order of the tensor cores' operands.
+// ops/attention/layout.py is the same in Python.
+//
+// A tile is the keys' codes, the values', and a bf16 scale and shift for each side, group and token. Lane
+// 4 g + t has a list of pairs on each side, in which pair j x head_size / 8 + r is
+//
+//   of the keys:    dims 8 r + 2 t and the next, of token 4 (g / 2) + 2 j + g % 2
+//   of the values:  dim 8 r + g, of tokens 4 t + 2 j and the next
+//
+// so its scores are those of tokens 4 t to 4 t + 3, whose weights it must then supply. A pair's codes lie in
+// the two halves of a word, and the lanes' words alternate four at a time. No byte is shared by two tokens.
+#pragma once
+
+#include "attention/kv_cache.h"
+#include "common/dtype.cuh"
+#include "common/launch.cuh"
+
+namespace narrowcast {
+
+enum Side : int { kKeys, kValues };
+
+constexpr int kRotated = 2 * kWarpSize;  // values that int4 rotates together, and that share a scale
+constexpr float kLog2E = 1.44269504f;
+
+template <int kCodeBits, int kHeadSize>
+struct Tile {
+  static constexpr int kBits = kCodeBits, kDims = kHeadSize;
+  static constexpr int kGroups = kBits == 4 ? kDims / kRotated : kBits == 8;
+  static constexpr int kCodeBytes = kTileTokens * kDims * kBits / 8;
+  static constexpr int kBytes = 2 * (kCodeBytes + kGroups * kTileTokens * sizeof(uint32_t));
+  using Recent = Tile<16, kDims>;
+
+  __device__ static int code_at(int side, int token, int dim) {
+    const int lane = side == kKeys ? (token / 4 * 2 + token % 2) * 4 + dim % 8 / 2 : dim % 8 * 4 + token / 4;
+    const int half = (side == kKeys ? dim : token) % 2;
+    const int bit = (token / 2 % 2 * (kDims / 8) + dim / 8) * kBits, word = bit / 16;
+    return side * kCodeBytes + (word / 4 * kWarpSize + lane) * 16 + word % 4 * 4 + half * 2 + bit % 16 / 8;
+  }
+
+  __device__ static int scale_at(int side, int group, int token) {
+    return 2 * kCodeBytes + ((side * kGroups + group) * kTileTokens + token) * sizeof(uint32_t);
+  }
+
+  __device__ static uint8_t* find(const Cache& cache, int64_t page, int head, uint32_t token) {
+    const int64_t first = (page * cache.heads + head) * (kPageTokens / kTileTokens);
+    return cache.pool + (first + token % kPageTokens / kTileTokens) * kBytes;
+  }
+};
+
+// The last tokens that were appended to one head of a sequence, token i in slot i % kRecentTokens. A sequence
+// may have fewer, if it has borrowed pages or been shortened.
+template <typename Tile>
+struct alignas(16) RecentTokens {
+  uint8_t tiles[kRecentTokens / kTileTokens][Tile::Recent::kBytes];
+  int begin, end;
+
+  __device__ static RecentTokens& of(const Cache& cache, int sequence, int head) {
+    return reinterpret_cast<RecentTokens*>(cache.recent)[int64_t(sequence) * cache.heads + head];
+  }
+
+  __device__ uint8_t* tile_of(uint32_t token) { return tiles[token % kRecentTokens / kTileTokens]; }
+
+  // The tokens from here up to `length` are to be read from the tiles.
+  __device__ int first_of(int length) const { return length <= end ? min(begin, length) : length; }
+
+  __device__ void extend(int start, int tokens) {
+    begin = max(begin <= start && start <= end ? begin : start, start + tokens - kRecentTokens);
+    end = start + tokens;
+  }
+};
+
+template <typename Function>
+void with_tile(const Cache& cache, Function function) {
+  const auto with_bits = [&]<int kBits>() {
+    cache.head_size == 64    ? function(Tile<kBits, 64>{})
+    : cache.head_size == 128 ? function(Tile<kBits, 128>{})
+                             : function(Tile<kBits, 256>{});
+  };
+  cache.bits == 4 ? with_bits.template operator()<4>() : with_bits.template operator()<8>();
+}
+
+// The sequence's length, if it has room for `more` tokens. Otherwise -1, and a device error flag is set.
+__device__ inline int checked_length(const Cache& cache, int sequence, int more = 0) {
+  const int64_t length = cache.lengths[sequence];
+  if (length >= 0 && length <= int64_t(cache.sequence_pages) * kPageTokens - more) return length;
+  cache.errors[kLengthOutsideCache] = 1;
+  return -1;
+}
+
+__device__ inline int64_t page_of(const Cache& cache, int sequence, uint32_t token) {
+  return cache.block_table[int64_t(sequence) * cache.sequence_pages + token / kPageTokens];
+}
+
+__device__ inline bool check_page(const Cache& cache, int64_t page) {
+  const bool inside = page >= 0 && page < cache.pages;
+  if (!inside) cache.errors[kPageOutsidePool] = 1;
+  return inside;
+}
+
+// A step of a Hadamard transform, between lanes.
+__device__ inline float butterfly(float own, int distance) {
+  const float other = __shfl_xor_sync(kWholeWarp, own, distance);
+  return lane_id() & distance ? other - own : other + own;
+}
+
+// The steps of the transform between the values that one lane holds.
+template <int kCount>
+__device__ void butterflies_within_lane(float (&values)[kCount]) {
+#pragma unroll
+  for (int distance = 1; distance < kCount; distance *= 2) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i & distance) continue;
+      const float low = values[i], high = values[i + distance];
+      values[i] = low + high, values[i + distance] = low - high;
+    }
+  }
+}
+
+// The signs applied before and after the transform. Without them, an offset of all channels would become one
+// outlier.
+__device__ inline float with_sign(float value, int dim) {
+  return __popc(dim & dim >> 3) % 2 ? -value : value;
+}
+
+// The Hadamard rotation of 64 values, with kCount neighbours to a lane. It is its own inverse, and spreads a
+// key's outlier channels over their group.
+template <int kCount>
+__device__ void rotate(float (&values)[kCount]) {
+  const int dim = kCount * lane_id() % kRotated;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = with_sign(values[i], dim + i) / 8;
+  butterflies_within_lane(values);
+#pragma unroll
+  for (int distance = 1; distance < kRotated / kCount; distance *= 2) {
+#pragma unroll
+    for (float& value : values) value = butterfly(value, distance);
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = with_sign(values[i], dim + i);
+}
+
+__device__ inline float2 rotate(float2 pair) {
+  float values[] = {pair.x, pair.y};
+  rotate(values);
+  return {values[0], values[1]};
+}
+
+template <int kLanes = kWarpSize, typename Combine>
+__device__ float across_lanes(float value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  return value;
+}
+
+template <int kLanes = kWarpSize>
+__device__ float sum_of_lanes(float value) {
+  return across_lanes<kLanes>(value, [](float a, float b) { return a + b; });
+}
+
+template <int kLanes = kWarpSize>
+__device__ float max_of_lanes(float value) {
+  return across_lanes<kLanes>(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
+}  // namespace narrowcast

@@ -1,3 +1,0 @@
-#include "fp8_gemm/kernel.cuh"
-
-template void narrowcast::fp8_gemm<true>(const Gemm&, const Fp8Tiling&, Stream);

@@ -1,0 +1,143 @@
+// Dequantizes weights in registers, into the 16-bit operands of the tensor cores, two to a register.
+//
+// A float code is shifted so that its exponent is the low end of the 16-bit type's. That is its value,
+// subnormals included, but for the exponent's bias, which one multiplication corrects together with the
+// scale. An integer code is put into the mantissa of a power of two, and the zero point likewise.
+#pragma once
+
+#include "common/codes.cuh"
+#include "common/dtype.cuh"
+
+namespace narrowcast {
+
+// With kScaled, scales multiply the dequantized weights. Otherwise a row has one, which the epilogue applies.
+template <typename TheFormat, DType kTheDType, bool kIsScaled>
+class Dequantizer {
+  static constexpr bool kIsBFloat16 = kTheDType == DType::kBFloat16;
+  using Pair = std::conditional_t<kIsBFloat16, __nv_bfloat162, __half2>;
+
+ public:
+  using Format = TheFormat;
+  static constexpr DType kDType = kTheDType;
+  static constexpr bool kScaled = kIsScaled;
+
+  // The scales of the two rows that a lane has in an MMA, one in each half.
+  struct Scales {
+    Pair factors, zeros;
+  };
+
+  // Whether the scales are bf16 numbers, which may be stored two to a word.
+  static constexpr bool kBf16Scales = kScaled && Format::kBits < 8 && !kHasZeroPoint<Format>;
+
+  // Makes Scales from the two rows' stored words, or with kBf16Scales from their low or high halves.
+  __device__ static Scales prepare(float first, float second, bool low) {
+    if constexpr (kBf16Scales) {
+      const uint32_t both =
+          __byte_perm(__float_as_uint(first), __float_as_uint(second), low ? 0x5410 : 0x7632);
+      if constexpr (kIsBFloat16) return {__hmul2(as_pair(both), power<kMissingBias - kLogUnit>())};
+      first = __uint_as_float(both << 16), second = __uint_as_float(both & 0xffff0000);
+    }
+    if constexpr (kHasZeroPoint<Format>) {
+      const uint32_t low_halves = __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x5410);
+      return {as_pair(pack_pair(kDType, first, second)), lift_integers(low_halves)};
+    } else if constexpr (kIsBFloat16) {
+      return {__hmul2(as_pair(pack_pair(kDType, first, second)), power<kMissingBias - kLogUnit>())};
+    } else {
+      constexpr float kTop = power_of_two(Format::kHighestExponent);
+      return {as_pair(pack_pair(kDType, first * kTop, second * kTop))};
+    }
+  }
+
+  // Unpacks the two FP8 codes in the low bytes of `codes`, or in the high.
+  __device__ static CodePair unpack_fp8(uint32_t codes, bool high = false) {
+    return {__byte_perm(codes, 0, high ? 0x4342 : 0x4140), 0};
+  }
+
+  __device__ static uint32_t convert(CodePair codes, const Scales& scales, int row) {
+    const auto own = [=](Pair both) { return row ? Pair{both.y, both.y} : Pair{both.x, both.x}; };
+    Pair values;
+    if constexpr (kHasZeroPoint<Format>) {
+      values = __hsub2(lift_integers(codes.halves >> codes.position), own(scales.zeros));
+    } else {
+      values = place(codes);
+      if constexpr (kIsBFloat16 && !kScaled) values = __hmul2(values, power<kMissingBias - kLogUnit>());
+      // fp16 has no range for a scale that also corrects the bias.
+      if constexpr (!kIsBFloat16 && kScaled)
+        values = __hmul2(values, power<kMissingBias - Format::kHighestExponent>());
+    }
+    if constexpr (kScaled) values = __hmul2(values, own(scales.factors));
+    return reinterpret_cast<const uint32_t&>(values);
+  }
+
+  // Applies a channel's scale and bias to its sums. It has two factors, since no single order of the
+  // multiplications is safe in fp32.
+  struct OutputScale {
+    float first, second, bias;
+
+    __device__ OutputScale(float row_scale, float bias) : bias(bias) {
+      constexpr float kUnit = power_of_two(kLogUnit);
+      first = row_scale > 1 ? row_scale : row_scale * kUnit;
+      second = row_scale > 1 ? kUnit : 1;
+    }
+
+    __device__ float operator()(float sum) const { return fmaf(kScaled ? sum : sum * second, first, bias); }
+  };
+
+ private:
+  static constexpr int kTargetMantissa = kIsBFloat16 ? 7 : 10, kTargetBias = kIsBFloat16 ? 127 : 15;
+  static constexpr int kMissingBias = [] {
+    if constexpr (kHasZeroPoint<Format>) {
+      return 0;
+    } else {
+      return kTargetBias - Format::kBias;
+    }
+  }();
+  // Dequantized weights are their values over 2^kLogUnit. In bf16, that leaves room for scales up to 2^32,
+  // and for sums of any tokens. In fp16 without scales, the bias is left to the fp32 sums.
+  static constexpr int kLogUnit = kHasZeroPoint<Format> ? 0 : kIsBFloat16 ? 32 : kScaled ? 0 : kMissingBias;
+
+  __device__ static Pair as_pair(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
+
+  template <int kExponent>
+  __device__ static Pair power() {
+    constexpr uint32_t kBits = kExponent > -kTargetBias
+                                   ? (kExponent + kTargetBias) << kTargetMantissa
+                                   : 1 << (kTargetMantissa - 1 + kExponent + kTargetBias);
+    return as_pair(kBits * 0x10001);
+  }
+
+  // 2^kTargetMantissa plus the low four bits of each half.
+  __device__ static Pair lift_integers(uint32_t halves) {
+    constexpr uint32_t kBase = (kTargetMantissa + kTargetBias) << kTargetMantissa;
+    asm("lop3.b32 %0, %0, 0x000f000f, %1, 0xea;" : "+r"(halves) : "n"(kBase * 0x10001));  // one op, not two
+    return as_pair(halves);
+  }
+
+  __device__ static Pair place(CodePair codes) {
+    constexpr int kPlace = kTargetMantissa - Format::kMantissaBits;
+    constexpr uint32_t kSigns = 0x80008000, kMagnitudes = ((Format::kSign - 1) << kPlace) * 0x10001;
+    constexpr uint32_t kCodes = (2 * Format::kSign - 1) * 0x10001;
+    auto [halves, position] = codes;
+    if constexpr (Format::kBits == 4 && kIsBFloat16) {
+      // In bf16 a sign lies so far from its magnitude that the two codes of a byte can be separated at once.
+      uint32_t separated;
+      asm("lop3.b32 %0, %1, %2, 0x01dc01dc, 0xe4;"
+          : "=r"(separated)
+          : "r"(position < 8 ? halves << 2 : halves >> 6), "r"(position < 8 ? halves << 8 : halves));
+      return as_pair((position % 8 ? separated : separated << 4) & (kSigns | kMagnitudes));
+    }
+    if (position > kPlace) {
+      halves >>= position - kPlace;
+      if (position + Format::kBits == 16) return as_pair((codes.halves & kSigns) | (halves & kMagnitudes));
+      position = kPlace;
+    }
+    if (Format::kBits < 8) halves &= kCodes << position;
+    // One multiply-add moves the codes into place, and carries their signs up through a row of ones.
+    constexpr uint32_t kOnes = kSigns - (Format::kSign << kPlace) * 0x10001;
+    // gridDim.z is 1, but hides the power of two: a shift would go to the logic pipe, which is the busy one.
+    asm("mad.lo.u32 %0, %0, %1, %2;" : "+r"(halves) : "r"(gridDim.z << (kPlace - position)), "n"(kOnes));
+    return as_pair(halves & (kSigns | kMagnitudes));
+  }
+};
+
+}  // namespace narrowcast

@@ -1,0 +1,53 @@
+// What the fast and the promoting consumer share: taking a tile, multiplying a stage and releasing it.
+#pragma once
+
+#include "gemm/fp8_sm90/epilogue.cuh"
+
+namespace narrowcast {
+
+// Releases a stage. A block multicasts into its peer's stages too, so a lane of each warp arrives in each
+// block. If promoting, all lanes read scales from their own block's stage, and all arrive there.
+template <bool kPromotes>
+class Release {
+ public:
+  __device__ static int arrivals(const Parameters& p) {
+    return p.tiling.consumers * 4 * (p.tiling.cluster_size + (kPromotes ? kWarpSize - 1 : 0));
+  }
+
+  // The shuffle keeps this in a register. Reading the parameters again would stall each stage.
+  __device__ explicit Release(const Parameters& p)
+      : peer_(__shfl_sync(kWholeWarp, p.paired() ? p.rank() ^ 1 : -1, 0)) {}
+
+  __device__ void operator()(Barrier& empty) const {
+    if (kPromotes || lane_id() == 0) empty.arrive();
+    if (peer_ >= 0 && lane_id() == 0) empty.arrive_in_block(peer_);
+  }
+
+ private:
+  const int peer_;
+};
+
+// Waits for the next tile. The lane that will release the stage reads it, since the producer waits for no
+// other.
+__device__ inline Tile next_tile(const Shared& shared, const Pipeline& pipeline) {
+  pipeline.wait_until_full();
+  const Tile read = lane_id() == 0 ? shared.tiles[pipeline.index()] : Tile{};
+  const auto share = [](int value) { return __shfl_sync(kWholeWarp, value, 0); };
+  return {share(read.group), share(read.first_n), share(read.first_m), share(read.m)};
+}
+
+// Issues the wgmmas of a whole stage: 64 rows at `a` by kColumns rows at `b`.
+template <int kColumns>
+__device__ __forceinline__ void start_multiplying(float* sums, const uint8_t* a, const uint8_t* b,
+                                                  bool accumulate) {
+  const uint64_t first_a = wgmma::descriptor(a), first_b = wgmma::descriptor(b);
+  wgmma::begin();
+#pragma unroll
+  for (int k = 0; k < kStep / wgmma::kK; ++k) {
+    wgmma::multiply<kColumns>(sums, first_a + k * wgmma::kNextK, first_b + k * wgmma::kNextK,
+                              k > 0 || accumulate);
+  }
+  wgmma::commit();
+}
+
+}  // namespace narrowcast

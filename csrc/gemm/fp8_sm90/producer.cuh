@@ -1,0 +1,112 @@
+// The producers: four warps follow the schedule and fill the pipeline, since one warp takes longer to issue a
+// stage's loads than the tensor cores take to use it. The first loads the weights, the last any scales, and
+// the others share the tokens.
+#pragma once
+
+#include "gemm/fp8_sm90/schedule.cuh"
+
+namespace narrowcast {
+
+constexpr int kProducers = 4;  // warps
+
+// Where each step of a tile is, in the two tensor maps.
+template <bool kRagged>
+class Boxes {
+ public:
+  __device__ Boxes(const Parameters& p, const Tile& tile)
+      : tile_(tile),
+        first_chunk_(kRagged ? __ldg(p.ragged.first_chunks + tile.group) : 0),
+        first_m_(tile.first_m - (kRagged ? tile.group * p.ragged.group_m : 0)) {}
+
+  __device__ int3 weights(int step) const { return at(step, tile_.first_n, tile_.group); }
+  __device__ int3 tokens(int step) const { return at(step, first_m_, 0); }
+
+ private:
+  __device__ int3 at(int step, int row, int matrix) const {
+    return kRagged ? int3{0, row, first_chunk_ + step} : int3{step * kStep, row, matrix};
+  }
+
+  const Tile& tile_;
+  const int first_chunk_, first_m_;
+};
+
+template <bool kGated>
+__device__ void load_weights(const Parameters& p, const Pipeline& pipeline, int3 at) {
+  kGated ? p.weights.load_5d(pipeline.stage(), {at.x, at.y / (2 * kGateRun), at.z}, pipeline.full())
+         : p.weights.load(pipeline.stage(), at, pipeline.full());
+}
+
+__device__ inline void load_tokens(const Parameters& p, const Pipeline& pipeline, const Tile& tile,
+                                   int3 first, int loader, int loaders) {
+  const int stride = p.tiling.cluster_size * kLoadBoxM;
+#pragma unroll 1
+  for (int token = loader * stride + p.rank() * kLoadBoxM; token < tile.m; token += loaders * stride) {
+    uint8_t* target = pipeline.stage() + p.tokens_offset + token * kStep;
+    const int3 at{first.x, first.y + token, first.z};
+    p.paired() ? p.tokens.load_multicast(target, at, pipeline.full())
+               : p.tokens.load(target, at, pipeline.full());
+  }
+}
+
+__device__ inline void load_scales(const Parameters& p, const Pipeline& pipeline, const Tile& tile,
+                                   int step) {
+  const Gemm& gemm = p.gemm;
+  const float* token_scales =
+      gemm.token_scales + (gemm.scales_per_token > 1 ? int64_t(step) * gemm.m : 0) + tile.first_m;
+  const uint32_t target = shared_address(pipeline.stage()) + kPromotingScalesAt + lane_id() * sizeof(float);
+#pragma unroll
+  for (int first = 0; first < kPromotingTileM; first += kWarpSize) {
+    if (first + lane_id() < tile.m)
+      copy_4_bytes(target + first * sizeof(float), token_scales + first + lane_id());
+  }
+  if (has_block_scales(gemm) && lane_id() < 2) {
+    const int n = min(tile.first_n, gemm.n - 2) + lane_id();
+    copy_4_bytes(target + offsetof(StageScales, blocks), gemm.scales_of(tile.group, n) + step);
+  }
+  pipeline.full().expect_copies();
+  __syncwarp();
+}
+
+template <bool kPromotes, bool kGated, bool kRagged>
+__device__ void produce(const Parameters& p, Shared& shared, Schedule& schedule, int producer) {
+  Pipeline pipeline = shared.pipeline(p);
+  for (Tile tile; (tile = schedule.next()).m > 0;) {
+    const Boxes<kRagged> boxes(p, tile);
+    const int steps = p.steps_of<kRagged>(tile);
+    const auto for_each_step = [&](auto load) {
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, pipeline.advance()) {
+        pipeline.wait_until_empty();
+        load(step);
+      }
+    };
+    if (producer == 0) {
+      const int bytes = p.tokens_offset + round_up(tile.m, kLoadBoxM) * kStep;
+      for_each_step([&](int step) {
+        if (!elect_one()) return;
+        load_weights<kGated>(p, pipeline, boxes.weights(step));
+        if (step == 0) shared.tiles[pipeline.index()] = tile;
+        pipeline.full().arrive_expecting(bytes);
+      });
+    } else if (kPromotes && producer == kProducers - 1) {
+      for_each_step([&](int step) {
+        load_scales(p, pipeline, tile, step);
+        if (elect_one()) pipeline.full().arrive();
+      });
+    } else {
+      for_each_step([&](int step) {
+        if (!elect_one()) return;
+        load_tokens(p, pipeline, tile, boxes.tokens(step), producer - 1, kProducers - 1 - kPromotes);
+        pipeline.full().arrive();
+      });
+    }
+  }
+  pipeline.wait_until_empty();
+  if (elect_one()) {
+    if (producer == 0) shared.tiles[pipeline.index()] = {};
+    pipeline.full().arrive();
+  }
+  zero_rows_from<uint4>(schedule.rows_in_groups(), p.gemm, threadIdx.x % kWarpgroupSize, kWarpgroupSize);
+}
+
+}  // namespace narrowcast

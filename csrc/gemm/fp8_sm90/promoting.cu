@@ -1,0 +1,3 @@
+#include "gemm/fp8_sm90/kernel.cuh"
+
+template void narrowcast::fp8_gemm<true>(const Gemm&, const Fp8Tiling&, Stream);

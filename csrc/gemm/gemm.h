@@ -1,0 +1,56 @@
+// The arguments of every GEMM kernel: M tokens of K values, times weights [N, K].
+#pragma once
+
+#include "common/gated_activation.h"
+
+namespace narrowcast {
+
+// Where the scale of a weight is, in 4-byte words. A stride of zero shares scales.
+struct ScaleLayout {
+  int64_t group_stride;
+  int row_stride;
+  int log_rows, log_columns;  // of the block that shares a word, which is at least 32 wide
+  int half_columns;           // if a word holds two bf16 scales, the columns that each covers; otherwise zero
+
+  NC_ANYWHERE int64_t row_offset(int group, int row) const {
+    return group * group_stride + int64_t(row >> log_rows) * row_stride;
+  }
+};
+
+// Routing without a sort, for weight_only_sm80: row r is token r / top_k times the weights of group ids[r].
+struct Slots {
+  Integers ids;
+  int top_k;
+};
+
+// output[r] = activation(tokens[r] x (the weights of group g)^T + bias[g]), for the rows r of group g; rows
+// in no group are zero. All matrices are row-major, and tokens and codes are 16-byte aligned.
+struct Gemm {
+  const void* tokens;         // [M, K], in `dtype` or E4M3
+  const float* token_scales;  // [scales_per_token, M], for E4M3 tokens
+  int scales_per_token;       // 1, or one for every 128 values
+  const uint8_t* codes;       // [groups, N, K], packed
+  const float* scales;
+  const void* bias;      // [groups, N], or null
+  void* output;          // [M, output_n()]
+  DType dtype;           // of bias and output: bf16 or fp16
+  Integers group_sizes;  // without data: slots, or else one group of all the rows
+  Slots slots;
+  int groups, m, n, k;
+  ScaleLayout scale_layout;
+  GatedActivation activation;  // needs N in multiples of 16
+  ErrorFlags errors;
+
+  NC_ANYWHERE bool gated() const { return activation.up_offset; }
+  NC_ANYWHERE int output_n() const { return gated() ? n / 2 : n; }
+
+  NC_ANYWHERE const float* scales_of(int group, int channel) const {
+    return scales + scale_layout.row_offset(group, activation.row_of(channel));
+  }
+
+  NC_ANYWHERE const uint16_t* bias_of(int group, int channel) const {
+    return static_cast<const uint16_t*>(bias) + int64_t(group) * n + activation.row_of(channel);
+  }
+};
+
+}  // namespace narrowcast

@@ -1,0 +1,40 @@
+// What the weight-only kernel families share: from a Gemm's run-time properties to their template arguments.
+#pragma once
+
+#include "gemm/dequant.cuh"
+#include "gemm/weight_only.h"
+
+namespace narrowcast {
+
+template <auto kIfTrue, auto kIfFalse, typename Function>
+void with_either(bool condition, Function function) {
+  using Value = decltype(kIfTrue);
+  condition ? function(std::integral_constant<Value, kIfTrue>{})
+            : function(std::integral_constant<Value, kIfFalse>{});
+}
+
+// Calls `function` with the Dequantizer that `gemm` needs.
+template <typename Format, typename Function>
+void with_dequant(const Gemm& gemm, Function function) {
+  if constexpr (Format::kBits > 8) {
+    throw std::invalid_argument("the weight-only kernels take formats of at most 8 bits");
+  } else {
+    with_either<DType::kBFloat16, DType::kFloat16>(gemm.dtype == DType::kBFloat16, [&]<typename Type>(Type) {
+      with_either<true, kHasZeroPoint<Format>>(
+          1 << gemm.scale_layout.log_columns < gemm.k || gemm.scale_layout.half_columns,
+          [&]<typename Scaled>(Scaled) { function(Dequantizer<Format, Type::value, Scaled::value>{}); });
+    });
+  }
+}
+
+// Each family defines this in its kernel.cu, which op_builder compiles once for each format, in parallel.
+template <typename Format, typename Tiling>
+void launch_format(const Gemm&, const Tiling&, Stream);
+
+// Each family instantiates this in its dispatch.cu.
+template <typename Tiling>
+void weight_only_gemm(const std::string& format, const Gemm& gemm, const Tiling& tiling, Stream stream) {
+  with_format(format, [&]<typename Format>(Format) { launch_format<Format>(gemm, tiling, stream); });
+}
+
+}  // namespace narrowcast

@@ -1,0 +1,109 @@
+// One warp's work in a stage: 32 of N by all of the tile's M, over a slice of K. The operands are swapped:
+// the weights are the MMA's A, and the tokens its narrower B.
+#pragma once
+
+#include "common/ptx/mma.cuh"
+#include "gemm/weight_only_sm80/stage.cuh"
+
+namespace narrowcast {
+
+template <typename Stage>
+class WarpMma {
+  using Dequant = Stage::Dequant;
+  static constexpr int kMmasAlongM = Stage::kTileM / 8;
+
+ public:
+  const int slice, first_n;
+
+  __device__ WarpMma(int warp, int log_scale_columns)
+      : slice(warp % Stage::kSlices), first_n(warp / Stage::kSlices * kWarpN) {
+    const int lane = lane_id(), column = slice * kWarpK;
+    codes_ = (first_n + lane) * Stage::kCodePitch + column * Stage::kBits / 8;
+    const int token = Stage::kBits == 8 ? lane / 4 : lane % 8;
+    tokens_ = Stage::kTokensAt + token * Stage::kTokenPitch + 2 * column +
+              (Stage::kBits == 8 ? lane % 4 * 8 : lane / 8 * 16);
+#pragma unroll
+    for (int run = 0; run < kWarpRuns; ++run) {
+      scales_[run] = Stage::kScalesAt + ((column + run * kRun) >> log_scale_columns) * Stage::kScalePitch +
+                     (first_n + lane / 4 * 4) * sizeof(float);
+    }
+  }
+
+  __device__ void multiply(const Gemm& gemm, uint32_t stage, int stage_column) {
+    const int column = stage_column + slice * kWarpK;
+    if (column + kWarpK <= gemm.k) {
+      multiply_runs<kWarpRuns>(stage, column, gemm.scale_layout.half_columns);
+    } else if (kBlockCodes<typename Dequant::Format> == kRun && column < gemm.k) {
+      multiply_runs<1>(stage, column, gemm.scale_layout.half_columns);
+    }
+  }
+
+  // Calls function(token, n, the sums of channel n and the next three).
+  template <typename Function>
+  __device__ void for_each_fragment(Function function) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kMmasAlongM; ++i) {
+      const auto &first = sums_[i / 2][0], &second = sums_[i / 2][1];
+      function(i / 2 * 8 + lane_id() % 4 * 2 + i % 2, first_n + lane_id() / 4 * 4,
+               float4{first[i % 2], first[i % 2 + 2], second[i % 2], second[i % 2 + 2]});
+    }
+  }
+
+ private:
+  template <int kRuns>
+  __device__ void multiply_runs(uint32_t stage, int column, int half_columns) {
+    uint32_t pieces[kWarpK * Stage::kBits / 128][4];  // a lane's word of each 16 bytes of its four rows
+#pragma unroll
+    for (int i = 0; i < kRuns * kRun * Stage::kBits / 128; ++i)
+      load_matrices(stage + codes_ + 16 * i, pieces[i]);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      typename Dequant::Scales scales[2];
+      if constexpr (Dequant::kScaled) {
+        const auto stored = load_shared<float4>(stage + scales_[run]);
+        const bool low = ~(column | run * kRun) & half_columns;
+        scales[0] = Dequant::prepare(stored.x, stored.y, low);
+        scales[1] = Dequant::prepare(stored.z, stored.w, low);
+      }
+      uint32_t weights[2][2][4];  // [half of the run][pair of rows]
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const int j = i / 4, row = i % 4;
+        CodePair codes;
+        if constexpr (Stage::kBits == 8) {
+          codes = Dequant::unpack_fp8(pieces[2 * run + j / 2][row], j % 2);
+        } else {
+          codes = Strands<typename Dequant::Format>{pieces[run][row], pieces[Stage::kBits / 2 - 1][row], run}
+                      .pair(j);
+        }
+        weights[j / 2][row / 2][j % 2 * 2 + row % 2] = Dequant::convert(codes, scales[row / 2], row % 2);
+      }
+#pragma unroll
+      for (int step_m = 0; step_m < kMmasAlongM; ++step_m) {
+        uint32_t tokens[4];
+        read_tokens(stage + tokens_ + step_m * 8 * Stage::kTokenPitch + run * 2 * kRun, tokens);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          mma<Dequant::kDType>(sums_[step_m][i % 2], weights[i / 2][i % 2], tokens[i / 2 * 2],
+                               tokens[i / 2 * 2 + 1]);
+        }
+      }
+    }
+  }
+
+  // In FP8 a lane's word is four neighbouring codes. The order within a dot product is free, so the lane
+  // reads the four matching values of each token.
+  __device__ static void read_tokens(uint32_t address, uint32_t (&tokens)[4]) {
+    if constexpr (Stage::kBits == 8) {
+      const auto first = load_shared<uint2>(address), second = load_shared<uint2>(address + 32);
+      tokens[0] = first.x, tokens[1] = first.y, tokens[2] = second.x, tokens[3] = second.y;
+    } else {
+      load_matrices(address, tokens);
+    }
+  }
+
+  uint32_t codes_, tokens_, scales_[kWarpRuns];  // this lane's, from the start of a stage
+  float sums_[kMmasAlongM][2][4] = {};
+};
+
+}  // namespace narrowcast

@@ -1,0 +1,12 @@
+#include "gemm/bindings.h"
+
+#include "gemm/weight_only_sm90/tiling.h"
+
+using namespace narrowcast;
+
+PYBIND11_MODULE(widening_wgmma, module) {
+  module.def("gemm", [](const std::string& format, const GemmTensors& tensors, const GemmSizes& sizes,
+                        std::tuple<int, int, int, int, Address> tiling, Address stream) {
+    weight_only_gemm(format, gemm_of(tensors, sizes), std::make_from_tuple<WgmmaTiling>(tiling), stream);
+  });
+}

@@ -1,0 +1,138 @@
+// A stage of the pipeline in shared memory: a step of 128 along a tile's K. It holds each consumer's codes
+// and scales, and then the tokens, as two halves of 64.
+#pragma once
+
+#include "common/ptx/wgmma_rs.cuh"
+#include "gemm/dequant.cuh"
+#include "gemm/gemm.h"
+
+namespace narrowcast {
+
+constexpr int kStepRuns = 4, kStep = kStepRuns * kRun;
+constexpr int kHalfStep = TensorMap::kRowBytes / 2;  // tokens' values in a row of shared memory
+constexpr int kWarpRows = 16;
+constexpr int kScaleChunkWords = 4, kScaleChunkBytes = kScaleChunkWords * sizeof(float);
+
+// Tiles of up to this many tokens have a kernel of their own, with registers to dequantize a whole step at
+// once.
+constexpr int kSmallTileM = 64;
+
+// The wgmma width for a tile of `tokens`. The kernel for large tiles has fewer small widths, to save code.
+template <int kMaxTileM>
+__host__ __device__ constexpr int width_for(int tokens) {
+  return kMaxTileM > kSmallTileM && tokens <= kSmallTileM ? round_up(tokens, 32)
+                                                          : round_up(tokens, wgmma::kColumnStep);
+}
+
+// A lane holds rows g and g + 8 of its warp's 16. It takes neighbouring channels for them, which it can store
+// together. From g = 4 on they are swapped, so that the eight g fall on different banks.
+__device__ inline int n_in_warp(int g, int row) { return 2 * g + (row ^ g / 4); }
+
+// One consumer's part of a stage.
+template <typename Dequant>
+struct StagedWeights {
+  static constexpr int kRowBytes = kStep * Dequant::Format::kBits / 8, kCodeBytes = wgmma::kRows * kRowBytes;
+  // Scales are loaded a chunk at a time: four words of each channel. A stage holds a chunk only if it is the
+  // first to need it.
+  static constexpr int kScaleBytes = Dequant::kScaled ? wgmma::kRows * kScaleChunkBytes : 0;
+  static constexpr int kBytes = kCodeBytes + kScaleBytes;
+};
+
+// Whether `step` needs other scales than the one before it.
+__device__ inline bool starts_scale_chunk(int step, const ScaleLayout& layout) {
+  return (step * kStep / kScaleChunkWords & ((1 << layout.log_columns) - 1)) == 0;
+}
+
+// Starts the copies of one consumer's chunk of scales.
+__device__ inline void load_scale_chunk(const Gemm& gemm, int group, int first_n, int step, uint32_t chunk) {
+  const ScaleLayout& layout = gemm.scale_layout;
+  const int first = (step * kStep >> layout.log_columns) & -kScaleChunkWords;
+  const auto row = [&](int i) { return gemm.scales_of(group, min(first_n + i, gemm.n - 1)); };
+  if (layout.row_stride > 0 &&
+      (layout.row_stride * sizeof(float) | uintptr_t(gemm.scales)) % kScaleChunkBytes == 0) {
+#pragma unroll
+    for (int i = 0; i < wgmma::kRows; i += kWarpSize)
+      copy_16_bytes<128>(chunk + (i + lane_id()) * kScaleChunkBytes, row(i + lane_id()) + first);
+    return;
+  }
+  // Past the end of a row the codes meet zero tokens, and any finite scale will do.
+  const int column = min(first + lane_id() % kScaleChunkWords, (gemm.k - 1) >> layout.log_columns);
+#pragma unroll 1
+  for (int i = lane_id(); i < wgmma::kRows * kScaleChunkWords; i += kWarpSize) {
+    copy_4_bytes(chunk + i * sizeof(float), row(i / kScaleChunkWords) + column);
+  }
+}
+
+// Reads a lane's share of StagedWeights, and dequantizes it.
+template <typename Dequant>
+class WeightReader {
+  using Format = Dequant::Format;
+  using Staged = StagedWeights<Dequant>;
+
+ public:
+  __device__ explicit WeightReader(int warp) {
+    // FP8 is read a pair at a time. For the others, a lane names a row of a matrix: [run][row].
+    const int lane = lane_id(), own = warp / 4 * Staged::kBytes, first = warp % 4 * kWarpRows;
+    const int n = Format::kBits == 8 ? n_in_warp(lane / 4, 0) : n_in_warp(lane % 8, lane / 8 % 2);
+    const int column = Format::kBits == 8 ? lane % 4 * 2 : lane / 16 * 16;
+    codes_ = own + TensorMap::swizzled((first + n) * Staged::kRowBytes + column, Staged::kRowBytes);
+    scales_ = own + Staged::kCodeBytes + (first + n_in_warp(lane / 4, 0)) * kScaleChunkBytes +
+              lane % 4 * sizeof(float);
+  }
+
+  // A quad keeps its two rows' chunk of scales, a word to a lane.
+  __device__ void read_scale_chunk(uint32_t stage) {
+    const float first = load_shared<float>(stage + scales_),
+                second = load_shared<float>(stage + (scales_ ^ kScaleChunkBytes));
+    chunk_ = Dequant::prepare(first, second, false);
+    low_chunk_ = Dequant::prepare(first, second, true);
+  }
+
+  // Hands each lane of a quad the scales of the run with its number.
+  __device__ void begin_step(int step, const ScaleLayout& layout) {
+    const int column = step * kStep + lane_id() % kStepRuns * kRun;
+    step_ = from_lane(chunk_, column >> layout.log_columns);
+    if constexpr (Dequant::kBf16Scales) {
+      const auto low = from_lane(low_chunk_, column >> layout.log_columns);
+      if (~column & layout.half_columns) step_ = low;
+    }
+  }
+
+  // Makes the operands of a run's two wgmmas. Runs must be taken in order.
+  __device__ void dequantize_run(uint32_t stage, int run, uint32_t (&operands)[2][4]) {
+    if (Format::kBits < 8 && run % 2 == 0) {
+      const uint32_t row = Format::kBits == 4 ? (stage + codes_) ^ run * 16 : stage + codes_ + run * 24;
+      load_matrices(row, first_bytes_);
+      if constexpr (Format::kBits == 6) load_matrices(row + 32, third_bytes_);
+    }
+    const auto scales = from_lane(step_, run);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int j = i / 2, row = i % 2;
+      CodePair codes;
+      if constexpr (Format::kBits == 8) {
+        // The other row and the later pieces differ in bits that the swizzle only flips.
+        const uint32_t flips =
+            TensorMap::swizzled(row * Staged::kRowBytes, Staged::kRowBytes) ^ (2 * run + j / 2) * 16;
+        codes = Dequant::unpack_fp8(load_shared<uint16_t>(((stage + codes_) ^ flips) + j % 2 * 8));
+      } else {
+        codes = Strands<Format>{first_bytes_[run % 2 * 2 + row], third_bytes_[row], run % 2}.pair(j);
+      }
+      operands[j / 2][i % 4] = Dequant::convert(codes, scales, row);
+      asm volatile("" : "+r"(operands[j / 2][i % 4]));  // or the compiler sinks this among the multiplies
+    }
+  }
+
+ private:
+  __device__ static Dequant::Scales from_lane(Dequant::Scales scales, int lane) {
+    if constexpr (Dequant::kScaled) scales.factors = __shfl_sync(kWholeWarp, scales.factors, lane, 4);
+    if constexpr (kHasZeroPoint<Format>) scales.zeros = __shfl_sync(kWholeWarp, scales.zeros, lane, 4);
+    return scales;
+  }
+
+  uint32_t codes_, scales_;  // from the start of a stage
+  uint32_t first_bytes_[4], third_bytes_[2];
+  Dequant::Scales chunk_{}, low_chunk_{}, step_{};
+};
+
+}  // namespace narrowcast

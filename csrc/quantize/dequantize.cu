@@ -1,0 +1,145 @@
+// Dequantizes a whole tensor, or chosen slices of it: values = code x scale. Bound by the writes.
+//
+// A block works inside one slice. A thread converts vectors of eight codes, each into one 16-byte store, and
+// starts the loads of all its vectors before it uses any. A tensor that does not divide into such vectors, or
+// into blocks of codes, takes a thread per value.
+#include "common/codes.cuh"
+#include "common/dtype.cuh"
+#include "quantize/layout.cuh"
+
+namespace narrowcast {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kVectorsPerThread = 2;
+
+struct Work {
+  Dequantization args;
+  Selection selection;
+  GroupLayout layout;
+  int64_t rows_per_slice, items_per_slice;  // an item is eight values or a single value
+  Divisor items_per_row, blocks_per_slice;
+};
+
+struct Slice {
+  int64_t source, target, block;
+  bool valid;  // an invalid slice comes out as NaN
+
+  __device__ explicit Slice(const Work& work) {
+    const Selection& selection = work.selection;
+    const auto [position, block_in_slice] = work.blocks_per_slice.divide(blockIdx.x);
+    target = position;
+    block = block_in_slice;
+    source = selection.indexes.data ? selection.indexes[target] : target;
+    if (source < 0) source += selection.slices;
+    valid = source >= 0 && source < selection.slices;
+    if (!valid) source = 0;
+    if (!valid && block == 0 && threadIdx.x == 0) selection.errors[kIndexOutOfRange] = 1;
+  }
+
+  template <typename Scale>
+  __device__ Scale scale(const Work& work, int64_t row, int64_t column) const {
+    const auto* scales = static_cast<const Scale*>(work.args.scales);
+    return valid ? __ldg(scales + work.layout.scale_index(source * work.rows_per_slice + row, column))
+                 : Scale(NAN);
+  }
+};
+
+// Eight codes, as pairs.
+template <typename Format>
+struct EightCodes : PackedCodes<Format, 8> {};
+
+template <typename Format>
+  requires(Format::kBits < 8)
+struct EightCodes<Format> {
+  static constexpr int kAlignment = 16;
+
+  InterleavedRun<Format> run;
+  int j;
+
+  __device__ void load(const uint8_t* codes, uint64_t index) {
+    run.load(codes, index / 4);
+    j = index % 4;
+  }
+
+  __device__ uint32_t pair(int first) const {
+    const CodePair codes = run.strands(first / 2).pair(j);
+    return codes.halves >> codes.position;
+  }
+};
+
+template <typename Format, typename Scale>
+__global__ void __launch_bounds__(kThreads) vector_kernel(Work work) {
+  const Slice slice(work);
+  const int64_t first = slice.block * kThreads * kVectorsPerThread + threadIdx.x;
+
+  EightCodes<Format> codes[kVectorsPerThread];
+  Scale scales[kVectorsPerThread];  // as stored: converting one here would wait for its load
+#pragma unroll
+  for (int i = 0; i < kVectorsPerThread; ++i) {
+    const int64_t item = min(first + i * kThreads, work.items_per_slice - 1);
+    codes[i].load(work.args.codes, slice.source * work.items_per_slice + item);
+    const auto [row, item_in_row] = work.items_per_row.divide(item);
+    scales[i] = slice.scale<Scale>(work, row, item_in_row * 8);
+  }
+#pragma unroll
+  for (int i = 0; i < kVectorsPerThread; ++i) {
+    const int64_t item = first + i * kThreads;
+    if (item >= work.items_per_slice) return;
+    float values[8];
+#pragma unroll
+    for (int j = 0; j < 8; j += 2) {
+      const float2 pair = dequantize_pair<Format>(codes[i].pair(j), scales[i]);
+      values[j] = pair.x;
+      values[j + 1] = pair.y;
+    }
+    const int64_t offset = (slice.target * work.items_per_slice + item) * 8 * size_of(work.args.dtype);
+    store_values(static_cast<char*>(work.args.values) + offset, work.args.dtype, values);
+  }
+}
+
+template <typename Format, typename Scale>
+__global__ void __launch_bounds__(kThreads) scalar_kernel(Work work) {
+  const Slice slice(work);
+  const int64_t item = slice.block * kThreads + threadIdx.x;
+  if (item >= work.items_per_slice) return;
+  const auto [row, column] = work.items_per_row.divide(item);
+  const uint8_t* codes = work.args.codes + (slice.source * work.rows_per_slice + row) * work.layout.row_bytes;
+  const uint32_t code = read_code<Format>(codes, column, work.layout.columns);
+  store_value(work.args.values, work.args.dtype, slice.target * work.items_per_slice + item,
+              dequantize_pair<Format>(code, slice.scale<Scale>(work, row, column)).x);
+}
+
+// Groups that tile their rows can count as rows of their own, whose scales are easier to find.
+Grouping groups_as_rows(const Grouping& grouping) {
+  const int64_t length = grouping.group_columns;
+  if (grouping.group_rows > 1 || grouping.columns % length != 0) return grouping;
+  const int64_t rows = grouping.rows * (grouping.columns / length);
+  return {rows, length, rows, 1, length};
+}
+
+}  // namespace
+
+void dequantize(const std::string& format, const Grouping& grouping, const Dequantization& args,
+                const Selection& selection, Stream stream) {
+  with_format(format, [&]<typename Format>(Format) {
+    const bool vectorized =
+        (Format::kBits < 8 ? is_interleaved<Format>(grouping.columns) : grouping.columns % 8 == 0) &&
+        GroupLayout(grouping, Format::kBits).groups_hold_runs_of(8) &&
+        is_aligned(args.codes, EightCodes<Format>::kAlignment) && is_aligned(args.values, 16);
+    const GroupLayout layout(vectorized ? groups_as_rows(grouping) : grouping, Format::kBits);
+    const int64_t rows_per_slice = layout.rows / selection.slices;
+    const int64_t items_per_row = vectorized ? layout.columns / 8 : layout.columns;
+    const int64_t items = rows_per_slice * items_per_row;
+    const int64_t blocks = ceil_div(items, vectorized ? kThreads * kVectorsPerThread : kThreads);
+    auto kernel = vectorized ? vector_kernel<Format, float> : scalar_kernel<Format, float>;
+    if constexpr (kMayHaveBf16Scales<Format>) {
+      if (args.scales_dtype == DType::kBFloat16)
+        kernel = vectorized ? vector_kernel<Format, __nv_bfloat16> : scalar_kernel<Format, __nv_bfloat16>;
+    }
+    launch(kernel, {selection.count * blocks, kThreads}, stream,
+           Work{args, selection, layout, rows_per_slice, items, Divisor(items_per_row), Divisor(blocks)});
+  });
+}
+
+}  // namespace narrowcast
