@@ -11,7 +11,7 @@ import tempfile
 LOAD_ALL = """
 import time, torch
 from narrowcast.op_builder.all_ops import ALL_OPS
-from narrowcast.ops.launch import load_together
+from narrowcast.ops.runtime import load_together
 torch.cuda.is_available() and torch.cuda.init()
 start = time.perf_counter()
 load_together(builder for builder in ALL_OPS if builder().is_compatible(verbose=True))

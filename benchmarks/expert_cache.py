@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from narrowcast.ops.expert_cache import COUNTS, copy_to_host, fetch_experts, new_cache
+from narrowcast.ops.moe import COUNTS, copy_to_host, fetch_experts, new_cache
 from timing import capture, print_header, print_row
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from narrowcast.ops.grouping import GroupSize
+from narrowcast.ops.quant import GroupSize
 
 DTYPES = {
     "fp8": "float8e4m3",

@@ -13,7 +13,7 @@ import torch
 
 from grouped_gemm import Case
 from narrowcast import ops
-from narrowcast.ops.kernels import KERNELS
+from narrowcast.ops.gemm import KERNELS
 from timing import WORKLOADS, check_close, microseconds, print_header, print_row
 from weight_formats import FORMATS, cases_of
 

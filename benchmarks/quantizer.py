@@ -9,8 +9,7 @@ import torch
 from deepspeed.ops.op_builder import FPQuantizerBuilder
 
 from narrowcast import ops
-from narrowcast.ops.formats import get_format
-from narrowcast.ops.grouping import GroupSize
+from narrowcast.ops.quant import GroupSize, get_format
 from timing import Call, check_close, microseconds, print_header, print_row
 
 SHAPE = (32, 4096, 4096)

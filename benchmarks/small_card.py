@@ -58,7 +58,7 @@ def peak_gigabytes() -> str:
 
 
 @torch.no_grad()
-@patch("narrowcast.ops.launch.is_hopper", lambda device: False)
+@patch("narrowcast.ops.runtime.is_hopper", lambda device: False)
 def main() -> None:
     args = argument_parser(__doc__).parse_args()
     torch.cuda.set_per_process_memory_fraction(CAP_BYTES / torch.cuda.get_device_properties().total_memory)

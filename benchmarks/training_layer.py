@@ -22,8 +22,8 @@ import torch
 import narrowcast
 from moe_layer import stock_layer
 from narrowcast.module_inject.roundings import TRIAL_STEPS
-from narrowcast.ops import stepwise_moe
-from narrowcast.ops.problem import Projection
+from narrowcast.ops.gemm import Projection
+from narrowcast.ops.moe import experts
 from timing import WORKLOADS, check_close, print_header, print_row
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -63,7 +63,7 @@ def make_passes(shape: dict[str, int], tokens: int) -> dict[str, Pass]:
         return [y.detach(), *torch.autograd.grad(y, (x, weights, *layer.parameters()), gradient)]
 
     def run_subchannel() -> list[torch.Tensor]:
-        with mock.patch.object(stepwise_moe, "project", subchannel_product):
+        with mock.patch.object(experts, "project", subchannel_product):
             return run(each_time)
 
     optimizer = torch.optim.SGD(kept.parameters())

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 import humming_peer
 from grouped_gemm import Case, Gemm, cases
 from narrowcast import ops
-from narrowcast.ops.grouping import GroupSize
+from narrowcast.ops.quant import GroupSize
 from timing import WORKLOADS, check_close, microseconds, print_header, print_row, roofline_microseconds
 
 FORMATS: dict[str, tuple[str, GroupSize]] = {

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..ops.fp8_training import multiply
+from ..ops.gemm import multiply
 from .config import ConfigError
 from .plan import Plan
 from .roundings import trained_weight

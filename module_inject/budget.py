@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..ops.expert_cache import MOST_EXPERTS
-from ..ops.formats import get_format
-from ..ops.grouping import ceil_div, scales_shape
+from ..ops.moe import MAX_EXPERTS
+from ..ops.quant import ceil_div, get_format, scales_shape
 from .config import Config, ConfigError, Offload, Scheme, offload_device
 from .discovery import find_sites
 from .layers import QuantizedExperts
@@ -181,11 +180,7 @@ def _moves(
     forecast: _Forecast, config: Config, layout: Layout, has_gpu: bool
 ) -> Iterator[dict[str, tuple[Offload | None, Layout]]]:
     """Each way to move weights elsewhere: its settings, mildest first, and what they come to."""
-    if (
-        has_gpu
-        and 0 < max(t.packed_experts for t in forecast.tensors) <= MOST_EXPERTS
-        and not config.training
-    ):
+    if has_gpu and 0 < max(t.packed_experts for t in forecast.tensors) <= MAX_EXPERTS and not config.training:
         yield {'"offload_experts": {"gpu_cache_gb": "auto"}': (Offload(), layout)}
     elsewhere = layout.ranks - layout.ranks_per_host
     stage_3 = ['"zero_optimization": {"stage": 3}'] * (not layout.sharded)

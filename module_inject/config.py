@@ -15,10 +15,9 @@ import pydantic
 import regex
 from pydantic import AfterValidator, BeforeValidator
 
-from ..ops.checks import suggestion
-from ..ops.formats import FORMATS, get_format
-from ..ops.grouping import GroupSize, parse_group_size
-from ..ops.kernels import check_kernel_name
+from ..ops.gemm import check_kernel_name
+from ..ops.quant import FORMATS, GroupSize, get_format, parse_group_size
+from ..ops.runtime import suggestion
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 

@@ -6,10 +6,10 @@ import math
 import torch
 from torch import nn
 
-from ..ops.gates import POLYNOMIALS, AnyGate, Gate
+from ..ops.gemm import POLYNOMIALS, Activation, GatedActivation
 
 
-def recognise_gate(experts: nn.Module, gate: AnyGate, features: int) -> Gate | None:
+def recognise_gate(experts: nn.Module, gate: Activation, features: int) -> GatedActivation | None:
     """Its slope and its limit must be among the numbers that `experts` holds."""
     # A gate may depend on any tensor but the weights and their biases, and that may change.
     tensors = (name for name, _ in (*experts.named_parameters(), *experts.named_buffers()))
@@ -28,7 +28,7 @@ def recognise_gate(experts: nn.Module, gate: AnyGate, features: int) -> Gate | N
     for interleaved, activation, shift in itertools.product((False, True), POLYNOMIALS, (0.0, 1.0)):
         slopes = [1.0, *sorted(numbers)] if activation == "silu" else [1.0]
         for alpha, limit in itertools.product(slopes, [math.inf, *sorted(numbers)]):
-            candidate = Gate(activation, alpha, limit, shift, interleaved)
+            candidate = GatedActivation(activation, alpha, limit, shift, interleaved)
             given = candidate(probe)
             if given.shape == expected.shape and torch.allclose(
                 given, expected.float(), rtol=1e-5, atol=1e-5

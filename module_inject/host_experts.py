@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..ops.checks import INDEX_DTYPES, check_tensor, is_traced
-from ..ops.expert_cache import COUNTS, copy_to_host, fetch_experts, new_cache
+from ..ops.moe import COUNTS, copy_to_host, fetch_experts, new_cache
+from ..ops.runtime import INDEX_DTYPES, check_tensor, is_traced
 
 WHOLE_LAYER_CHOICES = 4  # per expert: from here on an even routing needs 98% of them
 

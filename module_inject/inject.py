@@ -10,10 +10,9 @@ from torch import nn
 
 from .. import ops
 from ..op_builder.all_ops import ExpertCacheBuilder, QuantizerBuilder, RoutingBuilder
-from ..ops import fp8_training
-from ..ops.expert_cache import copy_to_host
-from ..ops.kernels import KERNELS
-from ..ops.launch import load_together
+from ..ops.gemm import KERNELS, fp8_train
+from ..ops.moe import copy_to_host
+from ..ops.runtime import load_together
 from .auto_ep import check_not_replaced, trained_blocks, watch_blocks
 from .config import Config, ConfigError
 from .dense_blocks import make_sparse
@@ -56,7 +55,7 @@ def quantize_model(
         kernels = [KERNELS[choice.name] for step in plan.steps for choice in step.kernels]
         builders = [builder for kernel in kernels for builder in kernel.builders]
         builders += [ExpertCacheBuilder] if config.offload_experts else []
-        builders += fp8_training.BUILDERS if config.training == "fp8" else ()
+        builders += fp8_train.BUILDERS if config.training == "fp8" else ()
         load_together([QuantizerBuilder, RoutingBuilder, *builders])
     _warn_of_surprises(model, plan)
     remaining = [step for step in plan.steps if storage_of(step.sites[0]) is None]

@@ -11,10 +11,8 @@ import torch
 from torch import nn
 
 from .. import ops
-from ..ops.gates import AnyGate, Gate
-from ..ops.moe import run_experts
-from ..ops.problem import LowRank, Method, Projection
-from ..ops.stepwise_moe import project
+from ..ops.gemm import Activation, GatedActivation, LowRank, Method, Projection
+from ..ops.moe import project, run_experts
 from .frozen import check_trainers_model
 from .gates import recognise_gate
 from .peft_targets import stop_stock_peft
@@ -99,9 +97,9 @@ class MixedIn(nn.Module):
 class QuantizedExperts(QuantizedLayer, MixedIn):
     """The model's own experts class supplies the gate. A weight may stay unquantized."""
 
-    act_fn: AnyGate
-    _apply_gate: AnyGate
-    fused_gate: Gate | None  # the same gate, if the kernels have it
+    act_fn: Activation
+    _apply_gate: Activation
+    fused_gate: GatedActivation | None  # the same gate, if the kernels have it
     weight_names: tuple[str, str]
 
     def projections(

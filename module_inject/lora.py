@@ -14,7 +14,7 @@ from peft.tuners.lora import layer as stock
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import nn
 
-from ..ops.problem import LowRank
+from ..ops.gemm import LowRank
 from .expert_marks import mark_adapters
 from .layers import Adapters, QuantizedExperts, QuantizedLayer
 from .peft_targets import targeted

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from ..ops.expert_cache import MOST_EXPERTS
+from ..ops.moe import MAX_EXPERTS
 from .config import ConfigError, Offload
 from .host_experts import HostExperts
 from .layers import QuantizedExperts
@@ -28,9 +28,9 @@ def check_offload(steps: list[Step]) -> None:
     for site in sites:
         if storage_of(site) and site.module.on_host is None:
             raise ConfigError(f"{site.name} is already quantized without offload_experts; reload the model")
-        if not storage_of(site) and not 0 < len(stored_view(site)) <= MOST_EXPERTS:
+        if not storage_of(site) and not 0 < len(stored_view(site)) <= MAX_EXPERTS:
             raise ConfigError(
-                f"offload_experts takes 1 to {MOST_EXPERTS} experts to a layer, unlike {site.name}"
+                f"offload_experts takes 1 to {MAX_EXPERTS} experts to a layer, unlike {site.name}"
             )
 
 

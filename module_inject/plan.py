@@ -7,11 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ..ops.checks import FLOAT_DTYPES
-from ..ops.fp8_training import device_objection, shape_objection
-from ..ops.kernels import KernelChoice, choose
-from ..ops.problem import Problem
-from ..ops.tensor import QuantizedTensor
+from ..ops.gemm import KernelChoice, Problem, choose, unsupported_device, unsupported_shape
+from ..ops.quant import QuantizedTensor
+from ..ops.runtime import FLOAT_DTYPES
 from .config import BLOCK, TRAINED_SCHEME, Config, ConfigError, Scheme
 from .discovery import ROUTER_CLASSES, Site, find_sites
 from .layers import QuantizedLayer
@@ -144,7 +142,7 @@ def _objection_to_training(site: Site) -> str | None:
             f'{site.name} is already quantized, so "training": "fp8" cannot train it; '
             "reload the model with this config, or train adapters"
         )
-    return shape_objection(whole_shape(site.module.get_parameter(site.attribute)))
+    return unsupported_shape(whole_shape(site.module.get_parameter(site.attribute)))
 
 
 def _training_step(sites: list[Site], target: Target) -> Step:
@@ -152,9 +150,9 @@ def _training_step(sites: list[Site], target: Target) -> Step:
     weight = site.module.get_parameter(site.attribute)
     _check_dtype(site.name, weight.dtype)
     dtype = target.dtype or (torch.bfloat16 if target.may_autocast else weight.dtype)
-    if objection := device_objection(torch.bfloat16, target.device):
+    if objection := unsupported_device(torch.bfloat16, target.device):
         raise ConfigError(f'"training": "fp8" {objection}; on this one, train adapters on quantized weights')
-    if objection := device_objection(dtype, target.device):
+    if objection := unsupported_device(dtype, target.device):
         raise ConfigError(f'"training": "fp8" {objection}; enable bf16, fp16 or torch_autocast in the config')
     *experts, rows, columns = whole_shape(weight)
     shape = torch.Size((*experts, columns, rows) if site.transposed else (*experts, rows, columns))

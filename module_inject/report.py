@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 from torch import nn
 
-from ..ops.kernels import KERNELS
+from ..ops.gemm import KERNELS
 from .layers import BatchedExperts, QuantizedExperts
 from .plan import Plan, Step, storage_of
 from .storage import CODES, SCALES, StoringModule

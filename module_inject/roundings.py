@@ -14,8 +14,8 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..ops.problem import TrainedWeight
-from ..ops.tensor import QuantizedTensor
+from ..ops.gemm import TrainedWeight
+from ..ops.quant import QuantizedTensor
 from .sharding import is_sharded
 
 TRIAL_STEPS = 2  # only the second holds both the optimizer's state and the activations

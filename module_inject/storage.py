@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..ops.formats import get_format
-from ..ops.packing import is_in_blocks
+from ..ops.quant import get_format, is_in_blocks
 from .config import Scheme
 from .host_experts import HostExperts
 

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..ops.fp8_training import multiply
-from ..ops.problem import Projection
+from ..ops.gemm import Projection, multiply
 from .layers import BatchedExperts, QuantizedExperts, QuantizedLayer, RoutedExperts, _autocast, convert
 from .roundings import drop_roundings, trained_weight
 

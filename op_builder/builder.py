@@ -126,7 +126,7 @@ class CUDAOpBuilder:
         files = [Path(source) for source in self.sources()]
         for file in files:
             for name in re.findall(rb'^\s*#\s*include\s*"(.+?)"', file.read_bytes(), re.MULTILINE):
-                candidates = (Path(root, name.decode()) for root in (file.parent, *self.include_paths()))
+                candidates = (Path(root, name.decode()) for root in (str(file.parent), *self.include_paths()))
                 if (header := next(filter(Path.exists, candidates), None)) and header not in files:
                     files.append(header)
         return files

@@ -1,13 +1,10 @@
 """Functions on quantized tensors. Each runs a CUDA kernel, or on the CPU its PyTorch reference."""
 
-from .faults import check_errors
-from .gemm import grouped_gemm, linear
-from .kernels import select_kernel
-from .kv_cache import KVCache
-from .kv_ops import append_kv, decode_attention, dequantize_kv
+from .attention import KVCache, append_kv, decode_attention, dequantize_kv
+from .gemm import grouped_gemm, linear, select_kernel
 from .moe import moe
-from .quantizer import dequantize, quantize, selective_dequantize
-from .tensor import QuantizedTensor
+from .quant import QuantizedTensor, dequantize, quantize, selective_dequantize
+from .runtime import check_errors
 
 __all__ = [
     "KVCache",

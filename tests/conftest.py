@@ -4,7 +4,7 @@ import torch
 from narrowcast import ops
 from narrowcast.op_builder.builder import CUDAOpBuilder
 from narrowcast.op_builder.cache import cache_directory
-from narrowcast.ops import launch
+from narrowcast.ops import runtime
 
 
 def pytest_addoption(parser):
@@ -20,7 +20,7 @@ def pytest_configure(config):
             return [*flags, "-gencode=arch=compute_80,code=compute_80"]
 
         patch.setattr(CUDAOpBuilder, "nvcc_args", for_sm80)
-        patch.setattr(launch, "is_hopper", lambda device: False)
+        patch.setattr(runtime, "is_hopper", lambda device: False)
         patch.setenv("NARROWCAST_CACHE_DIR", str(cache_directory() / "sm80-ptx"))
         config.add_cleanup(patch.undo)
 
@@ -29,7 +29,7 @@ def pytest_runtest_setup(item):
     marks = {mark.name for mark in item.iter_markers()}
     if marks & {"gpu", "hopper", "large"} and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if "hopper" in marks and not launch.is_hopper(torch.device("cuda")):
+    if "hopper" in marks and not runtime.is_hopper(torch.device("cuda")):
         pytest.skip("needs a Hopper GPU")
     if "large" in marks and torch.cuda.get_device_properties().total_memory < 40e9:
         pytest.skip("needs 40 GB of GPU memory")

@@ -5,8 +5,7 @@ from functools import partial
 import torch
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
-from ..ops.grouping import BLOCK, Grouping, GroupSize
-from ..ops.reference import scales_of_rows
+from ..ops.quant import BLOCK, Grouping, GroupSize, scales_of_rows
 from .reader import USE_ORIGINAL, Packed
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ..ops import QuantizedTensor, grouped_gemm, linear
-from ..ops.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
+from ..ops.runtime import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
 
 _CODE_DTYPES = (torch.float8_e4m3fn, torch.uint8)
 

@@ -7,9 +7,8 @@ codes, the low nibble first. value = code x scale + shift.
 import torch
 
 from ..op_builder.all_ops import CompatBuilder
-from ..ops import faults
-from ..ops.checks import INDEX_DTYPES, check_tensor
-from ..ops.launch import address, aligned, integers, launch
+from ..ops import runtime
+from ..ops.runtime import INDEX_DTYPES, address, aligned, check_tensor, integers, launch
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -71,7 +70,7 @@ def _dequantize(
     lengths, table = lengths.contiguous(), None if table is None else table.contiguous()
     pairs = (tuple(map(address, pair)) for pair in (rows, apart or (None, None), (keys, values)))
     pages = (1, tokens) if table is None else (table.shape[1], page_size)
-    sizes = bits, head_size, groups, heads, len(lengths), tokens, *pages, faults.flags().address
+    sizes = bits, head_size, groups, heads, len(lengths), tokens, *pages, runtime.error_flags().address
     launch(CompatBuilder, "dequantize_rows", device, *pairs, *integers(lengths), *integers(table), *sizes)
     return keys, values
 
@@ -117,13 +116,13 @@ def _existing(lengths: torch.Tensor, tokens: int, table: torch.Tensor | None, pa
     """[sequences or 1, tokens]"""
     positions = torch.arange(tokens if table is None else table.shape[1] * page_size)
     if (lengths < 0).any() or (lengths > len(positions)).any():
-        raise faults.LENGTH_OUTSIDE_CACHE.error()
+        raise runtime.LENGTH_OUTSIDE_CACHE.error()
     within = positions < lengths[:, None]
     if table is None:
         return within
     places = (table.long()[:, positions // page_size] * page_size + positions % page_size)[within]
     if (places < 0).any() or (places >= tokens // page_size * page_size).any():
-        raise faults.PAGE_OUTSIDE_POOL.error()
+        raise runtime.PAGE_OUTSIDE_POOL.error()
     return torch.zeros(1, tokens, dtype=torch.bool).index_fill_(1, places, True)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from .. import ops
-from ..ops.checks import FLOAT_DTYPES, check_tensor
-from ..ops.formats import FORMATS
+from ..ops.quant import FORMATS
+from ..ops.runtime import FLOAT_DTYPES, check_tensor
 
 SCALE_BYTES = 4
 BY_BITS = {12: "fp12_e4m7", 6: "fp6_e3m2", 4: "fp4_e2m1"}  # as in DeepSpeed, whatever `q_mantisa_bits` is

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..ops.launch import multiprocessors
+from ..ops.runtime import multiprocessors
 
 KEYS_IN_BLOCK = 64
 MAX_SPLITS = 64

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import DynamicCache, GenerationMixin
 
 from ..module_inject.config import ConfigError
-from ..ops.kv_layout import BITS, HEAD_SIZES, TILE_TOKENS, Tile
+from ..ops.attention import BITS, HEAD_SIZES, TILE_TOKENS, Tile
 from .attention import IGNORED
 from .cache import caches_only_keys_and_values
 

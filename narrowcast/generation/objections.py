@@ -9,9 +9,8 @@ from transformers import DynamicCache, GenerationMixin
 
 from ..module_inject.layers import QuantizedExperts
 from ..module_inject.sharding import is_sharded
-from ..ops import launch
-from ..ops.kernels import choose
-from ..ops.problem import Method, Problem
+from ..ops import runtime
+from ..ops.gemm import Method, Problem, choose
 from .cache import caches_only_keys_and_values
 from .twin import decoder_layers
 
@@ -74,7 +73,7 @@ def to_kernels(model: Any, batch: int) -> Iterator[str]:
     if model.device.type != "cuda":
         return
     top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 1)
-    looping = ("reference",) if launch.is_hopper(model.device) else ("reference", "dequantize_matmul")
+    looping = ("reference",) if runtime.is_hopper(model.device) else ("reference", "dequantize_matmul")
     for path, layer in model.named_modules():
         if isinstance(layer, QuantizedExperts):
             for name, held in layer.storage.items():

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from .. import ops
-from ..ops.grouping import ceil_div
-from ..ops.kv_layout import PAGE_TOKENS
+from ..ops.attention import PAGE_TOKENS
+from ..ops.quant import ceil_div
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..ops import launch
+from ..ops import runtime
 from . import compiler
 from .cache import FixedCache
 
@@ -26,7 +26,7 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
 def make_twin(model: Any, compiled: bool, attention: str) -> Any:
     twin = with_attention(model, attention)
     # transformers also decodes with batched_mm. Only in this one case does grouped_mm stay on the device.
-    can_group = launch.is_hopper(model.device) and model.dtype == torch.bfloat16
+    can_group = runtime.is_hopper(model.device) and model.dtype == torch.bfloat16
     for module in twin.modules():
         module._forward_hooks.clear()  # only idle ones get here
         module._forward_pre_hooks.clear()

@@ -6,7 +6,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import narrowcast
-from narrowcast.ops.gates import GATES, Gate
+from narrowcast.ops.gemm.activations import GATES, GatedActivation
 from support import FAMILIES, relative_error, tiny_model
 
 FP8 = {"narrowcast": {"weights": "fp8"}}
@@ -48,7 +48,7 @@ def test_a_models_own_limit_is_found():
     model = tiny_model("gpt_oss")
     moe_block(model).experts.limit = 3.5
     narrowcast.inject(model, FP8)
-    assert moe_block(model).experts.fused_gate == Gate("silu", 1.702, 3.5, 1, True)
+    assert moe_block(model).experts.fused_gate == GatedActivation("silu", 1.702, 3.5, 1, True)
 
 
 def test_a_gate_with_a_parameter_of_its_own_is_not_fused():

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import narrowcast
 from narrowcast.cli import main
 from narrowcast.module_inject import roundings
-from narrowcast.ops import fp8_training
+from narrowcast.ops.gemm import fp8_train
 from support import FAMILIES, assert_unchanged, quantized_names, relative_error, snapshot, tiny_model
 
 FP8 = {"narrowcast": {"training": "fp8"}}
@@ -34,7 +34,7 @@ def gradients(model, device):
 
 
 def products():
-    return mock.patch.object(fp8_training, "_product", wraps=fp8_training._product)
+    return mock.patch.object(fp8_train, "_product", wraps=fp8_train._product)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -200,7 +200,7 @@ class Run:
             self.optimizer.step()
 
     def roundings_in_three_passes(self):
-        with mock.patch.object(fp8_training, "cast_matrices", wraps=fp8_training.cast_matrices) as cast:
+        with mock.patch.object(fp8_train, "cast_matrices", wraps=fp8_train.cast_matrices) as cast:
             for _ in range(3):
                 self.layer(self.x).sum().backward()
         return cast.call_count

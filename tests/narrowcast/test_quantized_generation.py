@@ -15,7 +15,7 @@ from decoding import RoundingCache, dense_model, prompts
 from narrowcast import ops
 from narrowcast.generation.cache import CACHE_KEY
 from narrowcast.generation.quantized_generator import QuantizedGenerator
-from narrowcast.ops import kv_ops
+from narrowcast.ops.attention import api
 from support import FAMILIES, relative_error, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error:narrowcast")
@@ -76,7 +76,7 @@ def calls(monkeypatch):
 def test_a_replayed_step_reads_nothing_on_the_host_and_never_dequantizes(
     family, replaying, calls, monkeypatch
 ):
-    monkeypatch.setattr(kv_ops, "is_traced", lambda tensor: True)  # each op is then one call, as on a GPU
+    monkeypatch.setattr(api, "is_traced", lambda tensor: True)  # each op is then one call, as on a GPU
     model = model_of(family)
     generate = QuantizedGenerator(model, "int4")
     for length in (125, 61):

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from narrowcast.module_inject.config import Config, ConfigError, Offload, parse_block
-from narrowcast.ops.formats import ALIASES, FORMATS
+from narrowcast.ops.quant.formats import ALIASES, FORMATS
 from support import ROOT
 
 SCHEMA = json.loads(resources.files("narrowcast").joinpath("config.schema.json").read_text())

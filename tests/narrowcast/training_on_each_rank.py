@@ -18,7 +18,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import narrowcast
-from narrowcast.ops import fp8_training
+from narrowcast.ops.gemm import fp8_train
 from support import finish_rank, tiny_model
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -133,7 +133,7 @@ def train(engine, steps):
 
 
 def watching(name):
-    return mock.patch.object(fp8_training, name, wraps=getattr(fp8_training, name))
+    return mock.patch.object(fp8_train, name, wraps=getattr(fp8_train, name))
 
 
 def start(model, config):

@@ -14,7 +14,7 @@ from narrowcast.cli import main
 from narrowcast.op_builder.all_ops import ALL_OPS, Fp8GemmBuilder, QuantizerBuilder
 from narrowcast.op_builder.builder import CSRC, CUDAOpBuilder, format_types
 from narrowcast.op_builder.toolchain import BuildError
-from narrowcast.ops.formats import FORMATS
+from narrowcast.ops.quant.formats import FORMATS
 from support import ROOT, needs_nvcc
 
 SOURCES = {

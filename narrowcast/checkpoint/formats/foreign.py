@@ -8,10 +8,7 @@ from typing import Any
 import torch
 
 from ...module_inject.config import Scheme
-from ...ops import int4
-from ...ops.formats import get_format
-from ...ops.grouping import BLOCK, GroupSize, scales_shape
-from ...ops.packing import pack
+from ...ops.quant import BLOCK, GroupSize, get_format, int4, pack, scales_shape
 from ..reader import USE_ORIGINAL, Checkpoint, Packed
 
 Finder = Callable[[Checkpoint], Iterator[tuple[str, Packed]]]

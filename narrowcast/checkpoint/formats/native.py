@@ -11,8 +11,7 @@ from torch import nn
 
 from ...module_inject.config import Scheme
 from ...module_inject.storage import CODES, LAYOUT, LAYOUT_VERSION, SCALES, Storage, StoringModule
-from ...ops.formats import get_format
-from ...ops.grouping import scales_shape
+from ...ops.quant import get_format, scales_shape
 from ..reader import Checkpoint, Packed
 
 METHOD, FORMAT_VERSION = "narrowcast", 1

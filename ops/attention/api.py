@@ -1,0 +1,209 @@
+"""Appending to a quantized KV cache, reading it back, and attending to it."""
+
+from typing import Any
+
+import torch
+
+from ...op_builder.all_ops import KVCacheBuilder
+from .. import runtime
+from ..quant import ceil_div
+from ..runtime import (
+    DTYPE_CODES,
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    address,
+    aligned,
+    check_dtype,
+    check_tensor,
+    full_precision,
+    integers,
+    is_traced,
+    launch,
+    multiprocessors,
+)
+from . import reference
+from .cache import KVCache, check_cache
+from .layout import BITS, PAGE_TOKENS
+
+BLOCK_HEADS = 8  # query heads that a block of the attention kernel takes
+BLOCKS_PER_MULTIPROCESSOR = 4
+MAX_SPLITS = 64
+
+
+def append_kv(cache: KVCache, keys: torch.Tensor, values: torch.Tensor, starts: torch.Tensor) -> None:
+    """Quantizes `keys` and `values`, [batch, heads, tokens, head size], into each sequence from its start on.
+
+    `starts` is [batch]: the lengths so far.
+    """
+    _check_lengths(cache, "starts", starts)
+    for name, tensor in (("keys", keys), ("values", values)):
+        check_tensor(name, tensor, (keys.dtype,) if name == "values" else FLOAT_DTYPES, cache.device)
+        if tensor.shape != (cache.batch, cache.heads, *keys.shape[2:3], cache.head_size):
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}, but keys and values must both be "
+                f"[{cache.batch}, {cache.heads}, tokens, {cache.head_size}]"
+            )
+    run: Any = _append_op if is_traced(keys) else _append
+    run(*_fields(cache), keys.detach(), values.detach(), starts)
+
+
+def dequantize_kv(
+    cache: KVCache,
+    lengths: torch.Tensor,
+    tokens: int | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    first: int = 0,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Keys and values [batch, heads, tokens, head size], from position `first` on; zero past a length."""
+    _check_lengths(cache, "lengths", lengths)
+    check_dtype("dtype", dtype, FLOAT_DTYPES)
+    tokens = cache.capacity - first if tokens is None else tokens
+    if not 0 <= first <= first + tokens <= cache.capacity:
+        raise ValueError(
+            f"tokens {first} to {first + tokens} are wanted, but the cache has room for 0 to {cache.capacity}"
+        )
+    run: Any = _dequantize_op if is_traced(lengths) else _dequantize
+    both = run(*_fields(cache), lengths, first, tokens, dtype)
+    return both[0], both[1]
+
+
+def decode_attention(
+    query: torch.Tensor,
+    cache: KVCache,
+    lengths: torch.Tensor,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    visible: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Attention of `query` [batch, query heads, head size] to each sequence's first `lengths` tokens.
+
+    With a `window` it sees only that many last tokens, and with `visible` [batch, any length] only those that
+    are true in it. `sinks` [query heads] are scores that count in the softmax, and have no value.
+    """
+    _check_lengths(cache, "lengths", lengths)
+    check_tensor("query", query, FLOAT_DTYPES, cache.device)
+    if query.ndim != 3 or query.shape[::2] != (cache.batch, cache.head_size) or query.shape[1] % cache.heads:
+        raise ValueError(
+            f"query has shape {list(query.shape)}, but must be "
+            f"[{cache.batch}, a multiple of {cache.heads}, {cache.head_size}]"
+        )
+    if window is not None and window < 1:
+        raise ValueError(f"window is {window}, but must be at least 1")
+    if visible is not None:
+        check_tensor("visible", visible, (torch.bool,), cache.device)
+        if visible.ndim != 2 or visible.shape[0] != cache.batch:
+            raise ValueError(f"visible has shape {list(visible.shape)}, but must be [{cache.batch}, tokens]")
+    if sinks is not None:
+        check_tensor("sinks", sinks, FLOAT_DTYPES, cache.device)
+        if sinks.shape != query.shape[1:2]:
+            raise ValueError(f"sinks has shape {list(sinks.shape)}, but must be [{query.shape[1]}]")
+    if torch.is_grad_enabled() and query.requires_grad:
+        raise ValueError("decode_attention has no gradient; call it under torch.no_grad()")
+    scale = cache.head_size**-0.5 if scale is None else scale
+    run: Any = _attend_op if is_traced(query) else _attend
+    y: torch.Tensor = run(*_fields(cache), query, lengths, visible, sinks, scale, window)
+    return y
+
+
+def choose_splits(blocks: int, tokens: int, multiprocessors: int) -> int:
+    """Of each sequence: as many as keep all the blocks on the card at once."""
+    room = BLOCKS_PER_MULTIPROCESSOR * multiprocessors // blocks
+    room = min(room, max(room // 2, 16))  # beyond that, merging costs more than the blocks gain
+    return max(min(room, ceil_div(tokens, 2 * PAGE_TOKENS), MAX_SPLITS), 1)
+
+
+def _check_lengths(cache: KVCache, name: str, lengths: torch.Tensor) -> None:
+    check_cache(cache)
+    check_tensor(name, lengths, INDEX_DTYPES, cache.device)
+    if lengths.shape != (cache.batch,):
+        raise ValueError(f"{name} has shape {list(lengths.shape)}, but the cache has {cache.batch} sequences")
+
+
+def _fields(cache: KVCache) -> tuple[Any, ...]:
+    return cache.format, cache.head_size, cache.pool, cache.block_table, cache.recent
+
+
+def _launch(function: str, cache: KVCache, lengths: torch.Tensor, *arguments: object) -> None:
+    """The first arguments are the fields of Cache in csrc/attention/kv_cache.h."""
+    table, lengths = cache.block_table.contiguous(), lengths.contiguous()
+    tensors = cache.pool.data_ptr(), cache.recent.data_ptr(), *integers(table), *integers(lengths)
+    sizes = BITS[cache.format], cache.head_size, cache.heads, *table.shape, len(cache.pool)
+    launch(
+        KVCacheBuilder, function, cache.device, (*tensors, *sizes, runtime.error_flags().address), *arguments
+    )
+
+
+def _append(*arguments: Any) -> None:
+    cache, (keys, values, starts) = KVCache(*arguments[:5]), arguments[5:]
+    if keys.numel() == 0:
+        return
+    if not keys.is_cuda:
+        with full_precision():
+            reference.append(cache, keys, values, starts)
+        return
+    sides = [(t.data_ptr(), *t.stride()) for t in (keys, values)]
+    _launch("append", cache, starts, *sides, DTYPE_CODES[keys.dtype], keys.shape[2])
+
+
+def _dequantize(*arguments: Any) -> torch.Tensor:
+    cache, (lengths, first, tokens, dtype) = KVCache(*arguments[:5]), arguments[5:]
+    out = _empty_keys_and_values(*arguments)
+    if out.numel() and out.is_cuda:
+        _launch("dequantize", cache, lengths, out.data_ptr(), DTYPE_CODES[dtype], first, tokens)
+    elif out.numel():
+        with full_precision():
+            out[0], out[1] = reference.dequantize(cache, lengths, tokens, first)
+    return out
+
+
+def _empty_keys_and_values(*arguments: Any) -> torch.Tensor:
+    cache, (*_, tokens, dtype) = KVCache(*arguments[:5]), arguments[5:]
+    return cache.pool.new_empty((2, cache.batch, cache.heads, tokens, cache.head_size), dtype=dtype)
+
+
+def _attend(*arguments: Any) -> torch.Tensor:
+    cache, (query, lengths, visible, sinks, scale, window) = KVCache(*arguments[:5]), arguments[5:]
+    out: torch.Tensor = query.new_empty(query.shape)
+    if out.numel() == 0 or cache.capacity == 0:
+        return out.zero_()
+    if not query.is_cuda:
+        with full_precision():
+            return reference.attend(query, cache, lengths, visible, sinks, scale, window)
+    query, heads, window = aligned(query), query.shape[1], min(window or cache.capacity, cache.capacity)
+    blocks = cache.batch * cache.heads * ceil_div(heads // cache.heads, BLOCK_HEADS)
+    splits = choose_splits(blocks, window, multiprocessors(cache.device))
+    parts = query.new_empty((cache.batch, heads, splits, cache.head_size + 2), dtype=torch.float32)
+    sinks = None if sinks is None else sinks.contiguous()
+    mask = (0, 0, 0, -1) if visible is None else (visible.data_ptr(), *visible.stride(), visible.shape[1])
+    dtypes = DTYPE_CODES[query.dtype], DTYPE_CODES[(query if sinks is None else sinks).dtype]
+    tensors = map(address, (query, sinks, parts, out))
+    _launch("attend", cache, lengths, *tensors, *dtypes, mask, heads, splits, window, scale)
+    return out
+
+
+_CACHE = "str format, SymInt head_size, Tensor{} pool, Tensor block_table, Tensor{} recent"
+_append_op = torch.library.custom_op(
+    "narrowcast::append_kv",
+    _append,
+    mutates_args=("pool", "recent"),
+    schema=f"({_CACHE.format('(a!)', '(b!)')}, Tensor keys, Tensor values, Tensor starts) -> ()",
+)
+_dequantize_op = torch.library.custom_op(
+    "narrowcast::dequantize_kv",
+    _dequantize,
+    mutates_args=(),
+    schema=f"({_CACHE.format('', '')}, Tensor lengths, SymInt first, SymInt tokens, "
+    "ScalarType dtype) -> Tensor",
+)
+_attend_op = torch.library.custom_op(
+    "narrowcast::attend_kv",
+    _attend,
+    mutates_args=(),
+    schema=f"({_CACHE.format('', '')}, Tensor query, Tensor lengths, Tensor? visible, Tensor? sinks, "
+    "float scale, SymInt? window) -> Tensor",
+)
+_dequantize_op.register_fake(_empty_keys_and_values)
+_attend_op.register_fake(lambda *arguments: arguments[5].new_empty(arguments[5].shape))

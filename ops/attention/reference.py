@@ -1,0 +1,184 @@
+"""The KV-cache ops in plain PyTorch: the CPU back end, and the kernels' oracle."""
+
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+
+from .. import runtime
+from ..quant import up_to_bf16
+from .cache import KVCache
+from .layout import (
+    BITS,
+    KEYS,
+    PAGE_TOKENS,
+    RECENT_TOKENS,
+    ROTATED,
+    SPAN_BYTES,
+    TILE_TOKENS,
+    VALUES,
+    Tile,
+    row_offsets,
+)
+
+FITS = 2  # of int4's scale and shift to its codes, by least squares
+
+
+def append(cache: KVCache, keys: torch.Tensor, values: torch.Tensor, starts: torch.Tensor) -> None:
+    _check_lengths(cache, starts, keys.shape[2])
+    positions = starts[:, None] + torch.arange(keys.shape[2], device=cache.device)
+    pages, last = _pages(cache, positions), slice(-RECENT_TOKENS, None)
+    for side, given in ((KEYS, keys), (VALUES, values)):
+        x = _rotated(cache, given.detach().float())
+        rows = _encode_int4(x) if cache.format == "int4" else _encode_fp8(x)
+        cache.pool.view(-1)[_packed_bytes(cache, side, pages, positions)] = rows
+        whole = x[:, :, last].bfloat16().contiguous().view(torch.uint8)
+        cache.recent.view(-1)[_recent_bytes(cache, side, positions[:, last])] = whole
+    (begins, ends), starts = _spans(cache), starts[:, None]
+    kept = torch.where((begins <= starts) & (starts <= ends), begins, starts)
+    ends[:] = starts + keys.shape[2]
+    begins[:] = kept.maximum(ends - RECENT_TOKENS)
+
+
+def dequantize(
+    cache: KVCache, lengths: torch.Tensor, tokens: int, first: int = 0, window: int | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """In fp32. Tokens past a length, or before the window, are zero."""
+    _check_lengths(cache, lengths)
+    positions = torch.arange(first, first + tokens, device=cache.device).expand(cache.batch, -1)
+    ages = lengths[:, None] - positions
+    wanted = (ages > 0) & (ages <= (window or cache.capacity))
+    (begins, ends), pages = _spans(cache), _pages(cache, positions, wanted)
+    is_recent = (positions[:, None] >= begins[..., None]) & (lengths[:, None] <= ends)[..., None]
+
+    def read(side: int) -> torch.Tensor:
+        packed = _decode(cache, cache.pool.view(-1)[_packed_bytes(cache, side, pages, positions)])
+        slots = _recent_bytes(cache, side, torch.arange(RECENT_TOKENS, device=cache.device)[None])
+        whole = cache.recent.view(-1)[slots].view(torch.bfloat16)[:, :, positions[0] % RECENT_TOKENS]
+        return _rotated(
+            cache, torch.where(is_recent[..., None], whole, packed).masked_fill(~wanted[:, None, :, None], 0)
+        )
+
+    return read(KEYS), read(VALUES)
+
+
+def attend(
+    query: torch.Tensor,
+    cache: KVCache,
+    lengths: torch.Tensor,
+    visible: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    scale: float,
+    window: int | None,
+) -> torch.Tensor:
+    tokens = min(max(int(lengths.max()), 1), cache.capacity)
+    keys, values = dequantize(cache, lengths, tokens, window=window)
+    ages = lengths[:, None] - torch.arange(tokens, device=cache.device)
+    seen = (ages > 0) & (ages <= (window or cache.capacity))
+    if visible is not None:
+        seen &= F.pad(visible, (0, tokens - visible.shape[1]))
+    scores = query.unflatten(1, (cache.heads, -1)).float() @ keys.mT * scale
+    scores = scores.masked_fill(~seen[:, None, None], -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = total.logaddexp(sinks.view(cache.heads, -1, 1).float())
+    weights: torch.Tensor = (scores - total).exp().masked_fill(~seen[:, None, None], 0)
+    return (weights @ values.masked_fill(~seen[:, None, :, None], 0)).flatten(1, 2).to(query.dtype)
+
+
+def _check_lengths(cache: KVCache, lengths: torch.Tensor, more: int = 0) -> None:
+    if (lengths < 0).any() or (lengths > cache.capacity - more).any():
+        raise runtime.LENGTH_OUTSIDE_CACHE.error()
+
+
+def _spans(cache: KVCache) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views, [batch, heads]: the positions that the recent tokens begin and end at."""
+    words = cache.recent[..., -SPAN_BYTES:].view(torch.int32)
+    return words[..., 0], words[..., 1]
+
+
+def _pages(cache: KVCache, positions: torch.Tensor, wanted: torch.Tensor | None = None) -> torch.Tensor:
+    pages = cache.block_table.gather(1, positions.long() // PAGE_TOKENS).long()
+    pages = pages if wanted is None else pages * wanted
+    if (pages < 0).any() or (pages >= len(cache.pool)).any():
+        raise runtime.PAGE_OUTSIDE_POOL.error()
+    return pages
+
+
+def _packed_bytes(cache: KVCache, side: int, pages: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    return _bytes(cache.pool, Tile(BITS[cache.format], cache.head_size), side, pages, positions % PAGE_TOKENS)
+
+
+def _recent_bytes(cache: KVCache, side: int, positions: torch.Tensor) -> torch.Tensor:
+    sequences = torch.arange(cache.batch, device=cache.device)[:, None]
+    return _bytes(cache.recent, Tile(16, cache.head_size), side, sequences, positions % RECENT_TOKENS)
+
+
+def _bytes(
+    store: torch.Tensor, tile: Tile, side: int, pages: torch.Tensor, slots: torch.Tensor
+) -> torch.Tensor:
+    """[batch, heads, tokens, bytes of a row], as indexes into the whole of `store`."""
+    heads = torch.arange(store.shape[1], device=store.device)[:, None]
+    tiles = (pages[:, None] * len(heads) + heads) * store.shape[2] + slots[
+        :, None
+    ] // TILE_TOKENS * tile.nbytes
+    return tiles[..., None] + row_offsets(tile, side, store.device)[slots % TILE_TOKENS][:, None]
+
+
+def _rotated(cache: KVCache, x: torch.Tensor) -> torch.Tensor:
+    """The Hadamard rotation, its own inverse, which spreads a key's outlier channels over their group."""
+    if cache.format != "int4":
+        return x
+    return torch.matmul(x.unflatten(-1, (-1, ROTATED)), _hadamard(x.device)).flatten(-2)
+
+
+@cache
+def _hadamard(device: torch.device) -> torch.Tensor:
+    """With signs on both sides, without which an offset of all channels would become one outlier."""
+    dims = range(ROTATED)
+    signs = [[(-1) ** (i & j ^ i & i >> 3 ^ j & j >> 3).bit_count() for j in dims] for i in dims]
+    return torch.tensor(signs, dtype=torch.float32, device=device).mul(ROTATED**-0.5)
+
+
+def _encode_fp8(x: torch.Tensor) -> torch.Tensor:
+    """The shift is zero, around which a float's codes are densest."""
+    amax = x.abs().amax(-1, keepdim=True)
+    scale = torch.where(amax.isfinite(), up_to_bf16((amax / 448).clamp(min=2.0**-126)), torch.nan)
+    codes = (x / scale).to(torch.float8_e4m3fn).view(torch.uint8)
+    return _row(codes, scale[..., None], torch.zeros_like(scale)[..., None])
+
+
+def _encode_int4(x: torch.Tensor) -> torch.Tensor:
+    groups: torch.Tensor = x.unflatten(-1, (-1, ROTATED))
+
+    def codes_for(scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+        return ((groups - shift) / scale).nan_to_num(0, 0, 0).round().clamp(0, 15)
+
+    shift, mean = groups.amin(-1, keepdim=True), groups.mean(-1, keepdim=True)
+    scale = (groups.amax(-1, keepdim=True) - shift) / 15
+    for _ in range(FITS):
+        codes = codes_for(scale, shift)
+        centred = codes - codes.mean(-1, keepdim=True)
+        scale = (centred * groups).sum(-1, keepdim=True) / centred.square().sum(-1, keepdim=True).clamp(
+            min=0.5
+        )
+        shift = mean - scale * codes.mean(-1, keepdim=True)
+    scale, shift = scale.bfloat16(), shift.bfloat16()
+    halves = codes_for(scale, shift).to(torch.uint8).view(*x.shape[:-1], x.shape[-1] // 16, 2, 8)
+    return _row((halves[..., 0, :] | halves[..., 1, :] << 4).flatten(-2), scale, shift)
+
+
+def _row(codes: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+    return torch.cat([codes, torch.cat([scale, shift], -1).bfloat16().flatten(-2).view(torch.uint8)], -1)
+
+
+def _decode(cache: KVCache, rows: torch.Tensor) -> torch.Tensor:
+    code_bytes = cache.head_size * BITS[cache.format] // 8
+    codes, numbers = rows[..., :code_bytes], rows[..., code_bytes:].contiguous().view(torch.bfloat16).float()
+    if cache.format == "int4":
+        eights = codes.unflatten(-1, (-1, 8))
+        steps = torch.cat([eights & 15, eights >> 4], -1).flatten(-2).float()
+    else:
+        steps = codes.view(torch.float8_e4m3fn).float()
+    scale, shift = numbers[..., ::2, None], numbers[..., 1::2, None]
+    return torch.addcmul(shift, steps.unflatten(-1, (scale.shape[-2], -1)), scale).flatten(-2)

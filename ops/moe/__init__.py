@@ -1,0 +1,6 @@
+"""The mixture-of-experts layer, and the cache of offloaded experts."""
+
+from . import experts
+from .api import moe, run_experts
+from .expert_cache import COUNTS, MAX_EXPERTS, copy_to_host, fetch_experts, new_cache
+from .experts import project

@@ -1,0 +1,24 @@
+"""The formats, the quantized tensor, and quantizing and dequantizing it."""
+
+from . import int4
+from .api import (
+    check_quantized,
+    dequantize,
+    lies_along_a_row,
+    quantize,
+    quantize_with_searched_scales,
+    selective_dequantize,
+)
+from .formats import FORMATS, get_format, up_to_bf16
+from .grouping import (
+    BLOCK,
+    Grouping,
+    GroupSize,
+    ceil_div,
+    group_size_from_text,
+    parse_group_size,
+    scales_shape,
+)
+from .packing import is_in_blocks, pack
+from .reference import scales_of_rows
+from .tensor import QuantizedTensor

@@ -1,0 +1,36 @@
+"""What every op needs: argument checks, launching, the device error flags and registration with PyTorch."""
+
+from .checks import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    check_device,
+    check_dtype,
+    check_tensor,
+    full_precision,
+    is_traced,
+    needs_gradient,
+    suggestion,
+)
+from .errors import (
+    GROUPS_EXCEED_ROWS,
+    INDEX_OUT_OF_RANGE,
+    LENGTH_OUTSIDE_CACHE,
+    NEGATIVE_EXPERT_ID,
+    NEGATIVE_GROUP_SIZE,
+    PAGE_OUTSIDE_POOL,
+    check_errors,
+    error_flags,
+)
+from .launcher import (
+    DTYPE_CODES,
+    address,
+    aligned,
+    integers,
+    is_hopper,
+    launch,
+    launch_all,
+    load,
+    load_together,
+    multiprocessors,
+)
+from .register import differentiable

@@ -1,0 +1,137 @@
+import pytest
+import torch
+
+from narrowcast import ops
+from narrowcast.ops.gemm.kernels.table import KERNELS
+from support import as_the_kernel_sees, assert_product_close, exact
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [("fp8", "row"), ("fp8", (128, 128)), ("fp8_e5m2", "tensor"), ("fp6", 128), ("fp4", 32)],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("activations", ["auto", "fp8", "unquantized"])
+def test_linear_equals_a_matmul_with_the_dequantized_weight(device, scheme, dtype, activations):
+    q = ops.quantize(torch.randn(200, 576, device=device), *scheme)
+    bias = torch.randn(200, device=device).mul(10).to(dtype)
+    for shape in [(576,), (0, 576), (2, 3, 576), (700, 576)]:
+        x = torch.randn(shape, device=device).to(dtype)
+        y = ops.linear(x, q, bias, activations=activations)
+        assert y.dtype == dtype
+        assert_product_close(y, as_the_kernel_sees(x, q, activations=activations) @ exact(q).T + bias)
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_tiny_weights_times_huge_inputs_stay_finite(device, rows):
+    x = torch.full((rows, 64), torch.finfo(torch.bfloat16).max, device=device, dtype=torch.bfloat16)
+    q = ops.quantize(torch.tensor([0.0, 1e-30], device=device).repeat(4)[:, None].expand(8, 64), "fp8")
+    assert_product_close(ops.linear(x, q), exact(x) @ exact(q).T)
+
+
+def test_the_input_and_the_bias_get_their_gradients(device):
+    q = ops.quantize(torch.randn(64, 96, device=device), "fp8")
+    x, bias = (
+        torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=True)
+        for shape in [(2, 5, 96), (64,)]
+    )
+    gradient = torch.randn(2, 5, 64, device=device, dtype=torch.bfloat16)
+    ops.linear(x, q, bias).backward(gradient)
+    assert_product_close(x.grad, gradient.double() @ exact(q))
+    assert_product_close(bias.grad, gradient.double().sum((0, 1)))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("shape", "format", "options", "kernel", "reason"),
+    [
+        ((64, 2048), "fp8", {}, "fp8_wgmma", None),
+        ((4, 64, 10944), "fp8", {}, "fp8_wgmma", None),
+        ((64, 100), "fp8", {}, "dequantize_matmul", "multiples of 16"),
+        ((64, 128), "fp6", {}, "dequantize_matmul", "fp8_e4m3"),
+        ((64, 128), "fp8", {"activations": "unquantized"}, "dequantize_matmul", "FP8 activations"),
+        ((64, 128), "fp8", {"kernel": "reference"}, "reference", "was asked for"),
+        ((4, 64, 128), "fp8", {"dtype": torch.float32}, "reference", "bf16 or fp16"),
+    ],
+)
+def test_a_slower_kernel_comes_with_its_reason(shape, format, options, kernel, reason):
+    choice = ops.select_kernel(ops.quantize(torch.ones(shape, device="cuda"), format), **options)
+    assert choice.name == kernel
+    assert reason in choice.passed_over["fp8_wgmma"] if reason else "fp8_wgmma" not in choice.passed_over
+
+
+@pytest.mark.parametrize("kernel", ["auto", "reference"])
+@pytest.mark.parametrize("rows", [1, 4096])
+def test_every_other_kernel_has_a_reason(device, kernel, rows):
+    q = ops.quantize(torch.ones(64, 256, device=device), "fp6")
+    choice = ops.select_kernel(q, rows=rows, kernel=kernel)
+    assert list(choice.passed_over) == [name for name in KERNELS if name != choice.name]
+    assert choice.passed_over["fp8_wgmma"].startswith("needs")
+    assert choice.name == "reference" or choice.passed_over["reference"] == f"ranks below {choice.name}"
+
+
+def test_a_forced_kernel_that_cannot_run_says_why():
+    x = torch.ones(16, 16)
+    with pytest.raises(ValueError, match="fp8_wgmma needs a Hopper GPU"):
+        ops.linear(x, ops.quantize(x, "fp8"), kernel="fp8_wgmma")
+
+
+@pytest.mark.hopper
+def test_the_number_of_rows_picks_the_kernel():
+    def kernels(shape, format, **options):
+        q = ops.quantize(torch.ones(shape, device="cuda"), format)
+        choices = [ops.select_kernel(q, rows=1, **options)]
+        while (limit := choices[-1].most_rows) is not None:
+            assert ops.select_kernel(q, rows=limit, **options).name == choices[-1].name
+            choices.append(ops.select_kernel(q, rows=limit + 1, **options))
+            assert choices[-1].passed_over[choices[-2].name] == f"is slower beyond {limit} rows"
+        return [choice.name for choice in choices]
+
+    assert kernels((64, 256), "fp8") == ["widening_mma", "widening_wgmma", "fp8_wgmma"]
+    assert kernels((64, 256), "fp8", activations="fp8") == ["fp8_wgmma"]
+    assert kernels((64, 256), "fp6") == ["widening_mma", "widening_wgmma", "dequantize_matmul"]
+    assert kernels((4, 64, 256), "int4") == ["widening_mma", "widening_wgmma"]
+    assert kernels((4, 63, 256), "int4") == ["widening_mma"]  # rather than the reference
+    assert kernels((64, 256), "fp4", kernel="widening_mma") == ["widening_mma"]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_every_kernel_passes_gradients_and_gives_the_same_result_with_them(kernel):
+    """So gradient checkpointing, which runs a layer both ways, recomputes what it had."""
+    q = ops.quantize(torch.randn(64, 256, device="cuda"), "fp8")
+    x = torch.randn(20, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    y = ops.linear(x, q, kernel=kernel)
+    y.backward(gradient := torch.randn_like(y))
+    assert torch.equal(y, ops.linear(x.detach(), q, kernel=kernel))
+    assert_product_close(x.grad, gradient.double() @ exact(q))
+
+
+def test_one_compiled_function_takes_weights_of_several_group_sizes(device):
+    compiled = torch.compile(lambda x, q: ops.linear(x, q), fullgraph=True, backend="aot_eager")
+    x = torch.randn(3, 64, device=device)
+    for group_size in (32, 16, "row"):
+        q = ops.quantize(torch.randn(8, 64, device=device), "fp6", group_size)
+        assert torch.equal(compiled(x, q), ops.linear(x, q))
+
+
+def test_a_gradient_has_a_gradient(device):
+    x, q = (
+        torch.randn(3, 64, device=device, requires_grad=True),
+        ops.quantize(torch.randn(8, 64, device=device), "fp8"),
+    )
+
+    def of_penalty(y):
+        [gradient] = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), x)
+
+    expected = of_penalty(x @ ops.dequantize(q, torch.float32).T)
+    torch.testing.assert_close(of_penalty(ops.linear(x, q)), expected, rtol=1e-4, atol=0.1)
+
+
+def test_autocast_does_not_round_the_reference():
+    q, x = ops.quantize(torch.randn(32, 64), "fp8"), torch.randn(5, 64)
+    with torch.autocast("cpu"):
+        y = ops.linear(x, q)
+    assert torch.equal(y, ops.linear(x, q))

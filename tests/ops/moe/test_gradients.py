@@ -1,0 +1,112 @@
+import pytest
+import torch
+
+from narrowcast import ops
+from narrowcast.ops.gemm.activations import GATES, activate
+from narrowcast.ops.gemm.dense import dense_grouped_gemm
+from narrowcast.ops.gemm.kernels import dequantize_matmul
+from narrowcast.ops.gemm.kernels.problem import Method
+from narrowcast.ops.gemm.weight import LowRank, Projection, TrainedWeight
+from narrowcast.ops.moe.api import run_experts
+from support import STOCK_GATES, assert_product_close, exact, loop_of_matmuls, relative_error
+
+EXPERTS, HIDDEN, INTERMEDIATE, IDLE = 5, 128, 64, 2
+SHAPES = (EXPERTS, 2 * INTERMEDIATE, HIDDEN), (EXPERTS, HIDDEN, INTERMEDIATE)
+
+
+def leaf(*shape, device, size=1.0, dtype=torch.bfloat16):
+    return (size * torch.randn(shape)).to(device, dtype).requires_grad_()
+
+
+def routed_tokens(device, tokens=60):
+    """One expert gets none, and some slots are another rank's."""
+    ids = torch.rand(tokens, EXPERTS + 1, device=device).argsort()[:, :3]
+    return (
+        leaf(tokens, HIDDEN, device=device),
+        ids.masked_fill(ids == IDLE, 99),
+        leaf(tokens, 3, device=device),
+    )
+
+
+def dense_layer(x, gate_up, down, ids, weights):
+    shares = (weights.double() * (ids == torch.arange(EXPERTS, device=x.device)[:, None, None])).sum(2, True)
+    return (STOCK_GATES["silu"](x.double() @ gate_up.double().mT) @ down.double().mT * shares).sum(0)
+
+
+def gradients_agree(y, expected, inputs, tolerance):
+    gradient = torch.randn_like(y)
+    given, wanted = (torch.autograd.grad(result, inputs, gradient.to(result)) for result in (y, expected))
+    assert max(map(relative_error, (y, *given), (expected, *wanted))) < tolerance
+    return given
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8_e5m2", "fp6", "fp6_e2m3", "fp4", "int4"])
+def test_a_frozen_layer_passes_gradients_and_keeps_no_weight_for_them(device, format):
+    x, ids, weights = routed_tokens(device)
+    frozen, saved = [ops.quantize(torch.randn(shape, device=device) / 8, format) for shape in SHAPES], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
+        y = ops.moe(x, *frozen, ids, weights, activations="unquantized")
+    assert max(saved) == x.numel()
+    gradients_agree(y, dense_layer(x, *map(exact, frozen), ids, weights), (x, weights), 0.01)
+
+
+@pytest.mark.parametrize("rank", [3, 8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_adapters_act_as_if_added_to_the_weights(device, rank, dtype):
+    x, ids, weights = routed_tokens(device)
+    frozen = [ops.quantize(torch.randn(shape, device=device) / 8, "fp6") for shape in SHAPES]
+    options = {"device": device, "size": 0.2, "dtype": dtype}
+    adapters = [LowRank(leaf(e, rank, k, **options), leaf(e, n, rank, **options)) for e, n, k in SHAPES]
+    halves = [Projection(q, None, Method("unquantized"), ab) for q, ab in zip(frozen, adapters, strict=True)]
+    merged = [exact(q) + b.double() @ a.double() for q, (a, b) in zip(frozen, adapters, strict=True)]
+
+    y, inputs = run_experts(x, *halves, GATES["silu"], ids, weights), (*adapters[0], *adapters[1], x, weights)
+    given = gradients_agree(y, dense_layer(x, *merged, ids, weights), inputs, 0.012)
+    assert not any(gradient[IDLE].any() for gradient in given[:4])
+
+
+def test_a_layer_trained_in_fp8_gets_every_gradient(hopper_or_cpu):
+    x, ids, weights = routed_tokens(hopper_or_cpu, 300)
+    values = [leaf(*shape, device=x.device, size=0.1) for shape in SHAPES]
+    y = run_experts(x, *(Projection(TrainedWeight(v)) for v in values), GATES["silu"], ids, weights)
+    given = gradients_agree(y, dense_layer(x, *values, ids, weights), (*values, x, weights), 0.08)
+    assert not given[0][IDLE].any() and not given[1][IDLE].any()
+
+
+@pytest.mark.parametrize("name", GATES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.007), (torch.float32, 1e-4)])
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_gate_of_its_own_has_the_stock_gates_gradient(device, name, dtype, tolerance, order):
+    both = leaf(37, 80, device=device, size=4, dtype=dtype)
+    y, expected = activate(GATES[name], both), STOCK_GATES[name](both.double())
+    if order == 2:
+        y, expected = (torch.autograd.grad(v.sum(), both, create_graph=True)[0] for v in (y, expected))
+    gradients_agree(y, expected, (both,), order * tolerance)
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_a_compiled_gate_rounds_as_the_eager_one_does(device, name):
+    torch.compiler.reset()
+    both = leaf(37, 80, device=device, size=4)
+    y = torch.compile(activate, fullgraph=True)(GATES[name], both)  # Inductor would fuse a gate that it saw
+    assert torch.equal(y, activate(GATES[name], both))
+    gradients_agree(y, STOCK_GATES[name](both.double()), (both,), 0.007)
+
+
+@pytest.mark.parametrize("sizes", [[1, 7, 8, 17], [5, 0, 17, 0], [0, 0, 0, 0]], ids=str)
+@pytest.mark.parametrize("buffer_values", [2**20, 4 * 40 * 64])
+def test_a_grouped_inputs_gradient_is_right_in_slabs_too(device, monkeypatch, sizes, buffer_values):
+    monkeypatch.setattr(dequantize_matmul, "GRADIENT_BUFFER_BYTES", 2 * buffer_values)
+    q, x = ops.quantize(torch.randn(4, 136, 64, device=device), "fp6"), leaf(35, 64, device=device)
+    ops.grouped_gemm(x, q, torch.tensor(sizes, device=device)).sum().backward()
+    assert_product_close(x.grad, loop_of_matmuls(exact(x.new_ones(35, 136)), exact(q).mT, sizes))
+
+
+@pytest.mark.parametrize("sizes", [[1, 7, 8, 17], [5, 0, 17, 0]], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_unquantized_weight_ignores_the_rows_past_the_last_group(device, sizes, transposed):
+    x, stored = leaf(35, 64, device=device), leaf(4, 64, 64, device=device)
+    weight, poisoned = stored.mT if transposed else stored, x + 0
+    poisoned[sum(sizes) :] = torch.nan
+    y = dense_grouped_gemm(poisoned, weight, torch.tensor(sizes, device=device))
+    gradients_agree(y, loop_of_matmuls(x.double(), weight.double(), sizes), (x, stored), 0.004)
