@@ -66,6 +66,8 @@ class Dequantizer {
         values = __hmul2(values, power<kMissingBias - Format::kHighestExponent>());
     }
     if constexpr (kScaled) values = __hmul2(values, own(scales.factors));
+    // The compiler merges this addition with the multiplication before it.
+    if constexpr (Format::kBits == 8) values = __hadd2(values, nan_if_reserved(place(codes)));
     return reinterpret_cast<const uint32_t&>(values);
   }
 
@@ -111,6 +113,14 @@ class Dequantizer {
     constexpr uint32_t kBase = (kTargetMantissa + kTargetBias) << kTargetMantissa;
     asm("lop3.b32 %0, %0, 0x000f000f, %1, 0xea;" : "+r"(halves) : "n"(kBase * 0x10001));  // one op, not two
     return as_pair(halves);
+  }
+
+  // NaN for a code that is NaN or infinite, which `place` makes a large number, and zero for any other.
+  // Magnitudes are in the same order as fp16, which every card compares in one instruction.
+  __device__ static Pair nan_if_reserved(Pair placed) {
+    constexpr uint32_t kLargest = Format::kLargestCode << (kTargetMantissa - Format::kMantissaBits);
+    const __half2 largest = __half2_raw{kLargest, kLargest};
+    return as_pair(__hgt2_mask(__habs2(reinterpret_cast<const __half2&>(placed)), largest));
   }
 
   __device__ static Pair place(CodePair codes) {

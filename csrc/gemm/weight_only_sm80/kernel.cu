@@ -47,8 +47,12 @@ __device__ void multiply_tile(const Gemm& gemm, const RowTile& tile, int first_n
   __syncthreads();
 }
 
+// Blocks to an SM. Left alone, FP8's largest tile takes a few registers too many for two.
+template <typename Stage, typename Dequant = Stage::Dequant>
+constexpr int kMinBlocks = Stage::kTileM <= 32 ? 3 : 1 + (Dequant::Format::kBits == 8 && !Dequant::kScaled);
+
 template <typename Stage>
-__global__ void __launch_bounds__(Stage::kThreads, Stage::kTileM > 32 ? 1 : 3)
+__global__ void __launch_bounds__(Stage::kThreads, kMinBlocks<Stage>)
     weight_only_mma_kernel(const __grid_constant__ Gemm gemm) {
   using Dequant = Stage::Dequant;
   extern __shared__ float4 memory[];

@@ -61,6 +61,22 @@ def test_a_slower_kernel_comes_with_its_reason(shape, format, options, kernel, r
     assert reason in choice.passed_over["fp8_wgmma"] if reason else "fp8_wgmma" not in choice.passed_over
 
 
+@pytest.mark.parametrize(
+    ("format", "code"), [("fp8", 0x7F), ("fp8", 0xFF), ("fp8_e5m2", 0x7C), ("fp8_e5m2", 0xFE)]
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_code_for_nan_or_infinity_spoils_its_output_alone_at_any_number_of_rows(
+    device, format, code, dtype, groups
+):
+    codes = torch.randint(0x40, (64, 256), dtype=torch.uint8, device=device)
+    q = ops.QuantizedTensor.from_codes(codes, torch.ones(64, groups, device=device), format)
+    codes[7, 100] = codes[20, 255] = code  # later than any check in from_codes
+    for rows in (1, 40, 200):
+        y = ops.linear(torch.randn(rows, 256, device=device, dtype=dtype), q)
+        assert not y[:, [7, 20]].isfinite().any() and y.isfinite().sum() == rows * 62
+
+
 @pytest.mark.parametrize("kernel", ["auto", "reference"])
 @pytest.mark.parametrize("rows", [1, 4096])
 def test_every_other_kernel_has_a_reason(device, kernel, rows):
