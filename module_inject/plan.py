@@ -156,7 +156,7 @@ def _training_step(sites: list[Site], target: Target) -> Step:
         raise ConfigError(f'"training": "fp8" {objection}; enable bf16, fp16 or torch_autocast in the config')
     *experts, rows, columns = whole_shape(weight)
     shape = torch.Size((*experts, columns, rows) if site.transposed else (*experts, rows, columns))
-    rounded = "for each pass, under ZeRO-3" if target.sharded else "once per optimizer step, if there is room"
+    rounded = "for each pass, under ZeRO-3" if target.sharded else "once for both passes, if there is room"
     kernels = _kernels(site.name, TRAINED_SCHEME, shape, dtype, target)
     return Step(sites, TRAINED_SCHEME, kernels, rounded=rounded)
 

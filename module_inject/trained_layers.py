@@ -1,20 +1,15 @@
 """The layers of `"training": "fp8"`. Their weights stay the ordinary parameters that they were."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
 from ..ops.gemm import Projection, multiply
 from .layers import BatchedExperts, QuantizedExperts, QuantizedLayer, RoutedExperts, _autocast, convert
-from .roundings import drop_roundings, trained_weight
+from .roundings import trained_weight
 
 
 class TrainedLayer(nn.Module):
-    def train(self, mode: bool = True) -> Any:
-        if not mode:
-            drop_roundings(self.parameters(recurse=False))
-        return super().train(mode)
+    """A layer that multiplies in FP8 by weights that are being trained."""
 
 
 class TrainedLinear(TrainedLayer, nn.Linear):

@@ -49,7 +49,7 @@ def multiply(x: torch.Tensor, weight: TrainedWeight, group_sizes: torch.Tensor |
 
 
 class _Matmul(torch.autograd.Function):
-    """For the backward pass it keeps a byte for each value of `x`, and no copy of the weight."""
+    """For the backward pass it keeps a byte for each value of `x`, and of the weight if asked to."""
 
     @staticmethod
     def forward(
@@ -69,6 +69,10 @@ class _Matmul(torch.autograd.Function):
         else:
             rounded = quantize(x, "fp8_e4m3")
             ctx.save_for_backward(sizes)
+        if weight.kept == [] and ctx.needs_input_grad[0]:
+            both: Any = cast_matrices(values.detach().to(x.dtype), both=True)
+            weight.kept.append(both[not weight.transposed])
+            return _product(rounded, both[weight.transposed], sizes, x.dtype)
         return _product(rounded, _rounded_weight(weight, x.dtype, weight.transposed), sizes, x.dtype)
 
     @staticmethod
@@ -86,7 +90,8 @@ class _Matmul(torch.autograd.Function):
         else:
             rounded = quantize(gradient, "fp8_e4m3")
         if ctx.needs_input_grad[0]:
-            of_x = _product(rounded, _rounded_weight(weight, dtype, not weight.transposed), sizes, dtype)
+            q = weight.kept.pop() if weight.kept else _rounded_weight(weight, dtype, not weight.transposed)
+            of_x = _product(rounded, q, sizes, dtype)
         return of_x, of_weight, None, None, None
 
 
@@ -108,17 +113,8 @@ def weight_gradient(left: Transposed, right: Transposed, chunks: Chunks, dtype: 
 
 def _rounded_weight(weight: TrainedWeight, dtype: torch.dtype, transposed: bool) -> QuantizedTensor:
     """The values as they lie, or `transposed`."""
-    kept = weight.kept
-    if kept:
-        return kept[transposed]
     values = weight.values.detach().to(dtype)
-    if kept is None and not transposed:
-        return quantize(values, "fp8_e4m3")
-    as_they_lie, turned = cast_matrices(values, both=kept is not None)
-    if kept is None or as_they_lie is None:
-        return turned
-    kept += as_they_lie, turned
-    return kept[transposed]
+    return cast_matrices(values, both=False)[1] if transposed else quantize(values, "fp8_e4m3")
 
 
 def _product(

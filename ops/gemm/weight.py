@@ -13,7 +13,7 @@ class TrainedWeight(NamedTuple):
 
     values: torch.Tensor  # the parameter itself: a view would keep what ZeRO-3 has gathered
     transposed: bool = False  # whether they lie [experts, in, out]
-    # If there is a list, the rounded values are kept in it. Its owner empties it when they change.
+    # Given an empty list, a forward pass leaves in it the FP8 copy that its backward pass takes out.
     kept: list[QuantizedTensor] | None = None
 
     @property

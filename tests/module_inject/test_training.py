@@ -1,11 +1,13 @@
 import copy
 import json
 import pickle
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
 import narrowcast
@@ -173,7 +175,7 @@ def test_the_model_saves_as_a_stock_one_and_loads_ready_to_train(hopper_or_cpu, 
         torch.testing.assert_close(gradients(twin.to(hopper_or_cpu), hopper_or_cpu), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("stage", "note"), [(2, "once per optimizer step"), (3, "for each pass")])
+@pytest.mark.parametrize(("stage", "note"), [(2, "once for both passes"), (3, "for each pass")])
 def test_the_plan_counts_whole_weights_and_says_how_often_they_are_rounded(
     hopper_or_cpu, tmp_path, capsys, stage, note
 ):
@@ -199,16 +201,27 @@ class Run:
             self.layer(self.x).sum().backward()
             self.optimizer.step()
 
-    def roundings_in_three_passes(self):
+    def casts_in_each_pass(self):
         with mock.patch.object(fp8_train, "cast_matrices", wraps=fp8_train.cast_matrices) as cast:
-            for _ in range(3):
-                self.layer(self.x).sum().backward()
-        return cast.call_count
+            y = self.layer(self.x)
+            forward = cast.call_count
+            y.sum().backward()
+        return forward, cast.call_count - forward
 
 
-@pytest.mark.parametrize(("steps", "count"), [(0, 3), (2, 1)])
-def test_a_weight_is_rounded_once_a_step_after_an_optimizer_has_shown_itself(hopper_or_cpu, steps, count):
-    assert Run(hopper_or_cpu, steps).roundings_in_three_passes() == count
+@pytest.mark.parametrize(("steps", "casts"), [(0, (0, 1)), (2, (1, 0))])
+def test_the_forward_pass_rounds_for_both_after_an_optimizer_has_shown_itself(hopper_or_cpu, steps, casts):
+    run = Run(hopper_or_cpu, steps)
+    run.layer(run.x)  # whose copy goes with its result
+    assert [run.casts_in_each_pass() for _ in range(2)] == [casts] * 2
+
+
+def test_passes_that_wait_for_their_backward_keep_one_copy_between_them(hopper_or_cpu):
+    run = Run(hopper_or_cpu)
+    waiting = run.layer(run.x)
+    assert run.casts_in_each_pass() == (0, 1)
+    waiting.sum().backward()
+    assert run.casts_in_each_pass() == (1, 0)
 
 
 def test_without_room_every_pass_rounds_and_a_warning_says_so(hopper_or_cpu):
@@ -217,26 +230,30 @@ def test_without_room_every_pass_rounds_and_a_warning_says_so(hopper_or_cpu):
         pytest.warns(match="no room to keep 1 of 1"),
     ):
         run = Run(hopper_or_cpu)
-    assert run.roundings_in_three_passes() == 3
-
-
-def negate_unseen(run):
-    run.layer.weight.data.neg_()
+    assert run.casts_in_each_pass() == (0, 1)
 
 
 CHANGES = {
-    "a step": lambda run: (negate_unseen(run), run.optimizer.step()),
-    "a step's closure": lambda run: run.optimizer.step(lambda: (run.layer(run.x), negate_unseen(run))),
-    "evaluation": lambda run: (run.layer.eval(), negate_unseen(run), run.layer.train()),
-    "a state dict": lambda run: run.layer.load_state_dict({"weight": -run.layer.weight}),
-    "new data": lambda run: setattr(run.layer.weight, "data", -run.layer.weight.data),
-    "an initializer": lambda run: run.layer.reset_parameters(),
+    ".data": lambda run, alias: run.layer.weight.data.neg_(),
+    "an older alias": lambda run, alias: alias.neg_(),
+    "a step": lambda run, alias: run.optimizer.step(),
+    "a state dict": lambda run, alias: run.layer.load_state_dict({"weight": -run.layer.weight}),
+    "new data": lambda run, alias: setattr(run.layer.weight, "data", -run.layer.weight.data),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_rounding_does_not_outlive_its_weight(hopper_or_cpu, change):
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_both_passes_use_the_new_weight_after_any_write(hopper_or_cpu, change, reentrant):
     run = Run(hopper_or_cpu)
-    run.layer(run.x)
-    CHANGES[change](run)
-    assert relative_error(run.layer(run.x), run.x @ run.layer.weight.T) < 0.06
+    layer = run.layer if reentrant is None else partial(checkpoint, run.layer, use_reentrant=reentrant)
+    alias, unfinished = run.layer.weight.data, []
+    for finishes in (True, False):
+        unfinished.append(layer(run.x))
+        if finishes:
+            unfinished.pop().sum().backward()
+        CHANGES[change](run, alias)
+        run.x.grad, weight = None, run.layer.weight.detach()
+        (y := layer(run.x)).sum().backward()
+        assert relative_error(y, run.x @ weight.T) < 0.06
+        assert relative_error(run.x.grad, weight.sum(0).expand_as(run.x)) < 0.06

@@ -163,15 +163,6 @@ def it_gives_the_single_process_losses_and_resumes(make_model, config, expected,
     return engine
 
 
-def loading_a_checkpoint_drops_the_kept_roundings(engine, folder):
-    engine.load_checkpoint(folder)
-    expected, tokens = train(engine, 1), TOKENS[0, RANK].to(DEVICE)
-    with torch.no_grad():
-        engine(tokens, labels=tokens)
-    engine.load_checkpoint(folder)
-    assert torch.equal(train(engine, 1), expected)
-
-
 def a_nan_in_one_weights_product_skips_the_step(engine):
     def spoil(gradient):
         gradient = gradient.clone()
@@ -189,15 +180,15 @@ def a_nan_in_one_weights_product_skips_the_step(engine):
     torch.testing.assert_close(engine.module.state_dict(), before, rtol=0, atol=0)
 
 
-def the_kept_roundings_are_those_of_the_present_weights(engine):
+def the_forward_pass_rounds_the_present_weights_for_both(engine):
     tokens = TOKENS[0, RANK].to(DEVICE)
-    with torch.no_grad(), watching("cast_matrices") as cast:
-        kept = [engine(tokens).logits for _ in range(2)]
-        engine.eval()  # in which every pass rounds
-        assert cast.call_count == 6 and torch.equal(kept[1], engine(tokens).logits)
+    with watching("cast_matrices") as cast:
+        logits = engine(tokens).logits
+    with torch.no_grad():  # in which nothing is kept
+        assert cast.call_count == 6 and torch.equal(logits, engine(tokens).logits)
 
 
-def every_other_optimizer_path_drops_the_roundings():
+def every_other_optimizer_path_counts_its_steps():
     configs = [
         config_of(1) | {"data_types": {"grad_accum_dtype": "fp32"}},
         config_of(2, offload_optimizer={"device": "cpu"}) | TORCH_ADAM_ON_HOST,
@@ -211,7 +202,7 @@ def every_other_optimizer_path_drops_the_roundings():
         if "fp16" in config:
             a_nan_in_one_weights_product_skips_the_step(engine)
             train(engine, 1)
-        the_kept_roundings_are_those_of_the_present_weights(engine)
+        the_forward_pass_rounds_the_present_weights_for_both(engine)
 
 
 def frozen_experts_are_refused_where_deepspeed_would_fail():
@@ -293,9 +284,8 @@ def main(folder):
     for stage in range(4):
         engine = check(qwen, config_of(stage), qwens_losses(stage), 6, folder / f"zero{stage}")
         if stage == 2:
-            loading_a_checkpoint_drops_the_kept_roundings(engine, folder / "zero2")
             a_nan_in_one_weights_product_skips_the_step(engine)
-    every_other_optimizer_path_drops_the_roundings()
+    every_other_optimizer_path_counts_its_steps()
     inference_packs_a_fresh_model_and_follows_a_trained_one()
     llama_4_trains_when_it_is_already_sharded_and_offloaded()
 

@@ -140,16 +140,15 @@ def test_an_overflow_reaches_the_weights_gradient_of_its_expert_alone(hopper_or_
     assert of_values.isnan().flatten(1).any(1).tolist() == [False, False, True, False]
 
 
-def test_kept_roundings_are_used_until_their_list_is_emptied(hopper_or_cpu):
-    x, weight = (
-        uneven(9, 32, device=hopper_or_cpu),
-        TrainedWeight(uneven(48, 32, device=hopper_or_cpu), kept=[]),
-    )
+def test_a_kept_copy_serves_the_backward_pass_and_no_forward_pass(hopper_or_cpu):
+    x = uneven(9, 32, device=hopper_or_cpu).requires_grad_()
+    weight = TrainedWeight(uneven(48, 32, device=hopper_or_cpu), kept=[])
     first = fp8_train.multiply(x, weight)
     weight.values.mul_(2)
-    assert torch.equal(fp8_train.multiply(x, weight), first)
-    weight.kept.clear()
-    assert torch.equal(fp8_train.multiply(x, weight), 2 * first)
+    second = fp8_train.multiply(x, weight)
+    assert torch.equal(second, 2 * first)
+    old, new = (torch.autograd.grad(y.sum(), x)[0] for y in (first, second))
+    assert torch.equal(new, 2 * old) and not weight.kept
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
