@@ -4,6 +4,7 @@ deepspeed examples/generate.py --deepspeed_config examples/fp8.json --model NAME
 """
 
 import argparse
+import datetime
 import sys
 import time
 
@@ -44,7 +45,11 @@ def main() -> None:
 
     if tokenizer.chat_template:
         inputs = tokenizer.apply_chat_template(
-            [{"role": "user", "content": args.prompt}], add_generation_prompt=True, return_tensors="pt"
+            [{"role": "user", "content": args.prompt}],
+            add_generation_prompt=True,
+            return_tensors="pt",
+            # Granite's template puts today's date into the prompt, so the text would change by the day.
+            strftime_now=datetime.date(2025, 1, 1).strftime,
         )
     else:
         inputs = tokenizer(args.prompt, return_tensors="pt")
