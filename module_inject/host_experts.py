@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from ..ops.moe import COUNTS, copy_to_host, fetch_experts, new_cache
-from ..ops.runtime import INDEX_DTYPES, check_tensor, is_traced
+from ..ops.moe import COUNTS, copy_to_host, fetch_experts, in_order, new_cache
+from ..ops.runtime import INDEX_DTYPES, check_tensor, is_traced, synchronize
+from .watched import WatchedTensor, Watcher
 
 WHOLE_LAYER_CHOICES = 4  # per expert: from here on an even routing needs 98% of them
 
@@ -21,7 +22,8 @@ class HostExperts:
         self.following: HostExperts | None = None  # the next layer's
         self.slots: int | None = None  # of the cache, once there is one
         self.cache_setting: float | str | None = None  # from which that number came
-        self._ahead: tuple[dict[str, torch.Tensor], torch.cuda.Event] | None = None
+        # Copies of the whole layer that have been started, by the stream whose memory they are in.
+        self._ahead: dict[torch.cuda.Stream, tuple[dict[str, torch.Tensor], torch.cuda.Event]] = {}
 
     @property
     def expert_bytes(self) -> int:
@@ -32,7 +34,7 @@ class HostExperts:
         return self._state[1:COUNTS].tolist()
 
     def make_cache(self, slots: int) -> None:
-        self._drop_copy()
+        self._drop_copies()
         # A scale for the whole tensor belongs to no one expert.
         self._shared = {name: t.to(self.device) for name, t in self.tensors.items() if len(t) != self.experts}
         self._names = [name for name in self.tensors if name not in self._shared]
@@ -40,18 +42,16 @@ class HostExperts:
         self._cached, self._state = new_cache(self._on_host(), slots, self.device)
         self.slots = slots
 
+    def watched_tensors(self) -> dict[str, torch.Tensor]:
+        """For a state dict: a write to one of these reaches the cache too."""
+        watcher = Watcher(after_write=self._refill_cache, before_use=self._wait_for_gpu)
+        return {name: WatchedTensor.of(tensor, watcher) for name, tensor in self.tensors.items()}
+
     def load(self, given: dict[str, torch.Tensor]) -> None:
-        """In place, since a captured graph holds these addresses."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        self._ahead = None
+        self._wait_for_gpu()
         for name, values in given.items():
             self.tensors[name].copy_(values)
-        for name, shared in self._shared.items():
-            shared.copy_(self.tensors[name])
-        for cached, part in zip(self._cached, self._on_host(), strict=True):
-            cached.copy_(part[: self.slots])
-        self._state.copy_(new_cache([self._on_host()[0][:, :0]], self.slots or 0, self.device)[1])
+        self._refill_cache()
 
     def fetch(self, expert_ids: torch.Tensor) -> dict[str, torch.Tensor]:
         """The tensors on the device. Experts that are not named may hold anything."""
@@ -62,15 +62,32 @@ class HostExperts:
         fetched = fetch_experts(expert_ids, self._on_host(), self._cached, self._state)
         return dict(zip(self._names, fetched, strict=True)) | self._shared
 
+    def _wait_for_gpu(self) -> None:
+        """An earlier pass may still be reading the host's memory."""
+        if self.device.type == "cuda":
+            synchronize(self.device)
+
+    def _refill_cache(self) -> None:
+        """In place, since a captured graph holds these addresses."""
+        with in_order(self.device), torch.inference_mode():  # in which the cache may have been made
+            self._drop_copies()
+            for name, shared in self._shared.items():
+                shared.copy_(self.tensors[name])
+            for cached, part in zip(self._cached, self._on_host(), strict=True):
+                cached.copy_(part[: self.slots])
+            self._state.copy_(new_cache([self._on_host()[0][:, :0]], self.slots or 0, self.device)[1])
+
     def _on_host(self) -> list[torch.Tensor]:
         return [self.tensors[name] for name in self._names]
 
     def _fetch_whole(self) -> dict[str, torch.Tensor]:
         """The copy engine brings the next layer's experts while this layer computes."""
-        (tensors, arrived), self._ahead = self._ahead or self._start_copy(), None
-        torch.cuda.current_stream(self.device).wait_event(arrived)
-        if self.following is not None and self.following._ahead is None:
-            self.following._ahead = self.following._start_copy()
+        stream = torch.cuda.current_stream(self.device)
+        with in_order(self.device):
+            tensors, arrived = self._ahead.pop(stream, None) or self._start_copy()
+            stream.wait_event(arrived)
+            if self.following is not None and stream not in self.following._ahead:
+                self.following._ahead[stream] = self.following._start_copy()
         return tensors
 
     def _start_copy(self) -> tuple[dict[str, torch.Tensor], torch.cuda.Event]:
@@ -82,18 +99,18 @@ class HostExperts:
                 target.copy_(self.tensors[name], non_blocking=True)
         return targets, stream.record_event()
 
-    def _drop_copy(self) -> None:
-        if self._ahead is not None:  # its memory must not be reused while the copy runs
-            self._ahead[1].synchronize()
-        self._ahead = None
+    def _drop_copies(self) -> None:
+        for _, arrived in self._ahead.values():  # their memory must not be reused while they run
+            arrived.synchronize()
+        self._ahead.clear()
 
-    __del__ = _drop_copy
+    __del__ = _drop_copies
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _ahead=None)
+        vars(self).update(state, _ahead={})
         self.tensors = {name: copy_to_host(tensor, self.device) for name, tensor in self.tensors.items()}
         self.make_cache(self.slots or 0)
 

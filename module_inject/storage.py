@@ -50,6 +50,9 @@ class StoringModule(nn.Module):
     def host_tensors(self) -> dict[str, torch.Tensor]:
         return {} if self.on_host is None else self.on_host.tensors
 
+    def _watched_host_tensors(self) -> dict[str, torch.Tensor]:
+        return {} if self.on_host is None else self.on_host.watched_tensors()
+
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, torch.Tensor]]:
@@ -58,12 +61,12 @@ class StoringModule(nn.Module):
         if not recurse:
             for name, held in self.storage.items():
                 yield f"{prefix}.{name}{LAYOUT}".removeprefix("."), held.tag
-            for name, tensor in self.host_tensors().items():
+            for name, tensor in self._watched_host_tensors().items():
                 yield f"{prefix}.{name}".removeprefix("."), tensor
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update((prefix + name, tensor) for name, tensor in self.host_tensors().items())
+        destination.update((prefix + name, tensor) for name, tensor in self._watched_host_tensors().items())
         for name, held in self.storage.items():
             destination[prefix + name + LAYOUT] = held.tag
 

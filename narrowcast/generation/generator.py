@@ -5,6 +5,7 @@ import sys
 import threading
 import traceback
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
+from ..ops.runtime import capture_lock
 from . import attention, compiler, objections
 from .cache import CACHE_KEY, FixedCache
 from .loop import decode, length_limit
@@ -44,7 +46,8 @@ class Generator:
         config, others = model._prepare_generation_config(**{"generation_config": None} | named)
         if reason := next(chain(objections.to_model(model), objections.to_call(config, others)), None):
             self._warn("CUDA graphs", reason)
-            return self._stock_generate(*args, **kwargs)
+            with _stock_lock(model, config):
+                return self._stock_generate(*args, **kwargs)
 
         # transformers hands a custom loop no streamer, and then forgets the tokenizer too.
         if config.stop_strings is not None and named.get("tokenizer") is not None:
@@ -80,7 +83,8 @@ class Generator:
         arguments = input_ids, logits_processor, stopping_criteria, generation_config
 
         def stock(**changed: Any) -> Any:
-            return self._for_stock_loop(model)._sample(*arguments, streamer=streamer, **inputs | changed)
+            with _stock_lock(model, generation_config):
+                return self._for_stock_loop(model)._sample(*arguments, streamer=streamer, **inputs | changed)
 
         max_length = length_limit(stopping_criteria)
         if input_ids.shape[1] + 1 >= max_length:  # the prompt's pass is the only one
@@ -154,6 +158,12 @@ class Generator:
             # First, so that as an error it is raised every time.
             warnings.warn(f"narrowcast: {message}", stacklevel=3)
             self._warned.add(message)
+
+
+def _stock_lock(model: Any, config: Any) -> AbstractContextManager[Any]:
+    """transformers' loop may draw random numbers at any moment, so no graph is captured while it does."""
+    draws = config.do_sample or model.training
+    return capture_lock if draws and model.device.type == "cuda" else nullcontext()
 
 
 def _positions(model: Any) -> int:

@@ -6,33 +6,40 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
+from ..ops.runtime import capture_lock
+
+WAIT = "called a synchronizing"  # the start of PyTorch's warning
+
 # A graph's end can free its stream's cuBLAS workspace, so no two live graphs share a stream.
 _spare_streams: dict[int, list[torch.cuda.Stream]] = {}
-_one_at_a_time = threading.Lock()
 
 
 def capture(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
     """Runs `call` twice, and returns a function that replays it. Each replay overwrites the same result."""
-    spare = _spare_streams.setdefault(torch.cuda.current_device(), [])
-    graph, stream = torch.cuda.CUDAGraph(), spare.pop() if spare else torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with _one_at_a_time, torch.cuda.stream(stream):
-        try:
-            call()  # compiles, tunes and makes this stream's workspaces
-            _refuse_to_wait(call)
-        finally:
-            torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # a graph has its own pool, and cannot free the usual one
-        with _no_collection():
-            graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog polls meanwhile
+    caller = torch.cuda.current_stream()
+    with capture_lock:
+        spare = _spare_streams.setdefault(torch.cuda.current_device(), [])
+        # PyTorch hands out a few streams of each priority in turn, and other threads use the default one's.
+        graph, stream = torch.cuda.CUDAGraph(), spare.pop() if spare else torch.cuda.Stream(priority=-1)
+        caller.synchronize()
+        with torch.cuda.stream(stream):
             try:
-                result = call()
+                call()  # compiles, tunes and makes this stream's workspaces
+                _refuse_to_wait(call)
             finally:
-                graph.capture_end()
-    torch.cuda.synchronize()
+                stream.synchronize()
+            torch.cuda.empty_cache()  # a graph has its own pool, and cannot free the usual one
+            with _no_collection():
+                graph.capture_begin(capture_error_mode="thread_local")  # other threads use CUDA meanwhile
+                try:
+                    result = call()
+                finally:
+                    graph.capture_end()
+        stream.synchronize()
 
     def replay() -> torch.Tensor:
         graph.replay()
@@ -47,17 +54,27 @@ def _refuse_to_wait(call: Callable[[], object]) -> None:
 
     PyTorch's mode holds for all threads, so it only warns, and this thread's warnings are picked out.
     """
-    mode, thread, seen = torch.cuda.get_sync_debug_mode(), threading.get_ident(), []
-    with warnings.catch_warnings(action="always"):
-        warnings.showwarning = lambda message, *_, **__: seen.append((threading.get_ident(), str(message)))
+    mode, thread, waits = torch.cuda.get_sync_debug_mode(), threading.get_ident(), []
+    show = warnings.showwarning
+
+    def pick_out(message: Any, *args: Any, **kwargs: Any) -> None:
+        is_wait = str(message).startswith(WAIT)
+        if threading.get_ident() == thread and is_wait:
+            waits.append(str(message))
+        elif not is_wait:
+            show(message, *args, **kwargs)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", WAIT)
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        warnings.showwarning = pick_out
         torch.cuda.set_sync_debug_mode("warn")
         try:
             call()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    for source, message in seen:
-        if source == thread and message.startswith("called a synchronizing"):
-            raise RuntimeError(message)
+    if waits:
+        raise RuntimeError(waits[0])
 
 
 @contextmanager

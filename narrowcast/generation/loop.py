@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from ..ops.runtime import capture_lock
+
 
 def decode(
     step: Callable[[torch.Tensor], torch.Tensor],
@@ -34,7 +36,11 @@ def decode(
             all_scores += (scores,)
         if all_logits is not None:
             all_logits += (logits,)
-        tokens = scores.softmax(-1).multinomial(1)[:, 0] if config.do_sample else scores.argmax(-1)
+        if config.do_sample:
+            with capture_lock:
+                tokens = scores.softmax(-1).multinomial(1)[:, 0]
+        else:
+            tokens = scores.argmax(-1)
         if pads:
             tokens = torch.where(finished, config._pad_token_tensor, tokens)
         sequences = torch.cat([sequences, tokens[:, None]], dim=-1)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..ops.moe import in_order
 from . import graph
 from .cache import CACHE_KEY, FixedCache
 
@@ -26,12 +27,12 @@ class Step:
         self.twin: Any = None
         self._run: Callable[[], torch.Tensor] | None = None
         self._length = self._max_length = 0
+        self._stream = _stream_of(self.tokens)  # where its memory is, and its last replay may still run
 
     def suits(self, batch: int, length: int, max_length: int) -> bool:
         """Whether reusing it beats a new capture. Even empty slots cost a little time."""
-        return batch == len(self.tokens) and length < self.cache.capacity <= 8 * capacity_for(
-            length, max_length
-        )
+        fits = length < self.cache.capacity <= 8 * capacity_for(length, max_length)
+        return fits and batch == len(self.tokens) and self._stream == _stream_of(self.tokens)
 
     def start(self, prefilled: Any, mask: torch.Tensor, positions: torch.Tensor, max_length: int) -> None:
         self.cache.take(prefilled, mask)
@@ -45,6 +46,8 @@ class Step:
         if self.tokens.is_cuda:
             with torch.cuda.device(self.tokens.device):
                 self._run = graph.capture(run)
+            if any(getattr(module, "on_host", None) for module in twin.modules()):
+                self._run = in_order(self.tokens.device)(self._run)
         else:
             run()
             self._run = run
@@ -65,6 +68,10 @@ class Step:
     def _grow(self) -> None:
         self.cache.grow(capacity_for(self._length, self._max_length))
         self.prepare(self.twin)
+
+
+def _stream_of(tensor: torch.Tensor) -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
 
 def _forward(twin: Any, tokens: torch.Tensor, positions: torch.Tensor, cache: FixedCache) -> torch.Tensor:

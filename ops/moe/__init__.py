@@ -2,5 +2,5 @@
 
 from . import experts
 from .api import moe, run_experts
-from .expert_cache import COUNTS, MAX_EXPERTS, copy_to_host, fetch_experts, new_cache
+from .expert_cache import COUNTS, MAX_EXPERTS, copy_to_host, fetch_experts, in_order, new_cache
 from .experts import project

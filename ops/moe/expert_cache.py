@@ -1,8 +1,11 @@
 """Brings a layer's routed experts from host memory to the GPU, past a cache of the recently used ones."""
 
 import ctypes
+import functools
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -36,6 +39,32 @@ def new_cache(
     return [part[:slots].to(device, copy=True) for part in on_host], state.to(device)
 
 
+_lock = threading.RLock()
+
+
+@contextmanager
+def in_order(device: torch.device) -> Iterator[None]:
+    """Orders a use of the expert caches after the last one, from whichever thread or stream that came.
+
+    A capture records no order, so a graph that fetches experts is replayed inside this too.
+    """
+    with _lock:
+        if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+            yield
+            return
+        stream, last_use = torch.cuda.current_stream(device), _last_use(device)
+        stream.wait_event(last_use)
+        try:
+            yield
+        finally:
+            stream.record_event(last_use)
+
+
+@functools.cache
+def _last_use(device: torch.device) -> torch.cuda.Event:
+    return torch.cuda.Event()
+
+
 # To its callers this is a pure function, so the changes to the cache are not declared.
 @torch.library.custom_op("narrowcast::fetch_experts", mutates_args=())
 def fetch_experts(
@@ -45,7 +74,8 @@ def fetch_experts(
     targets, ids = _empty_like(expert_ids, on_host, cached, state), expert_ids.contiguous()
     experts, slots = len(on_host[0]), len(cached[0])
     if not state.is_cuda:
-        _fetch_reference(ids, list(zip(on_host, cached, targets, strict=True)), state.data)
+        with in_order(state.device):
+            _fetch_reference(ids, list(zip(on_host, cached, targets, strict=True)), state.data)
     elif ids.numel():
         fetches = state.new_empty(experts, 3, dtype=torch.int32)
         parts = [
@@ -53,7 +83,8 @@ def fetch_experts(
             for host, cache, target in zip(on_host, cached, targets, strict=True)
         ]
         arguments = *integers(ids), ids.numel(), state.data_ptr(), experts, slots, fetches.data_ptr(), parts
-        launch(ExpertCacheBuilder, "fetch", state.device, *arguments)
+        with in_order(state.device):
+            launch(ExpertCacheBuilder, "fetch", state.device, *arguments)
     return targets
 
 

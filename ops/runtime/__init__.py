@@ -1,5 +1,6 @@
 """What every op needs: argument checks, launching, the device error flags and registration with PyTorch."""
 
+from .capture import capture_lock, synchronize
 from .checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,

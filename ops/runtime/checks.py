@@ -49,5 +49,5 @@ def full_precision() -> torch.autocast:
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
-    """While PyTorch 2.11 traces a backward pass, only the tensors' class says so."""
-    return torch.compiler.is_compiling() or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+    """After Dynamo, only the tensors' class says so: `is_compiling` is true in every thread meanwhile."""
+    return torch.compiler.is_dynamo_compiling() or type(tensor) not in (torch.Tensor, torch.nn.Parameter)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from .capture import synchronize
+
 
 class DeviceError(NamedTuple):
     kind: type[Exception]
@@ -69,6 +71,6 @@ def error_flags() -> _Flags:
 def check_errors() -> None:
     """Waits for the GPU, then raises if a kernel has met a bad size, length or index since the last check."""
     if torch.cuda.is_initialized():
-        for device in error_flags().devices:
-            torch.cuda.synchronize(device)
+        for device in tuple(error_flags().devices):  # another thread may add one
+            synchronize(device)
         error_flags().raise_if_set()

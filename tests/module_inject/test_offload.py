@@ -1,5 +1,8 @@
 import copy
+import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import pytest
@@ -92,6 +95,65 @@ def test_state_dicts_pass_between_resident_and_offloaded_models(device):
             parameter.copy_(parameter.flip(0))
     offloaded.load_state_dict(resident.state_dict())
     assert_same_logits(offloaded, resident)
+
+
+WRITES = {
+    "copy_": lambda own, values: own.copy_(values),
+    ".data": lambda own, values: own.data.copy_(values),
+    "views": lambda own, values: [part.data.copy_(new) for part, new in zip(own, values, strict=True)],
+    "out=": lambda own, values: torch.add(values, 0, out=own),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_a_state_dict_reaches_the_cache_and_the_kept_graph(device, write, mode):
+    with mode():
+        resident, offloaded = twins(device, cache=1, group_size="tensor")
+        states, prompt = (
+            [m.state_dict() for m in (resident, offloaded)],
+            torch.arange(3, 9, device=device)[None],
+        )
+        options = {"max_new_tokens": 3, "min_new_tokens": 3, "disable_compile": True}
+        options |= {"return_dict_in_generate": True, "output_logits": True}
+        generators = Generator(resident), Generator(offloaded)
+        generators[1](prompt, **options)
+        for name in (name for name in states[0] if "experts" in name and not name.endswith("layout")):
+            own = states[0][name]
+            own.copy_(own.flip(0) if name.endswith("codes") else own + 2**23)  # twice the scale
+            WRITES[write](states[1][name], own.cpu())
+        torch.testing.assert_close(*(run(prompt, **options).logits for run in generators), rtol=0, atol=0)
+        assert_same_logits(offloaded, resident)
+
+
+def test_a_state_dict_of_offloaded_experts_is_saved_as_plain_tensors(device):
+    resident, offloaded = twins(device)
+    torch.save(offloaded.state_dict(), file := io.BytesIO())
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert {type(tensor) for tensor in saved.values()} == {torch.Tensor}
+    torch.testing.assert_close(saved, resident.state_dict(), rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.filterwarnings("error:narrowcast")
+def test_threads_on_streams_of_their_own_share_an_expert_cache(device):
+    resident, offloaded = twins(device, cache=4e-5)
+    prompts = [torch.randint(3, 128, (1, length), device=device) for length in (1, 2, 1, 40) * 10]
+    options = {"max_new_tokens": 30, "min_new_tokens": 30, "disable_compile": True}
+
+    def passes(model):
+        return [model(prompt).logits.cpu() for prompt in prompts]
+
+    def decoding(model):
+        return Generator(model)(prompts[1], **options).cpu()
+
+    def on_a_new_stream(job):
+        with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else nullcontext():
+            return job(offloaded)
+
+    jobs = passes, passes, decoding
+    expected = [job(resident) for job in jobs]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        torch.testing.assert_close(list(pool.map(on_a_new_stream, jobs)), expected, rtol=0, atol=0)
 
 
 def test_auto_leaves_room_for_the_rest_for_two_layers_and_for_activations():

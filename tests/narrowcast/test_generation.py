@@ -1,6 +1,8 @@
 """The expected values are those of transformers' own generate, on the same model in fp32."""
 
 import copy
+import warnings
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import peft
@@ -13,6 +15,7 @@ from transformers import DynamicCache, PreTrainedTokenizerFast
 
 import narrowcast
 from decoding import dense_model, prompts
+from narrowcast import ops
 from narrowcast.generation import compiler
 from narrowcast.generation.attention import decode_attention
 from narrowcast.generation.cache import CACHE_KEY
@@ -236,6 +239,20 @@ def test_a_failed_compilation_warns_once_and_keeps_the_step(device, compiling, m
     assert len(preparations) == 2
 
 
+def test_a_model_runs_while_another_thread_compiles(device, compiling, monkeypatch):
+    other, tokens, given = tiny_model().to(device), prompts(device)["input_ids"], []
+    narrowcast.inject(other, FP8)
+
+    def lower(graph, inputs):
+        with ThreadPoolExecutor() as pool:
+            given.append(pool.submit(other, tokens).result().logits)
+        return graph
+
+    monkeypatch.setattr(compiler, "_lower", lower)
+    Generator(model_of("llama", device))(tokens, max_new_tokens=2)
+    torch.testing.assert_close(given, [other(tokens).logits])
+
+
 def with_a_hook():
     model = dense_model()
     model.model.norm.register_forward_hook(lambda module, inputs, output: -output)
@@ -288,6 +305,47 @@ def test_a_graph_outlives_another_engines():
     del first
     torch.cuda.empty_cache()
     assert_as_stock(second, model, inputs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"do_sample": True, "top_k": 1},
+        {"do_sample": True, "top_k": 1, "use_cache": False},
+        {"num_return_sequences": 2, "do_sample": True, "top_k": 1},
+    ],
+    ids=["replays", "samples", "samples in transformers' loop", "captures too"],
+)
+def test_an_engine_decodes_while_another_thread_captures(options, device):
+    warnings.filterwarnings("ignore", "narrowcast.*use_cache is off")
+    model, other, inputs, started = (
+        model_of("llama", device),
+        model_of("llama", device),
+        prompts(device, 1),
+        [],
+    )
+    narrowcast.inject(other, FP8)
+    generate = partial(Generator(other), **inputs, max_new_tokens=4, disable_compile=True)
+
+    def as_the_engine_does():
+        tokens = generate(**options)
+        ops.check_errors()
+        return tokens
+
+    class Pausing(torch.nn.Module):
+        def forward(self, x):
+            if not started and (torch.cuda.is_current_stream_capturing() if x.is_cuda else x.shape[1] == 1):
+                started.append(pool.submit(as_the_engine_does))
+                wait(started, timeout=0.5)  # it may have to wait for the capture's end
+            return x
+
+    model.model.layers[1].mlp.act_fn = Pausing().eval()
+    with ThreadPoolExecutor(1) as pool:
+        expected = pool.submit(generate).result()
+        tokens = Generator(model)(**inputs, max_new_tokens=4, disable_compile=True)
+        assert (started[0].result() == expected).all()
+    assert torch.equal(tokens, model.generate(**inputs, max_new_tokens=4))
 
 
 @pytest.mark.gpu
