@@ -40,6 +40,7 @@ class CUDAOpBuilder:
     def __init__(self, architectures: Iterable[int] | None = None) -> None:
         """`architectures` are compute capabilities, as 90 for 9.0. The default is the visible GPUs'."""
         self.name = self.NAME
+        self._runs_here = architectures is None
         self._architectures = target_architectures() if architectures is None else sorted(architectures)
 
     def absolute_name(self) -> str:
@@ -94,9 +95,11 @@ class CUDAOpBuilder:
             return next((path for path in found if needed <= set(path.name.split("-")[-2].split("_"))), None)
 
         try:
-            return find(PREBUILT) or find(cache_directory(), _hash(find_toolchain().versions))
+            toolchain = find_toolchain()
         except BuildError:
-            return find(cache_directory())
+            return find(PREBUILT) or find(cache_directory())
+        can_run = not (self._runs_here and toolchain.driver_problem())
+        return find(PREBUILT) or (find(cache_directory(), _hash(toolchain.versions)) if can_run else None)
 
     def _targets(self) -> list[int]:
         return [
@@ -114,6 +117,8 @@ class CUDAOpBuilder:
             raise BuildError(
                 f"{self.NAME} needs a GPU of {needed}, and this one is sm_{self._architectures[-1]}."
             )
+        if self._runs_here and (problem := toolchain.driver_problem()):
+            raise BuildError(problem)
         return toolchain
 
     def _fingerprint(self) -> str:

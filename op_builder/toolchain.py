@@ -1,5 +1,6 @@
 """Finds the compilers, and the GPU architectures to compile for."""
 
+import ctypes
 import os
 import re
 import shutil
@@ -22,6 +23,16 @@ class Toolchain:
     cxx: str
     release: str  # of nvcc
     versions: str
+
+    def driver_problem(self) -> str | None:
+        """Why the visible GPUs cannot run what this builds. Within a major release, any driver can."""
+        major, driver = self.release.partition(".")[0], driver_release()
+        if driver is None or not major.isdecimal() or int(major) <= driver[0]:
+            return None
+        return (
+            f"{self.nvcc} is release {self.release}, but the driver runs CUDA only up to "
+            f"{driver[0]}.{driver[1]}. Update the driver, or set CUDA_HOME to a CUDA {driver[0]} toolkit."
+        )
 
 
 def find_toolchain() -> Toolchain:
@@ -50,6 +61,15 @@ def find_toolchain() -> Toolchain:
     if release and (int(release[1]), int(release[2])) < OLDEST_NVCC:
         raise BuildError(f"{nvcc} is {release[0]}, which is too old. {advice}")
     return Toolchain(nvcc, cxx, f"{release[1]}.{release[2]}" if release else "unknown", versions)
+
+
+def driver_release() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs, as nvidia-smi shows it; None without an NVIDIA GPU."""
+    if not torch.cuda.is_available() or torch.version.cuda is None:
+        return None
+    version = ctypes.c_int()
+    failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return None if failed else (version.value // 1000, version.value % 1000 // 10)
 
 
 def target_architectures() -> list[int]:

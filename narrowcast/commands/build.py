@@ -27,9 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not (architectures := args.arch or target_architectures()):
+    if not (args.arch or target_architectures()):
         raise ValueError("no GPU is visible; name the ones to build for, as in --arch 8.0 9.0")
-    builders = [op(architectures) for op in ALL_OPS if op.NAME in (args.ops or [op.NAME])]
+    builders = [op(args.arch) for op in ALL_OPS if op.NAME in (args.ops or [op.NAME])]
     with ThreadPoolExecutor() as pool:
         outcomes = list(with_progress(pool.map(_build, builders), "building", len(builders)))
     by_name = {builder.name: outcome for builder, outcome in zip(builders, outcomes, strict=True)}

@@ -11,7 +11,7 @@ import torch
 from ..op_builder.all_ops import ALL_OPS
 from ..op_builder.builder import CUDAOpBuilder
 from ..op_builder.cache import cache_directory
-from ..op_builder.toolchain import BuildError, find_toolchain
+from ..op_builder.toolchain import BuildError, driver_release, find_toolchain
 
 PACKAGES = ("narrowcast", "torch", "deepspeed", "transformers", "peft")
 READY = ("is built", "builds at first use")
@@ -53,7 +53,10 @@ def _toolchain() -> dict[str, str]:
         toolchain = find_toolchain()
     except BuildError as error:
         return {"toolchain": str(error)}
-    return {"nvcc": f"{toolchain.nvcc}, release {toolchain.release}", "c++": toolchain.cxx}
+    found = {"nvcc": f"{toolchain.nvcc}, release {toolchain.release}", "c++": toolchain.cxx}
+    if driver := driver_release():
+        found["driver"] = toolchain.driver_problem() or f"runs CUDA up to {driver[0]}.{driver[1]}"
+    return found
 
 
 def _state(builder: CUDAOpBuilder) -> str:

@@ -9,11 +9,12 @@ import sys
 import time
 
 import pytest
+import torch
 
 from narrowcast.cli import main
 from narrowcast.op_builder.all_ops import ALL_OPS, Fp8GemmBuilder, QuantizerBuilder
 from narrowcast.op_builder.builder import CSRC, CUDAOpBuilder, format_types
-from narrowcast.op_builder.toolchain import BuildError
+from narrowcast.op_builder.toolchain import BuildError, driver_release
 from narrowcast.ops.quant.formats import FORMATS
 from support import ROOT, needs_nvcc
 
@@ -166,3 +167,27 @@ def test_an_op_is_incompatible_with_a_gpu_that_it_cannot_use():
     assert [Fp8GemmBuilder([sm]).is_compatible() for sm in (89, 90, 100)] == [False, True, False]
     with pytest.raises(BuildError, match="sm_80 or newer, and this one is sm_75"):
         QuantizerBuilder([75]).load()
+
+
+def test_an_nvcc_of_a_later_major_release_than_the_driver_is_named(tmp_path, monkeypatch, capsys):
+    (tmp_path / "bin").mkdir()
+    (nvcc := tmp_path / "bin/nvcc").write_text("#!/bin/sh\necho 'Cuda compilation tools, release 13.2'")
+    nvcc.chmod(0o755)
+    for name in ("CUDA_HOME", "NARROWCAST_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    monkeypatch.setattr("narrowcast.op_builder.toolchain.driver_release", lambda: (13, 0))
+    assert QuantizerBuilder().is_compatible()
+
+    monkeypatch.setattr("narrowcast.op_builder.toolchain.driver_release", lambda: (12, 9))
+    complaint = "release 13.2, but the driver runs CUDA only up to 12.9"
+    with pytest.raises(BuildError, match=complaint):
+        QuantizerBuilder().load()
+    for command in ("doctor", "build"):
+        assert main([command]) == 1 and complaint in capsys.readouterr().out
+    assert QuantizerBuilder([90]).is_compatible()  # for another machine
+
+
+@pytest.mark.gpu
+def test_the_driver_runs_pytorchs_cuda():
+    assert driver_release()[0] >= int(torch.version.cuda.partition(".")[0])
