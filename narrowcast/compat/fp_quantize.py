@@ -27,6 +27,7 @@ class FP_Quantize:
         self.orig_dtype: torch.dtype | None = None
         self.num_groups: int | None = None
         self.scale: torch.Tensor | None = None  # uint8 [groups, 4]
+        self._checked: int | None = None  # the address of the last packed tensor that was found sound
 
     def quantize(
         self,
@@ -51,9 +52,11 @@ class FP_Quantize:
         self.scale = q.scales.view(torch.uint8)
         if return_meta_tensor:
             return q.codes.view(input.shape), self.scale
-        return torch.cat([q.codes.flatten(), self.scale.flatten()]).view(
+        packed = q.codes.new_empty(
             len(groups), q.codes.shape[1] + SCALE_BYTES
-        )
+        )  # no view, so that a slice shows
+        torch.cat([q.codes.flatten(), self.scale.flatten()], out=packed.view(-1))
+        return packed
 
     def dequantize(
         self,
@@ -123,9 +126,25 @@ class FP_Quantize:
                 "and for any but the last tensor that was quantized, pass an fp_out of its shape"
             )
         scales = scales.flatten().clone().view(torch.float32)  # where they lie, they may not be aligned
+        if scale is None:
+            self._check_whole_and_ours(packed, scales)
         return ops.QuantizedTensor(
             codes.view(*shape[:2], row_bytes), scales.view(*shape[:2], 1), format, shape, "row"
         )
+
+    def _check_whole_and_ours(self, packed: torch.Tensor, scales: torch.Tensor) -> None:
+        """In a slice, and in DeepSpeed's layout, codes lie in the scales' place; half read as negative."""
+        base = packed._base
+        is_slice = base is not None and base.shape[1:] == packed.shape[1:] != () and len(base) > len(packed)
+        is_capturing = packed.is_cuda and torch.cuda.is_current_stream_capturing()
+        if not is_slice and (is_capturing or self._checked == packed.data_ptr()):  # to look waits for the GPU
+            return
+        if is_slice or (scales <= 0).any():
+            raise ValueError(
+                "input_q is a slice, or was packed by DeepSpeed's FP_Quantize; pass the whole of what this "
+                "class packed, and use selective_dequantize for a part"
+            )
+        self._checked = packed.data_ptr()
 
 
 def _format(bits: int, mantissa_bits: int) -> str:

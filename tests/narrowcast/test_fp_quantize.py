@@ -82,3 +82,13 @@ def test_deepspeeds_quantized_linear_runs_on_it(monkeypatch):
     x = torch.randn(3, 128).to(plain.weight)
     assert layer.weight.shape == (64, 52)
     assert torch.equal(layer(x), torch.nn.functional.linear(x, rounded(plain.weight.data, "fp6_e3m2", 64)))
+
+
+def test_a_slice_and_deepspeeds_layout_are_refused(device):
+    x, packer = torch.randn(64, 128, device=device), quantizer()
+    packed = packer.quantize(x)
+    as_deepspeed = torch.cat(packer.quantize(x, return_meta_tensor=True), 1)
+    for wrong in (packed[:32], packed[:32].clone(), packed[32:], as_deepspeed):
+        with pytest.raises(ValueError, match="is a slice, or was packed by DeepSpeed's"):
+            packer.dequantize(wrong, fp_out=torch.empty_like(x[: len(wrong)]))
+    assert relative_error(packer.dequantize(packed), x) < 0.04
