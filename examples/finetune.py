@@ -71,7 +71,8 @@ def main() -> None:
         if step % args.save_steps == 0 or step == args.steps:
             engine.save_checkpoint(checkpoints, exclude_frozen_parameters=with_lora)
 
-    with deepspeed.zero.GatheredParameters([p for p in model.parameters() if p.requires_grad]):
+    # Under "training": "fp8" this is transformers' own save, which does not gather what ZeRO-3 has sharded.
+    with deepspeed.zero.GatheredParameters(list(model.parameters()), enabled=not with_lora):
         model.save_pretrained(args.output, is_main_process=rank == 0)  # with LoRA, the adapter alone
     if rank == 0:
         tokenizer.save_pretrained(args.output)

@@ -26,10 +26,12 @@ REGEX_PREFIX = "re:"
 MAX_BYTES, MAX_NESTING = 16 * 2**20, 100  # of a config
 TOO_DEEP = f"the config is nested over {MAX_NESTING} deep, which is the limit; check its brackets"
 MAX_REPEATS = 10_000  # in a pattern, since `regex` unrolls `{n}` as it compiles
-# The settings of DeepSpeed's that we read, and that it also takes as text or as a number.
-LAX_SETTINGS = {
-    ("zero_optimization", "stage"): pydantic.TypeAdapter[Any](int),
-    **{(key, "enabled"): pydantic.TypeAdapter[Any](bool) for key in ("bf16", "bfloat16", "fp16")},
+# Settings that people write as text, or as 1 for true. DeepSpeed converts some, and fails late on the others.
+LAX_SETTINGS: dict[str, dict[str, type]] = {
+    "": {"gradient_clipping": float, "gradient_accumulation_steps": int}
+    | dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), int),
+    "zero_optimization": {"stage": int},
+    **{precision: {"enabled": bool} for precision in ("bf16", "bfloat16", "fp16")},
 }
 
 
@@ -175,12 +177,11 @@ def read_deepspeed_config(source: ConfigSource) -> dict[str, Any]:
         raise ConfigError(f"config must be a DeepSpeed config, as a dict or a path, not {source!r}")
     config = dict(source) if isinstance(source, Mapping) else _parse(*_read(os.fspath(source)))
     _check_nesting(config)
-    for (section, key), kind in LAX_SETTINGS.items():
-        if isinstance(config.get(section), Mapping) and (value := config[section].get(key, "auto")) != "auto":
-            try:
-                config[section] = {**config[section], key: kind.validate_python(value)}
-            except pydantic.ValidationError as error:
-                raise ConfigError(f"{section}.{key} is {value!r}: {error.errors()[0]['msg']}") from None
+    for name in LAX_SETTINGS:
+        if not name:
+            config = _converted(config, name)
+        elif isinstance(config.get(name), Mapping):
+            config[name] = _converted(config[name], name)
     return config
 
 
@@ -217,6 +218,18 @@ def offload_device(config: Mapping[str, Any]) -> str:
     zero = config.get("zero_optimization")
     offload = zero.get("offload_param") if isinstance(zero, Mapping) and zero.get("stage") == 3 else None
     return str(offload.get("device", "none")) if isinstance(offload, Mapping) else "none"
+
+
+def _converted(section: Mapping[str, Any], name: str) -> dict[str, Any]:
+    result = dict(section)
+    for key, kind in LAX_SETTINGS[name].items():
+        if (value := section.get(key)) not in (None, "auto") and type(value) is not kind:
+            try:
+                result[key] = pydantic.TypeAdapter(kind).validate_python(value)
+            except pydantic.ValidationError as error:
+                path = f"{name}.{key}".lstrip(".")
+                raise ConfigError(f"{path} is {value!r}: {error.errors()[0]['msg']}") from None
+    return result
 
 
 def _read(source: str) -> tuple[str, bytes]:

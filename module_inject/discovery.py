@@ -51,7 +51,7 @@ def find_sites(model: nn.Module) -> Iterator[Site]:
         for module in modules.values()
         for child in getattr(module, "adapter_layer_names", ())
         if child in module._modules
-        for inner in module._modules[child].modules()  # type: ignore[union-attr]
+        for inner in module._modules[child].modules()
     }
     beside_experts = {
         name.rpartition(".")[0] for name in modules if name.endswith(("experts", "deepspeed_moe"))

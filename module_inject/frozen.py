@@ -1,15 +1,13 @@
 """Refuses to train a quantized model that has no adapters, of which little but the norms would learn."""
 
-import sys
-import traceback
-
 from torch import nn
 
 from .config import BLOCK, ConfigError
+from .layers import QuantizedLayer
 
 
 def check_has_adapters(model: nn.Module) -> None:
-    if not any(hasattr(m, "peft_config") or hasattr(m, "adapter_layer_names") for m in model.modules()):
+    if not has_adapters(model):
         raise ConfigError(
             "quantized weights are frozen, so only the other parameters would be trained. Add adapters with "
             f'narrowcast.get_peft_model, or train the weights with "training": "fp8" in the {BLOCK} block, '
@@ -17,15 +15,10 @@ def check_has_adapters(model: nn.Module) -> None:
         )
 
 
-def check_trainers_model(layer: nn.Module) -> None:
-    """Checks the model that transformers' Trainer is now training, if any, and if `layer` is part of it.
+def needs_adapters(model: nn.Module) -> bool:
+    """Whether it was packed, and no config has said how it is to be trained."""
+    return any(isinstance(m, QuantizedLayer) and m.storage and m.needs_adapters for m in model.modules())
 
-    The Trainer tells a model nothing but to enter training mode, as any caller may, so the stack must tell.
-    """
-    if (loaded := sys.modules.get("transformers.trainer")) is None:
-        return
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code is loaded.Trainer.train.__code__:
-            model = frame.f_locals["self"].model
-            if layer in model.modules():
-                check_has_adapters(model)
+
+def has_adapters(model: nn.Module) -> bool:
+    return any(hasattr(m, "peft_config") or hasattr(m, "adapter_layer_names") for m in model.modules())

@@ -13,9 +13,7 @@ from torch import nn
 from .. import ops
 from ..ops.gemm import Activation, GatedActivation, LowRank, Method, Projection
 from ..ops.moe import project, run_experts
-from .frozen import check_trainers_model
 from .gates import recognise_gate
-from .peft_targets import stop_stock_peft
 from .sharding import whole_shape
 from .stand_in import WeightStandIn, refuse_write
 from .storage import CODES, SCALES, StoringModule
@@ -34,7 +32,7 @@ class QuantizedLayer(StoringModule):
     original: Original
     is_transposed: bool  # whether the original weights were [experts, in, out]
     read_dtype: torch.dtype  # what the original weights would be by now
-    needs_adapters = False  # to be trained; set on one layer of a model
+    needs_adapters = True  # to be trained, unless a config has said "training": "frozen"
 
     def quantized(self, name: str, held: Any = None) -> ops.QuantizedTensor:
         """Over the tensors in `held`, or else the layer's own, wherever they are."""
@@ -46,8 +44,6 @@ class QuantizedLayer(StoringModule):
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("storage", ()) or name in self._parameters:  # or shown to PEFT
-            if name == "parametrizations":
-                stop_stock_peft()
             return super().__getattr__(name)
 
         device = getattr(self, name + CODES).device if self.on_host is None else self.on_host.device
@@ -69,11 +65,6 @@ class QuantizedLayer(StoringModule):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         self.read_dtype = fn(torch.empty(0, dtype=self.read_dtype)).dtype
         return super()._apply(fn, recurse)
-
-    def train(self, mode: bool = True) -> Any:
-        if mode and self.needs_adapters:
-            check_trainers_model(self)
-        return super().train(mode)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={held.scheme} {list(held.shape)}" for name, held in self.storage.items())
@@ -101,6 +92,13 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
     _apply_gate: Activation
     fused_gate: GatedActivation | None  # the same gate, if the kernels have it
     weight_names: tuple[str, str]
+    gate_features: int  # the width of the gate's input
+    gate_attributes: frozenset[str] = frozenset()  # the names of what the gate may depend on
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in self.gate_attributes:
+            self.fused_gate = recognise_gate(self, self._gate, self.gate_features)
 
     def projections(
         self, expert_ids: torch.Tensor | None = None, adapters: Adapters = None
@@ -192,7 +190,9 @@ def convert(module: nn.Module, kind: type[QuantizedLayer], transposed: bool) -> 
         if isinstance(module, QuantizedExperts):
             module.weight_names = expert_weight_names(module)
             features = whole_shape(module.get_parameter(module.weight_names[0]))[2 if transposed else 1]
-            module.fused_gate = recognise_gate(module, module._gate, features)
+            module.gate_features, module.fused_gate = features, recognise_gate(module, module._gate, features)
+            numbers = (name for name, value in vars(module).items() if type(value) in (int, float))
+            module.gate_attributes = frozenset(("act_fn", "_apply_gate", *numbers))
     assert isinstance(module, QuantizedLayer)
     return module
 

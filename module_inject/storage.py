@@ -93,10 +93,10 @@ class StoringModule(nn.Module):
 
 def check_tags_before_loading(model: nn.Module) -> None:
     """A layer's own check comes only after the modules before it have been overwritten."""
-    model.register_load_state_dict_pre_hook(_check_tags_below)
+    model.register_load_state_dict_pre_hook(check_tags)
 
 
-def _check_tags_below(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+def check_tags(model: nn.Module, state_dict: dict[str, Any], prefix: str = "", *_: Any) -> None:
     for path, layer in model.named_modules():
         if layer is not model and isinstance(layer, StoringModule):
             for name, held in layer.storage.items():

@@ -4,10 +4,10 @@ from . import compat, ops
 from .adapters import get_peft_model, load_adapter
 from .engine import init_inference, initialize
 from .injection import inject
+from .integrations import install as _install
 from .loading import from_pretrained
-from .registration import register_with_transformers as _register
 
-_register()
+_install()
 
 __all__ = [
     "compat",

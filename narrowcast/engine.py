@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -10,10 +11,26 @@ from torch import nn
 
 from . import ops
 from .expert_parallelism import check_packed_experts
-from .injection import PRECISIONS, engine_dtype, inject, quantized_layers, setting
-from .module_inject.config import BLOCK, ConfigSource, parse_block, read_deepspeed_config, without_auto
+from .injection import (
+    PRECISIONS,
+    checked_block,
+    engine_dtype,
+    inject,
+    is_injected,
+    quantized_layers,
+    setting,
+    weights_to_pack,
+)
+from .module_inject.config import (
+    BLOCK,
+    ConfigError,
+    ConfigSource,
+    parse_block,
+    read_deepspeed_config,
+    without_auto,
+)
 from .module_inject.expert_marks import mark_adapters
-from .module_inject.frozen import check_has_adapters
+from .module_inject.frozen import check_has_adapters, has_adapters, needs_adapters
 from .module_inject.trained_layers import TrainedLayer
 from .ranks import check_launched
 
@@ -24,6 +41,8 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     """`deepspeed.initialize`, with its arguments and its results, after `inject`."""
     import deepspeed  # slow to import, and the ops do not need it
 
+    from .integrations.deepspeed.config import check_engine_config
+
     given = inspect.signature(deepspeed.initialize).bind(*args, **kwargs).arguments
     model, optimizer = given.get("model"), given.get("optimizer")
     if model is None:
@@ -31,8 +50,13 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     from_command_line = getattr(given.get("args"), "deepspeed_config", None)
     source: Any = given.get("config") or given.get("config_params") or from_command_line
     config = read_deepspeed_config(source)
+    others = (
+        other for other in (given.get("config_params"), from_command_line) if other and other is not source
+    )
+    if any(read_deepspeed_config(other) != config for other in others):
+        raise ConfigError("there are two different configs; give only one of config, config_params and args")
     trains = optimizer is not None or "optimizer" in config
-    block = parse_block(config)
+    block = checked_block(config)
     if trains and block.training is None and (block.changes_weights or quantized_layers(model)):
         check_has_adapters(model)
     if trains and not any(parameter.requires_grad for parameter in model.parameters()):
@@ -43,19 +67,16 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     mark_adapters(model)  # which stock PEFT may have added
     if trains:
         check_packed_experts(model, config)
+    if isinstance(optimizer, torch.optim.Optimizer):
+        _check_scheduled_groups(optimizer, model, config)
     check_launched()
+    check_engine_config(config, given)
 
     before = {id(parameter) for parameter in model.parameters()}
     inject(model, config)
     replaced = before - {id(parameter) for parameter in model.parameters()}
     if isinstance(optimizer, torch.optim.Optimizer):
-        groups = _trainable(optimizer.param_groups, replaced)
-        if len(groups) < len(optimizer.param_groups) and "initial_lr" in optimizer.param_groups[0]:
-            raise ValueError(
-                "a parameter group held only quantized or frozen weights, and a scheduler counts on it; "
-                "call narrowcast.inject before making the optimizer, and leave those out"
-            )
-        optimizer.param_groups[:] = groups
+        optimizer.param_groups[:] = _trainable(optimizer.param_groups, replaced)
     elif trains:
         given["model_parameters"] = _trainable(given.get("model_parameters") or model.parameters(), replaced)
     # DeepSpeed gets the config as it was read here, and refuses to be given it twice.
@@ -67,7 +88,7 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     for layer in quantized_layers(model):  # DeepSpeed casts parameters without telling their modules
         layer.read_dtype = engine_dtype(config) or layer.read_dtype
     if not trains:
-        engine.step = _refuse_step  # in bf16, DeepSpeed's stops at an assertion with no message
+        engine.step = _refuse_step  # DeepSpeed's stops at an assertion
     if hasattr(model, "generate"):
         _add_generate(engine, _generator(model, block.kv_cache) if block.kv_cache else model.generate)
     return engine, optimizer, loader, scheduler
@@ -76,12 +97,86 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
 def init_inference(model: nn.Module, config: ConfigSource) -> Any:
     """Injects, and starts the ZeRO inference engine: callable, with `.module` and `.generate()`."""
     config = _for_inference(read_deepspeed_config(config), model)
-    engine, *_ = initialize(model=model, config=config)
-    engine.eval()
-    model.requires_grad_(False)
-    if hasattr(model, "generate") and parse_block(config).kv_cache is None:
-        _add_generate(engine, _generator(model, kv_cache=None))
+    engine = _running_engine(model, config) or initialize(model=model, config=config)[0]
+    if needs_adapters(model) and not has_adapters(model):  # so nothing can train it
+        model.requires_grad_(False)
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        engine = Evaluator(engine)
+    else:
+        engine.eval()
+    if hasattr(model, "generate"):
+        _add_generate(engine, _generator(model, parse_block(config).kv_cache))
     return engine
+
+
+class Evaluator(nn.Module):
+    """The inference engine of a model that can be trained. A call leaves the model as training needs it."""
+
+    def __init__(self, engine: nn.Module) -> None:
+        super().__init__()
+        self.module = engine.module
+        vars(self)["_engine"] = engine  # as a child, it would put each parameter in the state dict twice
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self.evaluating():
+            return self._engine(*args, **kwargs)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        training = [module for module in self.modules() if module.training]
+        try:
+            if training:
+                self.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def step(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse_step()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if "_engine" not in vars(self):
+                raise
+            return getattr(self._engine, name)
+
+
+def _running_engine(model: nn.Module, config: dict[str, Any]) -> Any:
+    """The engine that is training `model`, if it suits `config`. A second would double its hooks."""
+    from .integrations.deepspeed.engine import training_engine
+
+    if (engine := training_engine(model)) is None:
+        return None
+    is_stage_3 = setting(config, "zero_optimization.stage") == 3
+    dtype, block = engine_dtype(config), checked_block(config)
+    if is_stage_3 != (engine.zero_optimization_stage() == 3) or dtype not in (
+        None,
+        engine.get_data_types()[0],
+    ):
+        return None
+    if block.training == "fp8":
+        return engine if is_injected(model) else None
+    if weights_to_pack(model, config):
+        return None
+    inject(model, config)
+    return engine
+
+
+def _check_scheduled_groups(
+    optimizer: torch.optim.Optimizer, model: nn.Module, config: dict[str, Any]
+) -> None:
+    if "initial_lr" not in optimizer.param_groups[0]:
+        return
+    replaced = {id(parameter) for parameter in weights_to_pack(model, config)}
+    if not all(_trainable(group["params"], replaced) for group in optimizer.param_groups):
+        raise ValueError(
+            "a parameter group holds only quantized or frozen weights, and a scheduler counts on it; "
+            "call narrowcast.inject before making the optimizer, and leave those out"
+        )
 
 
 def _refuse_step(*args: Any, **kwargs: Any) -> NoReturn:
@@ -107,7 +202,8 @@ def _add_generate(engine: Any, run: Any) -> None:
     defaults = {"synced_gpus": True} if sharded else {}
 
     def generate(*args: Any, **kwargs: Any) -> Any:
-        result = run(*args, **(defaults | kwargs))
+        with engine.evaluating() if isinstance(engine, Evaluator) else nullcontext():
+            result = run(*args, **(defaults | kwargs))
         ops.check_errors()
         return result
 

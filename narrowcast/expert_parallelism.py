@@ -5,10 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from .injection import checked_block, setting, target_of
+from .injection import checked_block, planned_steps, setting
 from .module_inject.config import ConfigError
-from .module_inject.plan import make_plan
-from .module_inject.unwrapped import unwrapped
 
 
 def check_packed_experts(model: nn.Module, config: Mapping[str, Any]) -> None:
@@ -20,8 +18,7 @@ def check_packed_experts(model: nn.Module, config: Mapping[str, Any]) -> None:
     layers = [module for module in model.modules() if isinstance(module, MoE)]
     if not layers or not stage or block.training == "fp8":
         return
-    with unwrapped(model) as bare:
-        steps = make_plan(bare, block, target_of(bare, config)).steps
+    steps = planned_steps(model, config)
     sites = [site for step in steps for site in step.sites if "deepspeed_experts" in site.name]
     if not sites:
         return

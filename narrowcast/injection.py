@@ -20,9 +20,10 @@ from .module_inject.config import (
 )
 from .module_inject.inject import Supply, already_loaded, quantize_model
 from .module_inject.layers import QuantizedLayer
-from .module_inject.plan import Target
+from .module_inject.plan import Step, Target, make_plan, storage_of
 from .module_inject.report import Report
 from .module_inject.sharding import is_sharded
+from .module_inject.trained_layers import TrainedLayer
 from .module_inject.unwrapped import unwrapped
 from .ranks import check_launched
 from .zero import (
@@ -109,8 +110,8 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
 
     kv_cache = describe_kv_cache(model, block)  # first, since it may refuse the model
     report = replace(quantize_model(model, block, target, supply), kv_cache=kv_cache)
-    for index, layer in enumerate(quantized_layers(model)):
-        layer.needs_adapters = index == 0 and block.training is None
+    for layer in quantized_layers(model):
+        layer.needs_adapters &= block.training is None
     if stage == 3:
         put_a_float_first(model, target.dtype or torch.float32)
         mark_moe_blocks_as_leaves(model)
@@ -120,6 +121,17 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
     for module in model.modules():
         _adapt_transformers_model(module, report)
     return report
+
+
+def planned_steps(model: nn.Module, config: Mapping[str, Any]) -> list[Step]:
+    with unwrapped(model) as bare:
+        return make_plan(bare, checked_block(config), target_of(bare, config)).steps
+
+
+def weights_to_pack(model: nn.Module, config: Mapping[str, Any]) -> list[nn.Parameter]:
+    """The parameters that `inject` would replace."""
+    sites = [step.sites[0] for step in planned_steps(model, config) if not step.rounded]
+    return [site.module.get_parameter(site.attribute) for site in sites if storage_of(site) is None]
 
 
 def checked_block(config: Mapping[str, Any]) -> Config:
@@ -153,6 +165,11 @@ def target_of(model: nn.Module, config: Mapping[str, Any]) -> Target:
 def quantized_layers(model: nn.Module) -> list[QuantizedLayer]:
     """Those that hold packed weights."""
     return [module for module in model.modules() if isinstance(module, QuantizedLayer) and module.storage]
+
+
+def is_injected(model: nn.Module) -> bool:
+    """Whether any of its layers is ours: packed, or trained in FP8."""
+    return any(isinstance(module, QuantizedLayer | TrainedLayer) for module in model.modules())
 
 
 def engine_dtype(config: Mapping[str, Any]) -> torch.dtype | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .module_inject.config import ConfigError, offload_device, without_auto
+from .module_inject.config import ConfigError, offload_device, parse_block, without_auto
 from .module_inject.dense_blocks import make_sparse
 from .module_inject.layers import QuantizedExperts
 from .module_inject.sharding import is_sharded
@@ -29,7 +29,7 @@ class Sharder:
         self.swapper, self.offload = None, offload_device(config)
         if self.offload == "nvme":
             check_libaio()
-            from .nvme import CodeSwapper
+            from .integrations.deepspeed.nvme import CodeSwapper
 
             mark_moe_blocks_as_leaves(model)
             self.swapper = CodeSwapper(model, settings)
@@ -43,7 +43,9 @@ class Sharder:
         )
         self.model, self.dtype, self.device = model, dtype, zero.local_device
         pattern = keep_in_fp32_pattern(model, zero.keep_in_fp32_modules, dtype)
-        keeps = pattern is not None and zero.remote_device is zero.local_device  # offload has one dtype
+        # Under offload, what an optimizer holds has one dtype.
+        is_frozen = parse_block(config).training is None
+        keeps = pattern is not None and (zero.remote_device is zero.local_device or is_frozen)
         self.in_fp32 = {name for name, *_ in tensors_to_keep_in_fp32(model, pattern)} if keeps else set()
 
     def __call__(self, layer: nn.Module) -> None:

@@ -2,7 +2,9 @@
 
 import copy
 import time
+from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -172,7 +174,7 @@ def tiny_model(family="qwen3_moe", dtype=torch.bfloat16, **settings):
     common |= {"initializer_range": 0.1, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **common | FAMILIES[family] | settings)
+        AutoConfig.for_model(family, **common | FAMILIES.get(family, {}) | settings)
     )
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
@@ -188,6 +190,15 @@ def save_word_tokenizer(folder):
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(128)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+
+
+def assert_needs_every_rank(call):
+    """Makes `call` on rank 0 alone, while the others wait in a barrier."""
+    if torch.distributed.get_rank() == 0:
+        soon = mock.patch("narrowcast.ranks.RANK_0_TIMEOUT", timedelta(seconds=0.2))
+        with soon, pytest.raises(RuntimeError, match="call it on every rank"):
+            call()
+    torch.distributed.barrier()
 
 
 def finish_rank(folder, rank):

@@ -51,6 +51,8 @@ def test_settings_that_deepspeed_takes_as_text_or_numbers_mean_the_same_to_us():
     read = config.read_deepspeed_config(given)
     assert read["zero_optimization"]["stage"] == 3 and given["zero_optimization"]["stage"] == "3"
     assert read["bf16"]["enabled"] is True and read["fp16"]["enabled"] is False
+    numbers = {"gradient_accumulation_steps": "2", "gradient_clipping": "0.5", "train_batch_size": "auto"}
+    assert list(config.read_deepspeed_config(numbers).values()) == [2, 0.5, "auto"]
     with pytest.raises(config.ConfigError, match=r"bf16\.enabled is 'ture'"):
         config.read_deepspeed_config({"bf16": {"enabled": "ture"}})
 

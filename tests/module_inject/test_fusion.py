@@ -51,6 +51,26 @@ def test_a_models_own_limit_is_found():
     assert moe_block(model).experts.fused_gate == GatedActivation("silu", 1.702, 3.5, 1, True)
 
 
+@pytest.mark.parametrize(
+    ("family", "attribute", "value"),
+    [
+        ("gpt_oss", "limit", 0.25),
+        ("mixtral", "act_fn", torch.nn.GELU()),
+        ("mixtral", "act_fn", torch.nn.Tanh()),
+    ],
+)
+@torch.no_grad()
+def test_a_gate_that_is_changed_after_injection_is_followed(family, attribute, value):
+    early, late, tokens = tiny_model(family), tiny_model(family), torch.arange(3, 9)[None]
+    setattr(moe_block(early).experts, attribute, value)
+    for model in (early, late):
+        narrowcast.inject(model, FP8)
+    unchanged = late(tokens).logits
+    setattr(moe_block(late).experts, attribute, value)
+    assert torch.equal(late(tokens).logits, early(tokens).logits)
+    assert not torch.equal(late(tokens).logits, unchanged)
+
+
 def test_a_gate_with_a_parameter_of_its_own_is_not_fused():
     model = tiny_model()
     moe_block(model).experts.slope = torch.nn.Parameter(torch.ones(()))

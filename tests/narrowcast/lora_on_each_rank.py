@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import narrowcast
-from support import finish_rank, relative_error
+from support import assert_needs_every_rank, finish_rank, relative_error
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = deepspeed.get_accelerator().device_name(RANK)
@@ -34,10 +34,11 @@ def config_of(stage):
     }
 
 
-def adapted_model(folder, config, seed=0):
+def adapted_model(folder, config, seed=0, modules=("q_proj", "o_proj"), r=8):
     lora = peft.LoraConfig(
+        r=r,
         lora_alpha=16,
-        target_modules=["q_proj", "o_proj"],
+        target_modules=list(modules),
         target_parameters=["experts.gate_up_proj", "experts.down_proj"],
         task_type="CAUSAL_LM",
     )
@@ -55,9 +56,9 @@ def loss_on(model, row):
     return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-def train_without_deepspeed(folder, as_at_stage_0=False):
+def train_without_deepspeed(folder, as_at_stage_0=False, **options):
     """The losses, and the first step's gradients: Adam would hide a wrong scale of them."""
-    model = adapted_model(folder, BLOCK).to(DEVICE)
+    model = adapted_model(folder, BLOCK, **options).to(DEVICE)
     optimizer, losses, gradients = adam(model), [], {}
     if as_at_stage_0:  # DeepSpeed makes Adam's state by a step on zeros, which its bias correction counts
         for parameter in optimizer.param_groups[0]["params"]:
@@ -74,8 +75,8 @@ def train_without_deepspeed(folder, as_at_stage_0=False):
     return losses, gradients
 
 
-def start_engine(folder, stage, seed=0):
-    model = adapted_model(folder, config := config_of(stage), seed)
+def start_engine(folder, stage, seed=0, **settings):
+    model = adapted_model(folder, config := config_of(stage) | settings, seed)
     model.gradient_checkpointing_enable({"use_reentrant": stage % 2 == 0})
     return narrowcast.initialize(model=model, optimizer=adam(model), config=config)[0]
 
@@ -99,10 +100,77 @@ def check_gradients(engine, expected):
     assert relative_error(given, wanted) < 4 * BF16_ROUNDING  # adapters in bf16, against ones in fp32
 
 
+def an_inference_engine_follows_the_training(engine, stage):
+    """The steps after this, and those of a resumed engine that never had one, must agree."""
+    inference = narrowcast.init_inference(engine.module, config_of(stage))
+    loss = loss_on(inference, TOKENS[0])
+    assert inference.generate(TOKENS[:1, :4].to(DEVICE), min_new_tokens=2, max_new_tokens=2).shape == (1, 6)
+    assert not loss.requires_grad and all(module.training for module in engine.modules())
+    with torch.no_grad():
+        assert loss == loss_on(engine, TOKENS[0])
+    with pytest.raises(RuntimeError, match="has no optimizer"):
+        inference.step()
+
+
+def adapters_on_the_experts_alone_train_under_zero_3(folder):
+    """The first layer's experts then have an input that needs no gradient."""
+    expected, gradients = train_without_deepspeed(folder, modules=())
+    for checkpointing in (False, True):
+        model = adapted_model(folder, config_of(3), modules=())
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        engine, *_ = narrowcast.initialize(model=model, optimizer=adam(model), config=config_of(3))
+        losses = [step(engine, gradients), *(step(engine) for _ in range(STEPS - 1))]
+        assert losses == pytest.approx(expected, rel=BF16_ROUNDING)
+
+
+def pefts_save_pretrained_writes_a_large_adapter_whole_under_zero_3(folder):
+    """With DeepSpeed's own threshold, so the factors on the experts are sharded and the others are not."""
+    config = config_of(3) | {"zero_optimization": {"stage": 3, "reduce_bucket_size": 10_000}}
+    model = adapted_model(folder, config, r=512)
+    engine, *_ = narrowcast.initialize(model=model, optimizer=adam(model), config=config)
+    step(engine)
+    factors = {name.replace(".default", ""): p for name, p in model.named_parameters() if p.requires_grad}
+    assert {p.ds_numel > 100_000 for p in factors.values()} == {False, True}
+    with deepspeed.zero.GatheredParameters(list(factors.values())):
+        expected = {name: p.detach().cpu().clone() for name, p in factors.items()}
+        if RANK == 0:
+            model.save_pretrained(folder / "gathered")
+    model.save_pretrained(folder / "plain")
+    model.save_pretrained(folder / "empty", is_main_process=RANK == 0, state_dict=model.state_dict())
+    state = engine._zero3_consolidated_16bit_state_dict()  # as accelerate saves
+    model.save_pretrained(folder / "given", is_main_process=RANK == 0, state_dict=state)
+    deepspeed.comm.barrier()
+    for name in ("gathered", "plain", "empty", "given"):
+        saved = load_file(folder / name / "adapter_model.safetensors")
+        torch.testing.assert_close(saved, expected, rtol=0, atol=0)
+    if RANKS > 1:
+        assert_needs_every_rank(lambda: model.save_pretrained(folder / "alone"))
+        assert not (folder / "alone").exists()
+        with pytest.raises((OSError, ValueError), match="rank 0 could not write" if RANK else "not a file"):
+            model.save_pretrained(folder / "model/config.json")
+
+    again = narrowcast.load_adapter(narrowcast.from_pretrained(folder / "model", config), folder / "plain")
+    with torch.no_grad():
+        assert loss_on(narrowcast.init_inference(again, config), TOKENS[0]) == loss_on(engine, TOKENS[0])
+
+
+def a_universal_checkpoint_resumes_on_another_number_of_ranks(folder, stage):
+    universal = {"checkpoint": {"load_universal": True}}
+    engine = start_engine(folder, stage, seed=1, **universal)
+    engine.load_checkpoint(folder / f"stage{stage}")
+    expected, _ = train_without_deepspeed(folder)
+    assert [step(engine) for _ in range(STEPS - 2)] == pytest.approx(expected[2:], rel=BF16_ROUNDING)
+    other = start_engine(folder, stage, narrowcast={"weights": "fp6_e2m3"}, **universal)
+    with pytest.raises(ValueError, match="the config that the checkpoint was made with"):
+        other.load_checkpoint(folder / f"stage{stage}")
+
+
 def a_stage_gives_the_single_process_losses_and_resumes(folder, stage, expected, gradients):
     engine = start_engine(folder, stage)
     losses = [step(engine, gradients), step(engine)]
     engine.save_checkpoint(folder / f"stage{stage}", exclude_frozen_parameters=stage % 2 == 0)
+    an_inference_engine_follows_the_training(engine, stage)
     losses += [step(engine) for _ in range(STEPS - 2)]
     assert losses == pytest.approx(expected, rel=BF16_ROUNDING), stage
 
@@ -122,6 +190,7 @@ def run_trainer(folder, name, resume=None):
         **{"gradient_checkpointing": True, "bf16": True, "use_cpu": DEVICE == "cpu"},
     )
     model = adapted_model(folder, config, seed=0 if resume is None else 1)
+    model.add_adapter("frozen", peft.LoraConfig(target_modules=["k_proj"], inference_mode=True))
     trainer = Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in TOKENS])
     trainer.train(resume_from_checkpoint=resume)
     assert trainer.deepspeed.zero_optimization_stage() == 3 and trainer.deepspeed.world_size == RANKS
@@ -136,6 +205,8 @@ def the_trainer_saves_an_adapter_and_resumes_under_zero_3(folder, expected):
     assert resumed_losses == losses
     saved = [folder / name / f"checkpoint-{STEPS}" for name in ("whole", "resumed")]
     torch.testing.assert_close(*(load_file(f / "adapter_model.safetensors") for f in saved), rtol=0, atol=0)
+    frozen = load_file(saved[0] / "frozen/adapter_model.safetensors")
+    assert sorted(tuple(factor.shape) for factor in frozen.values()) == [(8, 64), (8, 64), (32, 8), (32, 8)]
     with pytest.raises(NotImplementedError, match="save the adapter"):
         trainer.model.merge_and_unload()
     trainer.deepspeed.eval()
@@ -164,13 +235,23 @@ def a_saved_adapter_loads_into_a_sharded_model_and_a_stock_one(folder, loss):
     assert untrained - loss_on(stock, TOKENS[0]) > 0.8 * (untrained - loss)
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[-1])
-    deepspeed.init_distributed()
+def main(folder):
     a_stage_gives_the_single_process_losses_and_resumes(folder, 0, *train_without_deepspeed(folder, True))
     expected, gradients = train_without_deepspeed(folder)
     for stage in (1, 2, 3):
         a_stage_gives_the_single_process_losses_and_resumes(folder, stage, expected, gradients)
+    adapters_on_the_experts_alone_train_under_zero_3(folder)
+    pefts_save_pretrained_writes_a_large_adapter_whole_under_zero_3(folder)
     loss = the_trainer_saves_an_adapter_and_resumes_under_zero_3(folder, expected)
     a_saved_adapter_loads_into_a_sharded_model_and_a_stock_one(folder, loss)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[-1])
+    deepspeed.init_distributed()
+    if "universal" in sys.argv:
+        for stage in (1, 2, 3):
+            a_universal_checkpoint_resumes_on_another_number_of_ranks(folder, stage)
+    else:
+        main(folder)
     finish_rank(folder, RANK)

@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import deepspeed
+import engine_checks
 import pytest
 import torch
 from deepspeed.moe.layer import MoE
@@ -327,4 +328,5 @@ if __name__ == "__main__":
     ranks_that_run_different_experts_do_not_hang()
     loading_under_zero_3(folder)
     a_model_that_zero_has_sharded_is_refused()
+    engine_checks.main(folder)
     finish_rank(folder, RANK)

@@ -237,6 +237,34 @@ def test_a_refused_merge_leaves_the_model_quantized(options, complaint):
     assert_unchanged(model, before)
 
 
+@pytest.mark.parametrize("layer", ["self_attn.o_proj", "mlp.experts"])
+def test_a_safe_merge_of_finite_factors_that_overflow_leaves_the_model_quantized(layer):
+    model, _ = adapted_pair("cpu")
+    for name, factor in peft_parameters(model).items():
+        if f"layers.1.{layer}.lora" in name:
+            factor.data.fill_(1e30)
+    before = snapshot(model)
+    with pytest.raises(ValueError, match=f"{layer} gives values that are not finite"):
+        model.merge_and_unload(safe_merge=True)
+    assert_unchanged(model, before)
+
+
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+@pytest.mark.parametrize("option", [{"lora_bias": True}, {"alora_invocation_tokens": [5]}], ids=str)
+def test_an_adapter_that_peft_cannot_merge_leaves_the_model_quantized(option):
+    model, _ = adapted_pair("cpu", target_parameters=None, **option)
+    before = snapshot(model)
+    with pytest.raises((ValueError, NotImplementedError), match="merge"):
+        model.merge_and_unload()
+    assert_unchanged(model, before)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
+def test_a_safe_merge_takes_experts_that_lie_the_other_way(family):
+    model, stock = adapted_pair("cpu", family)
+    assert_same_logits(model.merge_and_unload(safe_merge=True), stock)
+
+
 def test_a_safe_merge_looks_only_at_the_adapters_that_it_merges():
     model, stock = adapted_pair("cpu")
     model.add_adapter("broken", lora())
@@ -298,17 +326,33 @@ def test_an_adapted_model_can_be_copied_and_traced_whole(device):
     "options",
     [{}, {"target_modules": []}, {"target_modules": "all-linear", "target_parameters": None}],
 )
-def test_stock_peft_is_stopped_where_it_would_skip_the_experts(options, tmp_path):
-    model, plain = quantized_and_stock("cpu")
-    before = snapshot(model)
-    with pytest.raises(ValueError, match=r"narrowcast\.get_peft_model"):
-        peft.get_peft_model(model, lora(**options))
-    peft.get_peft_model(plain, lora(**options)).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"narrowcast\.load_adapter"):
-        peft.PeftModel.from_pretrained(model, tmp_path)
-    assert_unchanged(model, before)
+def test_pefts_own_functions_adapt_the_experts_too(options, tmp_path):
+    pair = []
+    for model in quantized_and_stock("cpu"):
+        torch.manual_seed(1)
+        pair.append(peft.get_peft_model(model, lora(**options)))
+    assert_same_gradients(*pair)
+    stock = pair[1].eval()
+    stock.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(quantized_and_stock("cpu")[0], tmp_path)
+    assert_same_logits(loaded, stock)
+    assert_same_logits(loaded.merge_and_unload(), stock)
+    in_place, _ = quantized_and_stock("cpu")
+    in_place.load_adapter(str(tmp_path))  # which is transformers'
+    assert_same_logits(in_place, stock)
 
 
+def test_a_learned_prompt_needs_no_layer_of_ours():
+    pair = []
+    for model in quantized_and_stock("cpu"):
+        torch.manual_seed(1)
+        pair.append(
+            peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+        )
+    assert_same_gradients(*pair)
+
+
+@pytest.mark.parametrize("maker", [narrowcast, peft], ids=["ours", "stock"])
 @pytest.mark.parametrize(
     ("config", "complaint"),
     [
@@ -324,11 +368,11 @@ def test_stock_peft_is_stopped_where_it_would_skip_the_experts(options, tmp_path
         (peft.IA3Config(target_modules=["o_proj"], feedforward_modules=[]), "not a IA3Config"),
     ],
 )
-def test_what_cannot_work_is_refused_and_changes_nothing(config, complaint):
+def test_what_cannot_work_is_refused_and_changes_nothing(maker, config, complaint):
     model, stock = quantized_and_stock("cpu", "gpt_oss")
     before = snapshot(model)
     with pytest.raises((TypeError, ValueError), match=complaint):
-        narrowcast.get_peft_model(model, config)
+        maker.get_peft_model(model, copy.deepcopy(config))
     assert_unchanged(model, before)
     assert model.lm_head.weight.requires_grad
     assert_same_logits(model, stock)

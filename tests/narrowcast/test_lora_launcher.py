@@ -2,6 +2,7 @@ import json
 import re
 import runpy
 import shutil
+from unittest import mock
 
 import peft
 import pytest
@@ -17,6 +18,17 @@ def test_lora_gives_one_processs_losses_and_resumes_on_every_rank(device, tmp_pa
     tiny_model().save_pretrained(tmp_path / "model")
     launch(ranks, "tests/narrowcast/lora_on_each_rank.py", tmp_path)
     assert len(list(tmp_path.glob("*.done"))) == ranks
+
+    from deepspeed.checkpoint import ds_to_universal
+
+    for saved in tmp_path.glob("stage?/global_step2"):
+        folders = ["--input_folder", str(saved), "--output_folder", f"{saved}_universal"]
+        workers = ["--num_extract_workers", "1", "--num_merge_workers", "1"]
+        with mock.patch("sys.argv", ["ds_to_universal", *folders, *workers]):
+            ds_to_universal.main(ds_to_universal.parse_arguments())
+    (tmp_path / "rank0.done").unlink()
+    launch(1, "tests/narrowcast/lora_on_each_rank.py", "universal", tmp_path)
+    assert (tmp_path / "rank0.done").exists()
 
 
 @pytest.mark.parametrize(("example", "stage"), [("lora", 3), ("fp8_training", 2)])

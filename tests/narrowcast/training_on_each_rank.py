@@ -14,12 +14,13 @@ import peft
 import pytest
 import torch
 from deepspeed.moe.layer import MoE
+from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import narrowcast
 from narrowcast.ops.gemm import fp8_train
-from support import finish_rank, tiny_model
+from support import assert_needs_every_rank, finish_rank, tiny_model
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = deepspeed.get_accelerator().device_name(RANK)
@@ -212,6 +213,74 @@ def frozen_experts_are_refused_where_deepspeed_would_fail():
                 start(NativeMoE(bias=bias), config_of(stage, FROZEN))
 
 
+def factors_of(model):
+    return {
+        name.replace(".default", ""): p.detach().cpu()
+        for name, p in model.named_parameters()
+        if "lora_" in name
+    }
+
+
+def assert_holds_every_ranks_adapters(folder, trained):
+    """Rank r has expert r, which it calls expert 0."""
+    saved = load_file(folder / "adapter_model.safetensors")
+    own = factors_of(trained)
+    assert len(saved) == 8
+    for name, factor in own.items():
+        assert torch.equal(saved[name.replace("experts.0.", f"experts.{RANK}.")], factor)
+    fresh = NativeMoE(bias=False)
+    narrowcast.inject(fresh, {"narrowcast": FROZEN})
+    loaded = factors_of(narrowcast.load_adapter(fresh, folder))
+    torch.testing.assert_close(loaded, own, rtol=0, atol=0, check_dtype=False)
+
+
+def every_ranks_adapters_are_saved(engine, folder):
+    engine.module.save_pretrained(folder / "whole")
+    assert_holds_every_ranks_adapters(folder / "whole", engine.module)
+    if RANKS > 1:
+        assert_needs_every_rank(lambda: engine.module.save_pretrained(folder / "alone"))
+
+    # A directory for each rank, as PEFT writes it when it knows nothing of the others.
+    with mock.patch("narrowcast.integrations.peft.saving.is_spread", return_value=False):
+        engine.module.save_pretrained(folder / f"own{RANK}")
+    fresh = NativeMoE(bias=False)
+    narrowcast.inject(fresh, {"narrowcast": FROZEN})
+    loaded = factors_of(narrowcast.load_adapter(fresh, folder / f"own{RANK}"))
+    torch.testing.assert_close(loaded, factors_of(engine.module), rtol=0, atol=0, check_dtype=False)
+
+
+def the_trainer_saves_every_ranks_adapters(folder):
+    config = config_of(1, FROZEN) | {"gradient_accumulation_steps": 1}
+    settings = {"bf16": True, "use_cpu": DEVICE == "cpu", "max_steps": 1, "per_device_train_batch_size": 1}
+    settings |= {"learning_rate": RATE, "max_grad_norm": 0.0, "disable_tqdm": True}
+    arguments = TrainingArguments(folder, deepspeed=config, **settings)
+    model = native_moe_with_adapters(peft)
+    model.base_model.model.register_forward_hook(lambda *call: vars(call[-1]))
+    rows = [{"tokens": tokens, "labels": tokens} for tokens in TOKENS.flatten(0, 2)]
+    Trainer(model, arguments, train_dataset=rows).train()
+    deepspeed.comm.barrier()
+    assert_holds_every_ranks_adapters(folder / "checkpoint-1", model)
+
+
+def inference_in_bf16_takes_split_experts_and_saves_them(folder):
+    tokens = TOKENS[0, RANK].to(DEVICE)
+    packed = config_of(0, {"weights": "fp6"})
+    for name, make, make_whole, config in [
+        ("native", NativeMoE, partial(NativeMoE, alone=True), packed),
+        ("auto_ep", qwen, qwen, config_of(0) | AUTO_EP),
+    ]:
+        whole = make_whole().to(DEVICE).eval()
+        narrowcast.inject(whole, {"narrowcast": config["narrowcast"]})
+        engine = narrowcast.init_inference(make(), config)
+        loss = engine(tokens, labels=tokens).loss
+        assert loss.item() == pytest.approx(whole(tokens, labels=tokens).loss.item(), rel=BF16_ROUNDING)
+        engine.save_checkpoint(folder / name)
+        for parameter in engine.module.parameters():
+            parameter.data.zero_()
+        engine.load_checkpoint(folder / name)
+        assert engine(tokens, labels=tokens).loss == loss
+
+
 def inference_packs_a_fresh_model_and_follows_a_trained_one():
     config, tokens = config_of(0), TOKENS[0, 0, :, :8].to(DEVICE)
     packed = narrowcast.init_inference(qwen(), config).module
@@ -299,12 +368,15 @@ def main(folder):
     for stage, maker in enumerate([narrowcast, peft]):
         make = partial(native_moe_with_adapters, maker)
         expected = single_process_losses(make(alone=True), FROZEN, stage)
-        check(make, config_of(stage, FROZEN), expected, 0, folder / f"adapters{stage}")
+        engine = check(make, config_of(stage, FROZEN), expected, 0, folder / f"adapters{stage}")
+        every_ranks_adapters_are_saved(engine, folder / f"adapters{stage}")
     for stage, bias in [(0, False), (1, True)]:
         expected = single_process_losses(NativeMoE(True, bias), FROZEN, stage)
         check(partial(NativeMoE, bias=bias), config_of(stage, FROZEN), expected, 0, folder / f"frozen{stage}")
     frozen_experts_are_refused_where_deepspeed_would_fail()
+    inference_in_bf16_takes_split_experts_and_saves_them(folder / "inference")
 
+    the_trainer_saves_every_ranks_adapters(folder / "trainer_adapters")
     the_trainer_gives_those_losses_and_resumes(folder / "trainer_ep", config_of(0) | AUTO_EP, 7)
     the_trainer_gives_those_losses_and_resumes(folder / "trainer", config_of(3), 6)
     finish_rank(folder, RANK)

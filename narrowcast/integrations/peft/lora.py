@@ -4,7 +4,7 @@ A quantized Linear needs nothing, since PEFT only calls it.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -14,12 +14,12 @@ from peft.tuners.lora import layer as stock
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import nn
 
-from ..ops.gemm import LowRank
-from .expert_marks import mark_adapters
-from .layers import Adapters, QuantizedExperts, QuantizedLayer
-from .peft_targets import targeted
-from .restore import dequantize_model
-from .sharding import is_sharded
+from ... import ops
+from ...module_inject.expert_marks import mark_adapters
+from ...module_inject.layers import Adapters, QuantizedExperts, QuantizedLayer
+from ...module_inject.restore import dequantize_model
+from ...module_inject.sharding import is_sharded
+from ...ops.gemm import LowRank
 
 INITS_FROM_THE_WEIGHT = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga", "mica")
 REFUSED_OPTIONS = {
@@ -64,11 +64,13 @@ def _dense(factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 class LoraModel(peft.LoraModel):
-    """Makes a PEFT model's own `add_adapter`, `load_adapter` and `merge_and_unload` work."""
+    """What PEFT's tuner becomes on a quantized model."""
 
-    def inject_adapter(self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-        with adapting(model, self.peft_config[adapter_name]):
-            super().inject_adapter(model, adapter_name, *args, **kwargs)
+    def _cast_adapter_dtype(self, adapter_name: str, autocast_adapter_dtype: bool = True) -> None:
+        # PEFT keeps adapters in fp32, and the engine casts them unless the model is sharded already.
+        in_fp32 = autocast_adapter_dtype and not is_sharded(*self.parameters())
+        super()._cast_adapter_dtype(adapter_name, in_fp32)
+        mark_adapters(self)  # only now, since the cast makes new parameters
 
     def merge_adapter(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
@@ -83,28 +85,77 @@ class LoraModel(peft.LoraModel):
                 "ZeRO-3 has sharded this model; save the adapter, and merge it into a model that is whole"
             )
         # PEFT's own checks would come after the dequantizing, which cannot be undone.
-        for name in self.active_adapters if adapter_names is None else adapter_names:
+        names = self.active_adapters if adapter_names is None else adapter_names
+        for name in names:
             if name not in self.peft_config:
                 raise ValueError(
                     f"there is no adapter {name!r} to merge; choose from {list(self.peft_config)}"
                 )
-            factors = (value for path, value in self.named_parameters() if name in path.split("."))
-            if safe_merge and not all(factor.isfinite().all() for factor in factors):
-                raise ValueError(f"the adapter {name!r} has values that are not finite; load an earlier save")
+            for option in ("alora_invocation_tokens", "arrow_config"):
+                if getattr(self.peft_config[name], option):
+                    raise NotImplementedError(f"PEFT cannot merge {name!r}, since it has {option}")
+        for path, layer in self.model.named_modules():
+            if isinstance(layer, stock.LoraLayer):
+                _check_merge(path, layer, [name for name in names if name in layer.r], safe_merge)
         dequantize_model(self.model)
         return super().merge_and_unload(progressbar, safe_merge, adapter_names)
 
 
+@torch.no_grad()
+def _check_merge(path: str, layer: Any, names: list[str], safe: bool) -> None:
+    base, attribute = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+    biased = [name for name in names if layer.lora_bias[name]]
+    if biased and getattr(base, "bias", None) is None:
+        raise ValueError(f"the adapter {biased[0]!r} has a bias, but {path} has none to merge it into")
+    if not safe or not names:
+        return
+    weight: Any
+    if isinstance(base, QuantizedLayer) and attribute in base.storage:
+        weight = ops.dequantize(
+            base.quantized(attribute).to(getattr(base, attribute).device), base.read_dtype
+        )
+        weight = weight.mT if base.is_transposed else weight
+    else:
+        weight = getattr(base, attribute, None)  # attention has none of its own
+    merged = (
+        [sum((layer.get_delta_weight(n).to(weight) for n in names), weight)] if weight is not None else []
+    )
+    merged += [base.bias + layer.lora_B[name].bias * layer.scaling[name] for name in biased]
+    if not all(tensor.isfinite().all() for tensor in merged):
+        raise ValueError(
+            f"merging {names} into {path} gives values that are not finite; load an earlier save"
+        )
+
+
 @contextmanager
-def adapting(model: nn.Module, config: peft.PeftConfig) -> Iterator[None]:
-    """Inside, PEFT can add the adapter of `config` as it would to the original model."""
-    with weights_on_show(model):
+def adapting(tuner: Any, model: nn.Module, config: peft.PeftConfig) -> Iterator[None]:
+    """Inside, PEFT's `tuner` can add the adapter of `config` as it would to the original model."""
+    with undone_on_error(model), weights_on_show(model):
         _check(model, config)
         yield
-    mark_adapters(model)
+    if type(tuner) is peft.LoraModel:
+        tuner.__class__ = LoraModel
     for module in model.modules():
         if type(module) is stock.ParamWrapper and isinstance(module.get_base_layer(), QuantizedExperts):
             module.__class__ = ParamWrapper
+
+
+@contextmanager
+def undone_on_error(model: nn.Module) -> Iterator[None]:
+    """PEFT finds some mistakes only after it has wrapped layers and frozen the rest."""
+    children = [(module, dict(module._modules)) for module in model.modules()]
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    had_adapters = "peft_config" in vars(model)
+    try:
+        yield
+    except Exception:
+        for module, modules in children:
+            module._modules = modules
+        for parameter in trainable:
+            parameter.requires_grad_()
+        if not had_adapters:
+            vars(model).pop("peft_config", None)
+        raise
 
 
 @contextmanager
@@ -148,7 +199,7 @@ def _check(model: nn.Module, config: peft.PeftConfig) -> None:
             )
     config = copy.deepcopy(config)
     convert_peft_config_for_transformers(config, model, None)  # turns some target modules into parameters
-    for full_name, layer, name in targeted(model, config.target_parameters or ()):
+    for full_name, layer, name in _targeted(model, config.target_parameters or ()):
         if not isinstance(layer, QuantizedExperts) or name not in layer.weight_names:
             raise ValueError(
                 f"target_parameters names {full_name}, but of quantized layers it can name only the experts' "
@@ -157,3 +208,13 @@ def _check(model: nn.Module, config: peft.PeftConfig) -> None:
         for option in ("lora_bias", "lora_dropout"):
             if getattr(config, option):
                 raise ValueError(f"adapters on experts have no {option}; leave it unset to adapt {full_name}")
+
+
+def _targeted(model: nn.Module, targets: Iterable[str]) -> Iterator[tuple[str, QuantizedLayer, str]]:
+    """What they name in quantized layers, by PEFT's rule: its full name, its layer and its name there."""
+    endings = tuple(f".{target}" for target in targets)
+    for path, layer in model.named_modules():
+        if isinstance(layer, QuantizedLayer):
+            for name in (*layer.storage, *layer._parameters):
+                if (full_name := f".{path}.{name}".replace(".base_layer", "")).endswith(endings):
+                    yield full_name[1:], layer, name

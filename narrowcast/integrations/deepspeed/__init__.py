@@ -1,0 +1,1 @@
+"""What uses the private names of DeepSpeed."""

@@ -1,0 +1,119 @@
+"""Patches DeepSpeed's engine, whoever starts it, where it mishandles an injected model."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.keep_in_fp32 import tensors_to_keep_in_fp32
+from deepspeed.utils import z3_leaf_module
+from torch import nn
+
+from ...injection import is_injected
+from ...module_inject.config import BLOCK
+from ...module_inject.expert_marks import mark_adapters
+from ...module_inject.storage import StoringModule, check_tags
+from ...ranks import check_all_ranks_call
+from ..patching import wrap
+from .moe import check_loaded_for_these_ranks
+
+Stock = Callable[..., Any]
+
+_training_engines: weakref.WeakSet[Any] = weakref.WeakSet()  # a model's hooks keep its engine alive
+
+
+def training_engine(model: nn.Module) -> Any:
+    """The engine that is training `model`, or None."""
+    engines = (engine for engine in _training_engines if not vars(engine).get("_destroyed"))
+    return next((engine for engine in engines if engine.module is model), None)
+
+
+def _is_ours(engine: Any) -> bool:
+    return BLOCK in engine.config or is_injected(engine.module)
+
+
+def _trains(engine: Any) -> bool:
+    return engine.client_optimizer is not None or engine.optimizer_name() is not None
+
+
+@wrap(DeepSpeedEngine, "_configure_distributed_model")
+def _configure_model(stock: Stock, engine: Any, model: nn.Module) -> None:
+    if is_injected(model):
+        mark_adapters(model)  # however they were added
+    stock(engine, model)
+    check_loaded_for_these_ranks(model)
+    if _trains(engine):
+        _training_engines.discard(training_engine(model) or engine)
+        _training_engines.add(engine)
+        if engine.zero_optimization_partition_weights() and _is_ours(engine):
+            for leaf in filter(z3_leaf_module, model.modules()):
+                if any(parameter.requires_grad for parameter in leaf.parameters()):
+                    leaf.register_forward_pre_hook(_require_an_inputs_gradient)
+
+
+def _require_an_inputs_gradient(leaf: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """ZeRO-3 reduces a leaf's gradients when its inputs have theirs, which is too soon if none needs one."""
+    floats = [i for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    if not floats or not torch.is_grad_enabled() or any(inputs[i].requires_grad for i in floats):
+        return inputs
+    return tuple(x.detach().requires_grad_() if i == floats[0] else x for i, x in enumerate(inputs))
+
+
+@wrap(DeepSpeedEngine, "_cast_module_mixed_precision")
+def _cast(
+    stock: Stock,
+    engine: Any,
+    dtype: torch.dtype,
+    buffer_dtype: torch.dtype | None,
+    is_sharded: bool,
+    pattern: Any = None,
+    keeps_parameters: bool = False,
+) -> None:
+    """Only DeepSpeed's optimizers need one dtype, so a router that they do not hold can stay fp32."""
+    if not _is_ours(engine):
+        return stock(engine, dtype, buffer_dtype, is_sharded, pattern, keeps_parameters)  # type: ignore[no-any-return]
+    trains = _trains(engine)
+    named = tensors_to_keep_in_fp32(engine.module, pattern) if pattern else ()
+    listed = [tensor for _, tensor, is_buffer in named if not is_buffer]
+    kept = [parameter for parameter in listed if not (trains and parameter.requires_grad)]
+    keeps_parameters |= len(kept) == len(listed)
+    if not trains and not engine.zero_optimization():  # the caller's own optimizer may hold the adapters
+        kept += [p for name, p in engine.module.named_parameters() if p.requires_grad and ".lora_" in name]
+    values = [(parameter, parameter.data) for parameter in kept if parameter.dtype == torch.float32]
+    stock(engine, dtype, buffer_dtype, is_sharded, pattern, keeps_parameters)
+    for parameter, value in values:
+        parameter.data = value
+
+
+@wrap(DeepSpeedEngine, "_configure_bf16_optimizer")
+def _configure_bf16_optimizer(stock: Stock, engine: Any, optimizer: Any) -> Any:
+    """For inference DeepSpeed makes a dummy, which fails with expert groups and in `save_checkpoint`."""
+    return None if optimizer is None and _is_ours(engine) else stock(engine, optimizer)
+
+
+@wrap(DeepSpeedEngine, "_load_universal_checkpoint_buffers")
+def _load_universal_buffers(stock: Stock, engine: Any, checkpoint: dict[str, Any]) -> Any:
+    """A packed layer lists its tags among its buffers so that they are saved, but holds no such tensors."""
+    model = engine.module
+    if not any(isinstance(module, StoringModule) for module in model.modules()):
+        return stock(engine, checkpoint)
+    check_tags(model, checkpoint.get("module") or {})
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    names = [name for name in engine._get_buffer_names() if name in buffers]
+    return stock(SimpleNamespace(module=model, _get_buffer_names=lambda: names), checkpoint)
+
+
+def _save(name: str, stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if _is_ours(engine):
+        if engine.checkpoint_engine is None:
+            raise RuntimeError(f"under ZeRO-3, {name} needs an optimizer; call the model's save_pretrained")
+        if name == "save_checkpoint" or engine.zero_optimization_partition_weights():
+            check_all_ranks_call(name)
+    return stock(engine, *args, **kwargs)
+
+
+for _name in ("save_checkpoint", "save_16bit_model"):
+    wrap(DeepSpeedEngine, _name)(partial(_save, _name))

@@ -1,0 +1,81 @@
+"""Renumbers the experts of `deepspeed.moe`: each rank counts its own from 0, and a file counts them all."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import distributed, nn
+
+from ...module_inject.config import ConfigError
+from ...ranks import check_launched
+
+Tensors = dict[str, torch.Tensor]
+EXPERTS = ".deepspeed_moe.experts.deepspeed_experts."
+EXPERT_KEY = re.compile(rf"(.*?){re.escape(EXPERTS)}(\d+)(\..*)")  # the layer, the expert and the rest
+LOADED_AS = "narrowcast_ep_rank"  # on a layer: the rank for which adapters were picked from a file
+
+
+def split_layers(model: nn.Module) -> dict[str, Any]:
+    """The MoE layers whose experts are split over ranks, by name."""
+    layers = ((name, module) for name, module in model.named_modules() if "deepspeed_moe" in module._modules)
+    return {name: layer for name, layer in layers if getattr(layer, "ep_size", 1) > 1}
+
+
+def holds_split_experts(model: nn.Module, tensors: Tensors) -> bool:
+    return bool(_take_experts(model, dict(tensors)))
+
+
+def all_experts(model: nn.Module, tensors: Tensors) -> Tensors:
+    """This rank's `tensors`, and the other ranks' for their experts. Every rank must make the call."""
+    result = dict(tensors)
+    for (name, layer), own in _take_experts(model, result).items():
+        first, group = _ep_rank(layer) * layer.num_local_experts, layer.deepspeed_moe.ep_group
+        parts: list[Any] = [None] * distributed.get_world_size(group)
+        distributed.all_gather_object(parts, {(first + i, rest): t for (i, rest), t in own.items()}, group)
+        result |= {f"{name}{EXPERTS}{i}{rest}": t for part in parts for (i, rest), t in part.items()}
+    return result
+
+
+def own_experts(model: nn.Module, tensors: Tensors) -> Tensors:
+    """A file's `tensors` without the other ranks' experts."""
+    result = dict(tensors)
+    for (name, layer), saved in _take_experts(model, result).items():
+        count, first = layer.num_local_experts, 0
+        if any(i >= count for i, _ in saved):  # or else the file is one rank's, as PEFT by itself saves it
+            vars(layer)[LOADED_AS] = _ep_rank(layer)
+            first = _ep_rank(layer) * count
+        others = set(range(layer.num_experts)) - set(range(first, first + count))
+        result |= {
+            f"{name}{EXPERTS}{i - first}{rest}": t for (i, rest), t in saved.items() if i not in others
+        }
+    return result
+
+
+def check_loaded_for_these_ranks(model: nn.Module) -> None:
+    """For when the engine has made the expert groups."""
+    for name, layer in split_layers(model).items():
+        if vars(layer).get(LOADED_AS, _ep_rank(layer)) != _ep_rank(layer):
+            raise ConfigError(
+                f"the config gives this rank other experts of {name} than those whose adapters were loaded; "
+                "before loading, call set_deepspeed_parallelism(True) on each MoE layer"
+            )
+
+
+def _take_experts(model: nn.Module, tensors: Tensors) -> dict[tuple[str, Any], dict[tuple[int, str], Any]]:
+    """Removes those of split experts from `tensors`, and returns them by layer."""
+    layers, taken = split_layers(model), defaultdict[Any, Any](dict)
+    for key in list(tensors):
+        if (match := EXPERT_KEY.fullmatch(key)) and (name := match[1]) in layers:
+            taken[name, layers[name]][int(match[2]), match[3]] = tensors.pop(key)
+    return taken
+
+
+def _ep_rank(layer: Any) -> int:
+    if (group := layer.deepspeed_moe.ep_group) is not None:
+        return distributed.get_rank(group)
+    check_launched()
+    import deepspeed
+
+    deepspeed.init_distributed()
+    return int(distributed.get_rank() % layer.ep_size)  # DeepSpeed's order, unless the config reverses it

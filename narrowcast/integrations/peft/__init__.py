@@ -1,0 +1,1 @@
+"""PEFT's LoRA on quantized layers."""

@@ -1,0 +1,114 @@
+"""Saves adapters of which a rank holds only a part: under ZeRO-3, and on the experts of `deepspeed.moe`."""
+
+import inspect
+import os
+import socket
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from peft import get_peft_model_state_dict
+from torch import distributed, nn
+
+from ...module_inject.sharding import is_sharded, whole_shape
+from ...ranks import check_all_ranks_call
+from ..deepspeed.moe import all_experts, holds_split_experts, split_layers
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Gathered(dict[str, Tensors]):
+    """What each adapter's file holds, by the adapter's name. It reaches PEFT in place of a state dict."""
+
+
+_gathered_ahead: WeakKeyDictionary[nn.Module, Gathered] = WeakKeyDictionary()
+
+
+def is_spread(model: nn.Module) -> bool:
+    return is_sharded(*model.parameters()) or bool(split_layers(model))
+
+
+@contextmanager
+def gathered_ahead(model: Any, caller: str) -> Iterator[None]:
+    """Every rank enters. Inside, one rank alone can call `save_pretrained`, as the Trainer does."""
+    files = _files(model, model.peft_config, {}, "auto")
+    if _needs_all_ranks(model, files):
+        check_all_ranks_call(caller)
+    _gathered_ahead[model] = _gather(model, files)
+    try:
+        yield
+    finally:
+        del _gathered_ahead[model]
+
+
+def save_whole(save: Callable[..., None], call: inspect.BoundArguments) -> None:
+    """Makes `call` of PEFT's `save_pretrained`, with whole tensors."""
+    given = call.arguments
+    model, options = given["self"], given["kwargs"]
+    if model in _gathered_ahead:
+        options["state_dict"] = _gathered_ahead[model]
+        return save(*call.args, **call.kwargs)
+    if options.get("state_dict", {}) is None and not given["is_main_process"] and not split_layers(model):
+        return None  # accelerate's get_state_dict has gathered for rank 0 alone
+    names = [name for name in given["selected_adapters"] or model.peft_config if name in model.peft_config]
+    files = _files(model, names, options.get("state_dict") or {}, given["save_embedding_layers"])
+    if not _needs_all_ranks(model, files):
+        options["state_dict"] = _gather(model, files)
+        return save(*call.args, **call.kwargs)
+
+    check_all_ranks_call("save_pretrained")
+    options["state_dict"] = _gather(model, files)
+    place = socket.gethostname(), os.path.realpath(given["save_directory"])
+    places = _from_each_rank(place if given["is_main_process"] else None)
+    written = False
+    try:
+        if place in places and places.index(place) == distributed.get_rank():  # one writer for a directory
+            save(*call.args, **call.kwargs)
+        written = True
+    finally:
+        outcomes = _from_each_rank(written)
+    if not all(outcomes):
+        raise OSError(f"rank {outcomes.index(False)} could not write the adapter; see its error")
+
+
+def _files(model: Any, names: Iterable[str], given: Mapping[str, Any], embeddings: Any) -> dict[str, Tensors]:
+    """What PEFT would write for each adapter: the given tensors where they are whole, or else the model's."""
+    state = model.state_dict(keep_vars=True)
+    state |= {
+        key: given[key] for key in given.keys() & state.keys() if given[key].shape == whole_shape(state[key])
+    }
+    return {
+        name: get_peft_model_state_dict(model, state, name, save_embedding_layers=embeddings)
+        for name in names
+    }
+
+
+def _needs_all_ranks(model: nn.Module, files: dict[str, Tensors]) -> bool:
+    return any(
+        holds_split_experts(model, file) or any(map(_is_absent, file.values())) for file in files.values()
+    )
+
+
+def _is_absent(tensor: Any) -> bool:
+    """ZeRO-3 keeps small parameters whole, and the caller may have gathered others."""
+    return is_sharded(tensor) and tensor.ds_status.name != "AVAILABLE"
+
+
+def _gather(model: nn.Module, files: dict[str, Tensors]) -> Gathered:
+    whole = {name: {key: _whole(tensor) for key, tensor in file.items()} for name, file in files.items()}
+    return Gathered({name: all_experts(model, file) for name, file in whole.items()})
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters([tensor], enabled=_is_absent(tensor)):
+        return tensor.detach().to("cpu", copy=True)
+
+
+def _from_each_rank(value: Any) -> list[Any]:
+    values = [None] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values
