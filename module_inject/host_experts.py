@@ -84,7 +84,7 @@ class HostExperts:
         """The copy engine brings the next layer's experts while this layer computes."""
         stream = torch.cuda.current_stream(self.device)
         with in_order(self.device):
-            tensors, arrived = self._ahead.pop(stream, None) or self._start_copy()
+            tensors, arrived = self._ahead.pop(stream) if stream in self._ahead else self._start_copy()
             stream.wait_event(arrived)
             if self.following is not None and stream not in self.following._ahead:
                 self.following._ahead[stream] = self.following._start_copy()

@@ -151,7 +151,7 @@ def it_gives_the_single_process_losses_and_resumes(make_model, config, expected,
     torch.testing.assert_close(torch.cat([early, late]), expected[:, RANK], rtol=BF16_ROUNDING, atol=0)
     assert gradient.call_count == (STEPS - 2) * ACCUMULATED * weights
     keeps = config["zero_optimization"]["stage"] < 3
-    assert cast.call_count == gradient.call_count // (ACCUMULATED if keeps else 1)
+    assert [call.kwargs["both"] for call in cast.call_args_list] == [keeps] * gradient.call_count
 
     # A new engine keeps no rounding in its first steps, so this also compares keeping with not keeping.
     model = make_model()
