@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -36,14 +38,27 @@ from .ranks import check_launched
 
 TRAINING_KEYS = ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps")
 
+_mode_locks = WeakKeyDictionary[nn.Module, Any]()  # by model, which may have several engines
+
 
 def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
     """`deepspeed.initialize`, with its arguments and its results, after `inject`."""
     import deepspeed  # slow to import, and the ops do not need it
 
+    given = inspect.signature(deepspeed.initialize).bind(*args, **kwargs).arguments
+    started = _start(given)
+    if hasattr(model := given["model"], "generate"):
+        kv_cache = parse_block(given["config"]).kv_cache
+        _add_generate(started[0], _generator(model, kv_cache) if kv_cache else model.generate)
+    return started
+
+
+def _start(given: dict[str, Any]) -> tuple[Any, Any, Any, Any]:
+    """`initialize` without `generate`. It leaves in `given` the arguments that DeepSpeed got."""
+    import deepspeed
+
     from .integrations.deepspeed.config import check_engine_config
 
-    given = inspect.signature(deepspeed.initialize).bind(*args, **kwargs).arguments
     model, optimizer = given.get("model"), given.get("optimizer")
     if model is None:
         raise TypeError("initialize needs a model")
@@ -89,15 +104,13 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
         layer.read_dtype = engine_dtype(config) or layer.read_dtype
     if not trains:
         engine.step = _refuse_step  # DeepSpeed's stops at an assertion
-    if hasattr(model, "generate"):
-        _add_generate(engine, _generator(model, block.kv_cache) if block.kv_cache else model.generate)
     return engine, optimizer, loader, scheduler
 
 
 def init_inference(model: nn.Module, config: ConfigSource) -> Any:
     """Injects, and starts the ZeRO inference engine: callable, with `.module` and `.generate()`."""
     config = _for_inference(read_deepspeed_config(config), model)
-    engine = _running_engine(model, config) or initialize(model=model, config=config)[0]
+    engine = _running_engine(model, config) or _start({"model": model, "config": config})[0]
     if needs_adapters(model) and not has_adapters(model):  # so nothing can train it
         model.requires_grad_(False)
     if any(parameter.requires_grad for parameter in model.parameters()):
@@ -116,6 +129,7 @@ class Evaluator(nn.Module):
         super().__init__()
         self.module = engine.module
         vars(self)["_engine"] = engine  # as a child, it would put each parameter in the state dict twice
+        self._mode_lock = _mode_locks.setdefault(self.module, threading.RLock())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with self.evaluating():
@@ -123,15 +137,15 @@ class Evaluator(nn.Module):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        training = [module for module in self.modules() if module.training]
-        try:
-            if training:
-                self.eval()
-            with torch.no_grad():
-                yield
-        finally:
-            for module in training:
-                module.training = True
+        with ExitStack() as turn, torch.no_grad():
+            turn.enter_context(self._mode_lock)  # or one thread would restore the mode under another
+            if training := [module for module in self.module.modules() if module.training]:
+                for module in training:
+                    turn.callback(setattr, module, "training", True)
+                self.module.eval()
+            else:
+                turn.close()  # no mode is switched, so calls may overlap
+            yield
 
     def step(self, *args: Any, **kwargs: Any) -> NoReturn:
         _refuse_step()

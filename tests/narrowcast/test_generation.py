@@ -16,6 +16,7 @@ from transformers import DynamicCache, PreTrainedTokenizerFast
 import narrowcast
 from decoding import dense_model, prompts
 from narrowcast import ops
+from narrowcast.engine import Evaluator
 from narrowcast.generation import compiler
 from narrowcast.generation.attention import decode_attention
 from narrowcast.generation.cache import CACHE_KEY
@@ -251,6 +252,28 @@ def test_a_model_runs_while_another_thread_compiles(device, compiling, monkeypat
     monkeypatch.setattr(compiler, "_lower", lower)
     Generator(model_of("llama", device))(tokens, max_new_tokens=2)
     torch.testing.assert_close(given, [other(tokens).logits])
+
+
+@pytest.mark.parametrize("engines", [1, 2])
+def test_two_threads_both_evaluate_a_model_that_is_being_trained(engines):
+    modes, second = [], []
+
+    class Engine:
+        module = torch.nn.Dropout()
+
+        def __call__(self, is_first):
+            if is_first:
+                second.append(pool.submit(evaluators[-1], False))
+                wait(second, timeout=0.1)
+            else:
+                wait([first], timeout=5)
+            modes.append(self.module.training)
+
+    evaluators = [Evaluator(Engine()) for _ in range(engines)]
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(evaluators[0], True)
+        first.result()
+    assert modes == [False, False] and Engine.module.training
 
 
 def with_a_hook():
