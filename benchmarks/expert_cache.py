@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from narrowcast.ops.moe import COUNTS, copy_to_host, fetch_experts, new_cache
-from timing import capture, print_header, print_row
+from tables import print_header, print_row
+from timing import capture
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS = 256

@@ -1,6 +1,6 @@
 """The FP8 grouped GEMM beside PyTorch's, FBGEMM's and DeepGEMM's, in microseconds, on quantized operands.
 
-python benchmarks/grouped_gemm.py [--skewed] [--other-models] [--json FILE]
+python benchmarks/grouped_gemm.py [--skewed] [--other-models] [--results FOLDER]
 """
 
 import argparse
@@ -9,7 +9,6 @@ import importlib.util
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -17,15 +16,8 @@ import torch
 import torch.nn.functional as F
 
 from narrowcast import ops
-from timing import (
-    WORKLOADS,
-    check_close,
-    microseconds,
-    print_header,
-    print_row,
-    roofline_microseconds,
-    save_figures,
-)
+from tables import Table, add_results_option, print_header, print_row, save_json
+from timing import WORKLOADS, check_close, microseconds, roofline_microseconds
 
 OTHER_MODELS = {
     "granite-1b": {"experts": 32, "top_k": 8, "hidden": 1024, "intermediate": 512},
@@ -57,10 +49,10 @@ def cases(
 ) -> Iterator[Case]:
     for model, shape in models.items():
         experts, hidden, intermediate = shape["experts"], shape["hidden"], shape["intermediate"]
-        for projection, features, depth in (("up", 2 * intermediate, hidden), ("down", hidden, intermediate)):
-            weights = torch.randn(experts, features, depth, device="cuda", dtype=torch.bfloat16)
+        for projection, n, k in (("up", 2 * intermediate, hidden), ("down", hidden, intermediate)):
+            weights = torch.randn(experts, n, k, device="cuda", dtype=torch.bfloat16)
             for tokens in token_counts:
-                x = torch.randn(tokens * shape["top_k"], depth, device="cuda", dtype=torch.bfloat16)
+                x = torch.randn(tokens * shape["top_k"], k, device="cuda", dtype=torch.bfloat16)
                 sizes = route(tokens, experts, shape["top_k"], skewed)
                 yield Case(f"{model} {projection}", tokens, x, weights, sizes)
 
@@ -125,7 +117,7 @@ def checked_contenders(
 def errors_of(
     calls: dict[str, Gemm], x: torch.Tensor, weights: torch.Tensor, sizes: torch.Tensor
 ) -> dict[str, float]:
-    """Of those that take row scales, against an fp32 product of the same codes, over the first group."""
+    """Of those that take row scales, against an fp32 matmul of the same codes, over the first group."""
     group = int(sizes.nonzero()[0])
     a, b = (
         ops.dequantize(ops.quantize(t, "fp8"), torch.float32) for t in (x[: sizes[group]], weights[group])
@@ -137,7 +129,7 @@ def errors_of(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, help="where to save the figures, for plot.py")
+    add_results_option(parser)
     parser.add_argument("--skewed", action="store_true", help="route most tokens to a few experts")
     parser.add_argument("--other-models", action="store_true", help="shapes that are not in workloads.json")
     args = parser.parse_args()
@@ -146,7 +138,8 @@ def main() -> None:
 
     torch.manual_seed(0)
     shares: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-    errors, leads = [], []
+    errors, leads, table = [], [], None
+    stem = "grouped_gemm" + "_skewed" * args.skewed + "_other_models" * args.other_models
     for name, tokens, x, weights, sizes in cases(
         OTHER_MODELS if args.other_models else WORKLOADS["moe"], args.skewed
     ):
@@ -156,9 +149,8 @@ def main() -> None:
         roofline = roofline_microseconds(
             int(sizes.count_nonzero()) * weights[0].numel(), 2 * len(x) * weights[0].numel()
         )
-        if not shares:
-            print_header("shape", "tokens", "roofline", *times)
-        print_row([name, tokens, *(f"{time:.0f}" for time in (roofline, *times.values()))])
+        table = table or Table(args.results, stem, "shape", "tokens", "roofline", *times)
+        table.add(name, tokens, *(f"{time:.0f}" for time in (roofline, *times.values())))
         times["best peer"] = min(time for contender, time in times.items() if "ours" not in contender)
         leads.append(times["best peer"] / times["ours"])
         for contender, time in times.items():
@@ -186,7 +178,7 @@ def main() -> None:
                 f"{min(case[name] / case['ours'] for case in errors):.4f}",
             ]
         )
-    save_figures(args.json, figures)
+    save_json(args.results, stem, figures)
 
 
 if __name__ == "__main__":

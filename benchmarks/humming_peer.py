@@ -43,7 +43,7 @@ def quantize(weight: torch.Tensor, format: str, group_size: GroupSize) -> torch.
 
 def gemm(layer: torch.nn.Module, x: torch.Tensor, sizes: torch.Tensor | None) -> Callable[[], torch.Tensor]:
     gemm_type = "dense" if sizes is None else "grouped_contiguous"
-    # Its own choice for these rows. Left to itself, it first compiles its choices for all other numbers too.
+    # Its own tuning for this M. By default it would first compile its tunings for every other M too.
     tuning = importlib.import_module("humming.tune").get_heuristics_config(
         layer.humming_config, shape_m=len(x), gemm_type=gemm_type
     )

@@ -1,8 +1,9 @@
 """Decode attention to a quantized KV cache, and dequantizing one, beside PyTorch and FBGEMM, in microseconds.
 
-python benchmarks/kv_cache.py
+python benchmarks/kv_cache.py [--results FOLDER]
 """
 
+import argparse
 import importlib
 import importlib.util
 from functools import partial
@@ -12,7 +13,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from narrowcast import compat, ops
-from timing import Call, check_close, microseconds, print_header, print_row
+from tables import Table, add_results_option
+from timing import Call, check_close, microseconds
 
 # batch, tokens, query heads, KV heads, head size
 SHAPES = [
@@ -22,7 +24,7 @@ SHAPES = [
     (100, 1024, 16, 8, 64),
     (16, 8192, 16, 8, 256),
 ]
-FORMATS = {"fp8": 0.06, "int4": 0.2}  # and how far their rounding may take attention from bf16's
+FORMATS = {"fp8": 0.06, "int4": 0.2}  # and how far quantizing may take attention from bf16's
 BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 FBGEMM_SPLITS, FBGEMM_TOKENS = (4, 8, 16, 32), 16384
 
@@ -59,7 +61,7 @@ def fbgemm_attention(
     return lambda: torch.ops.fbgemm.gqa_attn_splitk(*arguments, 1 if format == "fp8" else 2)[0].view_as(query)
 
 
-def time_attention(shape: tuple[int, ...], with_fbgemm: bool) -> None:
+def time_attention(shape: tuple[int, ...], with_fbgemm: bool) -> list[object]:
     batch, tokens, query_heads, heads, head_size = shape
     draw = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
     query, (keys, values) = draw(batch, query_heads, head_size), draw(2, batch, heads, tokens, head_size)
@@ -95,10 +97,10 @@ def time_attention(shape: tuple[int, ...], with_fbgemm: bool) -> None:
             f"{peer:.0f}" if peer else "",
             f"{shares[format]:.1%}",
         ]
-    print_row([batch, tokens, f"{query_heads} / {heads} x {head_size}", f"{bf16:.1f}", *cells])
+    return [*shape, f"{bf16:.1f}", *cells]
 
 
-def time_conversions(format: str, with_fbgemm: bool) -> None:
+def time_conversions(format: str, with_fbgemm: bool) -> list[object]:
     batch, tokens, _, heads, head_size = SHAPES[0]
     both = torch.randn(2, batch, tokens, heads, head_size, device="cuda", dtype=torch.bfloat16)
     lengths, name = (
@@ -119,22 +121,27 @@ def time_conversions(format: str, with_fbgemm: bool) -> None:
     if with_fbgemm:
         calls["FBGEMM"] = partial(getattr(torch.ops.fbgemm, name), *rows, lengths)
         check_close(name, calls["compat"]()[1], calls["FBGEMM"]()[1], 0.002)
-    print_row([format, *(f"{time:.0f}" for time in microseconds(calls).values())])
+    return [format, *(f"{time:.0f}" for time in microseconds(calls).values())]
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_results_option(parser)
+    folder = parser.parse_args().results
     torch.manual_seed(0)
     with_fbgemm = importlib.util.find_spec("fbgemm_gpu") is not None
     if with_fbgemm:
         importlib.import_module("fbgemm_gpu.experimental.gen_ai")
     print(torch.cuda.get_device_name())
-    columns = (column for format in FORMATS for column in (format, "against bf16", "FBGEMM", "bytes"))
-    print_header("batch", "tokens", "heads", "bf16", *columns)
+    sizes = "batch", "tokens", "query heads", "KV heads", "head size"
+    columns = (format + more for format in FORMATS for more in ("", " against bf16", " FBGEMM", " bytes"))
+    table = Table(folder, "kv_cache_attention", *sizes, "bf16", *columns)
     for shape in SHAPES:
-        time_attention(shape, with_fbgemm)
-    print_header("format", "append_kv", "dequantize_kv", "compat", "FBGEMM")
+        table.add(*time_attention(shape, with_fbgemm))
+    peers = ["FBGEMM"] * with_fbgemm
+    table = Table(folder, "kv_cache_conversions", "format", "append_kv", "dequantize_kv", "compat", *peers)
     for format in FORMATS:
-        time_conversions(format, with_fbgemm)
+        table.add(*time_conversions(format, with_fbgemm))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from narrowcast.generation.cache import CACHE_KEY
 from narrowcast.generation.kv_plan import plan_kv_cache
 from narrowcast.generation.packed_attention import reading_packed
 from narrowcast.generation.quantized_cache import QuantizedCache
-from timing import print_header, print_row
+from tables import print_header, print_row
 
 
 @torch.no_grad()

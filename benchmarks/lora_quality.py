@@ -18,19 +18,19 @@ from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import narrowcast
-from timing import print_header, print_row
+from tables import print_header, print_row
 
-PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm")
+MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm")
 
 
-class AllProductsInFp32(TorchDispatchMode):
+class AllMatmulsInFp32(TorchDispatchMode):
     """bf16 in and out with fp32 sums, in the backward pass too: a CPU may have no bf16 instructions."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function.overloadpacket.__name__ not in PRODUCTS or args[0].dtype != torch.bfloat16:
+        if function.overloadpacket.__name__ not in MATMULS or args[0].dtype != torch.bfloat16:
             return function(*args, **kwargs or {})
-        widened = tree_map_only(torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, args)
-        return function(*widened, **kwargs or {}).bfloat16()
+        upcast = tree_map_only(torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, args)
+        return function(*upcast, **kwargs or {}).bfloat16()
 
 
 def adapted_model(name: str, weights: str, device: str) -> Any:
@@ -92,7 +92,7 @@ def main() -> None:
     falls = {}
     for weights in ("bf16", *args.weights):
         model = adapted_model(args.model, weights, device)
-        with AllProductsInFp32() if device == "cpu" else nullcontext():
+        with AllMatmulsInFp32() if device == "cpu" else nullcontext():
             before = held_out_loss(model, held_out)
             train(model, batches, args.rate)
             after = held_out_loss(model, held_out)

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import narrowcast
-from timing import print_header, print_row
+from tables import print_header, print_row
 from whole_model import qwen3_30b_a3b
 
 ON_GPU = torch.cuda.is_available()

@@ -1,6 +1,6 @@
 """An injected layer of experts beside transformers' own in bf16, from bf16 in to bf16 out, in microseconds.
 
-python benchmarks/moe_layer.py [--schemes fp8 int4] [--json FILE]
+python benchmarks/moe_layer.py [--schemes fp8 int4] [--results FOLDER]
 """
 
 import argparse
@@ -9,7 +9,6 @@ import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -17,9 +16,10 @@ from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import narrowcast
-from timing import WORKLOADS, Call, check_close, microseconds, print_header, print_row, save_figures
+from tables import Table, add_results_option, print_header, print_row, save_json
+from timing import WORKLOADS, Call, check_close, microseconds
 
-# The scheme, and how far its rounding may take the layer from bf16's result.
+# The scheme, and how far quantizing may take the layer from bf16's result.
 SCHEMES = {
     "fp8": ({"weights": "fp8"}, 0.08),
     "fp8 blocks": ({"weights": "fp8", "group_size": [128, 128]}, 0.08),
@@ -32,7 +32,8 @@ EAGER_CALLS = 200
 
 class Result(NamedTuple):
     model: str
-    tokens: int | str
+    tokens: int
+    mode: str  # "graph" or "eager"
     times: dict[str, float]
 
 
@@ -79,27 +80,28 @@ def measure(model: str, shape: dict[str, int], schemes: list[str]) -> Iterator[R
         }
         for scheme in schemes:
             check_close(scheme, calls[scheme](), calls["bf16"](), SCHEMES[scheme][1])
-        yield Result(model, tokens, microseconds(calls))
+        yield Result(model, tokens, "graph", microseconds(calls))
         if tokens == 1:
-            yield Result(model, "1, eager", {name: eager_microseconds(call) for name, call in calls.items()})
+            yield Result(model, 1, "eager", {name: eager_microseconds(call) for name, call in calls.items()})
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
-    parser.add_argument("--json", type=Path, help="where to save the figures, for plot.py")
+    add_results_option(parser)
     args = parser.parse_args()
     torch.manual_seed(0)
 
-    print_header(torch.cuda.get_device_name(), "tokens", "bf16", *args.schemes)
+    print(torch.cuda.get_device_name())
+    table = Table(args.results, "moe_layer", "model", "tokens", "mode", "bf16", *args.schemes)
     results = []
     for model, shape in WORKLOADS["moe"].items():
         for result in measure(model, shape, args.schemes):
-            print_row([model, result.tokens, *(f"{time:.0f}" for time in result.times.values())])
+            table.add(model, result.tokens, result.mode, *(f"{time:.0f}" for time in result.times.values()))
             results.append(result)
 
-    in_graphs = [result for result in results if isinstance(result.tokens, int)]
+    in_graphs = [result for result in results if result.mode == "graph"]
     print_header("speed against bf16", *map(str, WORKLOADS["moe_tokens"]), "all", "worst")
     figures = {}
     for scheme in args.schemes:
@@ -110,7 +112,7 @@ def main() -> None:
         }
         means, worst = figures[scheme].values(), min(ratio for _, ratio in ratios)
         print_row([scheme, *(f"{ratio:.2f}" for ratio in (*means, statistics.geometric_mean(means), worst))])
-    save_figures(args.json, figures)
+    save_json(args.results, "moe_layer", figures)
 
 
 if __name__ == "__main__":

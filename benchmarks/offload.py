@@ -14,7 +14,7 @@ import torch
 
 import narrowcast
 from small_card import model_in_host_memory
-from timing import print_header, print_row
+from tables import print_header, print_row
 from whole_model import PREFILL_TOKENS, PROMPT_TOKENS, milliseconds, prefill_milliseconds, qwen3_30b_a3b
 
 CAP_BYTES = 12e9

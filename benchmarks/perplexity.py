@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import narrowcast
 from narrowcast.evaluation import divergence, log_probabilities
 from narrowcast.module_inject import weights
-from timing import print_header, print_row
+from tables import print_header, print_row
 
 BLOCKS = [
     {"weights": "fp8", "activations": "unquantized"},

@@ -1,4 +1,4 @@
-"""Draws the docs' plots from what the benchmarks saved with --json. Needs the `plot` extra, and no GPU.
+"""Draws the docs' plots from the JSON files in benchmarks/results. Needs the `plot` extra, and no GPU.
 
 python benchmarks/plot.py docs/figures
 """
@@ -13,6 +13,7 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 OURS, ALSO_OURS, PEERS = "#0b5fd4", ("#4b9bf5", "#7d4fd1"), ("#d9822b", "#3f9b62", "#8a8f98")
+RESULTS = Path(__file__).with_name("results")
 SMOOTHED = 10  # steps
 
 
@@ -32,7 +33,7 @@ def draw_bars(axes: Axes, title: str, unit: str, peer: float, ours: float) -> No
 
 def draw_speed(folder: Path) -> None:
     gemm, layer, model = (
-        json.loads((folder / f"{name}.json").read_text())
+        json.loads((RESULTS / f"{name}.json").read_text())
         for name in ("grouped_gemm", "moe_layer", "whole_model")
     )
     figure, panels = plt.subplots(
@@ -59,7 +60,7 @@ def draw_speed(folder: Path) -> None:
 
 
 def draw_training(folder: Path) -> None:
-    curves = json.loads((folder / "training_curves.json").read_text())
+    curves = json.loads((RESULTS / "training_curves.json").read_text())
     figure, (whole, end) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
     for losses, label, colour in zip(
         curves["losses"].values(), ("bf16", "FP8"), (PEERS[0], OURS), strict=True
@@ -78,7 +79,7 @@ def draw_training(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folder", type=Path, help="where to write the plots")
     folder = parser.parse_args().folder
     plt.rcParams |= {
         "axes.spines.top": False,

@@ -1,8 +1,9 @@
 """Our quantizer beside DeepSpeed's FP_Quantize, in TB/s read plus written.
 
-python benchmarks/quantizer.py
+python benchmarks/quantizer.py [--results FOLDER]
 """
 
+import argparse
 from functools import partial
 
 import torch
@@ -10,7 +11,8 @@ from deepspeed.ops.op_builder import FPQuantizerBuilder
 
 from narrowcast import ops
 from narrowcast.ops.quant import GroupSize, get_format
-from timing import Call, check_close, microseconds, print_header, print_row
+from tables import Table, add_results_option
+from timing import Call, check_close, microseconds
 
 SHAPE = (32, 4096, 4096)
 CASES: list[tuple[str, GroupSize]] = [
@@ -59,13 +61,17 @@ def measure(x: torch.Tensor, indexes: torch.Tensor, format: str, group_size: Gro
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_results_option(parser)
+    folder = parser.parse_args().results
     torch.manual_seed(0)
     x = torch.randn(SHAPE, device="cuda", dtype=torch.bfloat16)
     indexes = torch.randperm(len(x), device="cuda", dtype=torch.int32)[:8]
     print(f"{torch.cuda.get_device_name()}: bf16 {list(SHAPE)}, selecting {len(indexes)} slices")
-    print_header("format", "group", *(heading for step in STEPS for heading in (step, "DeepSpeed")))
+    columns = (heading for step in STEPS for heading in (step, f"DeepSpeed {step}"))
+    table = Table(folder, "quantizer", "format", "group", *columns)
     for format, group_size in CASES:
-        print_row([format, group_size, *measure(x, indexes, format, group_size)])
+        table.add(format, group_size, *measure(x, indexes, format, group_size))
 
 
 if __name__ == "__main__":

@@ -5,12 +5,14 @@ python benchmarks/real_experts.py compare experts.safetensors   # needs a GPU, b
 """
 
 import argparse
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from narrowcast import ops
-from timing import check_close, print_header, print_row
+from tables import Table, add_results_option
+from timing import check_close
 
 MODEL, LAYER, EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, 8
 CASES = [
@@ -52,20 +54,24 @@ def run(tensors: dict[str, torch.Tensor], format: str, **options: str) -> tuple[
     return gemm.cpu(), ops.moe(x, gate_up, down, ids, weights, **options).cpu()
 
 
-def compare(path: str) -> None:
-    print_header("weights", "activations", "kernel", "one GEMM", "the layer")
+def compare(path: str, folder: Path | None) -> None:
+    table = Table(folder, "real_experts", "weights", "activations", "kernel", "one GEMM", "the layer")
     for format, activations, kernel in CASES:
         expected = run(load_file(path), format, activations=activations)
         gemm, layer = run(load_file(path, device="cuda"), format, activations=activations, kernel=kernel)
         # In the layer, a difference in the last bit can move a value to the next FP8 code.
         errors = check_close(kernel, gemm, expected[0], 0.004), check_close(kernel, layer, expected[1], 0.02)
-        print_row([format, activations, kernel, *(f"{error:.1e}" for error in errors)])
+        table.add(format, activations, kernel, *(f"{error:.1e}" for error in errors))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=("capture", "compare"))
     parser.add_argument("file")
+    add_results_option(parser)
     args = parser.parse_args()
     with torch.no_grad():
-        (capture if args.step == "capture" else compare)(args.file)
+        if args.step == "capture":
+            capture(args.file)
+        else:
+            compare(args.file, args.results)

@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 import narrowcast
-from timing import print_header, print_row
+from tables import print_header, print_row
 from whole_model import (
     PREFILL_TOKENS,
     PROMPT_TOKENS,

@@ -1,8 +1,8 @@
-"""How every benchmark times: graph replays from a cold L2, contenders interleaved, the median taken."""
+"""Times kernels: each is replayed in a CUDA graph from a cold L2, in turn with its peers, for the median."""
 
 import json
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -63,18 +63,3 @@ def check_close(name: str, given: torch.Tensor, expected: torch.Tensor, toleranc
     if not error <= tolerance:
         raise AssertionError(f"{name} is wrong: its relative error is {error:.3g}")
     return error
-
-
-def print_header(*cells: str) -> None:
-    print()
-    print_row(cells)
-    print("|" + "---|" * len(cells))
-
-
-def print_row(cells: Iterable[object]) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def save_figures(path: Path | None, figures: Mapping[str, object]) -> None:
-    if path is not None:
-        path.write_text(json.dumps({"device": torch.cuda.get_device_name(), **figures}, indent=1) + "\n")

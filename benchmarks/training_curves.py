@@ -1,13 +1,12 @@
 """Trains a small MoE model from scratch in bf16 and in FP8, from the same weights and on the same batches.
 
-python benchmarks/training_curves.py TEXT [--json FILE]
+python benchmarks/training_curves.py TEXT [--results FOLDER]
 
 The model reads bytes, of which the text has too many for it to learn by heart. Every tenth passage is held
 out. Routing makes a run chaotic, so the two are compared over several seeds.
 """
 
 import argparse
-import json
 import math
 import statistics
 from pathlib import Path
@@ -17,7 +16,7 @@ import torch
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import narrowcast
-from timing import print_header, print_row
+from tables import add_results_option, device_name, print_header, print_row, save_json
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LENGTH, PASSAGE = 128, 4096  # bytes
@@ -93,14 +92,16 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=64, help=f"rows of {LENGTH} bytes")
     parser.add_argument("--hidden", type=int, default=256)
     parser.add_argument("--held-out-rows", type=int, help="to use fewer than all")
-    parser.add_argument("--json", type=Path, help="where to save the figures, for plot.py")
+    add_results_option(parser)
     args = parser.parse_args()
     text, held_out = read_text(args.text)
 
-    device, last = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU", max(args.steps // 10, 1)
+    last = max(args.steps // 10, 1)
     print(f"{args.steps * args.batch * LENGTH / len(text):.1f} passes over {len(text)} bytes")
     ends = {"end": f"mean of the last {last} losses", "held out": "held-out loss"}
-    print_header(device, *(title for end in ends.values() for title in (f"{end}: bf16", "fp8", "change")))
+    print_header(
+        device_name(), *(title for end in ends.values() for title in (f"{end}: bf16", "fp8", "change"))
+    )
     runs: dict[str, list[dict[str, Any]]] = {"bf16": [], "fp8": []}
 
     def print_means(label: str, seeds: slice) -> None:
@@ -120,13 +121,9 @@ def main() -> None:
             each.append({"end": statistics.mean(losses[-last:]), "held out": held_out_end, "losses": losses})
         print_means(f"seed {seed}", slice(seed, None))
     print_means("mean", slice(None))
-    if args.json:
-        curves = {
-            name: torch.tensor([run["losses"] for run in each]).mean(0).tolist()
-            for name, each in runs.items()
-        }
-        rounded = {name: [round(loss, 4) for loss in curve] for name, curve in curves.items()}
-        args.json.write_text(json.dumps({"device": device, "seeds": args.seeds, "losses": rounded}) + "\n")
+    curves = {name: torch.tensor([run["losses"] for run in each]).mean(0) for name, each in runs.items()}
+    rounded = {name: [round(loss, 4) for loss in curve.tolist()] for name, curve in curves.items()}
+    save_json(args.results, "training_curves", {"seeds": args.seeds, "losses": rounded}, indent=None)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,18 @@
 """A layer of experts, forward and backward, in milliseconds: in bf16, in our FP8, and in DeepSpeed's.
 
-python benchmarks/training_layer.py [--json FILE]
+python benchmarks/training_layer.py [--results FOLDER]
 
-Each pass gives the gradients of the input, the routing weights and both weights. DeepSpeed's products take
-the place of ours in our layer, so the two share their routing and their gate.
+Each pass gives the gradients of the input, the routing weights and both weights. DeepSpeed's GEMMs take
+the place of ours in our layer, so the two share their routing and their gated activation.
 """
 
 import argparse
 import copy
-import json
 import statistics
 import time
 import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -24,25 +22,26 @@ from moe_layer import stock_layer
 from narrowcast.module_inject.roundings import TRIAL_STEPS
 from narrowcast.ops.gemm import Projection
 from narrowcast.ops.moe import experts
-from timing import WORKLOADS, check_close, print_header, print_row
+from tables import Table, add_results_option, device_name, print_header, print_row
+from timing import WORKLOADS, check_close
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CONTENDERS = ("bf16", "fp8", "fp8, kept", "subchannel")
 RESULTS = ("output", "input's gradient", "routing's gradient", "gate_up's gradient", "down's gradient")
-TOLERANCE = 0.1  # a product of two E4M3 operands is off by 4%, and a result has passed through up to four
+TOLERANCE = 0.1  # a matmul of two E4M3 operands is off by 4%, and a result has passed through up to four
 HEAD_START_CYCLES = 30_000_000  # about 15 ms
-SLAB = 2**26  # values that are compared; the fp32 copies of a whole gradient would be large
+MAX_COMPARED = 2**26  # values; the fp32 copies of a whole gradient would be large
 
 Pass = Callable[[], list[torch.Tensor]]
 
 
-def subchannel_product(projection: Projection, x: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+def subchannel_matmul(projection: Projection, x: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
     from deepspeed.runtime.quantization.config import SubchannelQuantizedMatmulConfig
     from deepspeed.runtime.quantization.subchannel import subchannel_grouped_matmul
 
     # Rounding to nearest, as we do; its default for gradients is stochastic.
-    product = {"format": "e4m3", "block_size": 0}
-    recipe = SubchannelQuantizedMatmulConfig(enabled=True, forward=product, dx=product, dw=product)
+    gemm = {"format": "e4m3", "block_size": 0}
+    recipe = SubchannelQuantizedMatmulConfig(enabled=True, forward=gemm, dx=gemm, dw=gemm)
     ends = sizes.cumsum(0, dtype=torch.int32)
     y: torch.Tensor = subchannel_grouped_matmul(x, projection.weight.values, ends, recipe)
     return y
@@ -63,21 +62,21 @@ def make_passes(shape: dict[str, int], tokens: int) -> dict[str, Pass]:
         return [y.detach(), *torch.autograd.grad(y, (x, weights, *layer.parameters()), gradient)]
 
     def run_subchannel() -> list[torch.Tensor]:
-        with mock.patch.object(experts, "project", subchannel_product):
+        with mock.patch.object(experts, "project", subchannel_matmul):
             return run(each_time)
 
     optimizer = torch.optim.SGD(kept.parameters())
     for _ in range(TRIAL_STEPS):  # without gradients, these change no weight
         kept.projections()
         optimizer.step()
-    assert kept.projections()[1].weight.kept is not None, "there is no room to keep the roundings"
+    assert kept.projections()[1].weight.kept is not None, "there is no room for the FP8 weight cache"
     passes = (*(partial(run, layer) for layer in (stock, each_time, kept)), run_subchannel)
     return dict(zip(CONTENDERS, passes, strict=True))
 
 
 def those_that_are_right(passes: Mapping[str, Pass]) -> dict[str, Pass]:
     def sample(result: torch.Tensor) -> torch.Tensor:
-        return result[:: -(-result.numel() // SLAB)].clone()
+        return result[:: -(-result.numel() // MAX_COMPARED)].clone()
 
     expected, right = list(map(sample, passes["bf16"]())), {}
     for name, run in passes.items():
@@ -126,8 +125,8 @@ def speeds_against_bf16(rows: list[dict[str, float]]) -> dict[str, float]:
     }
 
 
-def cell(name: str, queued: Mapping[str, float], from_idle: Mapping[str, float]) -> str:
-    return f"{queued[name]:.2f} ({from_idle[name]:.2f})" if name in queued else "failed"
+def cells(name: str, *columns: Mapping[str, float]) -> list[str]:
+    return [f"{column[name]:.2f}" if name in column else "failed" for column in columns]
 
 
 def main() -> None:
@@ -137,13 +136,13 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--shrink", type=int, default=1, help="divides the widths, for a trial on the CPU")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--json", type=Path, help="where to save the figures")
+    add_results_option(parser)
     args = parser.parse_args()
     torch.manual_seed(0)
 
-    device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+    print(f"{device_name()}; milliseconds")
     names = [*CONTENDERS[:-1], *args.peers]
-    print_header(device, *names)
+    table = Table(args.results, "training_layer", "model", "contender", "queued", "from idle")
     figures: dict[str, dict[str, float]] = {}
     from_idle: dict[str, dict[str, float]] = {}
     for model in args.models:
@@ -155,12 +154,13 @@ def main() -> None:
         from_idle[model] = measure(passes, args.repeats, head_start=False)
         del passes
         torch.cuda.empty_cache()
-        print_row([model, *(cell(name, figures[model], from_idle[model]) for name in names)])
-        if args.json:
-            args.json.write_text(json.dumps({"device": device, **figures}, indent=1) + "\n")
+        for name in names:
+            table.add(model, name, *cells(name, figures[model], from_idle[model]))
 
-    means = [speeds_against_bf16(list(table.values())) for table in (figures, from_idle)]
-    print_row(["speed against bf16, geometric mean", *(cell(name, *means) for name in names)])
+    means = [speeds_against_bf16(list(by_model.values())) for by_model in (figures, from_idle)]
+    print_header("speed against bf16, geometric mean", "queued", "from idle")
+    for name in names:
+        print_row([name, *cells(name, *means)])
 
 
 if __name__ == "__main__":

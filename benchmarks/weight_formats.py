@@ -1,6 +1,7 @@
 """Dense and grouped layers in each format beside PyTorch's bf16 and Humming's, from bf16 in to bf16 out.
 
 python benchmarks/weight_formats.py [--kinds dense] [--tokens 1 16] [--formats fp4/32] [--no-humming]
+    [--results FOLDER]
 """
 
 import argparse
@@ -19,7 +20,8 @@ import humming_peer
 from grouped_gemm import Case, Gemm, cases
 from narrowcast import ops
 from narrowcast.ops.quant import GroupSize
-from timing import WORKLOADS, check_close, microseconds, print_header, print_row, roofline_microseconds
+from tables import Table, add_results_option, print_header, print_row
+from timing import WORKLOADS, check_close, microseconds, roofline_microseconds
 
 FORMATS: dict[str, tuple[str, GroupSize]] = {
     "fp8/row": ("fp8", "row"),
@@ -31,7 +33,7 @@ FORMATS: dict[str, tuple[str, GroupSize]] = {
 }
 TOKENS = {"dense": sorted({*WORKLOADS["dense_tokens"], 128}), "grouped": WORKLOADS["moe_tokens"]}
 DECODE_TOKENS = (1, 16)
-MOST_HUMMING_TOKENS = 128
+MAX_HUMMING_TOKENS = 128
 LARGE_BYTES = 50e6
 # Ours is held to its own dequantized weight, and Humming, whose codes are not ours, to the original.
 OUR_TOLERANCE, HUMMING_TOLERANCE = 0.01, 0.16
@@ -57,11 +59,11 @@ def cases_of(kind: str, token_counts: list[int]) -> Iterator[Case]:
     if kind == "grouped":
         yield from cases(WORKLOADS["moe"], skewed=False, token_counts=token_counts)
         return
-    for features, depth in WORKLOADS["dense_out_in"]:
-        weight = torch.randn(features, depth, device="cuda", dtype=torch.bfloat16)
+    for n, k in WORKLOADS["dense_out_in"]:
+        weight = torch.randn(n, k, device="cuda", dtype=torch.bfloat16)
         for tokens in token_counts:
-            x = torch.randn(tokens, depth, device="cuda", dtype=torch.bfloat16)
-            yield Case(f"{features} x {depth}", tokens, x, weight, None)
+            x = torch.randn(tokens, k, device="cuda", dtype=torch.bfloat16)
+            yield Case(f"{n} x {k}", tokens, x, weight, None)
 
 
 @contextmanager
@@ -96,7 +98,7 @@ def time_case(
     for format, q in ours.items():
         with noting_failure(f"{format} on {case.name} at {case.tokens}", failures):
             calls[format] = our_checked_gemm(case, q)
-        if format in peers and case.tokens <= MOST_HUMMING_TOKENS:
+        if format in peers and case.tokens <= MAX_HUMMING_TOKENS:
             with noting_failure(f"Humming {format} on {case.name} at {case.tokens}", failures):
                 call = humming_peer.gemm(peers[format], case.x, case.sizes)
                 check_close("Humming", call(), calls["bf16"](), HUMMING_TOLERANCE)
@@ -105,12 +107,17 @@ def time_case(
 
 
 def measure_weight(
-    kind: str, of_weight: list[Case], formats: list[str], with_humming: bool, failures: list[str]
+    kind: str,
+    of_weight: list[Case],
+    formats: list[str],
+    with_humming: bool,
+    failures: list[str],
+    table: Table,
 ) -> Iterator[Result]:
     weight = of_weight[0].weight
     ours = {format: ops.quantize(weight, *FORMATS[format]) for format in formats}
     peers = {}
-    if with_humming and any(case.tokens <= MOST_HUMMING_TOKENS for case in of_weight):
+    if with_humming and any(case.tokens <= MAX_HUMMING_TOKENS for case in of_weight):
         for format in formats:
             with noting_failure(f"Humming {format} on {of_weight[0].name}", failures):
                 peers[format] = humming_peer.quantize(weight, *FORMATS[format])
@@ -118,7 +125,7 @@ def measure_weight(
     for case in of_weight:
         times = time_case(case, ours, peers, failures)
         pairs = [(times.get(format), times.get(f"Humming {format}")) for format in formats]
-        print_row([case.name, case.tokens, time_cell(times["bf16"]), *(time_cell(*pair) for pair in pairs)])
+        table.add(kind, case.name, case.tokens, *(time_cell(times.get(name)) for name in contenders(formats)))
         share_touched = 1 if case.sizes is None else int(case.sizes.count_nonzero()) / len(case.sizes)
         for (format, q), (time, humming) in zip(ours.items(), pairs, strict=True):
             if time is not None:
@@ -138,9 +145,12 @@ def measure_weight(
                 )
 
 
-def time_cell(time: float | None, humming: float | None = None) -> str:
-    text = "failed" if time is None else f"{time:.1f}" if time < 100 else f"{time:.0f}"
-    return text if humming is None else f"{text} ({time_cell(humming)})"
+def contenders(formats: list[str]) -> list[str]:
+    return ["bf16", *formats, *(f"Humming {format}" for format in formats)]
+
+
+def time_cell(time: float | None) -> str:
+    return "" if time is None else f"{time:.1f}" if time < 100 else f"{time:.0f}"
 
 
 def print_means(
@@ -186,18 +196,19 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", help="by default, those of workloads.json")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--no-humming", action="store_true")
+    add_results_option(parser)
     args = parser.parse_args()
     with_humming = not args.no_humming and humming_peer.is_installed()
-    peer = "Humming's in brackets" if with_humming else "without Humming"
+    peer = "with Humming" if with_humming else "without Humming"
     print(f"{torch.cuda.get_device_name()}; microseconds, {peer}")
 
     torch.manual_seed(0)
     results: list[Result] = []
     failures: list[str] = []
+    table = Table(args.results, "weight_formats", "kind", "shape", "tokens", *contenders(args.formats))
     for kind in args.kinds:
-        print_header(kind, "tokens", "bf16", *args.formats)
         for _, of_weight in groupby(cases_of(kind, args.tokens or TOKENS[kind]), lambda case: case.name):
-            results += measure_weight(kind, list(of_weight), args.formats, with_humming, failures)
+            results += measure_weight(kind, list(of_weight), args.formats, with_humming, failures, table)
     print_summaries(results, args.formats)
     if failures:
         sys.exit(f"\nfailed, and left out of these means: {'; '.join(failures)}")

@@ -11,14 +11,14 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3MoeConfig
 
 import narrowcast
 from narrowcast.generation.generator import Generator
-from timing import Call, print_header, print_row, save_figures
+from tables import add_results_option, print_header, print_row, save_json
+from timing import Call
 
 PROMPT_TOKENS, PREFILL_TOKENS = 128, 8192
 FEW_TOKENS, MANY_TOKENS = 8, 136
@@ -113,7 +113,7 @@ def main() -> None:
         default=kinds,
         help="transformers' experts to time; none skips bf16",
     )
-    parser.add_argument("--json", type=Path, help="where to save the figures, for plot.py")
+    add_results_option(parser)
     args = parser.parse_args()
     torch.manual_seed(0)
     model = qwen3_30b_a3b(args.layers)
@@ -126,7 +126,7 @@ def main() -> None:
             print_row([name, f"{value:.1f}"])
             if not math.isnan(value):
                 figures.setdefault(contender, {})[name] = round(value, 2)
-            save_figures(args.json, figures)
+            save_json(args.results, "whole_model", figures)
 
     for experts in args.bf16:
         model.set_experts_implementation(experts)
