@@ -42,7 +42,7 @@ class Generator:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self._base_model()
-        named = dict(zip(POSITIONAL, args, strict=False), **kwargs)
+        named = dict(zip(POSITIONAL[1:], args[1:], strict=False), **kwargs)
         config, others = model._prepare_generation_config(**{"generation_config": None} | named)
         if reason := next(chain(objections.to_model(model), objections.to_call(config, others)), None):
             self._warn("CUDA graphs", reason)
@@ -56,7 +56,8 @@ class Generator:
             named |= {"stop_strings": None, "stopping_criteria": criteria}
         loop = partial(self._loop, named.get("streamer"))
         with self._lock:
-            return self._model.generate(**named | {"custom_generate": loop})
+            # The prompt stays in its place, where PEFT looks for it.
+            return self._model.generate(*args[:1], **named | {"custom_generate": loop})
 
     def _base_model(self) -> Any:
         return self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model

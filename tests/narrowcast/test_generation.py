@@ -411,6 +411,9 @@ def test_adapters_that_set_themselves_up_inside_generate_fall_back(adapter):
     options["input_ids"] = torch.arange(5, 13)[None]
     with pytest.warns(UserWarning, match="without CUDA graphs"):
         assert torch.equal(Generator(model)(**options), model.generate(**options))
+    tokens = options.pop("input_ids")
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        assert torch.equal(Generator(model)(tokens, **options), model.generate(tokens, **options))
 
 
 def test_a_fallback_that_was_made_an_error_is_one_every_time():
