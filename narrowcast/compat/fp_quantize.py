@@ -28,6 +28,8 @@ class FP_Quantize:
         self.num_groups: int | None = None
         self.scale: torch.Tensor | None = None  # uint8 [groups, 4]
         self._checked: int | None = None  # the address of the last packed tensor that was found sound
+        self._last: int | None = None  # the address of the last result of `quantize`
+        self._forms: dict[int, set[tuple[torch.Size, torch.dtype]]] = {}  # of the inputs so far, by size
 
     def quantize(
         self,
@@ -50,12 +52,15 @@ class FP_Quantize:
         q = ops.quantize(groups, format, "row", "stochastic" if stochastic_mode else "nearest")
         self.orig_shape, self.orig_dtype, self.num_groups = input.shape, input.dtype, len(groups)
         self.scale = q.scales.view(torch.uint8)
+        self._forms.setdefault(input.numel(), set()).add((input.shape, input.dtype))
         if return_meta_tensor:
+            self._last = q.codes.data_ptr()
             return q.codes.view(input.shape), self.scale
         packed = q.codes.new_empty(
             len(groups), q.codes.shape[1] + SCALE_BYTES
         )  # no view, so that a slice shows
         torch.cat([q.codes.flatten(), self.scale.flatten()], out=packed.view(-1))
+        self._last = packed.data_ptr()
         return packed
 
     def dequantize(
@@ -66,7 +71,7 @@ class FP_Quantize:
         q_mantisa_bits: int = 3,
         scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        shape, dtype = self._remembered() if fp_out is None else (fp_out.shape, fp_out.dtype)
+        shape, dtype = self._form_of(input_q) if fp_out is None else (fp_out.shape, fp_out.dtype)
         q = self._unpack(input_q, scale, _format(q_bits, q_mantisa_bits), 1, shape.numel())
         values = ops.dequantize(q, dtype).view(shape)
         return values if fp_out is None else fp_out.copy_(values)
@@ -80,7 +85,7 @@ class FP_Quantize:
         q_mantisa_bits: int = 3,
         scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        shape, dtype = self._remembered()
+        shape, dtype = self._form_of(input_q)
         if len(shape) != 3 or math.prod(shape[1:]) % self.group_size:
             raise ValueError(
                 f"the tensor has shape {list(shape)}, but must be 3-D, with whole groups in each slice"
@@ -106,6 +111,17 @@ class FP_Quantize:
                 "this FP_Quantize has quantized nothing, so it knows no shape; call quantize first"
             )
         return self.orig_shape, self.orig_dtype
+
+    def _form_of(self, packed: torch.Tensor) -> tuple[torch.Size, torch.dtype]:
+        """The last input's shape and dtype, unless `packed` may be from an earlier input with others."""
+        shape, dtype = self._remembered()
+        check_tensor("input_q", packed, (torch.uint8,))
+        if len(self._forms.get(shape.numel(), ())) > 1 and packed.data_ptr() != self._last:
+            raise ValueError(
+                "this FP_Quantize has packed tensors of this size in several shapes or dtypes, and input_q "
+                "is not the last; give dequantize an fp_out, or each tensor an FP_Quantize of its own"
+            )
+        return shape, dtype
 
     def _unpack(
         self, packed: torch.Tensor, scale: torch.Tensor | None, format: str, slices: int, slice_values: int

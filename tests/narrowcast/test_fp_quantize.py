@@ -50,6 +50,17 @@ def test_an_earlier_tensor_needs_an_output_of_its_shape(device):
     assert fpq.dequantize(packed, out) is out and torch.equal(out, rounded(x, "fp8_e4m3", 128))
 
 
+def test_an_earlier_tensor_of_the_same_size_is_not_given_the_last_ones_shape(device):
+    fpq, x = quantizer(), torch.randn(2, 4, 128, device=device)
+    earlier, last, expected = fpq.quantize(x), fpq.quantize(x.view(4, 2, 128)), rounded(x, "fp8_e4m3", 128)
+    with pytest.raises(ValueError, match="is not the last"):
+        fpq.dequantize(earlier)
+    with pytest.raises(ValueError, match="is not the last"):
+        fpq.selective_dequantize(earlier, torch.tensor([1], device=device))
+    assert torch.equal(fpq.dequantize(earlier, torch.empty_like(x)), expected)
+    assert torch.equal(fpq.dequantize(last), expected.view(4, 2, 128))
+
+
 def test_stochastic_rounding_is_unbiased(device):
     fpq, x = quantizer(), torch.randn(128, device=device).repeat(400, 1)
     assert relative_error(fpq.dequantize(fpq.quantize(x, stochastic_mode=True)).mean(0), x[0]) < 0.005
