@@ -10,7 +10,11 @@ SLAB_VALUES = 1 << 25  # bounds the fp32 temporaries
 
 
 def searches(scheme: Scheme) -> bool:
-    """Only where the search has measured better on a whole model; docs/formats.md has the figures."""
+    """Whether to search for scales: only where that improves a whole model, by benchmarks/perplexity.py.
+
+    It lowers every format's weight error, but that need not reach the output. On Granite it raises the
+    perplexity of FP4, and on some text the KL divergence of fp6_e3m2 and of INT4.
+    """
     if scheme.weights == "fp8_e4m3":
         return scheme.group_size == "row"
     return scheme.weights == "fp6_e2m3" and lies_along_a_row(scheme.group_size)
