@@ -11,10 +11,8 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer, Cache, DynamicCache
 
-from narrowcast.generation.cache import CACHE_KEY
-from narrowcast.generation.kv_plan import plan_kv_cache
-from narrowcast.generation.packed_attention import reading_packed
-from narrowcast.generation.quantized_cache import QuantizedCache
+from narrowcast.generation import plan_kv_cache, with_packed_attention
+from narrowcast.integrations.transformers.generation import CACHE_KEY
 from tables import print_header, print_row
 
 
@@ -34,11 +32,10 @@ def main() -> None:
     windows = torch.tensor(tokens[: args.windows * args.window_tokens], device=device).view(args.windows, -1)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
     caches: dict[str, Cache] = {"unquantized": DynamicCache(config=model.config)}
-    caches |= {
-        format: QuantizedCache(plan_kv_cache(model, format), model.config) for format in ("fp8", "int4")
-    }
+    plans = {format: plan_kv_cache(model, format) for format in ("fp8", "int4")}
+    caches |= {format: plan.new_cache() for format, plan in plans.items()}
 
-    packed = reading_packed(model)
+    packed = model if any(plan.why_dequantized for plan in plans.values()) else with_packed_attention(model)
     sums = torch.zeros(len(caches), 2, dtype=torch.float64, device=device)  # of losses and divergences
     chunks = zip(windows[:, :-1].split(args.chunk, 1), windows[:, 1:].split(args.chunk, 1), strict=True)
     for inputs, targets in chunks:

@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3MoeConfig
 
 import narrowcast
-from narrowcast.generation.generator import Generator
+from narrowcast.generation import Generator
 from tables import add_results_option, print_header, print_row, save_json
 from timing import Call
 

@@ -23,6 +23,7 @@ from .injection import (
     setting,
     weights_to_pack,
 )
+from .integrations.transformers import has_transformers_generate
 from .module_inject.config import (
     BLOCK,
     ConfigError,
@@ -125,7 +126,7 @@ def init_inference(model: nn.Module, config: ConfigSource) -> Any:
 class Evaluator(nn.Module):
     """The inference engine of a model that can be trained. A call leaves the model as training needs it."""
 
-    def __init__(self, engine: nn.Module) -> None:
+    def __init__(self, engine: Any) -> None:
         super().__init__()
         self.module = engine.module
         vars(self)["_engine"] = engine  # as a child, it would put each parameter in the state dict twice
@@ -201,13 +202,11 @@ def _refuse_step(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _generator(model: Any, kv_cache: str | None) -> Any:
-    if not hasattr(model, "_prepare_generation_config"):
+    if not has_transformers_generate(model):
         return model.generate
-    # These import transformers, which is optional.
-    from .generation.generator import Generator
-    from .generation.quantized_generator import QuantizedGenerator
+    from .generation import Generator  # imports transformers, which is optional
 
-    return QuantizedGenerator(model, kv_cache) if kv_cache else Generator(model)
+    return Generator(model, kv_cache)
 
 
 def _add_generate(engine: Any, run: Any) -> None:

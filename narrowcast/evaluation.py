@@ -39,11 +39,10 @@ def log_probabilities(
 
 def _logits_with_cache(model: Any, batch: torch.Tensor, format: str) -> torch.Tensor:
     # These import transformers, which is optional.
-    from .generation.cache import CACHE_KEY
-    from .generation.kv_plan import plan_kv_cache
-    from .generation.quantized_cache import QuantizedCache
+    from .generation import plan_kv_cache
+    from .integrations.transformers.generation import CACHE_KEY
 
-    cache = {CACHE_KEY: QuantizedCache(plan_kv_cache(model, format), model.config), "use_cache": True}
+    cache = {CACHE_KEY: plan_kv_cache(model, format).new_cache(), "use_cache": True}
     return torch.cat([model(tokens, **cache).logits for tokens in batch.split(KV_PASS_TOKENS, 1)], 1)
 
 

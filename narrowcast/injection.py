@@ -145,7 +145,7 @@ def checked_block(config: Mapping[str, Any]) -> Config:
 def describe_kv_cache(model: nn.Module, block: Config) -> tuple[str, ...]:
     if block.kv_cache is None:
         return ()
-    from .generation.kv_plan import plan_kv_cache  # imports transformers, which is optional
+    from .generation import plan_kv_cache  # imports transformers, which is optional
 
     return tuple(plan_kv_cache(model, block.kv_cache).report_lines())
 

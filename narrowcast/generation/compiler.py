@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from .cache import LayerCache
-from .fixed_quantized_cache import QuantizedLayerCache
+from .fixed_cache import FixedLayer, FixedQuantizedLayer
 
 LONGEST_FUSED_SORT = 512
 # Each kind of layer, in each model of the process, compiles for a few batch sizes before the batch turns
@@ -16,7 +15,7 @@ LONGEST_FUSED_SORT = 512
 DYNAMO_SETTINGS = {"recompile_limit": 64, "specialize_float": True}
 
 
-def pays_on(device: torch.device) -> bool:
+def is_enabled_on(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
@@ -26,10 +25,10 @@ def run_layer(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 def run_compiled_layer(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
     for given in (*args, *kwargs.values()):  # the cache's length is symbolic from the start
-        if isinstance(given, LayerCache):
+        if isinstance(given, FixedLayer):
             torch._dynamo.maybe_mark_dynamic(given.keys, 2)
             torch._dynamo.maybe_mark_dynamic(given.values, 2)
-        elif isinstance(given, QuantizedLayerCache):
+        elif isinstance(given, FixedQuantizedLayer):
             torch._dynamo.maybe_mark_dynamic(given.pages.cache.pool, 0)
             torch._dynamo.maybe_mark_dynamic(given.pages.cache.block_table, 1)
         elif isinstance(given, torch.Tensor) and given.dtype == torch.bool and given.ndim == 4:
@@ -60,7 +59,7 @@ def _lower(graph: fx.GraphModule, inputs: list[Any]) -> Any:
 def _topk(
     input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Inductor leaves topk to PyTorch's two kernels, but fuses a short sort with the router's softmax."""
+    """`torch.topk` as a sort, which Inductor fuses with the router's softmax where topk takes two kernels."""
     if input.shape[dim] > LONGEST_FUSED_SORT:
         return torch.topk(input, k, dim, largest, sorted)
     values, indices = input.sort(dim=dim, descending=largest, stable=True)

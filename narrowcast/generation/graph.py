@@ -4,8 +4,8 @@ import gc
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -33,12 +33,13 @@ def capture(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
             finally:
                 stream.synchronize()
             torch.cuda.empty_cache()  # a graph has its own pool, and cannot free the usual one
-            with _no_collection():
+            with ExitStack() as after:
+                if gc.isenabled():  # destroying an old graph would abort the capture
+                    gc.disable()
+                    after.callback(gc.enable)
                 graph.capture_begin(capture_error_mode="thread_local")  # other threads use CUDA meanwhile
-                try:
-                    result = call()
-                finally:
-                    graph.capture_end()
+                after.callback(graph.capture_end)
+                result = call()
         stream.synchronize()
 
     def replay() -> torch.Tensor:
@@ -50,9 +51,10 @@ def capture(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
 
 
 def _refuse_to_wait(call: Callable[[], object]) -> None:
-    """A capture that CUDA itself aborts leaves PyTorch's allocator and random generator mid-capture.
+    """Runs `call`, and raises if it waits for the GPU.
 
-    PyTorch's mode holds for all threads, so it only warns, and this thread's warnings are picked out.
+    CUDA would abort its capture, and leave PyTorch's allocator and random generator mid-capture. PyTorch's
+    debug mode holds for all threads, so it only warns, and this thread's warnings are picked out.
     """
     mode, thread, waits = torch.cuda.get_sync_debug_mode(), threading.get_ident(), []
     show = warnings.showwarning
@@ -75,15 +77,3 @@ def _refuse_to_wait(call: Callable[[], object]) -> None:
             torch.cuda.set_sync_debug_mode(mode)
     if waits:
         raise RuntimeError(waits[0])
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Destroying an old graph would abort a capture."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()

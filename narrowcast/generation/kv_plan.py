@@ -1,26 +1,28 @@
 """Which cache each of a model's layers gets under `kv_cache`, and whether attention can read it packed."""
 
-import ast
-import inspect
-import textwrap
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
+import torch
 from torch import nn
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache
 
+from ..integrations.peft import base_model
+from ..integrations.transformers import has_transformers_generate
+from ..integrations.transformers.generation import CACHE_KEY
 from ..module_inject.config import ConfigError
+from ..module_inject.sharding import whole_shape
 from ..ops.attention import BITS, HEAD_SIZES, TILE_TOKENS, Tile
-from .attention import IGNORED
-from .cache import caches_only_keys_and_values
-
-KERNEL_KEYWORDS = ("attention_mask", "scaling", "s_aux", "output_attentions", *IGNORED)
+from . import compiler, support
+from .decode_copy import make_decode_copy
+from .hf_cache import QuantizedCache, QuantizedCacheLayer
 
 
 @dataclass(frozen=True)
-class LayerPlan:
+class KVLayerPlan:
     format: str
     window: int | None
     heads: int
@@ -29,7 +31,7 @@ class LayerPlan:
 
     @property
     def head_size(self) -> int | None:
-        """In the quantized cache. None for a layer that stays in 16 bits."""
+        """The size of a head in the quantized cache, or None for a layer that stays in 16 bits."""
         size = next((size for size in HEAD_SIZES if size >= max(self.key_size, self.value_size)), None)
         return size if size and self._packed_bytes(size) < self._whole_bytes else None
 
@@ -54,12 +56,20 @@ class LayerPlan:
 
 @dataclass(frozen=True)
 class KVPlan:
-    layers: tuple[LayerPlan, ...]
-    why_dequantized: str | None  # for each new token; None if attention reads the packed cache
+    layers: tuple[KVLayerPlan, ...]
+    config: Any  # the model's
+    why_dequantized: str | None = None  # for each new token; None if attention reads the packed cache
 
     @property
     def quantizes(self) -> bool:
         return any(layer.head_size for layer in self.layers)
+
+    def new_cache(self) -> QuantizedCache:
+        layers = DynamicCache(config=self.config).layers
+        for index, layer in enumerate(self.layers):
+            if layer.head_size:
+                layers[index] = QuantizedCacheLayer(layer.format, layer.head_size, layer.window)
+        return QuantizedCache(layers)
 
     def report_lines(self) -> Iterator[str]:
         for layer, count in Counter(self.layers).items():
@@ -69,31 +79,24 @@ class KVPlan:
 
 
 def plan_kv_cache(given: Any, format: str) -> KVPlan:
-    """Reads no weights, so the model may be sharded or on the meta device."""
-    model = given.get_base_model() if hasattr(given, "get_base_model") else given
-    if reason := _refusal(model):
+    """Plans each layer's cache. It reads no weights, so the model may be sharded or on the meta device."""
+    model = base_model(given)
+    reason = "the model has no generate from transformers"
+    if not has_transformers_generate(model) or (reason := next(support.unsupported_cache(model), "")):
         raise ConfigError(f'"kv_cache" cannot be used, because {reason}; remove it')
     config = model.config.get_text_config(decoder=True)
     attentions = [module for module in model.get_decoder().modules() if _is_attention(module)]
     by_index = {module.layer_idx: module for module in attentions}
     layers = tuple(
-        LayerPlan(format, getattr(stock, "sliding_window", None), *_sizes(by_index.get(index), config))
+        KVLayerPlan(format, getattr(stock, "sliding_window", None), *_sizes(by_index.get(index), config))
         for index, stock in enumerate(DynamicCache(config=model.config).layers)
     )
-    if not model._supports_attention_backend or not attentions:
-        return KVPlan(layers, "the model does not use transformers' attention interface")
+    plan = KVPlan(layers, model.config)
+    if not model.is_backend_compatible() or not attentions:
+        return replace(plan, why_dequantized="the model does not use transformers' attention interface")
     if not all(layer.head_size for layer in layers):
-        return KVPlan(layers, "some layers stay in 16 bits")
-    kinds = {type(module): module for module in attentions}.values()
-    return KVPlan(layers, next((reason for module in kinds for reason in _beyond_the_kernel(module)), None))
-
-
-def _refusal(model: Any) -> str | None:
-    if GenerationMixin not in type(model).__mro__:
-        return "the model has no generate from transformers"
-    if model.config.is_encoder_decoder:
-        return "the model is an encoder-decoder"
-    return None if caches_only_keys_and_values(model) else "the model caches more than keys and values"
+        return replace(plan, why_dequantized="some layers stay in 16 bits")
+    return replace(plan, why_dequantized=_try_packed(model, plan.new_cache(), type(attentions[0]).__name__))
 
 
 def _is_attention(module: Any) -> bool:
@@ -115,37 +118,49 @@ def _sizes(attention: nn.Module | None, config: Any) -> tuple[int, int, int]:
     return heads, size, first("v_head_dim") or size
 
 
-def _beyond_the_kernel(attention: nn.Module) -> Iterator[str]:
-    """The packed cache is no tensor, so `forward` may only pass it from the cache to the attention function.
+def _try_packed(model: Any, cache: QuantizedCache, attention: str) -> str | None:
+    """Why a token fails over the packed cache, which is no tensor and can only be passed on to attention.
 
-    No flag of a model says whether it does, and a trial would need the weights, so this reads its source.
+    It runs on the CPU, through a copy without weights in which each layer stops after its attention.
     """
-    name = type(attention).__name__
+    probe, cache.is_read_packed = make_decode_copy(model, _run_until_attended), True
+    for module in probe.modules():
+        _drop_weights(module)
+        if _is_attention(module):
+            module.register_forward_hook(_stop_layer)
     try:
-        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(type(attention).forward)))))
-    except (OSError, TypeError, SyntaxError):
-        yield f"the source of {name} cannot be read"
-        return
-    updates = [n for n in nodes if isinstance(n, ast.Assign) and _callee(n.value).endswith(".update")]
-    calls = [n for n in nodes if isinstance(n, ast.Call) and _callee(n) == "attention_interface"]
-    if len(updates) != 1 or len(calls) != 1:
-        yield f"{name} does not make one update of the cache and one call of the attention interface"
-        return
-    (update,), (call,) = updates, calls
-    names = [node for node in nodes if isinstance(node, ast.Name)]
-    cached = {node.id for node in ast.walk(update.targets[0]) if isinstance(node, ast.Name)}
-    uses = {node for node in names if node.id in cached and node.lineno > (update.end_lineno or 0)}
-    if uses != set(call.args[2:4]):
-        yield f"{name} computes with what it has cached"
-    mask = [*call.args[4:5], *(keyword.value for keyword in call.keywords if keyword.arg == "attention_mask")]
-    assigned = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-    if [ast.unparse(node) for node in mask] != ["attention_mask"] or "attention_mask" in assigned:
-        yield f"{name} has a mask of its own"
-    for keyword in call.keywords:
-        is_unset = getattr(attention, ast.unparse(keyword.value).removeprefix("self."), True) is None
-        if keyword.arg not in (None, *KERNEL_KEYWORDS) and not is_unset:
-            yield f"{name} takes {keyword.arg}"
+        with torch.no_grad(), torch.device("cpu"), suppress(_Attended):
+            probe(input_ids=torch.zeros(1, 1, dtype=torch.int64), use_cache=True, **{CACHE_KEY: cache})
+    except NotImplementedError as error:
+        return str(error)
+    except Exception as error:
+        computes = "PackedKV" in str(error)
+        return f"{attention} computes with what it has cached" if computes else support.describe_trial(error)
+    return None
 
 
-def _callee(node: ast.AST) -> str:
-    return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+class _Attended(Exception):
+    """Ends a layer of the probe copy."""
+
+
+def _stop_layer(*_: Any) -> NoReturn:
+    raise _Attended
+
+
+def _run_until_attended(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    with suppress(_Attended):
+        return compiler.run_layer(layer, args, kwargs)
+    return args[0] if args else kwargs["hidden_states"]
+
+
+def _drop_weights(module: nn.Module) -> None:
+    """Gives a module of the probe copy zeros that take no memory in place of its tensors."""
+    state = vars(module)
+    state.update(training=False, _parameters=dict(module._parameters.items()))
+    for held in (state, state["_parameters"], state["_buffers"]):
+        for name, tensor in held.items():
+            if isinstance(tensor, torch.Tensor):
+                dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+                held[name] = torch.zeros((), dtype=dtype, device="cpu").expand(whole_shape(tensor))
+    if isinstance(module, nn.Linear):
+        state["forward"] = lambda x: x.new_zeros(*x.shape[:-1], module.out_features)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from ..integrations.transformers.generation import pad_token
 from ..ops.runtime import capture_lock
 
 
@@ -19,7 +20,7 @@ def decode(
     streamer: Any,
     positions: int,
 ) -> Any:
-    """Starts from the prompt's last `logits`.
+    """Generates the new tokens, starting from the prompt's last `logits`.
 
     The next forward pass is queued before the host learns whether it is needed, but no token is chosen from
     it until then. So processors, criteria and the random generator are used exactly as often as in stock.
@@ -28,7 +29,6 @@ def decode(
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     finished = sequences.new_zeros(len(sequences), dtype=torch.bool)
-    news = _Mailbox(len(sequences), sequences.device)
     while True:
         logits = logits.to(sequences.device, torch.float32, copy=True)
         scores = processors(sequences, logits)
@@ -42,20 +42,23 @@ def decode(
         else:
             tokens = scores.argmax(-1)
         if pads:
-            tokens = torch.where(finished, config._pad_token_tensor, tokens)
+            tokens = torch.where(finished, pad_token(config), tokens)
         sequences = torch.cat([sequences, tokens[:, None]], dim=-1)
         finished = finished | criteria(sequences, all_scores).bool()
-        news.post(tokens, finished)
+        # The host will wait for these copies alone, and not for the step that is queued after them.
+        chosen, is_finished = (t.to("cpu", non_blocking=t.is_cuda) for t in (tokens, finished))
+        arrived = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
 
         at_the_limit = sequences.shape[1] >= length_limit(criteria)
         # Past the model's `positions`, a step that was not needed could fail.
         ahead = not at_the_limit and sequences.shape[1] <= positions
         if ahead:
             logits = step(tokens)
-        chosen, all_finished = news.read()
+        if arrived is not None:
+            arrived.synchronize()
         if streamer is not None:
-            streamer.put(chosen)
-        if all_finished or at_the_limit:
+            streamer.put(chosen.clone())  # which the streamer may keep, so not pinned
+        if is_finished.all() or at_the_limit:
             break
         if not ahead:
             logits = step(tokens)
@@ -67,24 +70,3 @@ def decode(
 
 def length_limit(criteria: Any) -> int:
     return int(criteria.max_length or torch.iinfo(torch.int64).max)
-
-
-class _Mailbox:
-    """Brings a step's tokens to the host without waiting for what was queued after them."""
-
-    def __init__(self, batch: int, device: torch.device) -> None:
-        on_gpu = device.type == "cuda"
-        self._tokens = torch.empty(batch, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
-        self._finished = torch.empty(batch, dtype=torch.bool, device="cpu", pin_memory=on_gpu)
-        self._arrived = torch.cuda.Event() if on_gpu else None
-
-    def post(self, tokens: torch.Tensor, finished: torch.Tensor) -> None:
-        self._tokens.copy_(tokens, non_blocking=self._arrived is not None)
-        self._finished.copy_(finished, non_blocking=self._arrived is not None)
-        if self._arrived is not None:
-            self._arrived.record(torch.cuda.current_stream(tokens.device))
-
-    def read(self) -> tuple[torch.Tensor, bool]:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        return self._tokens.clone(), bool(self._finished.all())

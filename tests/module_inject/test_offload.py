@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import narrowcast
-from narrowcast.generation.generator import Generator
+from narrowcast.generation import Generator
 from narrowcast.module_inject.offload import auto_cache_bytes
 from support import FAMILIES, assert_unchanged, snapshot, tiny_model
 

@@ -5,32 +5,32 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from narrowcast.generation import compiler, step
+from narrowcast.generation import compiler, runner
 
 
 @pytest.fixture
 def preparations(monkeypatch):
     """The cache's capacity at each capture."""
-    seen, prepare = [], step.Step.prepare
+    seen, prepare = [], runner.DecodeStep.prepare
 
-    def counting(self, twin):
+    def counting(self, model):
         seen.append(self.cache.capacity)
-        prepare(self, twin)
+        prepare(self, model)
 
-    monkeypatch.setattr(step.Step, "prepare", counting)
+    monkeypatch.setattr(runner.DecodeStep, "prepare", counting)
     return seen
 
 
 @pytest.fixture
 def small_caches(monkeypatch):
-    monkeypatch.setattr(step, "GRANULE", 4)
-    monkeypatch.setattr(step, "HEADROOM", 4)
+    monkeypatch.setattr(runner, "GRANULE", 4)
+    monkeypatch.setattr(runner, "HEADROOM", 4)
 
 
 @pytest.fixture
 def compiling(monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr(compiler, "pays_on", lambda device: True)
+    monkeypatch.setattr(compiler, "is_enabled_on", lambda device: True)
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def traces(compiling, monkeypatch):
 
 
 class Tape(TorchDispatchMode):
-    """Stands in for a CUDA graph: it replays operators on the same tensors, with the same Python numbers."""
+    """A CUDA graph for the CPU: it replays operators on the same tensors, with the same Python numbers."""
 
     def __init__(self):
         super().__init__()
@@ -67,12 +67,12 @@ class Tape(TorchDispatchMode):
 
 @pytest.fixture
 def replaying(monkeypatch):
-    prepare = step.Step.prepare
+    prepare = runner.DecodeStep.prepare
 
-    def taped(self, twin):
-        prepare(self, twin)
+    def taped(self, model):
+        prepare(self, model)
         with Tape() as tape:
             logits = self._run()
         self._run = partial(tape.replay, logits)
 
-    monkeypatch.setattr(step.Step, "prepare", taped)
+    monkeypatch.setattr(runner.DecodeStep, "prepare", taped)

@@ -20,7 +20,7 @@ from transformers.integrations import HfDeepSpeedConfig
 
 import narrowcast
 from narrowcast.checkpoint.reader import Checkpoint
-from narrowcast.generation.quantized_generator import QuantizedGenerator
+from narrowcast.generation import Generator
 from support import finish_rank, load_rounded_weights, quantized_names, relative_error, tiny_model
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -79,7 +79,7 @@ def generate_uses_the_quantized_kv_cache(config, trains=False):
     options |= {"max_new_tokens": 3 + RANK, "min_new_tokens": 3 + RANK}
     given, expected, whole = (
         torch.stack(generate(tokens, **options).logits)
-        for generate in (engine.generate, QuantizedGenerator(alone.to(DEVICE), "int4"), alone.generate)
+        for generate in (engine.generate, Generator(alone.to(DEVICE), "int4"), alone.generate)
     )
     assert relative_error(given, expected) < 0.1 * relative_error(whole, expected)
 

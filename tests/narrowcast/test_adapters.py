@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 import narrowcast
-from narrowcast.generation.generator import Generator
+from narrowcast.generation import Generator
 from support import (
     FAMILIES,
     assert_unchanged,

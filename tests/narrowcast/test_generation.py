@@ -17,10 +17,9 @@ import narrowcast
 from decoding import dense_model, prompts
 from narrowcast import ops
 from narrowcast.engine import Evaluator
-from narrowcast.generation import compiler
-from narrowcast.generation.attention import decode_attention
-from narrowcast.generation.cache import CACHE_KEY
-from narrowcast.generation.generator import Generator
+from narrowcast.generation import Generator, compiler
+from narrowcast.generation.attention import unquantized_attention
+from narrowcast.integrations.transformers.generation import CACHE_KEY
 from support import FAMILIES, assert_unchanged, relative_error, snapshot, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error:narrowcast")
@@ -295,7 +294,7 @@ def with_a_hook():
         (lambda: dense_model().train(), dict, "training mode"),
         (lambda: dense_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), dict, "rescales"),
         (lambda: dense_model("lfm2", layer_types=["conv", "full_attention"]), dict, "more than keys"),
-        (lambda: dense_model("gemma2", head_dim=16), dict, "attention takes softcap"),
+        (lambda: dense_model("gemma2", head_dim=16), dict, "Gemma2Attention takes softcap"),
     ],
 )
 def test_what_a_replay_cannot_do_goes_to_stock_with_one_warning(build, options, reason, device):
@@ -384,7 +383,7 @@ def test_experts_on_the_reference_kernel_go_to_stock():
     ("batch", "heads", "kv_heads", "length", "key_dim", "value_dim"),
     [(1, 32, 4, 8448, 128, 128), (3, 6, 6, 77, 24, 16), (40, 20, 1, 256, 64, 64)],
 )
-def test_decode_attention_equals_sdpa(batch, heads, kv_heads, length, key_dim, value_dim, dtype, device):
+def test_unquantized_attention_equals_sdpa(batch, heads, kv_heads, length, key_dim, value_dim, dtype, device):
     draw = partial(torch.randn, device=device, dtype=dtype)
     query, keys = draw(batch, heads, key_dim), draw(batch, kv_heads, length, key_dim)
     values = draw(batch, length, kv_heads, value_dim).transpose(1, 2)
@@ -392,7 +391,7 @@ def test_decode_attention_equals_sdpa(batch, heads, kv_heads, length, key_dim, v
     visible[:, : length // 3] = False
     exact = [tensor.double() for tensor in (query[:, :, None], keys, values)]
     expected = F.scaled_dot_product_attention(*exact, visible[:, None, None], scale=0.2, enable_gqa=True)
-    given = decode_attention(query, keys, values, visible, None, 0.2)
+    given = unquantized_attention(query, keys, values, visible, None, 0.2)
     assert relative_error(given, expected[:, :, 0]) < (1e-5 if dtype == torch.float32 else 5e-3)
 
 

@@ -13,8 +13,8 @@ from transformers import DynamicCache
 
 from decoding import RoundingCache, dense_model, prompts
 from narrowcast import ops
-from narrowcast.generation.cache import CACHE_KEY
-from narrowcast.generation.quantized_generator import QuantizedGenerator
+from narrowcast.generation import Generator, plan_kv_cache
+from narrowcast.integrations.transformers.generation import CACHE_KEY
 from narrowcast.ops.attention import api
 from support import FAMILIES, relative_error, tiny_model
 
@@ -60,7 +60,7 @@ def without_graphs():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """How often each of the ops that read the cache has run. The oracle's are not counted."""
+    """How often each of the ops that read the cache has run. The oracle's and the plan's do not count."""
     counts = Counter()
 
     class Counting:
@@ -68,7 +68,13 @@ def calls(monkeypatch):
             counts[name] += name in ("decode_attention", "dequantize_kv")
             return getattr(ops, name)
 
-    monkeypatch.setattr("narrowcast.generation.pages.ops", Counting())
+    def plan(*arguments):
+        result = plan_kv_cache(*arguments)
+        counts.clear()
+        return result
+
+    monkeypatch.setattr("narrowcast.generation.kv_pool.ops", Counting())
+    monkeypatch.setattr("narrowcast.generation.generate.plan_kv_cache", plan)
     return counts
 
 
@@ -78,7 +84,7 @@ def test_a_replayed_step_reads_nothing_on_the_host_and_never_dequantizes(
 ):
     monkeypatch.setattr(api, "is_traced", lambda tensor: True)  # each op is then one call, as on a GPU
     model = model_of(family)
-    generate = QuantizedGenerator(model, "int4")
+    generate = Generator(model, "int4")
     for length in (125, 61):
         assert_as_rounded(generate, model, prompts("cpu", 2, length))
     assert calls["decode_attention"] and not calls["dequantize_kv"]
@@ -86,9 +92,7 @@ def test_a_replayed_step_reads_nothing_on_the_host_and_never_dequantizes(
 
 def test_the_cache_grows_past_a_page_and_past_its_window(small_caches, preparations):
     model = model_of("gpt_oss")
-    assert_as_rounded(
-        QuantizedGenerator(model, "fp8"), model, prompts("cpu", 2, 42), "fp8", max_new_tokens=28
-    )
+    assert_as_rounded(Generator(model, "fp8"), model, prompts("cpu", 2, 42), "fp8", max_new_tokens=28)
     assert preparations == [64, 72]
 
 
@@ -111,20 +115,20 @@ def test_the_oracle_tells_a_quantized_cache_from_a_whole_one():
 )
 def test_beams_and_samples_are_the_stock_ones_and_each_token_reads_the_packed_cache(options, calls):
     model = model_of("gpt_oss")
-    assert_as_rounded(QuantizedGenerator(model, "int4"), model, prompts("cpu", 2, 62), **options)
+    assert_as_rounded(Generator(model, "int4"), model, prompts("cpu", 2, 62), **options)
     assert calls["decode_attention"] >= 2 * 5 and not calls["dequantize_kv"]
 
 
 def test_a_prompt_in_chunks_sees_its_dequantized_past_through_a_window():
     model = model_of("gpt_oss")
-    assert_as_rounded(QuantizedGenerator(model, "int4"), model, prompts("cpu", 2, 150), prefill_chunk_size=70)
+    assert_as_rounded(Generator(model, "int4"), model, prompts("cpu", 2, 150), prefill_chunk_size=70)
 
 
 @falls_back
 @pytest.mark.parametrize("more", [0, 5])
 def test_a_text_continues_from_the_returned_cache_after_a_discarded_step(more):
     model, inputs = model_of("gpt_oss"), prompts("cpu", 2, 61)
-    generate = QuantizedGenerator(model, "int4")
+    generate = Generator(model, "int4")
     stop = [lambda tokens, _: torch.full((2,), tokens.shape[1] == 64)]
     outputs = assert_as_rounded(generate, model, inputs, stopping_criteria=stop)
     generate(**prompts("cpu", 2, 50), max_new_tokens=3)  # which reuses the step's own cache
@@ -146,7 +150,7 @@ def test_a_text_continues_from_the_returned_cache_after_a_discarded_step(more):
 
 
 def test_a_sliding_layer_holds_only_its_window():
-    output = QuantizedGenerator(model_of("gpt_oss"), "fp8")(**prompts("cpu", 1, 300) | OPTIONS)
+    output = Generator(model_of("gpt_oss"), "fp8")(**prompts("cpu", 1, 300) | OPTIONS)
     page = 64 * 2 * 2 * (64 + 4)  # tokens, heads, sides, and a byte a value with a scale and a shift
     assert [layer.pages.cache.pool.nbytes for layer in output[CACHE_KEY].layers] == [page, 5 * page]
 
@@ -162,7 +166,7 @@ def test_a_sliding_layer_holds_only_its_window():
 def test_attention_beyond_the_kernel_dequantizes_and_says_why(family, reason, calls):
     model = model_of(family)
     with pytest.warns(UserWarning, match=f"without CUDA graphs.*({reason}|standard attention)"):
-        assert_as_rounded(QuantizedGenerator(model, "int4"), model, prompts("cpu", 2, 61))
+        assert_as_rounded(Generator(model, "int4"), model, prompts("cpu", 2, 61))
     assert calls["dequantize_kv"] == 2 * 5 and not calls["decode_attention"]
 
 
@@ -171,7 +175,7 @@ def test_attention_beyond_the_kernel_dequantizes_and_says_why(family, reason, ca
 def test_an_adapter_decodes_over_the_quantized_cache(beams, calls):
     lora = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
     model = peft.get_peft_model(model_of("llama"), lora).eval()
-    assert_as_rounded(QuantizedGenerator(model, "int4"), model, prompts("cpu", 2, 61), num_beams=beams)
+    assert_as_rounded(Generator(model, "int4"), model, prompts("cpu", 2, 61), num_beams=beams)
     assert calls["decode_attention"] and not calls["dequantize_kv"]
 
 
@@ -180,7 +184,7 @@ def test_a_module_with_a_forward_of_its_own_gets_dequantized_keys_and_a_warning(
     model = model_of("llama")
     model.model.layers[1].forward = model.model.layers[1].forward  # as accelerate's hooks bind one
     with pytest.warns(UserWarning, match="dequantized for each token, because model.layers.1 has its own"):
-        assert_as_rounded(QuantizedGenerator(model, "int4"), model, prompts("cpu", 2, 61))
+        assert_as_rounded(Generator(model, "int4"), model, prompts("cpu", 2, 61))
     assert calls["dequantize_kv"] and not calls["decode_attention"]
 
 
@@ -206,7 +210,7 @@ def with_a_prefix():
 def test_a_call_that_cannot_quantize_its_cache_warns_and_is_the_stock_one(build, options, reason):
     model, inputs = build() if build else model_of("llama"), prompts("cpu", 1, 40) | {"max_new_tokens": 3}
     with pytest.warns(UserWarning, match=f"without the quantized KV cache.*{reason}"):
-        given = QuantizedGenerator(model, "int4")(**inputs, **options())
+        given = Generator(model, "int4")(**inputs, **options())
     assert torch.equal(given, model.generate(**inputs, **options()))
 
 
@@ -220,14 +224,14 @@ def test_the_model_is_unchanged_after_a_step_that_was_interrupted():
             raise KeyboardInterrupt
 
     with model.model.norm.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        QuantizedGenerator(model, "int4")(**inputs | OPTIONS)
+        Generator(model, "int4")(**inputs | OPTIONS)
     assert vars(model.config) == config and not model._forward_pre_hooks and not model._forward_hooks
     torch.testing.assert_close(model.generate(**inputs | OPTIONS).logits, expected, rtol=0, atol=0)
 
 
 def test_each_kind_of_layer_compiles_once_for_all_capacities(traces, preparations):
     model = model_of("gpt_oss", num_hidden_layers=4, sliding_window=100)
-    generate = QuantizedGenerator(model, "fp8")
+    generate = Generator(model, "fp8")
     for length in (7, 260):
         assert_as_rounded(generate, model, prompts("cpu", 1, length), "fp8", max_new_tokens=3)
     assert preparations == [256, 512] and len(traces) == 2
@@ -235,7 +239,7 @@ def test_each_kind_of_layer_compiles_once_for_all_capacities(traces, preparation
 
 def test_inductor_appends_to_the_pool_in_place(compiling):
     model = model_of("llama")
-    generate = QuantizedGenerator(model, "int4")
+    generate = Generator(model, "int4")
     _, (code,) = run_and_get_code(assert_as_rounded, generate, model, prompts("cpu", 2, 61))
     pool_and_ring = re.search(r"append_kv\.default\('int4', 64, (\w+), \w+, (\w+),", code).groups()
     assert all(name.startswith("arg") for name in pool_and_ring)  # the graph's inputs, not its buffers

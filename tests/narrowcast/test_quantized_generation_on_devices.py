@@ -9,7 +9,7 @@ import torch
 
 import narrowcast
 from decoding import RoundingCache, dense_model, prompts
-from narrowcast.generation.quantized_generator import QuantizedGenerator
+from narrowcast.generation import Generator
 from support import relative_error, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error:narrowcast")
@@ -38,7 +38,7 @@ def assert_logits_are_the_rounding_caches(output, model, inputs, format):
 @pytest.mark.parametrize("format", ["fp8", "int4"])
 def test_the_step_grows_wraps_its_window_and_is_reused(format, device, small_caches, preparations):
     model = sliding_model_with_sinks(device)
-    generate = QuantizedGenerator(model, format)
+    generate = Generator(model, format)
     first = generate(**prompts(device, length=4) | OPTIONS, disable_compile=True)
     assert_logits_are_the_rounding_caches(first, model, prompts(device, length=4), format)
     for length in (PROMPT, PROMPT - 9):
@@ -51,13 +51,13 @@ def test_transformers_loop_reads_the_cache_after_a_prompt_in_chunks(device):
     model, inputs = sliding_model_with_sinks(device), prompts(device, length=PROMPT)
     model.model.norm.register_forward_hook(lambda *_: None)
     with pytest.warns(UserWarning, match="without CUDA graphs.*has a hook"):
-        output = QuantizedGenerator(model, "int4")(**inputs | OPTIONS, prefill_chunk_size=30)
+        output = Generator(model, "int4")(**inputs | OPTIONS, prefill_chunk_size=30)
     assert_logits_are_the_rounding_caches(output, model, inputs, "int4")
 
 
 def test_another_thread_may_call_the_model_in_the_middle_of_a_beam_search_step(device):
     model, inputs = dense_model(head_dim=64).to(device), prompts(device, length=PROMPT)
-    generate, options = QuantizedGenerator(model, "int4"), inputs | OPTIONS | {"num_beams": 2}
+    generate, options = Generator(model, "int4"), inputs | OPTIONS | {"num_beams": 2}
     warnings.filterwarnings("ignore", "narrowcast.*without CUDA graphs")
     alone, expected = generate(**options), model(**inputs).logits
     config, layer, given = copy.deepcopy(vars(model.config)), model.model.layers[1], []
@@ -78,7 +78,7 @@ def test_offloaded_experts_decode_as_resident_ones(hopper_or_cpu):
         model = tiny_model(head_dim=64, moe_intermediate_size=64).to(hopper_or_cpu)
         narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "offload_experts": offload}})
         inputs = prompts(hopper_or_cpu, 1, PROMPT) | OPTIONS
-        outputs.append(QuantizedGenerator(model, "fp8")(**inputs, disable_compile=True).logits)
+        outputs.append(Generator(model, "fp8")(**inputs, disable_compile=True).logits)
     torch.testing.assert_close(*outputs, rtol=0, atol=0)
 
 
@@ -86,5 +86,5 @@ def test_offloaded_experts_decode_as_resident_ones(hopper_or_cpu):
 def test_compiled_layers_replay_over_the_cache():
     model = tiny_model("mixtral", torch.float32, head_dim=64, num_experts_per_tok=4).cuda()
     inputs = prompts("cuda", length=PROMPT)
-    output = QuantizedGenerator(model, "int4")(**inputs | OPTIONS)
+    output = Generator(model, "int4")(**inputs | OPTIONS)
     assert_logits_are_the_rounding_caches(output, model, inputs, "int4")

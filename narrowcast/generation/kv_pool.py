@@ -4,6 +4,7 @@ Page p of sequence b lies at p x batch + b in the pool, so that growing only add
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +25,7 @@ class Pages:
     def like(
         cls, keys: torch.Tensor, values: torch.Tensor, format: str, head_size: int, window: int | None
     ) -> "Pages":
-        """Empty, with a page for each sequence."""
+        """An empty pool for such keys and values, with a page for each sequence."""
         batch, heads, _, key_size = keys.shape
         if max(key_size, values.shape[3]) > head_size:
             raise ValueError(
@@ -90,10 +91,18 @@ class Pages:
         return F.pad(heads, (0, missing)) if missing else heads
 
 
+class PackedKV(NamedTuple):
+    """What attention gets in place of the keys, and of the values, when it reads the pool itself."""
+
+    pages: Pages
+    lengths: torch.Tensor  # [batch], with the new token
+    mask_start: int  # the token at which the attention mask begins
+
+
 def _block_table(
     batch: int, pages: int, window: int | None, device: torch.device
 ) -> tuple[torch.Tensor, int]:
-    """And how many pages a sequence holds: past a window, a token takes the slot of one that has left it."""
+    """The table, and the pages that a sequence holds: past a window, a token takes an old one's slot."""
     held = min(pages, ceil_div(window, PAGE_TOKENS)) if window else pages
     page, sequence = (torch.arange(count, dtype=torch.int32, device=device) for count in (pages, batch))
     return page % held * batch + sequence[:, None], held

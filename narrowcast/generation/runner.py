@@ -6,25 +6,26 @@ from typing import Any
 
 import torch
 
+from ..integrations.transformers.generation import CACHE_KEY
 from ..ops.moe import in_order
 from . import graph
-from .cache import CACHE_KEY, FixedCache
+from .fixed_cache import FixedCache
 
 GRANULE = 256  # of a cache's capacity, in tokens
 HEADROOM = 512  # the least room for new tokens, if that many may come
 
 
 def capacity_for(length: int, max_length: int) -> int:
-    """A limit that may never be reached takes no memory: the cache grows by half when it is full."""
+    """The tokens that a cache makes room for. It grows by half, so an unreached limit takes no memory."""
     wanted = min(length + max(length // 2, HEADROOM), max(max_length, length + 1))
     return -(-wanted // GRANULE) * GRANULE
 
 
-class Step:
+class DecodeStep:
     def __init__(self, cache: FixedCache) -> None:
         self.cache = cache
         self.tokens, self.positions = (cache.slot.new_zeros(len(cache.unpadded), 1) for _ in range(2))
-        self.twin: Any = None
+        self.model: Any = None  # a decode copy
         self._run: Callable[[], torch.Tensor] | None = None
         self._length = self._max_length = 0
         self._stream = _stream_of(self.tokens)  # where its memory is, and its last replay may still run
@@ -39,24 +40,25 @@ class Step:
         self.positions.copy_(positions[:, -1:] + 1)
         self._length, self._max_length = mask.shape[1], max_length
 
-    def prepare(self, twin: Any) -> None:
-        """Raises if `twin` cannot take the step. The trial writes only the slot that the next step writes."""
-        self.twin = self._run = None
-        run = partial(_forward, twin, self.tokens, self.positions, self.cache)
+    def prepare(self, model: Any) -> None:
+        """Captures the step, or raises. The trial run writes only the slot that the next step writes."""
+        self.model = self._run = None
+        run = partial(_forward, model, self.tokens, self.positions, self.cache)
         if self.tokens.is_cuda:
             with torch.cuda.device(self.tokens.device):
                 self._run = graph.capture(run)
-            if any(getattr(module, "on_host", None) for module in twin.modules()):
+            if any(getattr(module, "on_host", None) for module in model.modules()):
                 self._run = in_order(self.tokens.device)(self._run)
         else:
             run()
             self._run = run
-        self.twin = twin
+        self.model = model
 
     def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
         """Queues the step, and returns logits [batch, vocabulary] that the next one overwrites."""
         if self._length == self.cache.capacity:
-            self._grow()
+            self.cache.grow(capacity_for(self._length, self._max_length))
+            self.prepare(self.model)
         assert self._run is not None
         self.tokens.copy_(tokens[:, None])
         logits = self._run()
@@ -65,16 +67,12 @@ class Step:
         self._length += 1
         return logits
 
-    def _grow(self) -> None:
-        self.cache.grow(capacity_for(self._length, self._max_length))
-        self.prepare(self.twin)
-
 
 def _stream_of(tensor: torch.Tensor) -> torch.cuda.Stream | None:
     return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
 
-def _forward(twin: Any, tokens: torch.Tensor, positions: torch.Tensor, cache: FixedCache) -> torch.Tensor:
+def _forward(model: Any, tokens: torch.Tensor, positions: torch.Tensor, cache: FixedCache) -> torch.Tensor:
     inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": cache.unpadded}
-    logits: torch.Tensor = twin(**inputs, **{CACHE_KEY: cache}, use_cache=True, return_dict=True).logits
+    logits: torch.Tensor = model(**inputs, **{CACHE_KEY: cache}, use_cache=True, return_dict=True).logits
     return logits[:, -1]

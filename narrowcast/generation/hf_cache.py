@@ -1,41 +1,30 @@
 """A transformers Cache that holds its keys and values in FP8 or INT4, and grows a page at a time."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from transformers import Cache, DynamicCache
+from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin
 
-from .kv_plan import KVPlan, LayerPlan
-from .pages import Pages
+from .kv_pool import PackedKV, Pages
 
 
-class Packed(NamedTuple):
-    """What attention gets in place of the keys, and of the values, when it reads the cache itself."""
-
-    pages: Pages
-    lengths: torch.Tensor  # [batch], with the new token
-    mask_start: int  # the token at which the attention mask begins
-
-
-class QuantizedLayer(CacheLayerMixin):
-    def __init__(self, plan: LayerPlan) -> None:
+class QuantizedCacheLayer(CacheLayerMixin):
+    def __init__(self, format: str, head_size: int, window: int | None) -> None:
         super().__init__()
-        self.plan, self.is_sliding = plan, plan.window is not None
+        self.format, self.head_size, self.window = format, head_size, window
+        self.is_sliding = window is not None
         self.pages: Pages | None = None
         self.length = 0
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        assert self.plan.head_size is not None
         self.is_initialized = True
-        self.pages = Pages.like(
-            key_states, value_states, self.plan.format, self.plan.head_size, self.plan.window
-        )
+        self.pages = Pages.like(key_states, value_states, self.format, self.head_size, self.window)
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The past, dequantized, and then the new tokens as they were given."""
+        """Appends, and returns the dequantized past followed by the new tokens as they were given."""
         pages, start, first = self._make_room(key_states, value_states), self.length, self._first_seen
         result, starts = (key_states, value_states), pages.for_each_sequence(start)
         if start:
@@ -51,12 +40,12 @@ class QuantizedLayer(CacheLayerMixin):
         self.length += key_states.shape[2]
         return result
 
-    def update_packed(self, keys: torch.Tensor, values: torch.Tensor) -> Packed:
-        """For a single token."""
+    def update_packed(self, keys: torch.Tensor, values: torch.Tensor) -> PackedKV:
+        """Appends a single token."""
         pages, first = self._make_room(keys, values), self._first_seen
         pages.append(keys, values, pages.for_each_sequence(self.length))
         self.length += 1
-        return Packed(pages, pages.for_each_sequence(self.length), first)
+        return PackedKV(pages, pages.for_each_sequence(self.length), first)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.length + query_length - self._first_seen, self._first_seen
@@ -65,7 +54,7 @@ class QuantizedLayer(CacheLayerMixin):
         return self.length
 
     def get_max_length(self) -> int:
-        return self.plan.window or -1
+        return self.window or -1
 
     def reset(self) -> None:
         self.pages, self.length, self.is_initialized = None, 0, False
@@ -83,8 +72,8 @@ class QuantizedLayer(CacheLayerMixin):
 
     @property
     def _first_seen(self) -> int:
-        """By the next token."""
-        return max(self.length + 1 - self.plan.window, 0) if self.plan.window else 0
+        """The first token that the next one attends to."""
+        return max(self.length + 1 - self.window, 0) if self.window else 0
 
     def _make_room(self, keys: torch.Tensor, values: torch.Tensor) -> Pages:
         if self.pages is None:
@@ -96,20 +85,15 @@ class QuantizedLayer(CacheLayerMixin):
 
 
 class QuantizedCache(Cache):
-    """Any attention can use it. Only ours, through `packed_attention.reading_packed`, reads it packed."""
+    """A cache for any attention. It gives dequantized tensors, except while ours reads it packed."""
 
-    def __init__(self, plan: KVPlan, config: Any) -> None:
-        stock = DynamicCache(config=config).layers
-        pairs = zip(plan.layers, stock, strict=True)
-        super().__init__([QuantizedLayer(layer) if layer.head_size else whole for layer, whole in pairs])
-        self.plan = plan
-        self.is_read_packed = False
+    is_read_packed = False
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:
         layer = self.layers[layer_idx]
-        if self.is_read_packed and isinstance(layer, QuantizedLayer):
+        if self.is_read_packed and isinstance(layer, QuantizedCacheLayer):
             return (layer.update_packed(key_states, value_states),) * 2
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 

@@ -1,0 +1,147 @@
+"""Copies of a model's modules that share its tensors and are set up for decoding. The model never changes."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..integrations.peft import base_model
+from ..integrations.transformers import generation as hf
+from ..ops import runtime
+from . import attention
+from .fixed_cache import FixedCache
+from .hf_cache import QuantizedCache
+
+PLAIN = (bool, int, float, str, list, tuple, set, dict, torch.dtype)
+CONTAINERS = frozenset(vars(nn.Module())) - {"training"}
+
+
+def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def make_decode_copy(model: Any, run_layer: Callable[..., Any]) -> Any:
+    """A copy without hooks, which uses our attention and passes each decoder layer to `run_layer`."""
+    result = _with_attention(model, attention.CHECKED)
+    for module in result.modules():
+        vars(module).pop("forward", None)  # which is bound to the original
+        module._forward_hooks.clear()
+        module._forward_pre_hooks.clear()
+    for config in _configs(result):
+        # Only in this one case does grouped_mm stay on the device.
+        if not (runtime.is_hopper(model.device) and model.dtype == torch.bfloat16):
+            hf.avoid_grouped_mm(config)
+        if vars(config).get("output_router_logits"):
+            vars(config)["output_router_logits"] = False
+    for index, layer in enumerate(decoder_layers(result)):
+        vars(layer)["forward"] = partial(_with_its_own_cache, run_layer, layer, index)
+    return result
+
+
+def with_packed_attention(model: Any) -> Any:
+    """A proxy for `model`, or for a PEFT model around it, for one call of `generate`.
+
+    A pass of one token over a QuantizedCache runs on a copy that reads it packed, and any other pass on the
+    model. So the model's config never changes, and other threads may use it meanwhile.
+    """
+    base = base_model(model)
+    # Made at the first step, so that it has what PEFT and the prompt's pass have set up.
+    packed = cache(partial(_with_attention, base, attention.UNCHECKED))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        past, tokens = kwargs.get(hf.CACHE_KEY), kwargs.get("input_ids")
+        if not isinstance(past, QuantizedCache) or tokens is None or tokens.shape[1] != 1:
+            return base(*args, **kwargs)
+        past.is_read_packed = True
+        try:
+            return packed()(*args, **kwargs)
+        finally:
+            past.is_read_packed = False
+
+    def proxy(module: nn.Module) -> Any:
+        result = _shallow_copy(module)
+        if module is base:
+            vars(result)["_call_impl"] = call
+        for name, child in module.named_children():
+            if base in child.modules():
+                result._modules[name] = proxy(child)
+        return result
+
+    return proxy(model)
+
+
+def fingerprint(model: Any) -> list[Any]:
+    """What a copy or a graph holds fixed: modules, addresses, and settings such as the active adapter."""
+    facts: list[Any] = [torch.is_inference_mode_enabled(), *(repr(vars(c)) for c in _configs(model))]
+    for module in model.modules():
+        held = chain(vars(module).items(), module._parameters.items(), module._buffers.items())
+        facts += id(module), type(module), type(module).forward
+        facts += [(name, _fact(value)) for name, value in held if name not in CONTAINERS]
+    return facts
+
+
+def _fact(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        # A kernel takes a scalar on the host by value.
+        scalar = repr(value) if value.is_cpu and value.ndim == 0 else None
+        return value.data_ptr(), value.dtype, value.shape, value.stride(), scalar
+    if isinstance(value, PLAIN):
+        return repr(value)
+    return value if callable(value) else id(value)  # a method is bound anew at each lookup
+
+
+def _configs(model: nn.Module) -> list[PreTrainedConfig]:
+    """The modules' configs, and the configs inside those."""
+    found, holders = {}, list[Any](model.modules())
+    for holder in holders:
+        for value in vars(holder).values():
+            if isinstance(value, PreTrainedConfig) and id(value) not in found:
+                found[id(value)] = value
+                holders.append(value)
+    return list(found.values())
+
+
+def _with_attention(model: Any, name: str) -> Any:
+    result = _copy_modules(model, {})
+    for config in _configs(result):
+        hf.set_attention(config, name)
+    return result
+
+
+def _copy_modules(module: nn.Module, configs: dict[int, Any]) -> Any:
+    result = _shallow_copy(module)
+    for name, value in vars(module).items():
+        if isinstance(value, PreTrainedConfig):
+            vars(result)[name] = copy.deepcopy(value, configs)
+    for name, child in module._modules.items():
+        result._modules[name] = None if child is None else _copy_modules(child, configs)
+    return result
+
+
+def _shallow_copy(module: nn.Module) -> Any:
+    """A copy with attributes of its own. It shares parameters and children, and its hooks get `module`."""
+    result = object.__new__(type(module))
+    vars(result).update(vars(module), _modules=dict(module._modules), _buffers=dict(module._buffers))
+    vars(result).pop("_compiled_call_impl", None)  # which `module.compile()` binds to the original
+    for kind in ("_forward_pre_hooks", "_forward_hooks"):
+        hooks = vars(module)[kind].items()
+        vars(result)[kind] = OrderedDict((key, partial(_call_hook, hook, module)) for key, hook in hooks)
+    return result
+
+
+def _call_hook(hook: Any, module: nn.Module, _copy: nn.Module, *args: Any) -> Any:
+    return hook(module, *args)
+
+
+def _with_its_own_cache(run: Any, layer: nn.Module, index: int, /, *args: Any, **kwargs: Any) -> Any:
+    def narrow(given: Any) -> Any:
+        return given.layers[index] if isinstance(given, FixedCache) else given
+
+    return run(layer, [narrow(given) for given in args], {name: narrow(v) for name, v in kwargs.items()})
