@@ -4,6 +4,7 @@ import importlib.util
 import os
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 
@@ -34,10 +35,9 @@ def check_all_ranks_call(name: str) -> None:
 
     The ranks meet in the process group's store, since the absent ones may be inside another collective.
     """
-    dist = torch.distributed
+    dist: Any = torch.distributed
     if not dist.is_initialized() or (ranks := dist.get_world_size()) == 1:
         return
-    assert dist.group.WORLD is not None
     store = dist.PrefixStore(f"narrowcast/{name}", dist.group.WORLD.get_group_store())
     call = store.compare_set("call", "", "0").decode()  # shared, so ranks that missed a call stay in step
     if store.add(f"{call}/arrived", 1) < ranks:
