@@ -20,8 +20,7 @@ import torch
 import narrowcast
 from moe_layer import stock_layer
 from narrowcast.module_inject.roundings import TRIAL_STEPS
-from narrowcast.ops.gemm import Projection
-from narrowcast.ops.moe import experts
+from narrowcast.ops.gemm import TrainedWeight
 from tables import Table, add_results_option, device_name, print_header, print_row
 from timing import WORKLOADS, check_close
 
@@ -35,7 +34,7 @@ MAX_COMPARED = 2**26  # values; the fp32 copies of a whole gradient would be lar
 Pass = Callable[[], list[torch.Tensor]]
 
 
-def subchannel_matmul(projection: Projection, x: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+def subchannel_matmul(weight: TrainedWeight, x: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
     from deepspeed.runtime.quantization.config import SubchannelQuantizedMatmulConfig
     from deepspeed.runtime.quantization.subchannel import subchannel_grouped_matmul
 
@@ -43,7 +42,7 @@ def subchannel_matmul(projection: Projection, x: torch.Tensor, sizes: torch.Tens
     gemm = {"format": "e4m3", "block_size": 0}
     recipe = SubchannelQuantizedMatmulConfig(enabled=True, forward=gemm, dx=gemm, dw=gemm)
     ends = sizes.cumsum(0, dtype=torch.int32)
-    y: torch.Tensor = subchannel_grouped_matmul(x, projection.weight.values, ends, recipe)
+    y: torch.Tensor = subchannel_grouped_matmul(x, weight.values, ends, recipe)
     return y
 
 
@@ -62,14 +61,14 @@ def make_passes(shape: dict[str, int], tokens: int) -> dict[str, Pass]:
         return [y.detach(), *torch.autograd.grad(y, (x, weights, *layer.parameters()), gradient)]
 
     def run_subchannel() -> list[torch.Tensor]:
-        with mock.patch.object(experts, "project", subchannel_matmul):
+        with mock.patch.object(TrainedWeight, "gemm", subchannel_matmul):
             return run(each_time)
 
     optimizer = torch.optim.SGD(kept.parameters())
     for _ in range(TRIAL_STEPS):  # without gradients, these change no weight
-        kept.projections()
+        kept.as_experts()
         optimizer.step()
-    assert kept.projections()[1].weight.kept is not None, "there is no room for the FP8 weight cache"
+    assert kept.as_experts().down.kept is not None, "there is no room for the FP8 weight cache"
     passes = (*(partial(run, layer) for layer in (stock, each_time, kept)), run_subchannel)
     return dict(zip(CONTENDERS, passes, strict=True))
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..ops.gemm import multiply
 from .config import ConfigError
 from .plan import Plan
 from .roundings import trained_weight
@@ -26,7 +25,7 @@ class _Hook(NamedTuple):
 
 
 def _grouped_product(x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor, training: bool) -> Any:
-    return multiply(x, trained_weight(weight, False, training), ends.diff(prepend=ends.new_zeros(1)))
+    return trained_weight(weight, False, training).matmul(x, ends.diff(prepend=ends.new_zeros(1)))
 
 
 def trained_blocks(plan: Plan, experts: str) -> set[str]:

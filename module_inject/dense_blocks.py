@@ -56,19 +56,19 @@ class _ToyExperts(nn.Module):
 
 def _is_sparse(block: nn.Module, experts: BatchedExperts) -> bool:
     """Whether SparseBlock's forward equals the block's own, around toy experts."""
-    up, down = experts.projections()
-    if up.bias is not None or down.bias is not None or experts.fused_gate is None or "forward" in vars(block):
+    layer = experts.as_experts()
+    count, _, hidden = layer.up.shape
+    has_bias = layer.up_bias is not None or layer.down_bias is not None
+    if has_bias or experts.fused_gate is None or "forward" in vars(block):
         return False
     toy = copy.copy(block)
-    toy._modules = block._modules | {"experts": _ToyExperts(up.weight.shape[0]), "shared_expert": nn.Tanh()}
-    x = torch.randn(
-        1, PROBE_TOKENS, up.weight.shape[2], generator=torch.Generator().manual_seed(0), device="cpu"
-    )
+    toy._modules = block._modules | {"experts": _ToyExperts(count), "shared_expert": nn.Tanh()}
+    x = torch.randn(1, PROBE_TOKENS, hidden, generator=torch.Generator().manual_seed(0), device="cpu")
     try:
         x = x.to(next(p for p in toy.parameters() if p.is_floating_point()))
         with torch.no_grad():
             expected, given = toy.forward(x), SparseBlock.forward(toy, x)  # type: ignore[arg-type]
-        torch.testing.assert_close(given, expected, rtol=0.02, atol=0.02 * up.weight.shape[0])
+        torch.testing.assert_close(given, expected, rtol=0.02, atol=0.02 * count)
     except Exception:  # whatever it is, it is another kind of block
         return False
     return set(block._modules) == {"router", "experts", "shared_expert"}

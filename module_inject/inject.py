@@ -53,7 +53,7 @@ def quantize_model(
         )
     if target.device.type == "cuda":  # a build that fails must fail before the first change
         kernels = [KERNELS[choice.name] for step in plan.steps for choice in step.kernels]
-        builders = [builder for kernel in kernels for builder in kernel.builders]
+        builders = [kernel.builder for kernel in kernels if kernel.builder]
         builders += [ExpertCacheBuilder] if config.offload_experts else []
         builders += fp8_train.BUILDERS if config.training == "fp8" else ()
         load_together([QuantizerBuilder, RoutingBuilder, *builders])

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from .. import ops
-from ..ops.gemm import Activation, GatedActivation, LowRank, Method, Projection
-from ..ops.moe import project, run_experts
+from ..ops.gemm import Activation, DenseWeight, GatedActivation, LoraWeight, LowRank, PackedWeight, Weight
+from ..ops.moe import Experts, run_experts
 from .gates import recognise_gate
 from .sharding import whole_shape
 from .stand_in import WeightStandIn, refuse_write
@@ -100,22 +100,23 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
         if name in self.gate_attributes:
             self.fused_gate = recognise_gate(self, self._gate, self.gate_features)
 
-    def projections(
-        self, expert_ids: torch.Tensor | None = None, adapters: Adapters = None
-    ) -> list[Projection]:
+    def as_experts(self, expert_ids: torch.Tensor | None = None, adapters: Adapters = None) -> Experts:
         """Offloaded weights stay on the host, unless the ids say which experts to fetch."""
         held = None if self.on_host is None or expert_ids is None else self.on_host.fetch(expert_ids)
-        if not adapters:
-            return [self._projection(name, held) for name in self.weight_names]
-        return [self._projection(n, held)._replace(adapter=adapters.get(n)) for n in self.weight_names]
+        up, down = self.weight_names
+        first, second = self._weight(up, held), self._weight(down, held)
+        if adapters:
+            first = LoraWeight(first, adapters[up]) if up in adapters else first
+            second = LoraWeight(second, adapters[down]) if down in adapters else second
+        biases = self._parameters.get(f"{up}_bias"), self._parameters.get(f"{down}_bias")
+        return Experts(first, second, self.fused_gate or self._gate, *biases)
 
-    def _projection(self, name: str, held: dict[str, torch.Tensor] | None) -> Projection:
-        bias = self._parameters.get(f"{name}_bias")
+    def _weight(self, name: str, held: dict[str, torch.Tensor] | None) -> Weight:
         if name in self.storage:
             scheme = self.storage[name].scheme
-            return Projection(self.quantized(name, held), bias, Method(scheme.activations, scheme.kernel))
-        weight = getattr(self, name)
-        return Projection(weight.mT if self.is_transposed else weight, bias)
+            return PackedWeight(self.quantized(name, held), scheme.activations, scheme.kernel)
+        values = getattr(self, name)
+        return DenseWeight(values.mT if self.is_transposed else values)
 
     def _gate(self, projected: torch.Tensor) -> torch.Tensor:
         if self.weight_names[0] == "up_proj":
@@ -136,8 +137,7 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
         if x.ndim != 2 or ids.ndim != 2:
             x_rows, ids, weights = (t.reshape(-1, t.shape[-1]) for t in (x, ids, weights))
             return self._route(x_rows, ids, weights, adapters, scale_inputs).view(x.shape)
-        up, down = self.projections(ids, adapters)
-        y = run_experts(_autocast(x), up, down, self.fused_gate or self._gate, ids, weights, scale_inputs)
+        y = run_experts(_autocast(x), self.as_experts(ids, adapters), ids, weights, scale_inputs)
         return y if y.dtype == x.dtype else y.to(x.dtype)
 
 
@@ -169,12 +169,10 @@ class BatchedExperts(QuantizedExperts):
         if ids is not None and weights is not None:
             return self._route(hidden_states, ids, weights, adapters, scale_inputs=True)
         x = _autocast(hidden_states).reshape(-1, hidden_states.shape[-1])
-        up, down = self.projections(
-            None if self.on_host is None else torch.arange(self.on_host.experts, device=x.device), adapters
-        )
-        experts = up.weight.shape[0]
-        group_sizes = torch.full((experts,), x.shape[0] // experts, device=x.device)
-        return project(down, self._gate(project(up, x, group_sizes)), group_sizes)
+        every = None if self.on_host is None else torch.arange(self.on_host.experts, device=x.device)
+        experts = self.as_experts(every, adapters)
+        count = experts.up.shape[0]
+        return experts.forward(x, torch.full((count,), x.shape[0] // count, device=x.device))
 
 
 def expert_weight_names(module: nn.Module) -> tuple[str, str]:

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from ..ops.gemm import Projection, multiply
+from ..ops.gemm import Weight
 from .layers import BatchedExperts, QuantizedExperts, QuantizedLayer, RoutedExperts, _autocast, convert
 from .roundings import trained_weight
 
@@ -14,20 +14,19 @@ class TrainedLayer(nn.Module):
 
 class TrainedLinear(TrainedLayer, nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight = trained_weight(self.weight, False, self.training)
-        y: torch.Tensor = multiply(_autocast(input).reshape(-1, input.shape[-1]), weight)
-        y = y.view(*input.shape[:-1], y.shape[-1])
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        weight: Weight = trained_weight(self.weight, False, self.training)
+        y = weight.matmul(_autocast(input).reshape(-1, input.shape[-1]), bias=self.bias)
+        return y.view(*input.shape[:-1], y.shape[-1])
 
 
 class TrainedExperts(TrainedLayer, QuantizedExperts):
     trained: frozenset[str] = frozenset()  # the names of the weights that multiply in FP8
 
-    def _projection(self, name: str, held: dict[str, torch.Tensor] | None) -> Projection:
+    def _weight(self, name: str, held: dict[str, torch.Tensor] | None) -> Weight:
         if name not in self.trained:
-            return super()._projection(name, held)
-        weight = trained_weight(getattr(self, name), self.is_transposed, self.training)
-        return Projection(weight, self._parameters.get(f"{name}_bias"))
+            return super()._weight(name, held)
+        weight: Weight = trained_weight(getattr(self, name), self.is_transposed, self.training)
+        return weight
 
 
 class TrainedRoutedExperts(TrainedExperts, RoutedExperts):

@@ -14,6 +14,7 @@ import torch
 from narrowcast import ops
 from narrowcast.module_inject.layers import QuantizedLayer
 from narrowcast.op_builder.all_ops import QuantizerBuilder
+from narrowcast.ops.gemm import PackedWeight
 
 ROOT = Path(__file__).resolve().parents[1]
 needs_nvcc = pytest.mark.skipif(not QuantizerBuilder([80]).is_compatible(), reason="needs nvcc")
@@ -84,6 +85,13 @@ def as_the_kernel_sees(x, q, **options):
     fp8 = ops.select_kernel(q, x.dtype, rows=x.shape[:-1].numel(), **options).activations == "fp8"
     in_blocks = q.format == "fp8_e4m3" and q.group_size == (128, 128)
     return exact(ops.quantize(x, "fp8", 128 if in_blocks else "row") if fp8 else x)
+
+
+def run_tiled(kernel, tiling, operands, activation=None):
+    """Runs one of our kernels under a tiling that it might not choose."""
+    plan = PackedWeight(operands.weight, kernel=kernel).plan(operands.x, operands.x.shape[0], activation)
+    assert plan.fuses_activation == (activation is not None)
+    return plan._replace(tiling=tiling).run(operands)
 
 
 def gpt_oss_gate(both):

@@ -16,7 +16,7 @@ using Stream = void*;
 // In the order of FLOAT_DTYPES in ops/runtime/checks.py.
 enum class DType : int { kBFloat16, kFloat16, kFloat32 };
 
-// In the order of DEVICE_ERRORS in ops/runtime/errors.py.
+// In the order of DeviceError in ops/runtime/errors.py.
 enum DeviceError : int {
   kNegativeGroupSize,
   kGroupsExceedRows,

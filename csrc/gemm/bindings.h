@@ -6,7 +6,7 @@
 
 namespace narrowcast {
 
-// As ops/gemm/kernels/launch.py passes them: the addresses of a call, and the sizes, which are cached.
+// As ops/gemm/kernels/launcher.py passes them: the addresses of a call, and the sizes, which are cached.
 using GemmTensors = std::tuple<Address, Address, Address, Address, Address, Address, Address, bool>;
 using GemmSizes = std::tuple<int, int, int, int, int, int, int, std::tuple<int64_t, int, int, int, int>,
                              std::tuple<int, float, float, float, float, float>, Address>;

@@ -116,13 +116,13 @@ def _existing(lengths: torch.Tensor, tokens: int, table: torch.Tensor | None, pa
     """[sequences or 1, tokens]"""
     positions = torch.arange(tokens if table is None else table.shape[1] * page_size)
     if (lengths < 0).any() or (lengths > len(positions)).any():
-        raise runtime.LENGTH_OUTSIDE_CACHE.error()
+        raise runtime.DeviceError.LENGTH_OUTSIDE_CACHE.error()
     within = positions < lengths[:, None]
     if table is None:
         return within
     places = (table.long()[:, positions // page_size] * page_size + positions % page_size)[within]
     if (places < 0).any() or (places >= tokens // page_size * page_size).any():
-        raise runtime.PAGE_OUTSIDE_POOL.error()
+        raise runtime.DeviceError.PAGE_OUTSIDE_POOL.error()
     return torch.zeros(1, tokens, dtype=torch.bool).index_fill_(1, places, True)
 
 

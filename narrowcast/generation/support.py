@@ -13,7 +13,7 @@ from ..integrations.transformers import generation as hf
 from ..module_inject.layers import QuantizedExperts
 from ..module_inject.sharding import is_sharded
 from ..ops import runtime
-from ..ops.gemm import Method, Problem, choose
+from ..ops.gemm import Problem, choose
 from .decode_copy import decoder_layers
 from .hf_cache import QuantizedCache
 
@@ -90,8 +90,11 @@ def unsupported_step(model: Any, batch: int, inputs: Mapping[str, Any]) -> Itera
         if isinstance(layer, QuantizedExperts):
             for name, held in layer.storage.items():
                 rows = batch * (top_k if getattr(layer, "is_routed", True) else held.shape[0])
-                problem = Problem.of(layer.quantized(name), model.dtype, Method(held.scheme.activations))
-                kernel = choose(problem._replace(device=model.device), rows, held.scheme.kernel).name
+                q, scheme = layer.quantized(name), held.scheme
+                problem = Problem(
+                    q.format, q.group_size, q.shape, model.dtype, model.device, scheme.activations
+                )
+                kernel = choose(problem, rows, scheme.kernel).name
                 if kernel in looping:
                     yield f"{path}.{name} runs on {kernel} at batch {batch}, which loops on the host"
 

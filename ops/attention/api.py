@@ -17,9 +17,9 @@ from ..runtime import (
     check_tensor,
     full_precision,
     integers,
-    is_traced,
     launch,
     multiprocessors,
+    register_op,
 )
 from . import reference
 from .cache import KVCache, check_cache
@@ -43,8 +43,7 @@ def append_kv(cache: KVCache, keys: torch.Tensor, values: torch.Tensor, starts: 
                 f"{name} has shape {list(tensor.shape)}, but keys and values must both be "
                 f"[{cache.batch}, {cache.heads}, tokens, {cache.head_size}]"
             )
-    run: Any = _append_op if is_traced(keys) else _append
-    run(*_fields(cache), keys.detach(), values.detach(), starts)
+    _append(keys.detach(), values.detach(), starts, cache)
 
 
 def dequantize_kv(
@@ -63,8 +62,7 @@ def dequantize_kv(
         raise ValueError(
             f"tokens {first} to {first + tokens} are wanted, but the cache has room for 0 to {cache.capacity}"
         )
-    run: Any = _dequantize_op if is_traced(lengths) else _dequantize
-    both = run(*_fields(cache), lengths, first, tokens, dtype)
+    both = _dequantize(lengths, cache, first, tokens, dtype)
     return both[0], both[1]
 
 
@@ -103,13 +101,11 @@ def decode_attention(
     if torch.is_grad_enabled() and query.requires_grad:
         raise ValueError("decode_attention has no gradient; call it under torch.no_grad()")
     scale = cache.head_size**-0.5 if scale is None else scale
-    run: Any = _attend_op if is_traced(query) else _attend
-    y: torch.Tensor = run(*_fields(cache), query, lengths, visible, sinks, scale, window)
-    return y
+    return _attend(query, cache, lengths, visible, sinks, scale, window)
 
 
 def choose_splits(blocks: int, tokens: int, multiprocessors: int) -> int:
-    """Of each sequence: as many as keep all the blocks on the card at once."""
+    """The splits of each sequence: as many as keep all the blocks on the card at once."""
     room = BLOCKS_PER_MULTIPROCESSOR * multiprocessors // blocks
     room = min(room, max(room // 2, 16))  # beyond that, merging costs more than the blocks gain
     return max(min(room, ceil_div(tokens, 2 * PAGE_TOKENS), MAX_SPLITS), 1)
@@ -122,22 +118,17 @@ def _check_lengths(cache: KVCache, name: str, lengths: torch.Tensor) -> None:
         raise ValueError(f"{name} has shape {list(lengths.shape)}, but the cache has {cache.batch} sequences")
 
 
-def _fields(cache: KVCache) -> tuple[Any, ...]:
-    return cache.format, cache.head_size, cache.pool, cache.block_table, cache.recent
-
-
 def _launch(function: str, cache: KVCache, lengths: torch.Tensor, *arguments: object) -> None:
     """The first arguments are the fields of Cache in csrc/attention/kv_cache.h."""
     table, lengths = cache.block_table.contiguous(), lengths.contiguous()
     tensors = cache.pool.data_ptr(), cache.recent.data_ptr(), *integers(table), *integers(lengths)
     sizes = BITS[cache.format], cache.head_size, cache.heads, *table.shape, len(cache.pool)
-    launch(
-        KVCacheBuilder, function, cache.device, (*tensors, *sizes, runtime.error_flags().address), *arguments
-    )
+    fields = *tensors, *sizes, runtime.error_flags().address
+    launch(KVCacheBuilder, function, cache.device, fields, *arguments)
 
 
-def _append(*arguments: Any) -> None:
-    cache, (keys, values, starts) = KVCache(*arguments[:5]), arguments[5:]
+@register_op("append_kv", lambda *_: None, mutates=("cache_pool", "cache_recent"))
+def _append(keys: torch.Tensor, values: torch.Tensor, starts: torch.Tensor, cache: KVCache) -> None:
     if keys.numel() == 0:
         return
     if not keys.is_cuda:
@@ -148,9 +139,15 @@ def _append(*arguments: Any) -> None:
     _launch("append", cache, starts, *sides, DTYPE_CODES[keys.dtype], keys.shape[2])
 
 
-def _dequantize(*arguments: Any) -> torch.Tensor:
-    cache, (lengths, first, tokens, dtype) = KVCache(*arguments[:5]), arguments[5:]
-    out = _empty_keys_and_values(*arguments)
+def _empty_output(_: Any, cache: KVCache, first: int, tokens: int, dtype: torch.dtype) -> torch.Tensor:
+    return cache.pool.new_empty((2, cache.batch, cache.heads, tokens, cache.head_size), dtype=dtype)
+
+
+@register_op("dequantize_kv", _empty_output)
+def _dequantize(
+    lengths: torch.Tensor, cache: KVCache, first: int, tokens: int, dtype: torch.dtype
+) -> torch.Tensor:
+    out = _empty_output(lengths, cache, first, tokens, dtype)
     if out.numel() and out.is_cuda:
         _launch("dequantize", cache, lengths, out.data_ptr(), DTYPE_CODES[dtype], first, tokens)
     elif out.numel():
@@ -159,14 +156,17 @@ def _dequantize(*arguments: Any) -> torch.Tensor:
     return out
 
 
-def _empty_keys_and_values(*arguments: Any) -> torch.Tensor:
-    cache, (*_, tokens, dtype) = KVCache(*arguments[:5]), arguments[5:]
-    return cache.pool.new_empty((2, cache.batch, cache.heads, tokens, cache.head_size), dtype=dtype)
-
-
-def _attend(*arguments: Any) -> torch.Tensor:
-    cache, (query, lengths, visible, sinks, scale, window) = KVCache(*arguments[:5]), arguments[5:]
-    out: torch.Tensor = query.new_empty(query.shape)
+@register_op("attend_kv", lambda query, *_: query.new_empty(query.shape))
+def _attend(
+    query: torch.Tensor,
+    cache: KVCache,
+    lengths: torch.Tensor,
+    visible: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    scale: float,
+    window: int | None,
+) -> torch.Tensor:
+    out = query.new_empty(query.shape)
     if out.numel() == 0 or cache.capacity == 0:
         return out.zero_()
     if not query.is_cuda:
@@ -175,35 +175,10 @@ def _attend(*arguments: Any) -> torch.Tensor:
     query, heads, window = aligned(query), query.shape[1], min(window or cache.capacity, cache.capacity)
     blocks = cache.batch * cache.heads * ceil_div(heads // cache.heads, BLOCK_HEADS)
     splits = choose_splits(blocks, window, multiprocessors(cache.device))
-    parts = query.new_empty((cache.batch, heads, splits, cache.head_size + 2), dtype=torch.float32)
+    partials = query.new_empty((cache.batch, heads, splits, cache.head_size + 2), dtype=torch.float32)
     sinks = None if sinks is None else sinks.contiguous()
     mask = (0, 0, 0, -1) if visible is None else (visible.data_ptr(), *visible.stride(), visible.shape[1])
     dtypes = DTYPE_CODES[query.dtype], DTYPE_CODES[(query if sinks is None else sinks).dtype]
-    tensors = map(address, (query, sinks, parts, out))
+    tensors = map(address, (query, sinks, partials, out))
     _launch("attend", cache, lengths, *tensors, *dtypes, mask, heads, splits, window, scale)
     return out
-
-
-_CACHE = "str format, SymInt head_size, Tensor{} pool, Tensor block_table, Tensor{} recent"
-_append_op = torch.library.custom_op(
-    "narrowcast::append_kv",
-    _append,
-    mutates_args=("pool", "recent"),
-    schema=f"({_CACHE.format('(a!)', '(b!)')}, Tensor keys, Tensor values, Tensor starts) -> ()",
-)
-_dequantize_op = torch.library.custom_op(
-    "narrowcast::dequantize_kv",
-    _dequantize,
-    mutates_args=(),
-    schema=f"({_CACHE.format('', '')}, Tensor lengths, SymInt first, SymInt tokens, "
-    "ScalarType dtype) -> Tensor",
-)
-_attend_op = torch.library.custom_op(
-    "narrowcast::attend_kv",
-    _attend,
-    mutates_args=(),
-    schema=f"({_CACHE.format('', '')}, Tensor query, Tensor lengths, Tensor? visible, Tensor? sinks, "
-    "float scale, SymInt? window) -> Tensor",
-)
-_dequantize_op.register_fake(_empty_keys_and_values)
-_attend_op.register_fake(lambda *arguments: arguments[5].new_empty(arguments[5].shape))

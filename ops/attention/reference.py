@@ -88,7 +88,7 @@ def attend(
 
 def _check_lengths(cache: KVCache, lengths: torch.Tensor, more: int = 0) -> None:
     if (lengths < 0).any() or (lengths > cache.capacity - more).any():
-        raise runtime.LENGTH_OUTSIDE_CACHE.error()
+        raise runtime.DeviceError.LENGTH_OUTSIDE_CACHE.error()
 
 
 def _spans(cache: KVCache) -> tuple[torch.Tensor, torch.Tensor]:
@@ -101,7 +101,7 @@ def _pages(cache: KVCache, positions: torch.Tensor, wanted: torch.Tensor | None 
     pages = cache.block_table.gather(1, positions.long() // PAGE_TOKENS).long()
     pages = pages if wanted is None else pages * wanted
     if (pages < 0).any() or (pages >= len(cache.pool)).any():
-        raise runtime.PAGE_OUTSIDE_POOL.error()
+        raise runtime.DeviceError.PAGE_OUTSIDE_POOL.error()
     return pages
 
 

@@ -1,13 +1,14 @@
-"""Multiplying by a quantized weight: `linear`, and `grouped_gemm` for experts."""
+"""The public GEMMs by a quantized weight: `linear`, and `grouped_gemm` for experts."""
 
 import math
 
 import torch
 
-from ..quant import BLOCK, QuantizedTensor, check_quantized, dequantize
-from ..runtime import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor
-from . import packed
-from .kernels import MAX_ROWS, Method, Operands, has_row_scales
+from ..quant import BLOCK, QuantizedTensor, check_quantized, dequantize, has_row_scales
+from ..runtime import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, is_traced, needs_gradient
+from .kernels import KernelChoice, choose
+from .packed import PackedWeight
+from .plan import MAX_ROWS, Input, Operands, Problem, QuantizedInput
 
 
 def linear(
@@ -20,15 +21,14 @@ def linear(
     fast_accum: bool = True,
 ) -> torch.Tensor:
     """`x @ q.T + bias`, for `x` [..., in] and `q` [out, in]; in bf16 if `x` is quantized."""
-    _check_operands(x, q, ("out", "in"))
-    dtype = x.dtype if isinstance(x, torch.Tensor) else torch.bfloat16
+    weight = PackedWeight(q, activations, kernel, fast_accum)
+    rows = _checked_rows(x, weight, ("out", "in"), torch.bfloat16)
     if bias is not None:
         check_tensor("bias", bias, FLOAT_DTYPES, q.device)
         if bias.shape != q.shape[:1]:
             raise ValueError(f"bias has shape {list(bias.shape)}, but q has {q.shape[0]} outputs")
-        bias = bias.to(dtype).contiguous()
-    y = _multiply(Operands(x, q, None, bias, dtype), Method(activations, kernel, fast_accum))
-    return y.view(*x.shape[:-1], q.shape[0])
+    y = weight.matmul(rows, bias=bias)
+    return y if len(x.shape) == 2 else y.view(*x.shape[:-1], q.shape[0])
 
 
 def grouped_gemm(
@@ -46,48 +46,56 @@ def grouped_gemm(
     `x` is [rows, in] and `q` is [experts, out, in]. Rows past the last group come out zero. On a GPU the
     sizes are not read by the host, so a bad one is raised by a later op or by `check_errors`.
     """
-    _check_operands(x, q, ("experts", "out", "in"))
+    weight = PackedWeight(q, activations, kernel, fast_accum)
+    rows = _checked_rows(x, weight, ("experts", "out", "in"), getattr(out, "dtype", torch.bfloat16))
     if len(x.shape) != 2:
         raise ValueError(f"x has shape {list(x.shape)}, but must be [rows, in]")
     check_tensor("group_sizes", group_sizes, INDEX_DTYPES, q.device)
     if group_sizes.shape != q.shape[:1]:
         raise ValueError(f"group_sizes has shape {list(group_sizes.shape)}, but q has {q.shape[0]} experts")
-    dtype = x.dtype if isinstance(x, torch.Tensor) else torch.bfloat16 if out is None else out.dtype
-    if out is not None:
-        check_tensor("out", out, (dtype,), q.device)
-        if out.shape != (x.shape[0], q.shape[1]):
-            raise ValueError(f"out has shape {list(out.shape)}, but the result is {[x.shape[0], q.shape[1]]}")
-    y = _multiply(
-        Operands(x, q, group_sizes.contiguous(), None, dtype, out), Method(activations, kernel, fast_accum)
-    )
-    return y if out is None or y is out else out.copy_(y)
+    if out is None:
+        return weight.matmul(rows, group_sizes.contiguous())
+    check_tensor("out", out, (rows.dtype,), q.device)
+    if out.shape != (x.shape[0], q.shape[1]):
+        raise ValueError(f"out has shape {list(out.shape)}, but the result is {[x.shape[0], q.shape[1]]}")
+    if is_traced(out) or needs_gradient(rows):
+        return out.copy_(weight.matmul(rows, group_sizes.contiguous()))
+    weight.check(rows)
+    y = weight.plan(rows, x.shape[0]).run(Operands(rows, q, group_sizes.contiguous(), None, out))
+    return y if y is out else out.copy_(y)
 
 
-def _check_operands(x: torch.Tensor | QuantizedTensor, q: QuantizedTensor, axes: tuple[str, ...]) -> None:
+def select_kernel(
+    q: QuantizedTensor,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    rows: int = MAX_ROWS,
+    activations: str = "auto",
+    kernel: str = "auto",
+    fast_accum: bool = True,
+) -> KernelChoice:
+    """The kernel that multiplies `rows` rows of `dtype` by the weight `q`, and why no other does."""
     check_quantized("q", q)
-    if isinstance(x, QuantizedTensor):
-        check_quantized("x", x)
-    else:
+    return choose(
+        Problem(q.format, q.group_size, q.shape, dtype, q.device, activations, fast_accum), rows, kernel
+    )
+
+
+def _checked_rows(
+    x: torch.Tensor | QuantizedTensor, weight: PackedWeight, axes: tuple[str, ...], dtype: torch.dtype
+) -> Input:
+    """`x` as [M, K]. If it is quantized, the output is in `dtype`, and `weight` is set to take it as is."""
+    if not isinstance(weight.q, QuantizedTensor) or len(weight.q.shape) != len(axes):
+        check_quantized("q", weight.q)
+        raise ValueError(f"q has shape {list(weight.shape)}, but must be [{', '.join(axes)}]")
+    if not isinstance(x, QuantizedTensor):
         check_tensor("x", x, FLOAT_DTYPES)
-    check_device("x", x.device, q.device)
-    if len(q.shape) != len(axes):
-        raise ValueError(f"q has shape {list(q.shape)}, but must be [{', '.join(axes)}]")
-    if x.shape[-1:] != q.shape[-1:]:
-        raise ValueError(f"x has shape {list(x.shape)}, but q takes {q.shape[-1]} inputs (its last axis)")
-    if math.prod(x.shape[:-1]) > MAX_ROWS:
-        raise ValueError(f"x has more than {MAX_ROWS} rows; split it")
-
-
-def _multiply(operands: Operands, method: Method) -> torch.Tensor:
-    x = operands.x
-    rows, k = math.prod(x.shape[:-1]), x.shape[-1]
-    if isinstance(x, torch.Tensor):
-        x = x.reshape(rows, k)
-    elif x.format == "fp8_e4m3" and (has_row_scales(x.group_size, k) or x.group_size == BLOCK[1]):
-        scales = x.scales.view(rows, x.scales.shape[-1])
-        x = QuantizedTensor(x.codes.view(rows, k), scales, x.format, torch.Size((rows, k)), x.group_size)
-        method = Method("fp8", method.kernel, method.fast_accum and scales.shape[1] == 1)
-    else:
-        x = dequantize(x, operands.dtype).view(rows, k)
-        method = method._replace(activations="unquantized")  # rounding again would add error
-    return packed.multiply(Operands(x, *operands[1:]), method)
+        return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), math.prod(x.shape[-1:]))
+    check_quantized("x", x)
+    m, k = shape = torch.Size((math.prod(x.shape[:-1]), x.shape[-1]))
+    if x.format != "fp8_e4m3" or not (has_row_scales(x.group_size, k) or x.group_size == BLOCK[1]):
+        weight.activations = "unquantized"  # quantizing again would add error
+        return dequantize(x, dtype).view(shape)
+    scales = x.scales.view(m, x.scales.shape[-1])
+    weight.activations, weight.fast_accum = "fp8", weight.fast_accum and scales.shape[1] == 1
+    return QuantizedInput(x.codes.view(shape), scales, x.format, shape, x.group_size, dtype)

@@ -1,7 +1,7 @@
-"""Rounds a matrix to E4M3 along its rows, and transposed along each group's columns, in the same two passes.
+"""Quantizes a matrix to E4M3 by rows and, transposed, by each group's columns, in the same two passes.
 
-A product's scales cannot change along its reduced axis, and Hopper's FP8 operands have that axis last. So
-each tensor of a training step is needed in both forms.
+A GEMM's scales cannot change along K, and Hopper's FP8 operands are K-major. So each tensor of a training
+step is needed in both forms.
 """
 
 from itertools import pairwise
@@ -14,6 +14,7 @@ from .. import runtime
 from ..quant import QuantizedTensor, ceil_div, quantize
 from ..runtime import DTYPE_CODES, address, aligned, integers, launch
 from .groups import group_ends
+from .plan import Input, QuantizedInput, quantize_input
 
 CHUNK = 128  # rows
 
@@ -22,9 +23,7 @@ class Chunks(NamedTuple):
     """Each group's rows, cut into chunks. Even an empty group has one."""
 
     firsts: torch.Tensor  # [groups + 1]: each group's first chunk, and the end of the last
-    table: (
-        torch.Tensor
-    )  # [chunks, 4]: group, first row, rows, number in its group; spare chunks have group -1
+    table: torch.Tensor  # [chunks, 4]: group (-1 if spare), first row, rows, number in its group
 
     @property
     def groups(self) -> int:
@@ -39,11 +38,15 @@ class Transposed(NamedTuple):
 def cut_into_chunks(group_sizes: torch.Tensor | None, rows: int, device: torch.device) -> Chunks:
     """Without sizes, all the rows are one group."""
     groups = 1 if group_sizes is None else len(group_sizes)
-    most = rows // CHUNK + groups
+    max_chunks = rows // CHUNK + groups
     if device.type == "cuda":
-        firsts, table = (torch.empty(n, dtype=torch.int32, device=device) for n in (groups + 1, (most, 4)))
+        firsts, table = (
+            torch.empty(n, dtype=torch.int32, device=device) for n in (groups + 1, (max_chunks, 4))
+        )
         sizes = *integers(group_sizes), groups, rows, runtime.error_flags().address
-        launch(Fp8CastBuilder, "cut_into_chunks", device, *sizes, firsts.data_ptr(), table.data_ptr(), most)
+        launch(
+            Fp8CastBuilder, "cut_into_chunks", device, *sizes, firsts.data_ptr(), table.data_ptr(), max_chunks
+        )
         return Chunks(firsts, table)
     ends = [rows] if group_sizes is None else group_ends(group_sizes, rows).tolist()
     starts, chunks = [0], []
@@ -52,11 +55,11 @@ def cut_into_chunks(group_sizes: torch.Tensor | None, rows: int, device: torch.d
             first = start + number * CHUNK
             chunks.append((group, first, min(end - first, CHUNK), number))
         starts.append(len(chunks))
-    chunks += [(-1, 0, 0, 0)] * (most - len(chunks))
+    chunks += [(-1, 0, 0, 0)] * (max_chunks - len(chunks))
     return Chunks(*(torch.tensor(values, dtype=torch.int32, device=device) for values in (starts, chunks)))
 
 
-def cast_rows(x: torch.Tensor, chunks: Chunks) -> tuple[QuantizedTensor, Transposed]:
+def cast_rows(x: torch.Tensor, chunks: Chunks) -> tuple[Input, Transposed]:
     """`x` is [rows, columns]. The codes of rows in no group hold anything."""
     shape = len(chunks.table), x.shape[1], CHUNK
     if x.is_cuda:
@@ -70,7 +73,7 @@ def cast_rows(x: torch.Tensor, chunks: Chunks) -> tuple[QuantizedTensor, Transpo
         padded = torch.nn.functional.pad(x[start : start + rows].T, (0, (end - first) * CHUNK - rows))
         q = quantize(padded, "fp8_e4m3")
         codes[first:end], scales[group] = q.codes.unflatten(1, (-1, CHUNK)).transpose(0, 1), q.scales[:, 0]
-    return quantize(x, "fp8_e4m3"), Transposed(codes, scales)
+    return quantize_input(x, "row"), Transposed(codes, scales)
 
 
 def cast_matrices(x: torch.Tensor, both: bool) -> tuple[QuantizedTensor | None, QuantizedTensor]:
@@ -89,9 +92,9 @@ def _scales(x: torch.Tensor, *shape: int) -> torch.Tensor:
     return x.new_empty(shape, dtype=torch.float32)
 
 
-def _empty_like(x: torch.Tensor) -> QuantizedTensor:
+def _empty_like(x: torch.Tensor) -> QuantizedInput:
     codes = x.new_empty(x.shape, dtype=torch.uint8)
-    return QuantizedTensor(codes, _scales(x, *x.shape[:-1], 1), "fp8_e4m3", x.shape, "row")
+    return QuantizedInput(codes, _scales(x, *x.shape[:-1], 1), "fp8_e4m3", x.shape, "row", x.dtype)
 
 
 def _launch(

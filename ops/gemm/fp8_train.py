@@ -1,8 +1,9 @@
-"""Multiplying by a weight that is being trained: the product and both its gradients, all in FP8.
+"""Matmuls by a weight that is being trained: the forward GEMM and those of both gradients, all in FP8.
 
-Every operand is E4M3, with one scale along the whole of the axis that its product reduces.
+Every operand is E4M3, with one scale along the whole of its GEMM's K.
 """
 
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -13,10 +14,11 @@ from ...op_builder.all_ops import Fp8CastBuilder, Fp8GemmBuilder
 from .. import runtime
 from ..quant import QuantizedTensor, dequantize, quantize
 from ..runtime import needs_gradient
-from . import packed
 from .fp8_cast import CHUNK, Chunks, Transposed, cast_matrices, cast_rows, cut_into_chunks
-from .kernels import Method, Operands, choose_for, fp8_sm90
-from .weight import TrainedWeight
+from .kernels import run_ragged
+from .packed import PackedWeight
+from .plan import Input, quantize_input
+from .weight import Weight
 
 BUILDERS = Fp8CastBuilder, Fp8GemmBuilder  # beyond the quantizer and the routing
 MULTIPLE = 16  # of a weight's inputs and outputs
@@ -35,71 +37,84 @@ def unsupported_shape(shape: tuple[int, ...]) -> str | None:
     return None if fits else f"needs inputs and outputs in multiples of {MULTIPLE}"
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def multiply(x: torch.Tensor, weight: TrainedWeight, group_sizes: torch.Tensor | None = None) -> torch.Tensor:
-    """As `linear`, or with sizes `grouped_gemm`, for `x` [rows, in]."""
-    shape, axes = weight.shape, 2 if group_sizes is None else 3
-    if len(shape) != axes or x.shape[1:] != shape[-1:] or (axes == 3 and len(group_sizes) != shape[0]):  # type: ignore[arg-type]
-        raise ValueError(f"x has shape {list(x.shape)}, and the weight {list(shape)}, which do not fit")
-    if unsupported_reason := unsupported_device(x.dtype, x.device) or unsupported_shape(shape):
-        raise ValueError(f"training in FP8 {unsupported_reason}")
-    sizes = None if group_sizes is None else group_sizes.contiguous()
-    y: torch.Tensor = _Matmul.apply(x, weight.values, weight, sizes, needs_gradient(weight.values))
-    return y
+@dataclass
+class TrainedWeight(Weight):
+    """Unquantized values, which are quantized to FP8 for each GEMM."""
+
+    values: torch.Tensor  # the parameter itself: a view would keep what ZeRO-3 has gathered
+    transposed: bool = False  # whether they lie [experts, K, N]
+    # Given an empty list, a forward pass leaves in it the FP8 copy that its backward pass takes out.
+    kept: list[QuantizedTensor] | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        return (self.values.mT if self.transposed else self.values).shape
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def gemm(self, x: Input, group_sizes: torch.Tensor | None) -> Any:
+        shape, sizes = self.shape, None if group_sizes is None else group_sizes.contiguous()
+        if x.shape[1:] != shape[-1:] or shape[:-2] != (() if sizes is None else sizes.shape):
+            raise ValueError(f"x has shape {list(x.shape)}, and the weight {list(shape)}, which do not fit")
+        if reason := unsupported_device(x.dtype, x.device) or unsupported_shape(shape):
+            raise ValueError(f"training in FP8 {reason}")
+        return _Fp8Gemm.apply(x, self.values, self, sizes, needs_gradient(self.values))
+
+    def in_fp8(self, dtype: torch.dtype, transposed: bool) -> QuantizedTensor:
+        """The values as they lie, or `transposed`."""
+        values = self.values.detach().to(dtype)
+        return cast_matrices(values, both=False)[1] if transposed else quantize(values, "fp8_e4m3")
 
 
-class _Matmul(torch.autograd.Function):
+class _Fp8Gemm(torch.autograd.Function):
     """For the backward pass it keeps a byte for each value of `x`, and of the weight if asked to."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        values: torch.Tensor,
-        weight: TrainedWeight,
-        sizes: torch.Tensor | None,
-        trains: bool,
+        ctx: Any, x: Any, values: Any, weight: TrainedWeight, sizes: Any, trains: bool
     ) -> torch.Tensor:
         # Not by save_for_backward: checkpointing compares those tensors' shapes, which ZeRO-3 changes.
         ctx.weight = weight
         if trains:
             chunks = cut_into_chunks(sizes, len(x), x.device)
-            rounded, transposed = cast_rows(x, chunks)
+            x, transposed = cast_rows(x, chunks)
             ctx.save_for_backward(sizes, *chunks, *transposed)
         else:
-            rounded = quantize(x, "fp8_e4m3")
+            x = quantize_input(x, "row")
             ctx.save_for_backward(sizes)
         if weight.kept == [] and ctx.needs_input_grad[0]:
             both: Any = cast_matrices(values.detach().to(x.dtype), both=True)
             weight.kept.append(both[not weight.transposed])
-            return _product(rounded, both[weight.transposed], sizes, x.dtype)
-        return _product(rounded, _rounded_weight(weight, x.dtype, weight.transposed), sizes, x.dtype)
+            return _gemm(x, both[weight.transposed], sizes)
+        return _gemm(x, weight.in_fp8(x.dtype, weight.transposed), sizes)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Any) -> tuple[torch.Tensor | None, ...]:
         (sizes, *saved), weight, dtype = ctx.saved_tensors, ctx.weight, gradient.dtype
-        of_x = of_weight = None
+        grad_x = grad_weight = None
         if saved:
             chunks, inputs = Chunks(*saved[:2]), Transposed(*saved[2:])
-            rounded, outputs = cast_rows(gradient, chunks)
+            gradient, outputs = cast_rows(gradient, chunks)
             left, right = (inputs, outputs) if weight.transposed else (outputs, inputs)
-            of_weight = weight_gradient(left, right, chunks, dtype)
-            of_weight = of_weight[0] if sizes is None else of_weight
+            grad_weight = weight_gradient(left, right, chunks, dtype)
+            grad_weight = grad_weight[0] if sizes is None else grad_weight
             del outputs, left, right
-        else:
-            rounded = quantize(gradient, "fp8_e4m3")
         if ctx.needs_input_grad[0]:
-            q = weight.kept.pop() if weight.kept else _rounded_weight(weight, dtype, not weight.transposed)
-            of_x = _product(rounded, q, sizes, dtype)
-        return of_x, of_weight, None, None, None
+            gradient = quantize_input(gradient, "row")
+            q = weight.kept.pop() if weight.kept else weight.in_fp8(dtype, not weight.transposed)
+            grad_x = _gemm(gradient, q, sizes)
+        return grad_x, grad_weight, None, None, None
+
+
+def _gemm(x: Input, q: QuantizedTensor, sizes: torch.Tensor | None) -> torch.Tensor:
+    return PackedWeight(q, "fp8").matmul(x, sizes)
 
 
 def weight_gradient(left: Transposed, right: Transposed, chunks: Chunks, dtype: torch.dtype) -> torch.Tensor:
     """[groups, left's columns, right's]: each group's sum over its own rows, of which it may have none."""
     out = left.codes.new_empty(*left.scales.shape, right.scales.shape[1], dtype=dtype)
     if out.is_cuda:
-        fp8_sm90.run_ragged(*left, *right, chunks.firsts, out)
+        run_ragged(left, right, chunks.firsts, out)
         return out
 
     def values(side: Transposed, group: int, own: slice) -> torch.Tensor:
@@ -109,16 +124,3 @@ def weight_gradient(left: Transposed, right: Transposed, chunks: Chunks, dtype: 
     for group, own in enumerate(slice(*ends) for ends in pairwise(chunks.firsts.tolist())):
         out[group] = values(left, group, own) @ values(right, group, own).T
     return out
-
-
-def _rounded_weight(weight: TrainedWeight, dtype: torch.dtype, transposed: bool) -> QuantizedTensor:
-    """The values as they lie, or `transposed`."""
-    values = weight.values.detach().to(dtype)
-    return cast_matrices(values, both=False)[1] if transposed else quantize(values, "fp8_e4m3")
-
-
-def _product(
-    x: QuantizedTensor, weight: QuantizedTensor, sizes: torch.Tensor | None, dtype: torch.dtype
-) -> torch.Tensor:
-    choice = choose_for(weight, dtype, x.shape[0], Method("fp8"))
-    return packed.run(Operands(x, weight, sizes, None, dtype), choice)

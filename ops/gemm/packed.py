@@ -1,138 +1,104 @@
-"""Chooses a kernel for a checked product and runs it, also as an op that autograd and torch.compile know."""
+"""Matmuls by a frozen, quantized weight, and their gradients."""
 
-import operator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..quant import QuantizedTensor, group_size_from_text, quantize
-from ..runtime import differentiable, is_traced, needs_gradient
-from .groups import group_ends
-from .kernels import (
-    KERNELS,
-    KernelChoice,
-    Method,
-    Operands,
-    activation_group_size,
-    choose_for,
-    input_gradient,
-)
+from ..quant import QuantizedTensor, check_quantized
+from ..runtime import check_device, is_traced, needs_gradient, register_op
+from .activations import Activation, GatedActivation
+from .kernels import input_gradient, plan_gemm
+from .plan import MAX_ROWS, GemmPlan, Input, Operands, quantize_input
+from .weight import Weight
 
 
-def quantize_input(
-    choice: KernelChoice, x: torch.Tensor | QuantizedTensor, weight: QuantizedTensor
-) -> torch.Tensor | QuantizedTensor:
-    if choice.activations == "fp8" and isinstance(x, torch.Tensor):
-        return quantize(x, "fp8_e4m3", activation_group_size(weight.format, weight.group_size))
-    return x
+@dataclass
+class PackedWeight(Weight):
+    """A quantized weight, and the options of its GEMMs.
+
+    Its kernel adds the bias and applies a gated activation. A call that autograd or the compiler records
+    takes these as separate steps, but for a Linear layer's bias.
+    """
+
+    q: QuantizedTensor
+    activations: str = "auto"
+    kernel: str = "auto"
+    fast_accum: bool = True
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.q.shape
+
+    def plan(self, x: Input, m: int, activation: Activation | None = None, top_k: int = 0) -> GemmPlan:
+        """For `m` rows like those of `x`. With a `top_k`, they are unsorted slots."""
+        q, scales_per_token = self.q, 0 if isinstance(x, torch.Tensor) else x.scales.shape[1]
+        problem = q.format, q.group_size, q.shape, x.dtype, x.device, self.activations, self.fast_accum
+        return plan_gemm(problem, m, self.kernel, q.scales.dtype, scales_per_token, activation, top_k)
+
+    def check(self, x: Input) -> None:
+        """Kernels trust that `x` [M, K] fits the weight."""
+        q, (m, k) = self.q, x.shape
+        check_quantized("q", q)
+        check_device("x", x.device, q.codes.device)
+        if k != q.shape[-1]:
+            raise ValueError(f"x has {k} values in a row, but q takes {q.shape[-1]} inputs (its last axis)")
+        if m > MAX_ROWS:
+            raise ValueError(f"x has more than {MAX_ROWS} rows; split it")
+
+    def gemm(self, x: Input, group_sizes: torch.Tensor | None) -> torch.Tensor:
+        return self.matmul(x, group_sizes)
+
+    def matmul(
+        self,
+        x: Input,
+        group_sizes: torch.Tensor | None = None,
+        *,
+        bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> torch.Tensor:
+        is_recorded = needs_gradient(x, bias) or (isinstance(x, torch.Tensor) and is_traced(x))
+        has_epilogue = activation is not None or (bias is not None and group_sizes is not None)
+        if has_epilogue and (is_recorded or not isinstance(activation, GatedActivation | None)):
+            return super().matmul(x, group_sizes, bias=bias, activation=activation)
+        self.check(x)
+        bias = None if bias is None else bias.to(x.dtype).contiguous()
+        if is_recorded:
+            return _matmul(x, bias, group_sizes, self)
+        return self.plan(x, x.shape[0], activation).run(Operands(x, self.q, group_sizes, bias))
+
+    def prepare_input(self, x: Input, m: int) -> Input:
+        """`x` in FP8, if a GEMM of `m` copies of its rows would quantize them."""
+        return quantize_input(x, self.plan(x, m).input_group_size)
 
 
-def run(operands: Operands, choice: KernelChoice) -> torch.Tensor:
-    x, weight, group_sizes, bias, dtype, _, gate = operands
-    kernel, empty = KERNELS[choice.name], x.shape[0] == 0 or weight.shape.numel() == 0
-    multiple = None if empty else kernel.epilogue_multiple
-    if gate is not None and (multiple is None or weight.shape[-2] % multiple):
-        return gate(run(operands._replace(gate=None), choice))
-    if bias is not None and group_sizes is not None and multiple is None:
-        return add_bias_by_group(run(operands._replace(bias=None), choice), bias, group_sizes)
-    if empty:
-        if group_sizes is not None:
-            group_ends(group_sizes, x.shape[0])  # still reports bad sizes
-        zeros = torch.zeros(x.shape[0], weight.shape[-2], dtype=dtype, device=x.device)
-        return zeros if bias is None else zeros + bias
-    rounded = quantize_input(choice, x, weight)
-    return kernel.run(operands if rounded is x else operands._replace(x=rounded))
-
-
-def add_bias_by_group(y: torch.Tensor, bias: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
-    group_of_row = torch.searchsorted(
-        group_sizes.cumsum(0), torch.arange(y.shape[0], device=y.device), right=True
-    )
-    return y + torch.nn.functional.pad(bias.to(y.dtype), (0, 0, 0, 1))[group_of_row]
-
-
-def multiply(operands: Operands, method: Method) -> torch.Tensor:
-    x, weight, group_sizes, bias, dtype, *_ = operands
-    if isinstance(x, torch.Tensor) and (is_traced(x) or needs_gradient(x, bias)):
-        return _multiply_op(x, bias, group_sizes, *weight_arguments(weight), *method)
-    if bias is not None and needs_gradient(bias):
-        return multiply(operands._replace(bias=None), method) + bias
-    return run(operands, choose_for(weight, dtype, x.shape[0], method))
-
-
-def weight_arguments(weight: QuantizedTensor) -> tuple[torch.Tensor, torch.Tensor, str, str]:
-    """As a registered op can take them."""
-    size = weight.group_size
-    size = operator.index(size) if isinstance(size, int) else size  # the compiler may have made it symbolic
-    return weight.codes, weight.scales, weight.format, f"{size}"
-
-
-def weight_of(
-    codes: torch.Tensor, scales: torch.Tensor, format: str, group_size: str, k: int
-) -> QuantizedTensor:
-    return QuantizedTensor(
-        codes, scales, format, torch.Size((*codes.shape[:-1], k)), group_size_from_text(group_size)
-    )
-
-
-def _multiply(
-    x: torch.Tensor,
-    bias: torch.Tensor | None,
-    group_sizes: torch.Tensor | None,
-    codes: torch.Tensor,
-    scales: torch.Tensor,
-    format: str,
-    group_size: str,
-    activations: str,
-    kernel: str,
-    fast_accum: bool,
-) -> torch.Tensor:
-    weight = weight_of(codes, scales, format, group_size, x.shape[1])
-    choice = choose_for(weight, x.dtype, len(x), Method(activations, kernel, fast_accum))
-    return run(Operands(x, weight, group_sizes, bias, x.dtype), choice)
-
-
-def _input_gradient(
-    gradient: torch.Tensor,
-    k: int,
-    group_sizes: torch.Tensor | None,
-    codes: torch.Tensor,
-    scales: torch.Tensor,
-    format: str,
-    group_size: str,
-) -> torch.Tensor:
-    return input_gradient(gradient, weight_of(codes, scales, format, group_size, k), group_sizes)
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.save_for_backward(inputs[2])  # the group sizes
-    # Not by save_for_backward: checkpointing compares those tensors' shapes, which ZeRO-3 changes.
-    ctx.k, ctx.weight = inputs[0].shape[1], inputs[3:7]
+def _save(ctx: Any, x: Input, bias: object, group_sizes: torch.Tensor | None, weight: PackedWeight) -> None:
+    ctx.save_for_backward(group_sizes)
+    ctx.q = weight.q  # not by save_for_backward: checkpointing compares those shapes, which ZeRO-3 changes
 
 
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """Straight through the rounding of activations."""
-    for_x, for_bias, *others = ctx.needs_input_grad
-    of_x = _input_gradient_op(gradient, ctx.k, *ctx.saved_tensors, *ctx.weight) if for_x else None
-    return of_x, gradient.sum(0) if for_bias else None, *(None for _ in others)
+    """Straight through the quantizing of `x`."""
+    (for_x, for_bias, *_), (group_sizes,) = ctx.needs_input_grad, ctx.saved_tensors
+    grad_x = _input_gradient(gradient, None, group_sizes, PackedWeight(ctx.q)) if for_x else None
+    return grad_x, gradient.sum(0) if for_bias else None
 
 
-def _double_backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    product = _multiply_op(gradient, None, *ctx.saved_tensors, *ctx.weight, *Method("unquantized"))
-    return product, *(None for _ in ctx.needs_input_grad[1:])
+def _double_backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor]:
+    return (PackedWeight(ctx.q, "unquantized").matmul(gradient, *ctx.saved_tensors),)
 
 
-_multiply_op = differentiable(
-    "multiply",
-    _multiply,
-    lambda x, bias, sizes, codes, *_: x.new_empty(x.shape[0], codes.shape[-2]),
-    _remember,
-    _backward,
+@register_op("matmul", lambda x, *rest: x.new_empty(x.shape[0], rest[2].shape[-2]), _save, _backward)
+def _matmul(
+    x: torch.Tensor, bias: torch.Tensor | None, group_sizes: torch.Tensor | None, weight: PackedWeight
+) -> torch.Tensor:
+    return weight.plan(x, x.shape[0]).run(Operands(x, weight.q, group_sizes, bias))
+
+
+@register_op(
+    "input_gradient", lambda y, *rest: y.new_empty(y.shape[0], rest[2].shape[-1]), _save, _double_backward
 )
-_input_gradient_op = differentiable(
-    "input_gradient",
-    _input_gradient,
-    lambda gradient, k, *_: gradient.new_empty(gradient.shape[0], k),
-    _remember,
-    _double_backward,
-)
+def _input_gradient(
+    gradient: torch.Tensor, bias: torch.Tensor | None, group_sizes: torch.Tensor | None, weight: PackedWeight
+) -> torch.Tensor:
+    return input_gradient(gradient, weight.q, group_sizes)

@@ -1,48 +1,34 @@
-"""The kinds of weight that a GEMM takes."""
+"""The interface of every kind of weight."""
 
-from typing import NamedTuple
+from abc import ABC, abstractmethod
 
 import torch
 
-from ..quant import QuantizedTensor
-from .kernels import Method
+from .activations import Activation, activate
+from .groups import add_bias
+from .plan import Input
 
 
-class TrainedWeight(NamedTuple):
-    """Unquantized values, which are rounded to FP8 for each product."""
-
-    values: torch.Tensor  # the parameter itself: a view would keep what ZeRO-3 has gathered
-    transposed: bool = False  # whether they lie [experts, in, out]
-    # Given an empty list, a forward pass leaves in it the FP8 copy that its backward pass takes out.
-    kept: list[QuantizedTensor] | None = None
+class Weight(ABC):
+    """A view of a layer's parameters as a weight [N, K] or [groups, N, K]. It is made anew for each call."""
 
     @property
-    def shape(self) -> torch.Size:
-        return (self.values.mT if self.transposed else self.values).shape
+    @abstractmethod
+    def shape(self) -> torch.Size: ...
 
-    @property
-    def device(self) -> torch.device:
-        return self.values.device
+    @abstractmethod
+    def gemm(self, x: Input, group_sizes: torch.Tensor | None) -> torch.Tensor:
+        """`x @ weight.T` for `x` [M, K], or with sizes each group of its rows by that group's weight."""
 
-
-class LowRank(NamedTuple):
-    """Adds b @ a to each expert's weight, without forming that."""
-
-    a: torch.Tensor  # [experts, rank, in]
-    b: torch.Tensor  # [experts, out, rank]
-
-
-AnyWeight = QuantizedTensor | TrainedWeight | torch.Tensor
-
-
-class Projection(NamedTuple):
-    """One of the two weights of a layer of experts, [experts, out, in], and how to multiply by it."""
-
-    weight: AnyWeight
-    bias: torch.Tensor | None = None
-    method: Method = Method()
-    adapter: LowRank | None = None
-
-    @property
-    def can_be_fused(self) -> bool:
-        return isinstance(self.weight, QuantizedTensor) and self.adapter is None
+    def matmul(
+        self,
+        x: Input,
+        group_sizes: torch.Tensor | None = None,
+        *,
+        bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> torch.Tensor:
+        """`activation(gemm(x, group_sizes) + bias)`."""
+        y = self.gemm(x, group_sizes)
+        y = y if bias is None else add_bias(y, bias, group_sizes)
+        return y if activation is None else activate(y, activation)

@@ -1,11 +1,15 @@
-"""A whole layer of experts: sort, project up, gate, project down, combine."""
+"""A whole MoE layer: sort, dispatch, up GEMM with the gated activation, down GEMM, combine."""
+
+from itertools import compress
+from typing import Any
 
 import torch
 
-from ..gemm import MAX_ROWS, Activation, AnyWeight, GatedActivation, Method, Projection, parse_activation
+from ..gemm import MAX_ROWS, Activation, GatedActivation, PackedWeight, parse_activation
 from ..quant import QuantizedTensor, check_quantized
-from ..runtime import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor
-from . import experts, fused
+from ..runtime import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor, register_op
+from .decode import try_unsorted
+from .experts import Experts, run_sorted
 
 
 def moe(
@@ -28,7 +32,7 @@ def moe(
     `gate_up` is [experts, 2 x intermediate, hidden], gate rows first, and `down` is [experts, hidden,
     intermediate]. `expert_ids` and `routing_weights` are [tokens, top_k]; an id past the last expert is
     another rank's, and adds nothing. `gate` is "silu", "gelu", "gelu_tanh", "gpt_oss" (whose gate and up rows
-    alternate), or any function from rows of the first product to the inputs of the second, which is slower.
+    alternate), or any function from rows of the first GEMM to the inputs of the second, which is slower.
     With `scale_inputs` the weights multiply the experts' inputs and not their outputs, as in Llama 4.
     """
     for name, weight, bias in (("gate_up", gate_up, gate_up_bias), ("down", down, down_bias)):
@@ -44,50 +48,73 @@ def moe(
                 raise ValueError(
                     f"{name}_bias has shape {list(bias.shape)}, but must be {list(weight.shape[:2])}"
                 )
-    method = Method(activations, kernel, fast_accum)
-    halves = Projection(gate_up, gate_up_bias, method), Projection(down, down_bias, method)
-    return run_experts(x, *halves, parse_activation(gate), expert_ids, routing_weights, scale_inputs)
+    first = PackedWeight(gate_up, activations, kernel, fast_accum)
+    second = PackedWeight(down, activations, kernel, fast_accum)
+    experts = Experts(first, second, parse_activation(gate), gate_up_bias, down_bias)
+    return run_experts(x, experts, expert_ids, routing_weights, scale_inputs)
 
 
 def run_experts(
-    x: torch.Tensor,
-    up: Projection,
-    down: Projection,
-    gate: Activation,
-    expert_ids: torch.Tensor,
-    routing_weights: torch.Tensor,
-    scale_inputs: bool = False,
+    x: torch.Tensor, experts: Experts, ids: torch.Tensor, weights: torch.Tensor, scale_inputs: bool = False
 ) -> torch.Tensor:
-    _check_routing(x, expert_ids, routing_weights, up.weight)
-    if scale_inputs:
-        x = (x[:, None] * routing_weights[..., None]).to(x.dtype).flatten(0, 1)
-        routing_weights = torch.ones_like(routing_weights)
-    if isinstance(gate, GatedActivation):
-        if up.weight.shape[1] != 2 * down.weight.shape[2]:
-            raise ValueError(
-                f"gate_up has {up.weight.shape[1]} outputs, but must have twice the "
-                f"{down.weight.shape[2]} inputs of down"
-            )
-        if up.can_be_fused and down.can_be_fused:
-            return fused.run(x, _cast_bias(up, x), _cast_bias(down, x), gate, expert_ids, routing_weights)
-
-    return experts.run(x, up, down, gate, expert_ids, routing_weights)
-
-
-def _cast_bias(projection: Projection, x: torch.Tensor) -> Projection:
-    bias = projection.bias
-    return projection if bias is None else projection._replace(bias=bias.to(x.dtype).contiguous())
-
-
-def _check_routing(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, up: AnyWeight) -> None:
-    device = up.device
+    """`moe`, for weights of any kind."""
+    up, down, activation = experts.up, experts.down, experts.activation
+    _, n, k = up.shape
+    device = up.q.codes.device if isinstance(up, PackedWeight) else x.device
     check_tensor("x", x, FLOAT_DTYPES, device)
     check_tensor("expert_ids", ids, INDEX_DTYPES, device)
     check_tensor("routing_weights", weights, FLOAT_DTYPES, device)
-    if ids.ndim != 2 or x.shape != (ids.shape[0], up.shape[2]) or weights.shape != ids.shape:
+    if ids.ndim != 2 or x.shape != (ids.shape[0], k) or weights.shape != ids.shape:
         raise ValueError(
-            f"x must be [tokens, {up.shape[2]}], and expert_ids and routing_weights both [tokens, top_k], "
+            f"x must be [tokens, {k}], and expert_ids and routing_weights both [tokens, top_k], "
             f"but they are {list(x.shape)}, {list(ids.shape)} and {list(weights.shape)}"
         )
     if ids.numel() > MAX_ROWS:
         raise ValueError(f"tokens x top_k is more than {MAX_ROWS}; split the tokens")
+    is_gated = isinstance(activation, GatedActivation)
+    if is_gated and n != 2 * down.shape[2]:
+        raise ValueError(f"gate_up has {n} outputs, but must have twice the {down.shape[2]} inputs of down")
+
+    if scale_inputs:
+        x, weights = (x[:, None] * weights[..., None]).to(x.dtype).flatten(0, 1), torch.ones_like(weights)
+    if is_gated and isinstance(up, PackedWeight) and isinstance(down, PackedWeight):
+        up_bias = None if experts.up_bias is None else experts.up_bias.to(x.dtype).contiguous()
+        down_bias = None if experts.down_bias is None else experts.down_bias.to(x.dtype).contiguous()
+        return _frozen_layer(x, weights, up_bias, down_bias, ids, up, down, activation)
+    return run_sorted(x, experts, ids, weights)
+
+
+def _save(ctx: Any, *arguments: Any) -> None:
+    # Parameters skip save_for_backward: checkpointing compares those shapes, which ZeRO-3 changes.
+    x, weights, *ctx.biases, ids, ctx.up, ctx.down, ctx.activation = arguments
+    ctx.save_for_backward(x, weights, ids)
+
+
+def _recompute(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """The backward pass, which first runs the layer again in steps that autograd can follow."""
+    (x, weights, ids), needed = ctx.saved_tensors, ctx.needs_input_grad[:4]
+    with torch.enable_grad():
+        # Views, so that the path from `x` through the router to `weights` does not count here.
+        inputs = [t.view_as(t) if n else t for t, n in zip((x, weights, *ctx.biases), needed, strict=True)]
+        y = run_sorted(inputs[0], Experts(ctx.up, ctx.down, ctx.activation, *inputs[2:]), ids, inputs[1])
+    wanted = list(compress(inputs, needed))
+    found = iter(torch.autograd.grad(y, wanted, gradient, create_graph=torch.is_grad_enabled()))
+    return tuple(next(found) if n else None for n in needed)
+
+
+@register_op("moe", lambda x, w, *rest: x.new_empty(w.shape[0], rest[4].shape[1]), _save, _recompute)
+def _frozen_layer(
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    up_bias: torch.Tensor | None,
+    down_bias: torch.Tensor | None,
+    ids: torch.Tensor,
+    up: PackedWeight,
+    down: PackedWeight,
+    activation: GatedActivation,
+) -> torch.Tensor:
+    """A layer of packed weights, in three to seven launches. Only its inputs are kept for `_recompute`."""
+    y = try_unsorted(x, weights, up_bias, down_bias, ids, up, down, activation)
+    if y is not None:
+        return y
+    return run_sorted(x, Experts(up, down, activation, up_bias, down_bias), ids, weights, fused=True)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 
 from ...op_builder.all_ops import ExpertCacheBuilder
-from ..runtime import integers, launch, load
+from ..runtime import integers, launch, load, register_op
 
 MAX_EXPERTS = 2048  # as in csrc/expert_cache/expert_cache.h
 COUNTS = 3  # calls, hits and misses, with which a cache's state starts
@@ -65,13 +65,19 @@ def _last_use(device: torch.device) -> torch.cuda.Event:
     return torch.cuda.Event()
 
 
+def _empty_targets(
+    _: object, on_host: list[torch.Tensor], cached: list[torch.Tensor], *__: object
+) -> list[torch.Tensor]:
+    return [cache.new_empty(host.shape) for host, cache in zip(on_host, cached, strict=True)]
+
+
 # To its callers this is a pure function, so the changes to the cache are not declared.
-@torch.library.custom_op("narrowcast::fetch_experts", mutates_args=())
+@register_op("fetch_experts", _empty_targets)
 def fetch_experts(
     expert_ids: torch.Tensor, on_host: list[torch.Tensor], cached: list[torch.Tensor], state: torch.Tensor
 ) -> list[torch.Tensor]:
     """Up to four tensors [experts, ...] on the device, in which only the named experts are set."""
-    targets, ids = _empty_like(expert_ids, on_host, cached, state), expert_ids.contiguous()
+    targets, ids = _empty_targets(expert_ids, on_host, cached), expert_ids.contiguous()
     experts, slots = len(on_host[0]), len(cached[0])
     if not state.is_cuda:
         with in_order(state.device):
@@ -86,15 +92,6 @@ def fetch_experts(
         with in_order(state.device):
             launch(ExpertCacheBuilder, "fetch", state.device, *arguments)
     return targets
-
-
-def _empty_like(
-    expert_ids: torch.Tensor, on_host: list[torch.Tensor], cached: list[torch.Tensor], state: torch.Tensor
-) -> list[torch.Tensor]:
-    return [cache.new_empty(host.shape) for host, cache in zip(on_host, cached, strict=True)]
-
-
-fetch_experts.register_fake(_empty_like)
 
 
 def _fetch_reference(

@@ -1,51 +1,45 @@
-"""A layer of experts in steps that autograd can follow. It takes any gate, any weights, and adapters."""
+"""The experts of a layer, as a function of rows that are sorted by expert."""
+
+from dataclasses import dataclass
 
 import torch
 
-from ..gemm import (
-    Activation,
-    Projection,
-    TrainedWeight,
-    activate,
-    dense_grouped_gemm,
-    fp8_train,
-    grouped_gemm,
-    low_rank_matmul,
-    packed,
-)
-from .permute import combine, sort_by_expert, spread
+from ..gemm import Activation, Input, PackedWeight, Weight
+from .permute import combine, dispatch, sort_by_expert
 
 
-def run(
-    x: torch.Tensor,
-    up: Projection,
-    down: Projection,
-    gate: Activation,
-    expert_ids: torch.Tensor,
-    routing_weights: torch.Tensor,
+@dataclass
+class Experts:
+    """Two weights [experts, N, K] of any kind, their biases [experts, N], and the activation between them."""
+
+    up: Weight
+    down: Weight
+    activation: Activation
+    up_bias: torch.Tensor | None = None
+    down_bias: torch.Tensor | None = None
+
+    def forward(self, rows: Input, group_sizes: torch.Tensor, fused: bool = False) -> torch.Tensor:
+        """Sends each group of `rows` through its expert. This is the one path for every kind of weight.
+
+        Unless `fused`, the biases and the activation are steps of their own, so that a pass without
+        gradients gives the same bits as one with them.
+        """
+        up, down = (type(weight).matmul if fused else Weight.matmul for weight in (self.up, self.down))
+        hidden = up(self.up, rows, group_sizes, bias=self.up_bias, activation=self.activation)
+        del rows  # which frees them, unless the caller holds them too
+        if hidden.shape[-1] != self.down.shape[2]:
+            raise ValueError(
+                f"the gate makes {hidden.shape[-1]} values of gate_up's {self.up.shape[1]} outputs, "
+                f"but down takes {self.down.shape[2]}"
+            )
+        return down(self.down, hidden, group_sizes, bias=self.down_bias)
+
+
+def run_sorted(
+    x: Input, experts: Experts, ids: torch.Tensor, weights: torch.Tensor, fused: bool = False
 ) -> torch.Tensor:
-    """`x` has a row for each token, or for each slot."""
-    slots = expert_ids if x.shape[0] == expert_ids.shape[0] else expert_ids.reshape(-1, 1)
-    sizes, _, row_of_slot = routes = sort_by_expert(slots, up.weight.shape[0])
-    hidden = activate(gate, project(up, spread(x, routes), sizes))
-    if hidden.shape[-1] != down.weight.shape[2]:
-        raise ValueError(
-            f"the gate makes {hidden.shape[-1]} values of gate_up's {up.weight.shape[1]} outputs, "
-            f"but down takes {down.weight.shape[2]}"
-        )
-    return combine(project(down, hidden, sizes), row_of_slot.view(expert_ids.shape), routing_weights)
-
-
-def project(projection: Projection, x: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
-    weight, bias, (activations, kernel, fast_accum), adapter = projection
-    if isinstance(weight, torch.Tensor):
-        y = dense_grouped_gemm(x, weight, group_sizes)
-    elif isinstance(weight, TrainedWeight):
-        y = fp8_train.multiply(x, weight, group_sizes)
-    else:
-        y = grouped_gemm(
-            x, weight, group_sizes, activations=activations, kernel=kernel, fast_accum=fast_accum
-        )
-    if adapter is not None:
-        y = y + low_rank_matmul(x, adapter, group_sizes)
-    return y if bias is None else packed.add_bias_by_group(y, bias, group_sizes)
+    """Dispatch, experts, combine. `x` has a row for each token, or for each slot."""
+    group_sizes, _, row_of_slot = sort_by_expert(ids, experts.up.shape[0])
+    if fused and isinstance(experts.up, PackedWeight):  # each token is quantized once, and not each copy
+        x = experts.up.prepare_input(x, ids.numel())
+    return combine(experts.forward(dispatch(x, row_of_slot), group_sizes, fused), row_of_slot, weights)

@@ -15,7 +15,7 @@ from .grouping import (
     Grouping,
     GroupSize,
     ceil_div,
-    group_size_from_text,
+    has_row_scales,
     parse_group_size,
     scales_shape,
 )

@@ -5,7 +5,6 @@ import torch
 from ...op_builder.all_ops import QuantizerBuilder
 from .. import runtime
 from ..runtime import (
-    DTYPE_CODES,
     FLOAT_DTYPES,
     INDEX_DTYPES,
     check_dtype,
@@ -13,6 +12,7 @@ from ..runtime import (
     integers,
     launch,
     suggestion,
+    typed,
 )
 from . import reference
 from .formats import FORMATS, Format, get_format
@@ -68,7 +68,7 @@ def _quantize(
         x = x.contiguous()
         codes = x.new_empty(shape_of_codes, dtype=torch.uint8)
         scales = x.new_empty(shape_of_scales, dtype=format.scales_dtype(in_row))
-        tensors = (*_typed(x), codes.data_ptr(), *_typed(scales))
+        tensors = (*typed(x), codes.data_ptr(), *typed(scales))
         rule = (format.rounds_scales(in_row), format.amax_limit(in_row, x.dtype))
         method = (search, format.search_range, seed is not None, seed or 0)
         launch(QuantizerBuilder, "quantize", x.device, format.name, grouping, *tensors, *rule, *method)
@@ -101,7 +101,7 @@ def selective_dequantize(
             f"q has shape {list(q.shape)}, but selecting slices needs two or more axes; use dequantize"
         )
     if not (q.codes.is_cuda and q.shape[0]) and ((indexes < -q.shape[0]) | (indexes >= q.shape[0])).any():
-        raise runtime.INDEX_OUT_OF_RANGE.error()
+        raise runtime.DeviceError.INDEX_OUT_OF_RANGE.error()
     return _dequantize(
         q, indexes.contiguous().view(-1), q.codes.new_empty(indexes.shape + q.shape[1:], dtype=dtype)
     )
@@ -120,10 +120,6 @@ def check_quantized(name: str, q: QuantizedTensor) -> None:
         )
 
 
-def _typed(tensor: torch.Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype]
-
-
 def _stochastic_seed(rounding: str, seed: int | None) -> int | None:
     if rounding not in ROUNDINGS:
         raise ValueError(f"there is no rounding {rounding!r}; {suggestion(rounding, ROUNDINGS)}")
@@ -137,7 +133,7 @@ def _dequantize(q: QuantizedTensor, indexes: torch.Tensor | None, out: torch.Ten
         return out
     grouping = Grouping.of(q.shape, q.group_size)
     if out.is_cuda:
-        tensors = (q.codes.data_ptr(), *_typed(q.scales), *_typed(out))
+        tensors = (q.codes.data_ptr(), *typed(q.scales), *typed(out))
         count, slices = (1, 1) if indexes is None else (len(indexes), q.shape[0])
         selection = (*integers(indexes), count, slices, runtime.error_flags().address)
         launch(QuantizerBuilder, "dequantize", out.device, q.format, grouping, *tensors, *selection)

@@ -20,8 +20,8 @@ def parse_group_size(given: object) -> GroupSize:
     )
 
 
-def group_size_from_text(text: str) -> GroupSize:
-    return int(text) if text.isdecimal() else BLOCK if text == str(BLOCK) else text
+def has_row_scales(group_size: GroupSize, columns: int) -> bool:
+    return group_size == "row" or (isinstance(group_size, int) and group_size >= columns)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -12,16 +12,7 @@ from .checks import (
     needs_gradient,
     suggestion,
 )
-from .errors import (
-    GROUPS_EXCEED_ROWS,
-    INDEX_OUT_OF_RANGE,
-    LENGTH_OUTSIDE_CACHE,
-    NEGATIVE_EXPERT_ID,
-    NEGATIVE_GROUP_SIZE,
-    PAGE_OUTSIDE_POOL,
-    check_errors,
-    error_flags,
-)
+from .errors import DeviceError, check_errors, error_flags
 from .launcher import (
     DTYPE_CODES,
     address,
@@ -33,5 +24,6 @@ from .launcher import (
     load,
     load_together,
     multiprocessors,
+    typed,
 )
-from .register import differentiable
+from .register import register_op

@@ -40,11 +40,15 @@ def check_device(name: str, given: torch.device, needed: torch.device) -> None:
 
 
 def needs_gradient(*tensors: object) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(t, torch.Tensor) and t.requires_grad for t in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:  # a generator takes twice as long, in every eager call
+            if getattr(tensor, "requires_grad", False):
+                return True
+    return False
 
 
 def full_precision() -> torch.autocast:
-    """For a reference on the CPU, whose fp32 products autocast would round."""
+    """For a reference on the CPU, whose fp32 matmuls autocast would round."""
     return torch.autocast("cpu", enabled=False)
 
 

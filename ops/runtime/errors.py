@@ -5,60 +5,45 @@ synchronisation, so every later op looks.
 """
 
 import ctypes
+from enum import Enum
 from functools import cache
-from typing import NamedTuple
 
 import torch
 
 from .capture import synchronize
 
 
-class DeviceError(NamedTuple):
-    kind: type[Exception]
-    message: str
+class DeviceError(Enum):
+    """In the order of DeviceError in csrc/common/types.h."""
+
+    NEGATIVE_GROUP_SIZE = ValueError, "group_sizes holds a negative size"
+    GROUPS_EXCEED_ROWS = ValueError, "group_sizes sum to more than the rows of x; pass sizes, not offsets"
+    INDEX_OUT_OF_RANGE = IndexError, "an index is out of range for the first axis of the quantized tensor"
+    NEGATIVE_EXPERT_ID = (
+        IndexError,
+        "expert_ids holds a negative id; use an id past the last expert to skip a slot",
+    )
+    LENGTH_OUTSIDE_CACHE = (
+        ValueError,
+        "the KV cache is full, or a length is negative; give each sequence room for all its tokens",
+    )
+    PAGE_OUTSIDE_POOL = IndexError, "the block table names a page outside the pool; fill it in before use"
 
     def error(self, suffix: str = "") -> Exception:
-        return self.kind(self.message + suffix)
-
-
-NEGATIVE_GROUP_SIZE = DeviceError(ValueError, "group_sizes holds a negative size")
-GROUPS_EXCEED_ROWS = DeviceError(
-    ValueError, "group_sizes sum to more than the rows of x; pass sizes, not offsets"
-)
-INDEX_OUT_OF_RANGE = DeviceError(
-    IndexError, "an index is out of range for the first axis of the quantized tensor"
-)
-NEGATIVE_EXPERT_ID = DeviceError(
-    IndexError, "expert_ids holds a negative id; use an id past the last expert to skip a slot"
-)
-LENGTH_OUTSIDE_CACHE = DeviceError(
-    ValueError, "the KV cache is full, or a length is negative; give each sequence room for all its tokens"
-)
-PAGE_OUTSIDE_POOL = DeviceError(
-    IndexError, "the block table names a page outside the pool; fill it in before use"
-)
-
-# In the order of DeviceError in csrc/common/types.h.
-DEVICE_ERRORS = (
-    NEGATIVE_GROUP_SIZE,
-    GROUPS_EXCEED_ROWS,
-    INDEX_OUT_OF_RANGE,
-    NEGATIVE_EXPERT_ID,
-    LENGTH_OUTSIDE_CACHE,
-    PAGE_OUTSIDE_POOL,
-)
+        kind: type[Exception] = self.value[0]
+        return kind(self.value[1] + suffix)
 
 
 class _Flags:
     def __init__(self) -> None:
-        self._memory = torch.zeros(len(DEVICE_ERRORS), dtype=torch.int32, device="cpu", pin_memory=True)
+        self._memory = torch.zeros(len(DeviceError), dtype=torch.int32, device="cpu", pin_memory=True)
         self.address = self._memory.data_ptr()
         self.devices: set[int] = set()  # on which a kernel has run
-        self._words = (ctypes.c_int32 * len(DEVICE_ERRORS)).from_address(self.address)
+        self._words = (ctypes.c_int32 * len(DeviceError)).from_address(self.address)
 
     def raise_if_set(self) -> None:
         if any(self._words):
-            found = next(error for error, word in zip(DEVICE_ERRORS, self._words, strict=True) if word)
+            found = next(error for error, word in zip(DeviceError, self._words, strict=True) if word)
             ctypes.memset(self.address, 0, ctypes.sizeof(self._words))
             raise found.error(" (found on the GPU by an earlier call, whose result is incomplete)")
 

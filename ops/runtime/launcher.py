@@ -51,6 +51,11 @@ def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def typed(tensor: torch.Tensor) -> tuple[int, int]:
+    """The address of a float tensor, and its DType in csrc/common/types.h."""
+    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype]
+
+
 def integers(tensor: torch.Tensor | None) -> tuple[int, bool]:
     """The fields of Integers in csrc/common/types.h, for a contiguous tensor."""
     return address(tensor), tensor is not None and tensor.dtype == torch.int64

@@ -36,7 +36,7 @@ def gradients(model, device):
 
 
 def products():
-    return mock.patch.object(fp8_train, "_product", wraps=fp8_train._product)
+    return mock.patch.object(fp8_train, "_gemm", wraps=fp8_train._gemm)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

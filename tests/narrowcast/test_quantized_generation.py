@@ -15,7 +15,7 @@ from decoding import RoundingCache, dense_model, prompts
 from narrowcast import ops
 from narrowcast.generation import Generator, plan_kv_cache
 from narrowcast.integrations.transformers.generation import CACHE_KEY
-from narrowcast.ops.attention import api
+from narrowcast.ops.runtime import register
 from support import FAMILIES, relative_error, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error:narrowcast")
@@ -82,7 +82,7 @@ def calls(monkeypatch):
 def test_a_replayed_step_reads_nothing_on_the_host_and_never_dequantizes(
     family, replaying, calls, monkeypatch
 ):
-    monkeypatch.setattr(api, "is_traced", lambda tensor: True)  # each op is then one call, as on a GPU
+    monkeypatch.setattr(register, "is_traced", lambda tensor: True)  # each op is then one call, as on a GPU
     model = model_of(family)
     generate = Generator(model, "int4")
     for length in (125, 61):

@@ -5,7 +5,7 @@
 
 namespace narrowcast {
 
-// Chosen in ops/gemm/kernels/fp8_sm90.py.
+// Chosen in ops/gemm/kernels/heuristics.py.
 struct Fp8Tiling {
   int tile_m;        // the largest: a multiple of 32, up to 256, or 128 if ragged; 128 if promoting
   int consumers;     // 1 or 2 warpgroups, each with 64 of N; 2 if promoting

@@ -5,7 +5,7 @@
 
 namespace narrowcast {
 
-// Chosen in ops/gemm/kernels/weight_only_sm80.py.
+// Chosen in ops/gemm/kernels/heuristics.py.
 struct MmaTiling {
   int tile_m;  // 8, 16, 32 or 64, with 32, 32, 64 or 128 of N
   int warps;   // 8, or 4 if tile_m is 8

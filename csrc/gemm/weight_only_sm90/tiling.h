@@ -7,7 +7,7 @@ namespace narrowcast {
 
 constexpr int kMaxConsumers = 4, kMaxSplits = 16;
 
-// Chosen in ops/gemm/kernels/weight_only_sm90.py.
+// Chosen in ops/gemm/kernels/heuristics.py.
 struct WgmmaTiling {
   int tile_m;       // the largest: a multiple of 16, up to 128
   int consumers;    // warpgroups, each with 64 of N

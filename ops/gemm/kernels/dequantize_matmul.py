@@ -11,11 +11,10 @@ import torch.nn.functional as F
 
 from ...quant import BLOCK, QuantizedTensor, ceil_div, dequantize, selective_dequantize
 from ...runtime import aligned, full_precision
-from ..groups import group_ends, trailing_rows, zero_trailing_rows
-from .problem import Operands, Problem
+from .. import groups
+from ..plan import GemmPlan, Input, Operands, Problem
 
-MAX_GROUPED_MM_GROUPS = 1023
-BUFFER_BYTES = 256 * 2**20  # a larger weight is dequantized a chunk of output n at a time
+BUFFER_BYTES = 256 * 2**20  # a larger weight is dequantized a chunk of N at a time
 GRADIENT_BUFFER_BYTES = 2**30  # for experts, since each further chunk is a pass over all their rows
 # A chunk holds whole tiles of PyTorch's GEMMs if it can, and always what its grouped one needs.
 CHUNK_MULTIPLES = (256, 128, 64, 32, 16, 8)
@@ -24,25 +23,16 @@ CHUNK_MULTIPLES = (256, 128, 64, 32, 16, 8)
 def unsupported_reason(problem: Problem) -> str | None:
     if problem.device.type != "cuda":
         return "needs a GPU"
-    return unsupported_by_grouped_mm(problem.shape, problem.dtype) if len(problem.shape) == 3 else None
+    return groups.unsupported_by_grouped_mm(problem.shape, problem.dtype) if len(problem.shape) == 3 else None
 
 
-def unsupported_by_grouped_mm(shape: tuple[int, ...], dtype: torch.dtype) -> str | None:
-    experts, n, k = shape
-    if dtype != torch.bfloat16:
-        return "multiplies experts in bf16 only"
-    if n % 8 or k % 8 or experts > MAX_GROUPED_MM_GROUPS:
-        return f"needs expert sizes in multiples of 8, and at most {MAX_GROUPED_MM_GROUPS} experts"
-    return None
-
-
-def run_matmul(operands: Operands) -> torch.Tensor:
+def run(plan: GemmPlan, operands: Operands) -> torch.Tensor:
     """A dequantization and a matmul for each chunk. On Hopper, group sizes stay on the device."""
-    x, weight, group_sizes, bias, dtype, *_ = operands
-    x = _as_float(x, dtype)
+    x, weight, group_sizes, bias, _ = operands
+    x = _as_float(x, x.dtype)
     if group_sizes is None:
         return _linear(x, weight, bias)
-    ends = group_ends(group_sizes, len(x))
+    ends = groups.group_ends(group_sizes, len(x))
     if len(x) >= weight.shape[0]:
         return _grouped(x, weight, None, ends)
     # No more experts than rows can be in use. Empty groups fill up the selection, and add no rows.
@@ -68,23 +58,23 @@ def _grouped(
 ) -> torch.Tensor:
     if len(ends) * weight.shape[1:].numel() * x.itemsize <= BUFFER_BYTES:
         if chosen is None:
-            return grouped_mm(x, dequantize(weight, x.dtype), ends)
-        return grouped_mm(x, selective_dequantize(weight, chosen, x.dtype), ends)
+            return groups.grouped_mm(x, dequantize(weight, x.dtype), ends)
+        return groups.grouped_mm(x, selective_dequantize(weight, chosen, x.dtype), ends)
     chunks, read = _chunks(weight, chosen, x.dtype, BUFFER_BYTES)
     x, out = aligned(x), x.new_empty(len(x), weight.shape[1])
-    trailing, zero = trailing_rows(len(x), ends), ends.new_zeros((), dtype=torch.int64)
+    trailing, zero = groups.trailing_rows(len(x), ends), ends.new_zeros((), dtype=torch.int64)
     for chunk in chunks:
         # grouped_mm takes no `out`. PyTorch's strided copy moves an item per load, so the items are wide.
-        product = F.grouped_mm(x, read(chunk).mT, offs=ends).view(torch.int64)
-        torch.where(trailing, zero, product, out=out[:, chunk].view(torch.int64))
-        del product  # so that the next one reuses its memory
+        result = F.grouped_mm(x, read(chunk).mT, offs=ends).view(torch.int64)
+        torch.where(trailing, zero, result, out=out[:, chunk].view(torch.int64))
+        del result  # so that the next one reuses its memory
     return out
 
 
 def _chunks(
     weight: QuantizedTensor, experts: torch.Tensor | None, dtype: torch.dtype, buffer_bytes: int
 ) -> tuple[list[slice], Callable[[slice], torch.Tensor]]:
-    """Even ranges of n that fit the buffer, and a function that gives one as [experts, chunk, in]."""
+    """Even ranges of N that fit the buffer, and a function that gives one as [experts, chunk, K]."""
     n, k = weight.shape[-2:]
     if experts is None:
         experts = torch.arange(weight.shape[:-2].numel(), device=weight.device)
@@ -94,7 +84,7 @@ def _chunks(
     count = ceil_div(units, most // multiple)
     edges = [min(ceil_div(units * i, count) * multiple, n) for i in range(count + 1)]
 
-    # A chunk of several experts is not contiguous, but it is a selection of bands of n that are.
+    # A chunk of several experts is not contiguous, but it is a selection of bands of N that are.
     band = math.gcd(n, multiple)
     bands, per_expert = _in_bands(weight, band), n // band
     indexes = experts[:, None] * per_expert + torch.arange(per_expert, device=weight.device)
@@ -107,7 +97,7 @@ def _chunks(
 
 
 def _in_bands(weight: QuantizedTensor, band: int) -> QuantizedTensor:
-    """The same codes as [bands, band, in]."""
+    """The same codes as [bands, band, K]."""
     shape = torch.Size((weight.shape[:-1].numel() // band, band, weight.shape[-1]))
     scales, group_size = weight.scales, weight.group_size
     if group_size == BLOCK and band % BLOCK[0]:  # bands cut through blocks, so each row needs its scales
@@ -118,40 +108,43 @@ def _in_bands(weight: QuantizedTensor, band: int) -> QuantizedTensor:
     return replace(weight, codes=codes, scales=scales, shape=shape, group_size=group_size)
 
 
-def run_loop(operands: Operands) -> torch.Tensor:
+def run_reference(plan: GemmPlan, operands: Operands) -> torch.Tensor:
     """The reference, and the CPU back end: an expert at a time, with the group sizes read on the host."""
-    x, weight, group_sizes, bias, dtype, *_ = operands
-    working = dtype if weight.codes.is_cuda else torch.float32
-    x = _as_float(x, working)
+    x, weight, group_sizes, bias, _ = operands
+    dtype, working = x.dtype, x.dtype if weight.codes.is_cuda else torch.float32
+    x, bias = _as_float(x, working), None if bias is None else bias.to(working)
     with full_precision():
         if group_sizes is None:
-            return F.linear(x, dequantize(weight, working), None if bias is None else bias.to(working)).to(
-                dtype
-            )
-        return loop_mm(x, _expert_reader(weight, working), group_sizes, weight.shape[1]).to(dtype)
+            return F.linear(x, dequantize(weight, working), bias).to(dtype)
+        return groups.loop_mm(x, _expert_reader(weight, working), group_sizes, weight.shape[1]).to(dtype)
 
 
 def input_gradient(
     gradient: torch.Tensor, weight: QuantizedTensor, group_sizes: torch.Tensor | None
 ) -> torch.Tensor:
+    """`gradient @ weight`."""
     dtype, k = gradient.dtype, weight.shape[-1]
     working = dtype if gradient.is_cuda else torch.float32
     if group_sizes is None:
         return _sum_over_chunks(gradient, weight, BUFFER_BYTES, lambda a, b: a.to(working) @ b[0].to(working))
-    if not gradient.is_cuda or gradient.numel() * k == 0 or unsupported_by_grouped_mm(weight.shape, dtype):
+    if (
+        not gradient.is_cuda
+        or gradient.numel() * k == 0
+        or groups.unsupported_by_grouped_mm(weight.shape, dtype)
+    ):
         read_expert = _expert_reader(weight, working)
-        return loop_mm(gradient.to(working), lambda e: read_expert(e).T, group_sizes, k).to(dtype)
-    ends = group_ends(group_sizes, len(gradient))
+        return groups.loop_mm(gradient.to(working), lambda e: read_expert(e).T, group_sizes, k).to(dtype)
+    ends = groups.group_ends(group_sizes, len(gradient))
     total = _sum_over_chunks(
         aligned(gradient), weight, GRADIENT_BUFFER_BYTES, partial(F.grouped_mm, offs=ends)
     )
-    return zero_trailing_rows(total, ends)
+    return groups.zero_trailing_rows(total, ends)
 
 
 def _sum_over_chunks(
     gradient: torch.Tensor, weight: QuantizedTensor, buffer_bytes: int, multiply: Callable[..., torch.Tensor]
 ) -> torch.Tensor:
-    """`multiply` takes a chunk of the gradient, and of the weight as [experts, chunk, in]."""
+    """`multiply` takes a chunk of the gradient, and of the weight as [experts, chunk, K]."""
     dtype = gradient.dtype
     if weight.shape.numel() * dtype.itemsize <= buffer_bytes:
         return multiply(gradient, dequantize(weight, dtype).view((1, *weight.shape)[-3:])).to(dtype)
@@ -162,26 +155,10 @@ def _sum_over_chunks(
     return total.to(dtype)
 
 
-def grouped_mm(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    return zero_trailing_rows(F.grouped_mm(aligned(x), weights.mT, offs=ends), ends)
-
-
-def loop_mm(
-    x: torch.Tensor, weight_of: Callable[[int], torch.Tensor], group_sizes: torch.Tensor, n: int
-) -> torch.Tensor:
-    out = x.new_zeros(len(x), n)
-    start = 0
-    for expert, end in enumerate(group_ends(group_sizes, len(x)).tolist()):
-        if end > start:
-            out[start:end] = F.linear(x[start:end], weight_of(expert))
-        start = end
-    return out
-
-
 def _expert_reader(weight: QuantizedTensor, dtype: torch.dtype) -> Callable[[int], torch.Tensor]:
     experts = torch.arange(weight.shape[0], device=weight.device)
     return lambda expert: selective_dequantize(weight, experts[expert], dtype)
 
 
-def _as_float(x: torch.Tensor | QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+def _as_float(x: Input, dtype: torch.dtype) -> torch.Tensor:
     return dequantize(x, dtype) if isinstance(x, QuantizedTensor) else x.to(dtype)

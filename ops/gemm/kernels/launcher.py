@@ -1,62 +1,53 @@
-"""Hands a product to one of our GEMM kernels, as csrc/gemm/bindings.h takes it."""
-
-from functools import lru_cache
+"""Launches one of our GEMM kernels, with the arguments that csrc/gemm/bindings.h takes."""
 
 import torch
 
-from ....op_builder.builder import CUDAOpBuilder
-from ...quant import Grouping, GroupSize, scales_shape
+from ...quant import Grouping, scales_shape
 from ...runtime import DTYPE_CODES, address, aligned, error_flags, integers, launch
 from ..activations import GatedActivation
-from .problem import Operands
+from ..plan import GemmPlan, Operands, Problem
 
 
-def multiply(
-    builder: type[CUDAOpBuilder], variant: object, operands: Operands, tiling: tuple[int, ...]
-) -> torch.Tensor:
-    x, weight, group_sizes, bias, dtype, out, gate = operands
+def launch_gemm(plan: GemmPlan, operands: Operands, variant: object, tiling: tuple[int, ...]) -> torch.Tensor:
+    x, weight, group_sizes, bias, out = operands
     # Transposed, a step's scales are neighbours; a stride between them would hold up shared memory.
     tokens, token_scales = (x, None) if isinstance(x, torch.Tensor) else (x.codes, x.scales.T.contiguous())
-    tokens, codes, rows = aligned(tokens), aligned(weight.codes), x.shape[0]
+    tokens, codes = aligned(tokens), aligned(weight.codes)
     if out is None or not out.is_contiguous() or out.data_ptr() % 16:
-        out = torch.empty(rows, weight.shape[-2] // (2 if gate else 1), dtype=dtype, device=tokens.device)
-    tensors = (*map(address, (tokens, token_scales, codes, weight.scales, bias, out)), *integers(group_sizes))
-    per_token = 0 if token_scales is None else token_scales.shape[0]
-    sizes = sizes_of(weight.shape, weight.group_size, weight.scales.dtype, dtype, rows, gate, per_token)
-    launch(builder, "gemm", tokens.device, variant, tensors, sizes, tiling)
+        out = tokens.new_empty((x.shape[0], weight.shape[-2] >> plan.fuses_activation), dtype=x.dtype)
+    inputs = (
+        tokens.data_ptr(),
+        address(token_scales),
+        codes.data_ptr(),
+        weight.scales.data_ptr(),
+        address(bias),
+    )
+    tensors = *inputs, out.data_ptr(), *integers(group_sizes)
+    assert plan.kernel.builder is not None
+    launch(plan.kernel.builder, "gemm", tokens.device, variant, tensors, plan.sizes, tiling)
     return out
 
 
-@lru_cache(maxsize=4096)
-def sizes_of(
-    shape: tuple[int, ...],
-    group_size: GroupSize,
+def gemm_sizes(
+    problem: Problem,
+    m: int,
     scales_dtype: torch.dtype,
-    dtype: torch.dtype,
-    rows: int,
-    gate: GatedActivation | None,
-    scales_per_token: int = 0,
+    scales_per_token: int,
+    activation: GatedActivation | None = None,
     top_k: int = 0,
 ) -> tuple[object, ...]:
-    groups, n, k = (1, *shape)[-3:]
-    layout = _scale_layout(shape, group_size, 4 // scales_dtype.itemsize)
-    gate_fields = gate.fields(n) if gate else (0,) * 6
-    return (
-        DTYPE_CODES[dtype],
-        scales_per_token,
-        top_k,
-        groups,
-        rows,
-        n,
-        k,
-        layout,
-        gate_fields,
-        error_flags().address,
+    n, k = problem.shape[-2:]
+    epilogue = (
+        _scale_layout(problem, 4 // scales_dtype.itemsize),
+        activation.fields(n) if activation else (0,) * 6,
     )
+    sizes = scales_per_token, top_k, problem.groups, m, n, k
+    return DTYPE_CODES[problem.dtype], *sizes, *epilogue, error_flags().address
 
 
-def _scale_layout(shape: tuple[int, ...], group_size: GroupSize, in_word: int) -> tuple[int, ...]:
+def _scale_layout(problem: Problem, in_word: int) -> tuple[int, ...]:
     """ScaleLayout in csrc/gemm/gemm.h."""
+    shape, group_size = problem.shape, problem.group_size
     grouping, (*_, down, across) = Grouping.of(shape, group_size), scales_shape(shape, group_size)
     words = 0 if group_size == "tensor" else across // in_word
     log_rows = (grouping.group_rows - 1).bit_length() if words else 0

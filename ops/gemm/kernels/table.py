@@ -1,62 +1,59 @@
 """The table of GEMM kernels, fastest first, and the choice among them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from types import MappingProxyType
+from typing import Any
 
 import torch
 
 from ....op_builder.all_ops import Fp8GemmBuilder, WideningGemmBuilder, WideningWgmmaBuilder
-from ....op_builder.builder import CUDAOpBuilder
-from ...quant import QuantizedTensor, check_quantized
+from ...quant import BLOCK, ceil_div
 from ...runtime import FLOAT_DTYPES, check_dtype, suggestion
-from . import dequantize_matmul, fp8_sm90, weight_only_sm80, weight_only_sm90
-from .problem import ACTIVATIONS, MAX_ROWS, Method, Operands, Problem
+from ..activations import GatedActivation
+from ..groups import group_ends
+from ..plan import GemmPlan, Kernel, Operands, Problem
+from . import dequantize_matmul, fp8_sm90, heuristics, weight_only_sm80, weight_only_sm90
+from .launcher import gemm_sizes
 
-
-@dataclass(frozen=True)
-class Kernel:
-    unsupported_reason: Callable[[Problem], str | None]  # why it cannot run a problem
-    run: Callable[[Operands], torch.Tensor]
-    builders: tuple[type[CUDAOpBuilder], ...] = ()  # beyond the quantizer and the routing
-    needs_fp8_activations: bool = False
-    max_m: Callable[[Problem], int | None] | None = None  # beyond which the next kernel is faster
-    # With an epilogue, it adds each expert's bias, and gates n in multiples of this.
-    epilogue_multiple: int | None = None
-
+ACTIVATIONS = ("auto", "fp8", "unquantized")
 
 KERNELS = {
     "widening_mma": Kernel(
         weight_only_sm80.unsupported_reason,
         weight_only_sm80.run,
-        (WideningGemmBuilder,),
+        WideningGemmBuilder,
+        heuristics.mma_tiling,
         max_m=weight_only_sm80.max_m,
         epilogue_multiple=16,
     ),
     "widening_wgmma": Kernel(
         weight_only_sm90.unsupported_reason,
         weight_only_sm90.run,
-        (WideningWgmmaBuilder,),
+        WideningWgmmaBuilder,
+        heuristics.wgmma_tiling,
         max_m=weight_only_sm90.max_m,
         epilogue_multiple=16,
     ),
     "fp8_wgmma": Kernel(
         fp8_sm90.fast_unsupported_reason,
         fp8_sm90.run,
-        (Fp8GemmBuilder,),
+        Fp8GemmBuilder,
+        heuristics.fp8_tiling,
         needs_fp8_activations=True,
         epilogue_multiple=16,
     ),
     "fp8_promoting": Kernel(
         fp8_sm90.promoting_unsupported_reason,
         partial(fp8_sm90.run, promotes=True),
-        (Fp8GemmBuilder,),
+        Fp8GemmBuilder,
+        partial(heuristics.fp8_tiling, promotes=True),
         needs_fp8_activations=True,
         epilogue_multiple=128,
     ),
-    "dequantize_matmul": Kernel(dequantize_matmul.unsupported_reason, dequantize_matmul.run_matmul),
-    "reference": Kernel(lambda problem: None, dequantize_matmul.run_loop),
+    "dequantize_matmul": Kernel(dequantize_matmul.unsupported_reason, dequantize_matmul.run),
+    "reference": Kernel(lambda problem: None, dequantize_matmul.run_reference),
 }
 
 
@@ -68,31 +65,14 @@ class KernelChoice:
     most_rows: int | None = None  # for which this choice holds, if more rows change it
 
 
-def select_kernel(
-    q: QuantizedTensor,
-    dtype: torch.dtype = torch.bfloat16,
-    *,
-    rows: int = MAX_ROWS,
-    activations: str = "auto",
-    kernel: str = "auto",
-    fast_accum: bool = True,
-) -> KernelChoice:
-    """The kernel that multiplies `rows` rows of `dtype` by the weight `q`, and why no other does."""
-    check_quantized("q", q)
-    return choose_for(q, dtype, rows, Method(activations, kernel, fast_accum))
-
-
-def choose_for(weight: QuantizedTensor, dtype: torch.dtype, rows: int, method: Method) -> KernelChoice:
-    return choose(Problem.of(weight, dtype, method), rows, method.kernel)
-
-
 def check_kernel_name(name: str) -> None:
     if name != "auto" and name not in KERNELS:
         raise ValueError(f"there is no kernel {name!r}; {suggestion(name, ['auto', *KERNELS])}")
 
 
 @lru_cache(maxsize=4096)
-def choose(problem: Problem, rows: int, requested: str) -> KernelChoice:
+def choose(problem: Problem, m: int, requested: str) -> KernelChoice:
+    """The first kernel of the table that can run `problem` and is not slower at this M than the next."""
     check_dtype("the input", problem.dtype, FLOAT_DTYPES)
     check_kernel_name(requested)
     if problem.activations not in ACTIVATIONS:
@@ -105,23 +85,60 @@ def choose(problem: Problem, rows: int, requested: str) -> KernelChoice:
     passed_over: dict[str, str] = {}
     chosen = most_rows = None
     for name, kernel in KERNELS.items():
-        if unsupported_reason := kernel.unsupported_reason(problem):
-            passed_over[name] = unsupported_reason
+        if reason := kernel.unsupported_reason(problem):
+            passed_over[name] = reason
         elif requested not in ("auto", name):
             passed_over[name] = f"{requested} was asked for"
         elif chosen:
             passed_over[name] = f"ranks below {chosen}"
         else:
             limit = kernel.max_m(problem) if kernel.max_m and requested == "auto" else None
-            if limit is None or rows <= limit:
+            if limit is None or m <= limit:
                 chosen, most_rows = name, limit
             else:
-                passed_over[name] = (
-                    f"is slower beyond {limit} rows" if limit else "is slower for a weight this large"
-                )
+                where = f"beyond {limit} rows" if limit else "for a weight this large"
+                passed_over[name] = f"is slower {where}"
     if chosen is None:
         raise ValueError(
             f'the kernel {requested} {passed_over[requested]}; set kernel to "auto" to run another'
         )
     fp8 = KERNELS[chosen].needs_fp8_activations or problem.activations == "fp8"
     return KernelChoice(chosen, "fp8" if fp8 else "unquantized", MappingProxyType(passed_over), most_rows)
+
+
+@lru_cache(maxsize=4096)
+def plan_gemm(
+    fields: tuple[Any, ...],
+    m: int,
+    requested: str,
+    scales_dtype: torch.dtype,
+    scales_per_token: int,
+    activation: GatedActivation | None,
+    top_k: int,
+) -> GemmPlan:
+    """`fields` are a Problem's, since making one takes as long as this look-up.
+
+    `scales_per_token` is zero unless `x` is already quantized. With a `top_k`, each row is a slot.
+    """
+    problem = Problem(*fields)
+    choice, (n, k) = choose(problem, m, requested), problem.shape[-2:]
+    if m == 0 or not all(problem.shape):
+        return GemmPlan(Kernel(lambda problem: None, _run_empty), None, activation, False)
+    kernel, group_size = KERNELS[choice.name], None
+    if choice.activations == "fp8":  # with a scale per row, or per 128 values beside FP8 weights in blocks
+        group_size = BLOCK[1] if (problem.format, problem.group_size) == ("fp8_e4m3", BLOCK) else "row"
+        scales_per_token = scales_per_token or (1 if group_size == "row" else ceil_div(k, BLOCK[1]))
+    fuses = bool(activation and kernel.epilogue_multiple and n % kernel.epilogue_multiple == 0)
+    if kernel.tiling is None:
+        return GemmPlan(kernel, group_size, activation, fuses)
+    tiling = kernel.tiling(problem._replace(shape=(m, n, k)) if top_k else problem, m)  # a slot is a group
+    sizes = gemm_sizes(problem, m, scales_dtype, scales_per_token, activation if fuses else None, top_k)
+    return GemmPlan(kernel, group_size, activation, fuses, tiling, sizes)
+
+
+def _run_empty(plan: GemmPlan, operands: Operands) -> torch.Tensor:
+    x, weight, group_sizes, bias, _ = operands
+    if group_sizes is not None:
+        group_ends(group_sizes, x.shape[0])  # still reports bad sizes
+    zeros = torch.zeros(x.shape[0], weight.shape[-2], dtype=x.dtype, device=x.device)
+    return zeros if bias is None else zeros + bias

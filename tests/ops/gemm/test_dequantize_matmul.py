@@ -5,7 +5,7 @@ import torch
 
 from narrowcast import ops
 from narrowcast.ops.gemm.kernels import dequantize_matmul
-from narrowcast.ops.gemm.kernels.problem import Operands
+from narrowcast.ops.gemm.plan import Operands
 from support import assert_product_close, exact, loop_of_matmuls
 
 SCHEMES = [
@@ -49,38 +49,36 @@ def uneven_weight(shape, scheme, device):
 
 
 def multiply(x, q, sizes=None, bias=None):
-    return dequantize_matmul.run_matmul(Operands(x, q, sizes, bias, x.dtype))
+    return dequantize_matmul.run(None, Operands(x, q, sizes, bias))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-@pytest.mark.parametrize(("features", "depth", "fitting"), [(768, 256, 300), (601, 131, 256), (328, 200, 40)])
-def test_a_dense_weight_is_multiplied_within_the_buffer(
-    device, monkeypatch, buffers, scheme, features, depth, fitting
-):
-    limit_buffer(monkeypatch, fitting * depth)
-    q = uneven_weight((features, depth), scheme, device)
-    x, bias = torch.randn(5, depth).bfloat16().to(device), 30 * torch.randn(features).bfloat16().to(device)
+@pytest.mark.parametrize(("n", "k", "fitting"), [(768, 256, 300), (601, 131, 256), (328, 200, 40)])
+def test_a_dense_weight_is_multiplied_within_the_buffer(device, monkeypatch, buffers, scheme, n, k, fitting):
+    limit_buffer(monkeypatch, fitting * k)
+    q = uneven_weight((n, k), scheme, device)
+    x, bias = torch.randn(5, k).bfloat16().to(device), 30 * torch.randn(n).bfloat16().to(device)
     assert_product_close(multiply(x, q), exact(x) @ exact(q).T)
     assert_product_close(multiply(x, q, bias=bias), exact(x) @ exact(q).T + bias)
-    assert max(shape.numel() for shape in buffers) <= fitting * depth
+    assert max(shape.numel() for shape in buffers) <= fitting * k
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-@pytest.mark.parametrize(("features", "depth", "fitting"), [(512, 256, 256), (328, 136, 130), (72, 64, 20)])
+@pytest.mark.parametrize(("n", "k", "fitting"), [(512, 256, 256), (328, 136, 130), (72, 64, 20)])
 @pytest.mark.parametrize(
     ("rows", "sizes"), [(14, [3, 0, 5, 1, 2]), (3, [0, 1, 0, 0, 1])], ids=["all experts", "a selection"]
 )
 def test_experts_are_multiplied_within_the_buffer(
-    device, monkeypatch, buffers, scheme, features, depth, fitting, rows, sizes
+    device, monkeypatch, buffers, scheme, n, k, fitting, rows, sizes
 ):
     experts_read = min(rows, len(sizes))
-    limit_buffer(monkeypatch, experts_read * fitting * depth)
-    q = uneven_weight((len(sizes), features, depth), scheme, device)
-    x = torch.randn(rows, depth).bfloat16().to(device)
+    limit_buffer(monkeypatch, experts_read * fitting * k)
+    q = uneven_weight((len(sizes), n, k), scheme, device)
+    x = torch.randn(rows, k).bfloat16().to(device)
     y = multiply(x, q, torch.tensor(sizes, device=device))
     assert_product_close(y, loop_of_matmuls(exact(x), exact(q), sizes))
-    assert max(shape.numel() for shape in buffers) <= experts_read * fitting * depth
-    assert sum(shape.numel() for shape in buffers) == experts_read * features * depth
+    assert max(shape.numel() for shape in buffers) <= experts_read * fitting * k
+    assert sum(shape.numel() for shape in buffers) == experts_read * n * k
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -96,7 +94,7 @@ def test_the_gradient_of_a_dense_input_is_found_within_the_buffer(device, monkey
 
 
 @pytest.mark.parametrize(
-    ("features", "fitting", "widths"),
+    ("n", "fitting", "widths"),
     [
         (1000, 1000, [1000]),
         (1536, 1400, [768, 768]),
@@ -105,16 +103,16 @@ def test_the_gradient_of_a_dense_input_is_found_within_the_buffer(device, monkey
         (20, 1, [8, 8, 4]),
     ],
 )
-def test_slabs_are_even_and_hold_whole_tiles(monkeypatch, buffers, features, fitting, widths):
+def test_chunks_are_even_and_hold_whole_tiles(monkeypatch, buffers, n, fitting, widths):
     limit_buffer(monkeypatch, fitting * 32)
-    multiply(torch.randn(1, 32).bfloat16(), ops.quantize(torch.randn(features, 32), "fp6"))
+    multiply(torch.randn(1, 32).bfloat16(), ops.quantize(torch.randn(n, 32), "fp6"))
     assert [shape.numel() // 32 for shape in buffers] == widths
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("scheme", [("fp6", "row"), ("fp8", (128, 128))], ids=str)
 @pytest.mark.parametrize("rows", [3, 12])
-def test_slabs_replay_in_a_graph_with_other_group_sizes(monkeypatch, scheme, rows):
+def test_chunks_replay_in_a_graph_with_other_group_sizes(monkeypatch, scheme, rows):
     limit_buffer(monkeypatch, 5 * 64 * 128)
     q, x = uneven_weight((5, 328, 128), scheme, "cuda"), torch.randn(rows, 128).bfloat16().cuda()
     sizes, graph = torch.tensor([1, 1, 1, 0, 0]).cuda(), torch.cuda.CUDAGraph()
@@ -128,7 +126,7 @@ def test_slabs_replay_in_a_graph_with_other_group_sizes(monkeypatch, scheme, row
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(4096, 2048), (4, 1024, 2048)])
-def test_only_one_slab_is_held_at_a_time(monkeypatch, shape):
+def test_only_one_chunk_is_held_at_a_time(monkeypatch, shape):
     limit_buffer(monkeypatch, 2**21)
     q, x = uneven_weight(shape, ("fp6", "row"), "cuda"), torch.randn(8, 2048).bfloat16().cuda()
     sizes = torch.full((4,), 2).cuda() if len(shape) == 3 else None

@@ -5,10 +5,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from narrowcast import ops
-from narrowcast.ops.gemm import fp8_train
+from narrowcast.ops.gemm import TrainedWeight
 from narrowcast.ops.gemm.fp8_cast import CHUNK, cast_matrices, cast_rows, cut_into_chunks
-from narrowcast.ops.gemm.kernels import fp8_sm90
-from narrowcast.ops.gemm.weight import TrainedWeight
+from narrowcast.ops.gemm.kernels import fp8_sm90, heuristics
 from support import assert_product_close, exact, loop_of_matmuls, relative_error
 
 SIZES = [[1, 7, 8, 17], [5, 0, 17, 0], [0, 0], [0, 300, 128, 129], [3] * 70]
@@ -27,7 +26,7 @@ def uneven(*shape, device, dtype=torch.bfloat16):
 def step(x, values, sizes, gradient, **options):
     inputs = x.detach().requires_grad_(), values.detach().requires_grad_()
     group_sizes = None if sizes is None else torch.tensor(sizes, device=x.device)
-    y = fp8_train.multiply(inputs[0], TrainedWeight(inputs[1], **options), group_sizes)
+    y = TrainedWeight(inputs[1], **options).matmul(inputs[0], group_sizes)
     return y, *torch.autograd.grad(y, inputs, gradient)
 
 
@@ -72,11 +71,9 @@ def test_weights_are_cast_as_the_quantizer_would(hopper_or_cpu, shape):
         assert torch.equal(given.codes, expected.codes) and torch.equal(given.scales, expected.scales)
 
 
-def check_step(
-    device, sizes, features, depth, transposed=False, kept=None, dtype=torch.bfloat16, spare_rows=3
-):
-    x, gradient = (uneven(sum(sizes) + spare_rows, n, device=device, dtype=dtype) for n in (depth, features))
-    values = uneven(len(sizes), features, depth, device=device, dtype=dtype) / 8
+def check_step(device, sizes, n, k, transposed=False, kept=None, dtype=torch.bfloat16, spare_rows=3):
+    x, gradient = (uneven(sum(sizes) + spare_rows, i, device=device, dtype=dtype) for i in (k, n))
+    values = uneven(len(sizes), n, k, device=device, dtype=dtype) / 8
     expected = expected_step(x, values, sizes, gradient)
     x[sum(sizes) :], gradient[sum(sizes) :] = torch.nan, torch.nan
     stored = values.mT.contiguous() if transposed else values
@@ -88,7 +85,7 @@ def check_step(
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("keeps", [False, True])
-def test_all_three_products_are_right_and_an_idle_expert_gets_zeros(hopper_or_cpu, sizes, transposed, keeps):
+def test_all_three_gemms_are_right_and_an_idle_expert_gets_zeros(hopper_or_cpu, sizes, transposed, keeps):
     check_step(hopper_or_cpu, sizes, 80, 144, transposed, [] if keeps else None)
 
 
@@ -96,15 +93,15 @@ def test_all_three_products_are_right_and_an_idle_expert_gets_zeros(hopper_or_cp
 def test_random_shapes_are_right(hopper_or_cpu, seed):
     draw = random.Random(seed)
     sizes = [draw.choice([0, draw.randrange(40), draw.randrange(700)]) for _ in range(draw.randint(1, 5))]
-    features, depth = (16 * draw.randint(4, 40) for _ in range(2))
+    n, k = (16 * draw.randint(4, 40) for _ in range(2))
     dtype = draw.choice([torch.bfloat16, torch.float16])
-    check_step(hopper_or_cpu, sizes, features, depth, dtype=dtype, spare_rows=draw.randrange(2))
+    check_step(hopper_or_cpu, sizes, n, k, dtype=dtype, spare_rows=draw.randrange(2))
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("tiling", [(64, 1, 1, 5), (128, 2, 1, 132), (128, 2, 1, 7), (128, 2, 2, 6)], ids=str)
 def test_every_tiling_gives_the_weights_gradient(monkeypatch, tiling):
-    monkeypatch.setattr(fp8_sm90, "choose_tiling", lambda *_: fp8_sm90.Tiling(*tiling))
+    monkeypatch.setattr(fp8_sm90, "fp8_tiling", lambda *_, promotes: heuristics.Fp8Tiling(*tiling))
     check_step("cuda", [1000, 0, 130, 2], 592, 400)
 
 
@@ -143,9 +140,9 @@ def test_an_overflow_reaches_the_weights_gradient_of_its_expert_alone(hopper_or_
 def test_a_kept_copy_serves_the_backward_pass_and_no_forward_pass(hopper_or_cpu):
     x = uneven(9, 32, device=hopper_or_cpu).requires_grad_()
     weight = TrainedWeight(uneven(48, 32, device=hopper_or_cpu), kept=[])
-    first = fp8_train.multiply(x, weight)
+    first = weight.matmul(x)
     weight.values.mul_(2)
-    second = fp8_train.multiply(x, weight)
+    second = weight.matmul(x)
     assert torch.equal(second, 2 * first)
     old, new = (torch.autograd.grad(y.sum(), x)[0] for y in (first, second))
     assert torch.equal(new, 2 * old) and not weight.kept
@@ -156,7 +153,7 @@ def test_checkpointing_changes_no_bit(hopper_or_cpu, reentrant):
     x, values, gradient = (uneven(*s, device=hopper_or_cpu) for s in [(200, 64), (96, 64), (200, 96)])
     expected = step(x, values, None, gradient)
     weight = TrainedWeight(values.requires_grad_())
-    y = checkpoint(fp8_train.multiply, x.requires_grad_(), weight, use_reentrant=reentrant)
+    y = checkpoint(weight.matmul, x.requires_grad_(), use_reentrant=reentrant)
     y.backward(gradient)
     assert all(map(torch.equal, (y, x.grad, values.grad), expected))
 
@@ -164,7 +161,7 @@ def test_checkpointing_changes_no_bit(hopper_or_cpu, reentrant):
 @pytest.mark.parametrize(("shape", "message"), [((24, 32), "multiples of 16"), ((32, 48), "do not fit")])
 def test_an_unsuitable_weight_is_refused(shape, message):
     with pytest.raises(ValueError, match=message):
-        fp8_train.multiply(torch.ones(2, 32), TrainedWeight(torch.ones(shape)))
+        TrainedWeight(torch.ones(shape)).matmul(torch.ones(2, 32))
 
 
 @pytest.mark.parametrize(("sizes", "message"), [([4, -1], "negative"), ([200, 200], "sum to more")])

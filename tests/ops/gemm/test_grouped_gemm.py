@@ -7,9 +7,9 @@ import torch
 
 from narrowcast import ops
 from narrowcast.ops.gemm.activations import GATES
-from narrowcast.ops.gemm.kernels import fp8_sm90
-from narrowcast.ops.gemm.kernels.problem import Operands
-from narrowcast.ops.gemm.kernels.table import KERNELS, choose
+from narrowcast.ops.gemm.kernels import KERNELS, choose, plan_gemm
+from narrowcast.ops.gemm.kernels.heuristics import Fp8Tiling
+from narrowcast.ops.gemm.plan import Operands, QuantizedInput
 from support import (
     STOCK_GATES,
     as_the_kernel_sees,
@@ -18,6 +18,7 @@ from support import (
     exact,
     loop_of_matmuls,
     relative_error,
+    run_tiled,
 )
 
 # On a GPU, these reach each kernel of the table.
@@ -32,17 +33,15 @@ def without_kernels(request, monkeypatch):
         pytest.skip("the CPU has one kernel")
     for name in request.param:
         monkeypatch.setitem(KERNELS, name, replace(KERNELS[name], unsupported_reason=lambda _: "off"))
-    choose.cache_clear()
+    choose.cache_clear(), plan_gemm.cache_clear()
     yield
-    choose.cache_clear()
+    choose.cache_clear(), plan_gemm.cache_clear()
 
 
-def operands(device, rows, experts, features=72, depth=160, format="fp8", dtype=torch.bfloat16):
+def operands(device, rows, experts, n=72, k=160, format="fp8", dtype=torch.bfloat16):
     """Rows differ in size, so that a scale taken from the wrong row shows."""
-    x = torch.randn(rows, depth, device=device) * torch.rand(rows, 1, device=device).add(0.2)
-    weights = torch.randn(experts, features, depth, device=device) * torch.rand(
-        experts, features, 1, device=device
-    ).add(0.2)
+    x = torch.randn(rows, k, device=device) * torch.rand(rows, 1, device=device).add(0.2)
+    weights = torch.randn(experts, n, k, device=device) * torch.rand(experts, n, 1, device=device).add(0.2)
     return x.to(dtype), ops.quantize(weights, format)
 
 
@@ -70,10 +69,8 @@ def test_random_shapes_equal_a_loop_of_matmuls(device, seed):
         chance.choice([0, 1, chance.randint(2, 40), chance.randint(200, 600)])
         for _ in range(chance.randint(1, 40))
     ]
-    features, depth = (chance.randint(8, 40) * 8, chance.randint(4, 50) * 16) if seed % 4 else (75, 133)
-    x, q = operands(
-        device, sum(sizes) + seed, len(sizes), features, depth, chance.choice(["fp8", "fp8", "fp6"])
-    )
+    n, k = (chance.randint(8, 40) * 8, chance.randint(4, 50) * 16) if seed % 4 else (75, 133)
+    x, q = operands(device, sum(sizes) + seed, len(sizes), n, k, chance.choice(["fp8", "fp8", "fp6"]))
     y = ops.grouped_gemm(x, q, torch.tensor(sizes, device=device, dtype=torch.int32))
     assert_equals_loop(y, x, q, sizes)
 
@@ -97,19 +94,19 @@ def test_the_kernels_for_many_rows_are_within_rounding_on_random_shapes(
     options = {"kernel": kernel if device == "cuda" else "reference"}
     for _ in range(6):
         sizes = [chance.choice([0, 1, 9, chance.randint(2, 400)]) for _ in range(chance.randint(1, 9))]
-        features, depth = (
+        n, k = (
             chance.randint(25, 75) * 8,
             chance.choice([576, 1408, 2880, chance.randint(2, 20) * 32]),
         )
-        x, q = operands(device, sum(sizes) + 3, len(sizes), features, depth)
-        q = ops.quantize(ops.dequantize(q) * torch.rand(depth, device=device).add(0.1), format, group_size)
+        x, q = operands(device, sum(sizes) + 3, len(sizes), n, k)
+        q = ops.quantize(ops.dequantize(q) * torch.rand(k, device=device).add(0.1), format, group_size)
         y = ops.grouped_gemm(x, q, torch.tensor(sizes, device=device), **options)
         assert_rows_within_rounding(y, loop_of_matmuls(as_the_kernel_sees(x, q, **options), exact(q), sizes))
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    ("promotes", "tokens", "consumers", "group_size"),
+    ("promotes", "tile_m", "consumers", "group_size"),
     [
         *((False, *tile, "row") for tile in [(32, 2), (64, 1), (128, 2), (256, 1), (256, 2)]),
         (False, 64, 2, "tensor"),
@@ -118,22 +115,22 @@ def test_the_kernels_for_many_rows_are_within_rounding_on_random_shapes(
     ids=str,
 )
 @pytest.mark.parametrize("blocks", [(1, 3), (2, 6), (2, 114)], ids=str)
-@pytest.mark.parametrize("depth", [16, 1168])
+@pytest.mark.parametrize("k", [16, 1168])
 @pytest.mark.parametrize("gate", [None, "silu", "gpt_oss"])
-def test_every_tiling_gives_the_same_result(promotes, tokens, consumers, group_size, blocks, depth, gate):
+def test_every_tiling_gives_the_same_result(promotes, tile_m, consumers, group_size, blocks, k, gate):
     sizes = [*range(0, 272, 16), *range(1, 272, 16), 257, 17 * 256 + 5]  # every width, and a second panel
-    features = 328 if gate is None else 384 if promotes else 336
-    x, q = operands("cuda", sum(sizes) + 70, len(sizes), features, depth)
-    x = ops.quantize(x * torch.rand(depth, device="cuda"), "fp8", 128 if promotes else "row")
-    slopes = torch.outer(*(torch.linspace(0.1, 0.5, size, device="cuda") for size in (features, depth)))
+    n = 328 if gate is None else 384 if promotes else 336
+    x, q = operands("cuda", sum(sizes) + 70, len(sizes), n, k)
+    x = ops.quantize(x * torch.rand(k, device="cuda"), "fp8", 128 if promotes else "row")
+    slopes = torch.outer(*(torch.linspace(0.1, 0.5, size, device="cuda") for size in (n, k)))
     q = ops.quantize(ops.dequantize(q) * slopes, "fp8", group_size)
-    bias = torch.randn(len(sizes), features, device="cuda").bfloat16()
-    guarded = bias.new_full((x.shape[0] + 128, features // 2 if gate else features), math.nan)
-    job = Operands(
-        x, q, torch.tensor(sizes, device="cuda"), bias, bias.dtype, guarded[64:-64], GATES.get(gate)
-    )
+    bias = torch.randn(len(sizes), n, device="cuda").bfloat16()
+    guarded = bias.new_full((x.shape[0] + 128, n // 2 if gate else n), math.nan)
+    x = QuantizedInput(**vars(x), dtype=bias.dtype)
+    job = Operands(x, q, torch.tensor(sizes, device="cuda"), bias, guarded[64:-64])
 
-    y = fp8_sm90.run(job, fp8_sm90.Tiling(tokens, consumers, *blocks), promotes)
+    kernel = "fp8_promoting" if promotes else "fp8_wgmma"
+    y = run_tiled(kernel, Fp8Tiling(tile_m, consumers, *blocks), job, GATES.get(gate))
 
     expected = loop_of_matmuls(exact(x), exact(q), sizes, bias)
     assert_product_close(y, STOCK_GATES[gate](expected) if gate else expected)
@@ -163,7 +160,7 @@ def test_group_sizes_that_change_before_the_backward_pass_are_noticed(device):
 def test_without_fast_accumulation_a_long_sum_is_as_good_as_its_rounding(hopper_or_cpu):
     """Other cards have no FP8 kernel, and round both operands to bf16."""
     device = hopper_or_cpu
-    x, q = operands(device, 300, 1, depth=16384)
+    x, q = operands(device, 300, 1, k=16384)
     x = ops.quantize(x.abs(), "fp8")
     y = ops.grouped_gemm(x, q, torch.tensor([300], device=device), fast_accum=False)
     expected = exact(x) @ exact(q)[0].T
@@ -231,10 +228,10 @@ def test_a_callers_codes_may_start_at_an_odd_address(device):
 @every_kernel
 def test_the_input_gets_its_gradient(device, format, dtype):
     x, q = operands(device, 35, 4, format=format, dtype=dtype)
-    twin = x.double().requires_grad_()
+    copy = x.double().requires_grad_()
     ops.grouped_gemm(x.requires_grad_(), q, torch.tensor([1, 7, 8, 17], device=device)).sum().backward()
-    loop_of_matmuls(twin, exact(q), [1, 7, 8, 17]).sum().backward()
-    assert_product_close(x.grad, twin.grad)
+    loop_of_matmuls(copy, exact(q), [1, 7, 8, 17]).sum().backward()
+    assert_product_close(x.grad, copy.grad)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,17 @@ import torch
 
 from narrowcast import ops
 from narrowcast.ops.gemm.activations import GATES
-from narrowcast.ops.gemm.kernels import weight_only_sm80, weight_only_sm90
-from narrowcast.ops.gemm.kernels.problem import Operands
-from support import FORMATS, STOCK_GATES, assert_rows_within_rounding, exact, loop_of_matmuls, relative_error
+from narrowcast.ops.gemm.kernels.heuristics import MmaTiling, WgmmaTiling
+from narrowcast.ops.gemm.plan import Operands
+from support import (
+    FORMATS,
+    STOCK_GATES,
+    assert_rows_within_rounding,
+    exact,
+    loop_of_matmuls,
+    relative_error,
+    run_tiled,
+)
 
 pytestmark = pytest.mark.gpu
 every_kernel = pytest.mark.parametrize(
@@ -20,9 +28,6 @@ every_format = pytest.mark.parametrize("format", [*FLOATS, "int4"])
 every_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
-RUN = {"widening_mma": weight_only_sm80.run, "widening_wgmma": weight_only_sm90.run}
-
-
 def assert_within_rounding(y, expected, q):
     assert_rows_within_rounding(y, expected)
     if q.group_size in ("row", "tensor") and q.format != "int4":  # the weights are exact
@@ -31,11 +36,9 @@ def assert_within_rounding(y, expected, q):
 
 def tilings(kernel, chance):
     if kernel == "widening_mma":
-        return [weight_only_sm80.Tiling(*t) for t in [(8, 4), (8, 8), (16, 8), (32, 8), (64, 8)] * 2]
+        return [MmaTiling(*t) for t in [(8, 4), (8, 8), (16, 8), (32, 8), (64, 8)] * 2]
     return [
-        weight_only_sm90.Tiling(
-            tokens, consumers, chance.choice([1, 2, 3, 7, 16]), chance.choice([5, 50, 114])
-        )
+        WgmmaTiling(tokens, consumers, chance.choice([1, 2, 3, 7, 16]), chance.choice([5, 50, 114]))
         for tokens, consumers in itertools.product((16, 64, 80, 128), (1, 2, 3, 4))
     ]
 
@@ -44,7 +47,7 @@ def tilings(kernel, chance):
 @every_format
 @every_dtype
 @pytest.mark.parametrize("group_size", ["row", 32])
-def test_each_code_widens_to_its_value_in_each_position(kernel, format, dtype, group_size):
+def test_each_code_dequantizes_to_its_value_in_each_position(kernel, format, dtype, group_size):
     q = ops.quantize(torch.ones(512, 128, device="cuda"), format, group_size)
     q.codes.random_(256)
     q.scales.fill_(1)  # so nothing rounds
@@ -68,23 +71,21 @@ def test_random_shapes_equal_a_loop_of_matmuls_under_every_tiling(kernel, format
     for tiling in tilings(kernel, chance):
         groups = chance.choice([1, 3, chance.randint(4, 70)])
         sizes = [chance.choice([0, 1, 8, 9, chance.randint(2, 300 // groups + 40)]) for _ in range(groups)]
-        features = chance.randint(100, 300) * 2 + (kernel == "widening_mma")
-        depth = chance.choice([64, 576, 1408, 2880, chance.randint(2, 20) * (64 if "fp6" in format else 32)])
+        n = chance.randint(100, 300) * 2 + (kernel == "widening_mma")
+        k = chance.choice([64, 576, 1408, 2880, chance.randint(2, 20) * (64 if "fp6" in format else 32)])
         if kernel == "widening_wgmma":
-            tiling = tiling._replace(max_splits=min(tiling.max_splits, math.ceil(depth / 128)))
-        weights = torch.randn(groups, features, depth, device="cuda") * torch.rand(depth, device="cuda").add(
-            0.1
-        )
+            tiling = tiling._replace(max_splits=min(tiling.max_splits, math.ceil(k / 128)))
+        weights = torch.randn(groups, n, k, device="cuda") * torch.rand(k, device="cuda").add(0.1)
         q = ops.quantize(weights / 50, format, chance.choice(group_sizes))
-        x = torch.randn(sum(sizes) + chance.choice([1, 20]), depth, device="cuda").to(dtype)
+        x = torch.randn(sum(sizes) + chance.choice([1, 20]), k, device="cuda").to(dtype)
         x[sum(sizes) :] = math.nan
-        guarded = torch.full((len(x) + 16, features), math.nan, dtype=dtype, device="cuda")
-        job = Operands(x, q, torch.tensor(sizes, device="cuda"), None, dtype, guarded[8:-8])
+        guarded = torch.full((len(x) + 16, n), math.nan, dtype=dtype, device="cuda")
+        job = Operands(x, q, torch.tensor(sizes, device="cuda"), None, guarded[8:-8])
 
-        y = RUN[kernel](job, tiling)
+        y = run_tiled(kernel, tiling, job)
 
         assert y is job.out and guarded[[6, 7, -8, -7]].isnan().all()
-        assert torch.equal(y, RUN[kernel](job._replace(out=None), tiling))
+        assert torch.equal(y, run_tiled(kernel, tiling, job._replace(out=None)))
         assert_within_rounding(y, loop_of_matmuls(x.double(), exact(q), sizes), q)
 
 
@@ -95,17 +96,17 @@ def test_gates_and_expert_biases_are_applied_under_every_tiling(kernel, format, 
     chance = random.Random(f"{kernel}{format}{dtype}")
     for tiling in tilings(kernel, chance):
         sizes = [chance.choice([0, 1, 9, chance.randint(2, 150)]) for _ in range(chance.randint(2, 6))]
-        features, gate = chance.randint(20, 40) * 16, chance.choice(list(GATES))
-        weights = torch.randn(len(sizes), features, 2048, device="cuda") / 20
+        n, gate = chance.randint(20, 40) * 16, chance.choice(list(GATES))
+        weights = torch.randn(len(sizes), n, 2048, device="cuda") / 20
         q = ops.quantize(
             weights * torch.rand_like(weights[..., :1]).add(0.5), format, chance.choice(["row", 32, 128])
         )
         x = torch.randn(sum(sizes) + 3, 2048, device="cuda").to(dtype)
         bias = torch.randn_like(weights[..., 0]).to(dtype)
-        guarded = x.new_full((len(x) + 2, features // 2), math.nan)
-        job = Operands(x, q, torch.tensor(sizes, device="cuda"), bias, dtype, guarded[1:-1], GATES[gate])
+        guarded = x.new_full((len(x) + 2, n // 2), math.nan)
+        job = Operands(x, q, torch.tensor(sizes, device="cuda"), bias, guarded[1:-1])
 
-        y = RUN[kernel](job, tiling)
+        y = run_tiled(kernel, tiling, job, GATES[gate])
 
         assert y is job.out and guarded[[0, -1]].isnan().all() and not y[-3:].any()
         # A product of two sums has the errors of both.
@@ -119,29 +120,27 @@ def test_gates_and_expert_biases_are_applied_under_every_tiling(kernel, format, 
 def test_random_linear_layers_are_right_under_every_tiling(kernel, format, dtype):
     chance = random.Random(f"{kernel}{format}{dtype}")
     for tiling in tilings(kernel, chance):
-        rows, features = chance.choice([1, 16, chance.randint(2, 300)]), chance.randint(100, 400) * 2
-        depth = chance.choice([2048, 2880, 10944])
+        rows, n = chance.choice([1, 16, chance.randint(2, 300)]), chance.randint(100, 400) * 2
+        k = chance.choice([2048, 2880, 10944])
         if kernel == "widening_wgmma" and chance.random() < 0.4:
             tiling = tiling._replace(max_splits=2, blocks=114)  # clusters, if the tiles are few
-        q = ops.quantize(
-            torch.randn(features, depth, device="cuda") / 50, format, chance.choice(["row", 32, 128])
-        )
+        q = ops.quantize(torch.randn(n, k, device="cuda") / 50, format, chance.choice(["row", 32, 128]))
         x, bias = (
-            torch.randn(rows, depth, device="cuda").to(dtype),
-            torch.randn(features, device="cuda").to(dtype),
+            torch.randn(rows, k, device="cuda").to(dtype),
+            torch.randn(n, device="cuda").to(dtype),
         )
-        job = Operands(x, q, None, bias, dtype)
+        job = Operands(x, q, None, bias)
 
-        y = RUN[kernel](job, tiling)
+        y = run_tiled(kernel, tiling, job)
 
-        assert torch.equal(y, RUN[kernel](job, tiling))
+        assert torch.equal(y, run_tiled(kernel, tiling, job))
         assert_within_rounding(y, x.double() @ exact(q).T + bias, q)
 
 
 @every_kernel
 @pytest.mark.parametrize("format", ["fp6", "int4"])
 @pytest.mark.parametrize("group_size", ["row", 32])
-def test_a_poisoned_scale_spoils_its_feature_alone(kernel, format, group_size):
+def test_a_poisoned_scale_spoils_its_channel_alone(kernel, format, group_size):
     weights = torch.randn(40, 192, device="cuda")
     weights[7, 191] = math.inf
     q = ops.quantize(weights, format, group_size)
@@ -150,12 +149,12 @@ def test_a_poisoned_scale_spoils_its_feature_alone(kernel, format, group_size):
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp6", "fp6_e2m3", "fp4", "int4"])
-@pytest.mark.parametrize("depth", [576, 1408, 2880, 10944])
+@pytest.mark.parametrize("k", [576, 1408, 2880, 10944])
 @pytest.mark.parametrize("rows", [1, 40])
-def test_awkward_shapes_run_fused(format, depth, rows):
-    for features in (1000, 1001):
-        q = ops.quantize(torch.randn(features, depth, device="cuda"), format)
-        x = torch.randn(rows, depth, device="cuda").bfloat16()
+def test_awkward_shapes_run_fused(format, k, rows):
+    for n in (1000, 1001):
+        q = ops.quantize(torch.randn(n, k, device="cuda"), format)
+        x = torch.randn(rows, k, device="cuda").bfloat16()
         assert ops.select_kernel(q, rows=rows).name.startswith("widening")
         assert_within_rounding(ops.linear(x, q), x.double() @ exact(q).T, q)
 

@@ -2,12 +2,10 @@ import pytest
 import torch
 
 from narrowcast import ops
+from narrowcast.ops.gemm import DenseWeight, LoraWeight, LowRank, PackedWeight, TrainedWeight
 from narrowcast.ops.gemm.activations import GATES, activate
-from narrowcast.ops.gemm.dense import dense_grouped_gemm
 from narrowcast.ops.gemm.kernels import dequantize_matmul
-from narrowcast.ops.gemm.kernels.problem import Method
-from narrowcast.ops.gemm.weight import LowRank, Projection, TrainedWeight
-from narrowcast.ops.moe.api import run_experts
+from narrowcast.ops.moe import Experts, run_experts
 from support import STOCK_GATES, assert_product_close, exact, loop_of_matmuls, relative_error
 
 EXPERTS, HIDDEN, INTERMEDIATE, IDLE = 5, 128, 64, 2
@@ -57,10 +55,13 @@ def test_adapters_act_as_if_added_to_the_weights(device, rank, dtype):
     frozen = [ops.quantize(torch.randn(shape, device=device) / 8, "fp6") for shape in SHAPES]
     options = {"device": device, "size": 0.2, "dtype": dtype}
     adapters = [LowRank(leaf(e, rank, k, **options), leaf(e, n, rank, **options)) for e, n, k in SHAPES]
-    halves = [Projection(q, None, Method("unquantized"), ab) for q, ab in zip(frozen, adapters, strict=True)]
+    halves = [LoraWeight(PackedWeight(q, "unquantized"), ab) for q, ab in zip(frozen, adapters, strict=True)]
     merged = [exact(q) + b.double() @ a.double() for q, (a, b) in zip(frozen, adapters, strict=True)]
 
-    y, inputs = run_experts(x, *halves, GATES["silu"], ids, weights), (*adapters[0], *adapters[1], x, weights)
+    y, inputs = (
+        run_experts(x, Experts(*halves, GATES["silu"]), ids, weights),
+        (*adapters[0], *adapters[1], x, weights),
+    )
     given = gradients_agree(y, dense_layer(x, *merged, ids, weights), inputs, 0.012)
     assert not any(gradient[IDLE].any() for gradient in given[:4])
 
@@ -68,9 +69,47 @@ def test_adapters_act_as_if_added_to_the_weights(device, rank, dtype):
 def test_a_layer_trained_in_fp8_gets_every_gradient(hopper_or_cpu):
     x, ids, weights = routed_tokens(hopper_or_cpu, 300)
     values = [leaf(*shape, device=x.device, size=0.1) for shape in SHAPES]
-    y = run_experts(x, *(Projection(TrainedWeight(v)) for v in values), GATES["silu"], ids, weights)
+    y = run_experts(x, Experts(*map(TrainedWeight, values), GATES["silu"]), ids, weights)
     given = gradients_agree(y, dense_layer(x, *values, ids, weights), (*values, x, weights), 0.08)
     assert not given[0][IDLE].any() and not given[1][IDLE].any()
+
+
+def test_a_layer_trained_in_fp8_gives_the_same_bits_without_gradients(hopper_or_cpu):
+    x, ids, weights = routed_tokens(hopper_or_cpu)
+    layer = Experts(*(TrainedWeight(leaf(*shape, device=x.device)) for shape in SHAPES), GATES["silu"])
+    y = run_experts(x, layer, ids, weights)
+    with torch.no_grad():
+        assert torch.equal(run_experts(x, layer, ids, weights), y)
+
+
+KINDS = {
+    "packed": lambda q, values, adapter: PackedWeight(q, "unquantized"),
+    "dense": lambda q, values, adapter: DenseWeight(values),
+    "lora": lambda q, values, adapter: LoraWeight(PackedWeight(q, "unquantized"), adapter),
+}
+
+
+@pytest.mark.parametrize("kinds", [("packed", "dense"), ("packed", "lora"), ("lora", "packed")], ids=str)
+def test_weights_of_different_kinds_make_one_layer_eager_or_compiled(device, kinds):
+    torch.compiler.reset()
+    x, ids, weights = routed_tokens(device)
+    halves, exact_halves, inputs = [], [], [x, weights]
+    for kind, (e, n, k) in zip(kinds, SHAPES, strict=True):
+        q = ops.quantize(torch.randn(e, n, k, device=device) / 8, "fp6")
+        values, a, b = (leaf(e, *shape, device=device, size=0.1) for shape in [(n, k), (8, k), (n, 8)])
+        halves.append(KINDS[kind](q, values, LowRank(a, b)))
+        exact_halves.append(
+            values if kind == "dense" else exact(q) + (kind == "lora") * b.double() @ a.double()
+        )
+        inputs += {"packed": [], "dense": [values], "lora": [a, b]}[kind]
+    arguments = x, Experts(*halves, GATES["silu"]), ids, weights
+    compiled = torch.compile(run_experts, fullgraph=True, backend="aot_eager")
+
+    gradients_agree(compiled(*arguments), dense_layer(x, *exact_halves, ids, weights), inputs, 0.012)
+    with torch.no_grad():
+        y = run_experts(*arguments)
+        assert relative_error(y, dense_layer(x, *exact_halves, ids, weights)) < 0.012
+        assert relative_error(compiled(*arguments), y) < 0.005
 
 
 @pytest.mark.parametrize("name", GATES)
@@ -78,7 +117,7 @@ def test_a_layer_trained_in_fp8_gets_every_gradient(hopper_or_cpu):
 @pytest.mark.parametrize("order", [1, 2])
 def test_a_gate_of_its_own_has_the_stock_gates_gradient(device, name, dtype, tolerance, order):
     both = leaf(37, 80, device=device, size=4, dtype=dtype)
-    y, expected = activate(GATES[name], both), STOCK_GATES[name](both.double())
+    y, expected = activate(both, GATES[name]), STOCK_GATES[name](both.double())
     if order == 2:
         y, expected = (torch.autograd.grad(v.sum(), both, create_graph=True)[0] for v in (y, expected))
     gradients_agree(y, expected, (both,), order * tolerance)
@@ -88,14 +127,14 @@ def test_a_gate_of_its_own_has_the_stock_gates_gradient(device, name, dtype, tol
 def test_a_compiled_gate_rounds_as_the_eager_one_does(device, name):
     torch.compiler.reset()
     both = leaf(37, 80, device=device, size=4)
-    y = torch.compile(activate, fullgraph=True)(GATES[name], both)  # Inductor would fuse a gate that it saw
-    assert torch.equal(y, activate(GATES[name], both))
+    y = torch.compile(activate, fullgraph=True)(both, GATES[name])  # Inductor would fuse a gate that it saw
+    assert torch.equal(y, activate(both, GATES[name]))
     gradients_agree(y, STOCK_GATES[name](both.double()), (both,), 0.007)
 
 
 @pytest.mark.parametrize("sizes", [[1, 7, 8, 17], [5, 0, 17, 0], [0, 0, 0, 0]], ids=str)
 @pytest.mark.parametrize("buffer_values", [2**20, 4 * 40 * 64])
-def test_a_grouped_inputs_gradient_is_right_in_slabs_too(device, monkeypatch, sizes, buffer_values):
+def test_a_grouped_inputs_gradient_is_right_in_chunks_too(device, monkeypatch, sizes, buffer_values):
     monkeypatch.setattr(dequantize_matmul, "GRADIENT_BUFFER_BYTES", 2 * buffer_values)
     q, x = ops.quantize(torch.randn(4, 136, 64, device=device), "fp6"), leaf(35, 64, device=device)
     ops.grouped_gemm(x, q, torch.tensor(sizes, device=device)).sum().backward()
@@ -108,5 +147,5 @@ def test_an_unquantized_weight_ignores_the_rows_past_the_last_group(device, size
     x, stored = leaf(35, 64, device=device), leaf(4, 64, 64, device=device)
     weight, poisoned = stored.mT if transposed else stored, x + 0
     poisoned[sum(sizes) :] = torch.nan
-    y = dense_grouped_gemm(poisoned, weight, torch.tensor(sizes, device=device))
+    y = DenseWeight(weight).matmul(poisoned, torch.tensor(sizes, device=device))
     gradients_agree(y, loop_of_matmuls(x.double(), weight.double(), sizes), (x, stored), 0.004)

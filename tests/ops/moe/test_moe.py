@@ -3,7 +3,7 @@ import torch
 
 from narrowcast import ops
 from narrowcast.ops.gemm.activations import GATES, POLYNOMIALS
-from narrowcast.ops.moe.permute import combine, permute, sort_by_expert
+from narrowcast.ops.moe import combine, dispatch, sort_by_expert
 from support import STOCK_GATES, exact, relative_error
 
 TOLERANCES = [(torch.bfloat16, 0.01), (torch.float16, 0.002), (torch.float32, 1e-5)]
@@ -185,20 +185,20 @@ def test_sorting_is_stable_and_puts_foreign_slots_last(device, tokens, top_k, ex
     order = sorted(range(len(flat)), key=lambda slot: min(flat[slot], experts))
     rows = {slot: row if flat[slot] < experts else -1 for row, slot in enumerate(order)}
 
-    routes = sort_by_expert(ids.to(device), experts)
+    group_sizes, token_of_row, row_of_slot = sort_by_expert(ids.to(device), experts)
 
-    assert routes.group_sizes.tolist() == [flat.count(expert) for expert in range(experts)]
-    assert routes.token_of_row.tolist() == [slot // top_k for slot in order]
-    assert routes.row_of_slot.flatten().tolist() == [rows[slot] for slot in range(len(flat))]
+    assert group_sizes.tolist() == [flat.count(expert) for expert in range(experts)]
+    assert token_of_row.tolist() == [slot // top_k for slot in order]
+    assert row_of_slot.flatten().tolist() == [rows[slot] for slot in range(len(flat))]
 
 
 @pytest.mark.parametrize("width", [13, 400])
 @pytest.mark.parametrize("quantized", [False, True])
-def test_gathering_puts_each_token_in_the_rows_of_its_slots(device, width, quantized):
+def test_dispatch_puts_each_token_in_the_rows_of_its_slots(device, width, quantized):
     x = torch.randn(3, width, device=device)
     x = ops.quantize(x, "fp8", 128) if quantized else x
     row_of_slot = torch.tensor([[4, 0], [-1, 1], [2, 3]], dtype=torch.int32, device=device)
-    assert torch.equal(exact(permute(x, row_of_slot))[:5], exact(x)[[0, 1, 2, 2, 0]])
+    assert torch.equal(exact(dispatch(x, row_of_slot))[:5], exact(x)[[0, 1, 2, 2, 0]])
 
 
 @pytest.mark.parametrize("width", [8, 13, 2056])

@@ -1,0 +1,99 @@
+"""Every choice of tile. Each tiling is the struct of the same name in its kernel's folder of csrc/gemm.
+
+Group sizes are on the device, so a tiling is chosen for an even routing. Any routing is computed correctly.
+"""
+
+import itertools
+from typing import NamedTuple
+
+from ...quant import ceil_div
+from ...runtime import multiprocessors
+from ..plan import Problem
+
+MMA_TILE_N = 32  # if tile_m is at most 16
+CONSUMER_N = 64  # of a consumer warpgroup
+STEP_K = 128  # of a pipeline stage on Hopper
+
+
+class MmaTiling(NamedTuple):
+    tile_m: int
+    warps: int
+
+
+class WgmmaTiling(NamedTuple):
+    tile_m: int
+    consumers: int
+    max_splits: int
+    blocks: int
+
+
+class Fp8Tiling(NamedTuple):
+    tile_m: int
+    consumers: int
+    cluster_size: int
+    blocks: int
+
+
+def mma_tiling(problem: Problem, m: int) -> MmaTiling:
+    groups, sms = problem.groups, multiprocessors(problem.device)
+    tile_m = next((size for size in (8, 16, 32) if _likely_group_m(m, groups) <= size), 64)
+    blocks = min(groups, m) * ceil_div(problem.shape[-2], MMA_TILE_N)
+    # Small blocks hide each other's waits, if an SM gets several. Large ones read longer pieces of a row,
+    # which pays in FP8, where there is least to dequantize per byte.
+    streams = problem.bits == 8 and groups == 1 and blocks >= 4 * sms
+    return MmaTiling(tile_m, 8 if tile_m > 8 or blocks <= sms or streams else 4)
+
+
+def wgmma_tiling(problem: Problem, m: int) -> WgmmaTiling:
+    n, steps, sms = problem.shape[-2], ceil_div(problem.shape[-1], STEP_K), multiprocessors(problem.device)
+    if problem.groups > 1:  # the kernel counts the tiles, and splits the tail
+        tile_m = min(ceil_div(m, 16) * 16, 64 if _likely_group_m(m, problem.groups) <= 64 else 128)
+        return WgmmaTiling(tile_m, min(ceil_div(n, CONSUMER_N), 4), min(ceil_div(steps, 4), 8), sms)
+    even_tile_ms = sorted({ceil_div(m, 16 * ceil_div(m, limit)) * 16 for limit in (32, 64, 128)})
+    choices = itertools.product(even_tile_ms, (1, 2, 3, 4), (1, 2, 4, 8))
+    tilings = [WgmmaTiling(*choice, sms) for choice in choices if choice[-1] <= steps]
+    return min(tilings, key=lambda tiling: _wgmma_cost(tiling, m, n, steps, problem.bits))
+
+
+def fp8_tiling(problem: Problem, m: int, promotes: bool = False) -> Fp8Tiling:
+    (n, k), sms = problem.shape[-2:], multiprocessors(problem.device)
+    busy_groups, max_tile_m = min(problem.groups, m), 128 if promotes else 256
+    mean_m = ceil_div(m, busy_groups)
+
+    def in_one_wave(tile_m: int, consumers: int) -> bool:
+        return busy_groups * ceil_div(mean_m, tile_m) * ceil_div(n, consumers * CONSUMER_N) <= sms
+
+    # A large tile costs a small group nothing. But if large tiles leave SMs idle, the smallest that make one
+    # wave spread the work, and their deeper pipeline keeps more bytes in flight.
+    smaller = [] if promotes else [(64, 1), (64, 2), (128, 2)]
+    tile_m, consumers = next((tile for tile in smaller if in_one_wave(*tile)), (max_tile_m, 2))
+    if m <= 16 and not promotes:  # however many waves they make, the smallest tiles end most evenly
+        tile_m, consumers = smaller[0]
+    n_tiles = ceil_div(n, consumers * CONSUMER_N)
+    # Multicast relieves L2 when tiles are full. It also ties two blocks together, which slows short tiles.
+    cluster_size = 2 if tile_m == max_tile_m and mean_m > 1.5 * tile_m and k > 2048 and n_tiles > 1 else 1
+    max_tiles = (m // tile_m + busy_groups) * ceil_div(n_tiles, cluster_size)
+    return Fp8Tiling(tile_m, consumers, cluster_size, min(max_tiles, sms // cluster_size) * cluster_size)
+
+
+def _likely_group_m(m: int, groups: int) -> int:
+    """The rows that most groups stay within."""
+    return min(m, ceil_div(3 * m, 2 * groups) + 4)
+
+
+def _wgmma_cost(tiling: WgmmaTiling, m: int, n: int, steps: int, bits: int) -> float:
+    """Roughly a dense GEMM's microseconds, less what all tilings pay. Fitted to rank them on an H100."""
+    tile_m, consumers, max_splits, blocks = tiling
+    waves, tail_tiles = divmod(ceil_div(m, tile_m) * ceil_div(n, consumers * CONSUMER_N), blocks)
+    splits = min(blocks // tail_tiles, max_splits) if tail_tiles else 1
+    step = 0.13 + 0.085 * consumers + tile_m * (0.0008 + 0.0015 * consumers)
+    multiplying = step * (waves * steps + (ceil_div(steps, splits) if tail_tiles else 0))
+    if splits == 1:
+        reducing = 0.0
+    elif splits == 2 and waves == 0:  # inside a cluster
+        reducing = 0.7 + 0.0023 * consumers * tile_m
+    else:
+        reducing = 0.3 + 0.2 * splits + 0.013 * consumers * tile_m
+    reading, first_stage = n * steps * STEP_K * bits / 8 / 3.1e6, 0.05 * bits * consumers
+    overlapped: float = (multiplying**6 + reading**6) ** (1 / 6)  # the longer of the two, and a little more
+    return first_stage + overlapped + reducing

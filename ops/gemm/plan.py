@@ -1,0 +1,100 @@
+"""What a GEMM kernel is chosen for and given, and the plan that runs it.
+
+A GEMM multiplies x [M, K] by a weight [N, K], or each group of x's rows by one of [groups, N, K].
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ...op_builder.builder import CUDAOpBuilder
+from ..quant import FORMATS, GroupSize, QuantizedTensor, quantize
+from .activations import GatedActivation
+from .groups import add_bias
+
+MAX_ROWS = 2**30
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedInput(QuantizedTensor):
+    """x [M, K] in E4M3, with a scale per row or per 128 values."""
+
+    dtype: torch.dtype  # of a GEMM's output
+
+
+Input = torch.Tensor | QuantizedInput
+
+
+def quantize_input(x: Input, group_size: GroupSize | None) -> Input:
+    """`x` in FP8, unless it already is or there is no `group_size`."""
+    if group_size is None or isinstance(x, QuantizedInput):
+        return x
+    return QuantizedInput(**vars(quantize(x, "fp8_e4m3", group_size)), dtype=x.dtype)
+
+
+class Problem(NamedTuple):
+    """All that the choice of a kernel depends on, but for M."""
+
+    format: str
+    group_size: GroupSize
+    shape: tuple[int, ...]  # of the weight
+    dtype: torch.dtype  # of the output
+    device: torch.device
+    activations: str
+    fast_accum: bool = True
+
+    @property
+    def groups(self) -> int:
+        return max(self.shape[0], 1) if len(self.shape) == 3 else 1
+
+    @property
+    def bits(self) -> int:
+        return FORMATS[self.format].bits
+
+
+class Operands(NamedTuple):
+    """The tensors of one call, already checked."""
+
+    x: Input
+    weight: QuantizedTensor
+    group_sizes: torch.Tensor | None = None  # contiguous; None for a Linear layer
+    bias: torch.Tensor | None = None  # [N] or [groups, N], contiguous and in the dtype of `x`
+    out: torch.Tensor | None = None  # a kernel may write here, or return another tensor
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An entry of the table in kernels/table.py."""
+
+    unsupported_reason: Callable[[Problem], str | None]
+    run: Callable[["GemmPlan", Operands], torch.Tensor]  # M, N and K are not zero
+    builder: type[CUDAOpBuilder] | None = None  # if the kernel is ours
+    tiling: Callable[[Problem, int], Any] | None = None  # for a given M
+    max_m: Callable[[Problem], int | None] | None = None  # beyond which the next kernel is faster
+    needs_fp8_activations: bool = False
+    # With an epilogue, it adds each group's bias, and fuses a gated activation if N is a multiple of this.
+    epilogue_multiple: int | None = None
+
+
+class GemmPlan(NamedTuple):
+    """How a Problem runs at one M. It is cached, and holds no tensor's address, since ZeRO-3 moves them."""
+
+    kernel: Kernel
+    input_group_size: GroupSize | None  # if `x` is quantized to FP8
+    activation: GatedActivation | None
+    fuses_activation: bool
+    tiling: Any = None
+    sizes: tuple[object, ...] = ()  # GemmSizes in csrc/gemm/bindings.h
+
+    def run(self, operands: Operands) -> torch.Tensor:
+        """Runs the kernel, and in PyTorch whatever its epilogue cannot do."""
+        x, _, group_sizes, bias, _ = operands
+        if self.input_group_size is not None:
+            operands = Operands(quantize_input(x, self.input_group_size), *operands[1:])
+        if bias is None or group_sizes is None or self.kernel.epilogue_multiple:
+            y = self.kernel.run(self, operands)
+        else:
+            y = add_bias(self.kernel.run(self, operands._replace(bias=None)), bias, group_sizes)
+        return y if self.activation is None or self.fuses_activation else self.activation(y)
