@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -22,6 +22,12 @@ from .trained_layers import TrainedLinear
 
 ROUTER_CLASSES = ("Router", "Gate", "Gating")  # endings of their names
 HEADS = ("lm_head", "score", "classifier")
+# What reads images or sound for a language model.
+TOWERS = (
+    *("vision_tower", "visual", "vision_model", "vision_encoder", "image_tower", "embed_vision"),
+    *("audio_tower", "audio_encoder", "speech_encoder", "embed_audio", "multi_modal_projector", "connector"),
+)
+STORED_UNQUANTIZED = "narrowcast_unquantized"  # on a module: the weights that a quantized checkpoint left so
 PROBE_WIDTH = 8
 REWRITTEN = "an adapter rewrites its weights"
 
@@ -36,6 +42,7 @@ class Site:
     transposed: bool = False
     spared: str | None = None  # why only a rule that names it directly quantizes it
     obstacle: str | None = None  # why nothing does
+    needs_rule: str | None = None  # why the block's own scheme does not; any rule that covers it does
 
     @property
     def attribute(self) -> str:
@@ -44,6 +51,23 @@ class Site:
 
 def find_sites(model: nn.Module) -> Iterator[Site]:
     """Every Linear weight and expert weight, quantized already or not."""
+    for site in _find_sites(model):
+        if tower_of(model, site.name):
+            yield replace(site, needs_rule="vision or audio tower")
+        elif site.attribute in vars(site.module).get(STORED_UNQUANTIZED, ()):
+            yield replace(site, needs_rule="unquantized in the checkpoint")
+        else:
+            yield site
+
+
+def tower_of(model: nn.Module, name: str) -> str | None:
+    """The name of the tower or projector that holds a weight, in a model that also has a language model."""
+    if not hasattr(getattr(model, "config", None), "text_config"):
+        return None
+    return next((part for part in name.split(".") if part in TOWERS), None)
+
+
+def _find_sites(model: nn.Module) -> Iterator[Site]:
     modules = dict(model.named_modules(remove_duplicate=False))
     head = getattr(model, "get_output_embeddings", lambda: None)()
     adapters = {

@@ -206,7 +206,8 @@ def _decide(sites: list[Site], other_holders: list[str], config: Config, rules: 
                 f"rule {pattern!r} names a weight that cannot be quantized ({obstacle}); remove the rule"
             )
         return obstacle or scheme
-    return spared or obstacle or _scheme(config, Scheme()) or "no rule, and no default"
+    needs_rule = next((site.needs_rule for site in sites if site.needs_rule), None)
+    return spared or obstacle or needs_rule or _scheme(config, Scheme()) or "no rule, and no default"
 
 
 def _scheme(config: Config, rule: Scheme | None) -> Scheme | None:

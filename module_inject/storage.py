@@ -42,7 +42,7 @@ class Storage(NamedTuple):
 
 
 class StoringModule(nn.Module):
-    """Saves a tag beside each weight's codes, and checks it on loading."""
+    """Saves a tag beside each weight's codes, and checks that and their dtypes on loading."""
 
     storage: dict[str, Storage]
     on_host: HostExperts | None = None  # which then holds the codes and scales
@@ -73,7 +73,7 @@ class StoringModule(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         state_dict = dict(state_dict)
         for name, held in self.storage.items():
-            _check_tag(state_dict, prefix + name, held)
+            _check_entries(state_dict, prefix + name, held)
             state_dict.pop(prefix + name + LAYOUT, None)
         *_, missing_keys, _, errors = args
         given = {}
@@ -100,7 +100,17 @@ def check_tags(model: nn.Module, state_dict: dict[str, Any], prefix: str = "", *
     for path, layer in model.named_modules():
         if layer is not model and isinstance(layer, StoringModule):
             for name, held in layer.storage.items():
-                _check_tag(state_dict, f"{prefix}{path}.{name}", held)
+                _check_entries(state_dict, f"{prefix}{path}.{name}", held)
+
+
+def _check_entries(state_dict: dict[str, Any], key: str, held: Storage) -> None:
+    for suffix, dtype in ((CODES, torch.uint8), (SCALES, torch.int32)):
+        if (saved := state_dict.get(key + suffix)) is not None and saved.dtype != dtype:
+            raise ValueError(
+                f"the state dict has {key}{suffix} cast to {saved.dtype}, which loses its bits; "
+                "cast only the tensors that are floating-point"
+            )
+    _check_tag(state_dict, key, held)
 
 
 def _check_tag(state_dict: dict[str, Any], key: str, held: Storage) -> None:

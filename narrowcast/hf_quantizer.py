@@ -6,6 +6,7 @@ afterwards as `narrowcast.from_pretrained` reads them.
 This module is imported while transformers is importing its models' base class, so it imports little itself.
 """
 
+import copy
 import re
 from functools import partial
 from typing import Any
@@ -18,7 +19,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .injection import checked_block, inject_from, target_of
 from .loading import keeping_packed, load_weight
 from .module_inject.config import BLOCK
-from .module_inject.plan import make_plan
+from .module_inject.discovery import Site
+from .module_inject.plan import make_plan, storage_of
 
 NEW_HEADS = ("score.", "classifier.")  # which transformers initializes itself
 
@@ -66,31 +68,66 @@ class NarrowcastQuantizer(HfQuantizer):
         return {"": self.device}
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        from .checkpoint.conversion import Conversion
-        from .checkpoint.reader import Checkpoint
-
-        if not kwargs.get("checkpoint_files"):
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise ValueError(
+                "narrowcast cannot spread a model by distributed_config; "
+                "use narrowcast.from_pretrained with ZeRO-3"
+            )
+        self.model, self.files = model, kwargs.get("checkpoint_files") or []
+        if not self.files:
             raise ValueError(
                 "narrowcast reads weights from files; load the state dict, then narrowcast.inject"
             )
+        self.pre_quantized = False  # or transformers would not cast the tensors that it renames
+
+    def update_weight_conversions(self, weight_conversions: Any, *_: Any) -> Any:
+        """The first hook that sees `key_mapping`, and the last before the weights are read."""
+        from .checkpoint.conversion import Conversion
+        from .checkpoint.reader import Checkpoint
+        from .checkpoint.source import Source
+
+        model, transforms = self.model, copy.deepcopy(weight_conversions)
+        self._check_one_revision()
         for name, source in model.all_tied_weights_keys.items():  # transformers ties only after loading
             path, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(path), attribute, model.get_parameter_or_buffer(source))
         with torch.device("cpu"):  # planning tries out some layers
-            checkpoint = Checkpoint(model.config.name_or_path, kwargs["checkpoint_files"])
-            self.conversion = Conversion(model, checkpoint, self.stored, may_lack=NEW_HEADS)
+            checkpoint = Checkpoint(Source(model.config.name_or_path), self.files)
+            self.conversion = Conversion(model, checkpoint, self.stored, transforms, may_lack=NEW_HEADS)
             self.conversion.untie_what_differs()
             self.whole = keeping_packed(self.conversion, self.whole)
             plan = make_plan(model, checked_block(self.whole), target_of(model, self.whole))
+            self._hide([site for step in plan.steps for site in step.sites])
+            self.conversion.verify(self.conversion.inputs.keys() - {site.name for site in self.hidden})
+        # Our checkpoints hold tensors as they are in memory, and a conversion must not run on them again.
+        return [] if self.conversion.is_verbatim else weight_conversions
 
-        self.hidden = [site for step in plan.steps for site in step.sites]
-        for site in self.hidden:
-            blank = site.module.get_parameter(site.attribute)
+    def _check_one_revision(self) -> None:
+        from transformers.utils.hub import extract_commit_hash
+
+        commits = {extract_commit_hash(file, None) for file in self.files}
+        if len({*commits, getattr(self.model.config, "_commit_hash", None)} - {None}) > 1:
+            raise OSError(f"{self.model.config.name_or_path} changed during the download; load it again")
+
+    def _hide(self, sites: list[Site]) -> None:
+        self.hidden, names = sites, {site.name for site in sites}
+        for site in sites:
+            blank = getattr(site.module, site.attribute)
             vars(blank)["_is_hf_initialized"] = True
             vars(site.module)[site.attribute], site.module._parameters[site.attribute] = blank, None
-        self.ignored = model._keys_to_ignore_on_load_unexpected
-        ours = (re.escape(site.name) + "(_codes|_scales|_layout)?$" for site in self.hidden)
-        model._keys_to_ignore_on_load_unexpected = {*(self.ignored or ()), *ours}
+
+        def is_hidden(key: str) -> bool:
+            parts = re.sub("_(codes|scales|layout)$", "", key).split(".")  # it may have a prefix more or less
+            ends = (".".join(parts[start:]) for start in range(len(parts)))
+            return any(end in names or f"{self.model.base_model_prefix}.{end}" in names for end in ends)
+
+        # A pattern for each in _keys_to_ignore_on_load_unexpected would take quadratic time.
+        def adjust(keys: Any) -> None:
+            keys.unexpected_keys = {key for key in keys.unexpected_keys if not is_hidden(key)}
+            stock(keys)
+
+        stock = self.model._adjust_missing_and_unexpected_keys
+        self.model._adjust_missing_and_unexpected_keys = adjust
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         """Leaves the model as `narrowcast.from_pretrained` would, with no mark of transformers' on it."""
@@ -98,8 +135,17 @@ class NarrowcastQuantizer(HfQuantizer):
 
         self.remove_quantization_config(model)
         take_quantization(model.config)
-        model._keys_to_ignore_on_load_unexpected = self.ignored
+        del model._adjust_missing_and_unexpected_keys
+        if self.stored:
+            model._weight_conversions = None  # so that, once merged, it saves under the original names
         for site in self.hidden:
-            site.module._parameters[site.attribute] = vars(site.module).pop(site.attribute)
+            if site.attribute in vars(site.module):  # a module may be in the model twice
+                site.module._parameters[site.attribute] = vars(site.module).pop(site.attribute)
         inject_from(model, self.whole, partial(map, partial(load_weight, model, self.conversion)))
+        if unread := [site.name for site in self.hidden if storage_of(site) is None and _is_blank(site)]:
+            raise ValueError(f"{unread[0]} was replaced while loading, as use_kernels does; leave that out")
         return model if self.device is None else model.to(self.device)
+
+
+def _is_blank(site: Site) -> bool:
+    return site.module.get_parameter(site.attribute).is_meta

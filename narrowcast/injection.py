@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ from .module_inject.report import Report
 from .module_inject.sharding import is_sharded
 from .module_inject.trained_layers import TrainedLayer
 from .module_inject.unwrapped import unwrapped
-from .ranks import check_launched
+from .ranks import check_all_ranks_call, check_launched
 from .zero import (
     Sharder,
     check_libaio,
@@ -107,6 +106,7 @@ def inject_from(model: nn.Module, config: Mapping[str, Any], supply: Supply) -> 
     elif offload_device(config) == "nvme":
         check_libaio()
         check_launched()
+        check_all_ranks_call("inject")
 
     kv_cache = describe_kv_cache(model, block)  # first, since it may refuse the model
     report = replace(quantize_model(model, block, target, supply), kv_cache=kv_cache)
@@ -211,9 +211,6 @@ def _running_device(model: nn.Module) -> torch.device:
 def _adapt_transformers_model(module: nn.Module, report: Report) -> None:
     if not hasattr(type(module), "post_init") or not quantized_layers(module):
         return
-    from .checkpoint.saving import save_pretrained  # imports transformers, which is optional
-
-    vars(module)["save_pretrained"] = partial(save_pretrained, module)
     # With a static cache, transformers would capture a graph, in which the reference cannot read group sizes.
     loops = report.device.type == "cuda" and any(row.kernel == "reference" for row in report.layers)
     if loops and (generation := getattr(module, "generation_config", None)) is not None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from rich.console import Console
 from rich.progress import track
 from torch import nn
@@ -14,24 +15,44 @@ from torch import nn
 from .injection import checked_block, engine_dtype, inject_from, setting, target_of
 from .module_inject.budget import Layout, Memory, check_fits
 from .module_inject.config import BLOCK, ConfigError, ConfigSource, read_deepspeed_config
+from .module_inject.discovery import STORED_UNQUANTIZED, find_sites
 from .module_inject.plan import Step, check_values, with_stored_schemes
-from .ranks import check_launched, count_ranks
+from .ops.runtime import FLOAT_DTYPES
+from .ranks import check_all_ranks_call, check_launched, count_ranks
 from .zero import Sharder
 
 if TYPE_CHECKING:
     from .checkpoint.conversion import Conversion
+    from .checkpoint.source import Source
 
 
-def from_pretrained(name_or_dir: str | os.PathLike[str], config: ConfigSource | None = None) -> Any:
-    """Loads a causal language model from safetensors, quantized as the DeepSpeed `config` says.
+# Arguments of transformers' that cannot be honoured, and what serves in their place.
+REFUSED = {
+    "quantization_config": "give the DeepSpeed config as the second argument",
+    "device_map": "call model.to afterwards, or use ZeRO-3 or offload_experts",
+    **dict.fromkeys(("distributed_config", "tp_plan", "tp_size"), "shard with ZeRO-3"),
+    "gguf_file": "convert it to safetensors",
+}
 
-    The result is that of transformers' `from_pretrained` followed by `inject`. Weights that the checkpoint
-    holds quantized are taken as they are, and need no config. Under ZeRO-3 the model is already sharded, so
-    every rank must make the call.
+
+def from_pretrained(
+    name_or_dir: str | os.PathLike[str], config: ConfigSource | None = None, **kwargs: Any
+) -> Any:
+    """Loads a checkpoint's own model class from safetensors, quantized as the DeepSpeed `config` says.
+
+    The result is that of transformers' `from_pretrained` followed by `inject`, and `kwargs` are that one's:
+    each is honoured, or refused before a weight is read. Weights that the checkpoint holds quantized are
+    taken as they are, and need no config. Under ZeRO-3 the model is already sharded, so every rank must make
+    the call.
     """
     from transformers.integrations.deepspeed import deepspeed_config as trainers_config  # which is optional
 
-    model, conversion, whole = open_checkpoint(os.fspath(name_or_dir), config, _check_fits)
+    if config is not None:
+        config = read_deepspeed_config(config)
+        checked_block(config)
+        if setting(config, "zero_optimization.stage") == 3:
+            _meet_the_other_ranks()  # before the download, which takes longer on some hosts
+    model, conversion, whole = open_checkpoint(name_or_dir, config, _check_fits, **kwargs)
     shard = None
     if setting(whole, "zero_optimization.stage") == 3:
         # The Trainer has by now resolved an "auto" precision.
@@ -41,49 +62,91 @@ def from_pretrained(name_or_dir: str | os.PathLike[str], config: ConfigSource | 
 
 
 def open_checkpoint(
-    name: str, config: ConfigSource | None, check: Callable[[nn.Module, dict[str, Any], bool], object]
+    name: str | os.PathLike[str],
+    config: ConfigSource | None,
+    check: Callable[[nn.Module, dict[str, Any], bool], object],
+    /,
+    *,
+    dtype: torch.dtype | str | None = None,
+    torch_dtype: torch.dtype | str | None = None,
+    trust_remote_code: bool | None = False,
+    key_mapping: dict[str, str] | None = None,
+    use_safetensors: bool | None = None,
+    low_cpu_mem_usage: bool | None = None,  # always so, as in transformers
+    **overrides: Any,
 ) -> tuple[Any, "Conversion", dict[str, Any]]:
     """The meta model, what fills it, and the config to inject with.
 
     `check` sees the first, the last, and whether the checkpoint is quantized.
     """
     # All of these need transformers, which is optional.
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
     from .checkpoint.conversion import Conversion, check_quantization
     from .checkpoint.meta import meta_model, read_config, take_quantization
-    from .checkpoint.reader import WEIGHTS_KEY, Checkpoint
+    from .checkpoint.reader import NO_PICKLES, WEIGHTS_KEY, Checkpoint
+    from .checkpoint.source import HUB_OPTIONS, Source
 
+    for key, advice in REFUSED.items():
+        if overrides.pop(key, None) is not None:
+            raise TypeError(f"narrowcast.from_pretrained does not take {key}; {advice}")
+    if use_safetensors is False:
+        raise ValueError(f"use_safetensors is False, but {NO_PICKLES}")
+    asked = _parse_dtype(dtype or torch_dtype)
     whole = {BLOCK: {}} if config is None else read_deepspeed_config(config)
     checked_block(whole)
-    described = read_config(name)
+    source = Source(name, bool(trust_remote_code), **{key: overrides.pop(key, None) for key in HUB_OPTIONS})
+
+    described = read_config(source, **overrides)
     vars(described).pop(WEIGHTS_KEY, None)
     if quantization := take_quantization(described):
-        check_quantization(name, quantization)
+        check_quantization(source.name, quantization)
     elif config is None:
         raise ConfigError(f'{name} is not quantized; give a config with "{BLOCK}": {{"weights": "fp8"}}')
-    model = meta_model(described, described.dtype or Checkpoint(name).first_float_dtype())
+    model: Any = meta_model(
+        described, asked or described.dtype or Checkpoint(source).first_float_dtype(), source
+    )
     if not quantization:  # before the download; otherwise the tensors say which weights are quantized
         check(model, whole, False)
-    conversion = Conversion(model, Checkpoint(name), quantization)
+    transforms = get_model_conversion_mapping(model, key_mapping)
+    conversion = Conversion(model, Checkpoint(source), quantization, transforms)
     conversion.untie_what_differs()
     if quantization:
         whole = keeping_packed(conversion, whole)
         check(model, whole, True)
-    _load_generation_config(model, name)
+    _load_generation_config(model, source)
     return model, conversion, whole
 
 
 def keeping_packed(conversion: "Conversion", whole: dict[str, Any]) -> dict[str, Any]:
+    """The config that keeps a checkpoint's schemes. What that leaves unquantized now needs a rule."""
+    if conversion.packed:
+        for site in find_sites(conversion.model):
+            if site.name not in conversion.packed:
+                vars(site.module).setdefault(STORED_UNQUANTIZED, set()).add(site.attribute)
     stored = {name: packed.scheme for name, packed in conversion.packed.items()}
     return whole | {BLOCK: with_stored_schemes(conversion.model, checked_block(whole), stored)}
 
 
+def _parse_dtype(given: torch.dtype | str | None) -> torch.dtype | None:
+    if given in (None, "auto"):
+        return None
+    dtype = getattr(torch, given, None) if isinstance(given, str) else given
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES:
+        raise ValueError(f'dtype is {given!r}, but must be bfloat16, float16, float32 or "auto"')
+    return dtype
+
+
+def _meet_the_other_ranks() -> None:
+    import deepspeed
+
+    check_launched()
+    deepspeed.init_distributed()  # which under MPI is what finds the ranks
+    check_all_ranks_call("from_pretrained")
+
+
 def _check_fits(model: nn.Module, whole: dict[str, Any], is_stored: bool) -> None:
     """This makes the plan, so it finds the config's errors too."""
-    if setting(whole, "zero_optimization.stage") == 3:
-        import deepspeed
-
-        check_launched()
-        deepspeed.init_distributed()  # which under MPI is what finds the ranks
     target, layout = target_of(model, whole), Layout.of(whole, *count_ranks())
     check_fits(model, checked_block(whole), target, layout, Memory.detect(target.device), is_stored)
 
@@ -93,24 +156,28 @@ def load_layers(
 ) -> Iterator[Step]:
     """Fills the model a layer at a time. It pauses at each step's weight, for that to be quantized."""
     step_of = {site.name: step for step in steps for site in step.sites}
-    names_of = defaultdict(list)
+    layers = dict(_layers(model))
+    names_of = defaultdict(list)  # a tied tensor has several
     for name, tensor in model.state_dict(keep_vars=True).items():
         names_of[id(tensor)].append(name)
-    waiting = {names[0]: names for names in names_of.values()}  # a tied tensor has several
+    position = {prefix: index for index, prefix in enumerate(layers)}
+    tensors_of = defaultdict(list)  # by the first layer that holds each
+    for names in names_of.values():
+        holders = (name[: end + 1] for name in names for end, char in enumerate(name) if char == ".")
+        tensors_of[min(filter(layers.__contains__, holders), key=position.__getitem__, default="")].append(
+            names
+        )
 
     console = Console(stderr=True)
     quiet = not console.is_terminal or os.environ.get("RANK", "0") != "0"
-    for prefix, layer in track(
-        list(_layers(model)), "loading", console=console, transient=True, disable=quiet
-    ):
-        for name in [name for name in waiting if name.startswith(prefix)]:
-            names = waiting.pop(name)
-            if name in step_of:
-                yield load_weight(model, conversion, step_of[name])
+    for prefix in track(layers, "loading", console=console, transient=True, disable=quiet):
+        for names in tensors_of[prefix]:
+            if names[0] in step_of:
+                yield load_weight(model, conversion, step_of[names[0]])
             else:
                 _read(model, conversion, names)
         if finish:
-            finish(layer)
+            finish(layers[prefix])
 
 
 def load_weight(model: nn.Module, conversion: "Conversion", step: Step) -> Step:
@@ -141,12 +208,13 @@ def _read(model: nn.Module, conversion: "Conversion", names: list[str]) -> None:
         setattr(module, attribute, value if attribute in module._buffers else parameter)
 
 
-def _load_generation_config(model: Any, name: str) -> None:
+def _load_generation_config(model: Any, source: "Source") -> None:
     if model.can_generate():
-        unset = dict.fromkeys(
-            ("generation_config", "from_pipeline", "cache_dir", "proxies", "token", "revision")
+        model.adjust_generation_fn(
+            generation_config=None,
+            from_auto_class=False,
+            from_pipeline=None,
+            pretrained_model_name_or_path=source.name,
+            trust_remote_code=source.trust_remote_code,
+            **source.hub,
         )
-        off = dict.fromkeys(
-            ("from_auto_class", "force_download", "local_files_only", "trust_remote_code"), False
-        )
-        model.adjust_generation_fn(pretrained_model_name_or_path=name, subfolder="", **unset, **off)

@@ -47,6 +47,6 @@ def check_all_ranks_call(name: str) -> None:
     arrived = int(store.compare_set(f"{call}/verdict", "", str(store.add(f"{call}/arrived", 0))))
     if arrived < ranks:
         raise RuntimeError(
-            f"{name} gathers from all {ranks} ranks, but only {arrived} called it; call it on every rank, "
+            f"{name} needs all {ranks} ranks, but only {arrived} called it; call it on every rank, "
             "not under `if rank == 0`. If the others are only late, put a barrier before it"
         )

@@ -1,5 +1,6 @@
 """Prepares a quantized model for ZeRO-3, and shards one that is being loaded."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,17 +42,20 @@ class Sharder:
             param_swapper=self.swapper,
             dtype=dtype or getattr(model, "dtype", None) or next(model.parameters()).dtype,
         )
-        self.model, self.dtype, self.device = model, dtype, zero.local_device
+        self.dtype, self.device = dtype, zero.local_device
         pattern = keep_in_fp32_pattern(model, zero.keep_in_fp32_modules, dtype)
         # Under offload, what an optimizer holds has one dtype.
         is_frozen = parse_block(config).training is None
         keeps = pattern is not None and (zero.remote_device is zero.local_device or is_frozen)
-        self.in_fp32 = {name for name, *_ in tensors_to_keep_in_fp32(model, pattern)} if keeps else set()
+        self.in_fp32 = defaultdict(list)  # by module, since loading replaces the parameters
+        for name, *_ in tensors_to_keep_in_fp32(model, pattern) if keeps else ():
+            path, _, attribute = name.rpartition(".")
+            self.in_fp32[model.get_submodule(path)].append(attribute)
 
     def __call__(self, layer: nn.Module) -> None:
         make_sparse(layer)  # tries out the router, which it cannot once that is sharded
         whole = [parameter for parameter in layer.parameters() if not is_sharded(parameter)]
-        kept = {id(p) for name, p in self.model.named_parameters() if name in self.in_fp32}
+        kept = {id(m._parameters.get(name)) for m in layer.modules() for name in self.in_fp32.get(m, ())}
         for parameter in whole:
             if self.dtype and parameter.is_floating_point():
                 parameter.data = parameter.data.to(torch.float32 if id(parameter) in kept else self.dtype)

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -22,7 +22,7 @@ from ..module_inject.discovery import Site, find_sites
 from ..module_inject.plan import stored_view
 from .formats import foreign, native
 from .reader import FLOATS, USE_ORIGINAL, Checkpoint, Packed
-from .stacking import stack_experts
+from .stacking import only_transposes, stack_experts, transpose_experts
 
 
 def check_quantization(name: str, quantization: Mapping[str, Any]) -> None:
@@ -38,9 +38,10 @@ class Conversion:
         model: Any,
         checkpoint: Checkpoint,
         quantization: Mapping[str, Any] | None = None,
+        transforms: Sequence[Any] | None = None,
         may_lack: tuple[str, ...] = (),
     ) -> None:
-        """Tensors whose names start as one of `may_lack` need not be in the checkpoint."""
+        """`transforms` default to the model's own. Tensors under the prefixes `may_lack` may be absent."""
         self.model, self.checkpoint, self.may_lack = model, checkpoint, may_lack
         self.is_native = native.is_native(quantization)
         format = native if self.is_native else foreign
@@ -50,7 +51,7 @@ class Conversion:
         # A recipe makes one or more of the model's tensors, and bears the name of the first.
         self.inputs: dict[str, list[tuple[str, str | None]]] = defaultdict(list)  # key, converter's pattern
         self.converters: dict[str, WeightConverter] = {}  # by pattern
-        unused = self._match_keys()
+        unused = self._match_keys(get_model_conversion_mapping(model) if transforms is None else transforms)
         sites = {site.name: site for site in find_sites(model)} if self.parts else {}
         self.packed = {
             name: self._join(name, sites.get(name))
@@ -70,6 +71,18 @@ class Conversion:
             self.made |= self._run(self.recipe_of[name], meta=False)
         return self.made.pop(name)
 
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether each tensor is stored as the model holds it, and under the same name."""
+        return all(inputs == [(name, None)] for name, inputs in self.inputs.items())
+
+    def verify(self, recipes: Iterable[str]) -> None:
+        """Checks the digests of tensors that another loader is going to read."""
+        for recipe in sorted(recipes):
+            for key, _ in self.inputs[recipe]:
+                if self.checkpoint.headers[key].digest is not None:
+                    self.checkpoint.as_stored(key)
+
     def untie_what_differs(self) -> None:
         """As transformers does, when the checkpoint has other values under each name of a tied weight."""
         for name, source in list(self.model.all_tied_weights_keys.items()):
@@ -80,15 +93,14 @@ class Conversion:
                 setattr(self.model.get_submodule(path), attribute, nn.Parameter(self.wanted[name].detach()))
                 del self.model.all_tied_weights_keys[name]
 
-    def _match_keys(self) -> set[str]:
+    def _match_keys(self, transforms: Sequence[Any]) -> set[str]:
         """Fills in the recipes, and returns the keys that none takes."""
-        transforms = get_model_conversion_mapping(self.model)
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self.converters = {pattern: each for each in converters for pattern in each.source_patterns}
         prefix, unused = self.model.base_model_prefix, set()
         taken = {key for part in self.parts.values() for key in part.keys}
-        keys = (self.checkpoint.files.keys() - taken) | self.parts.keys()
+        keys = (self.checkpoint.headers.keys() - taken) | self.parts.keys()
         for key in sorted(keys, key=dot_natural_key):  # expert 2 comes before expert 10
             name, pattern = rename_source_key(key, renamings, converters, prefix, self.wanted)
             if key in self.wanted and (self.is_native or name not in self.wanted):
@@ -110,15 +122,21 @@ class Conversion:
         if plain := [key for key, _ in inputs if key not in self.parts]:
             raise ValueError(f"{where} is one tensor here, but {plain[0]} is unquantized; {USE_ORIGINAL}")
         key, pattern = inputs[0]
-        if pattern is None:
-            packed = self.parts[key]
-        else:
-            converter = self.converters[pattern]
+        converter, needed = self.converters.get(pattern or ""), stored_view(site).shape
+        if converter and not only_transposes(converter):
             lists = [
                 [self.parts[k] for k, p in inputs if p == source] for source in converter.source_patterns
             ]
             packed = stack_experts(where, converter, lists)
-        if packed.shape != (needed := stored_view(site).shape):
+        else:
+            packed = self.parts[key]
+            # Our format and MXFP4 are always [out, in]. Other FP8 lies as the unquantized checkpoint would.
+            if not self.is_native and packed.scheme.weights == "fp8_e4m3" and (converter or site.transposed):
+                if site.transposed and needed[1] == needed[2]:
+                    raise ValueError(f"{where} is square, and nothing says which way it lies; {USE_ORIGINAL}")
+                if packed.shape != needed:
+                    packed = transpose_experts(where, packed)
+        if packed.shape != needed:
             raise ValueError(
                 f"{where} has the shape {list(packed.shape)}, not {list(needed)}; "
                 "a tensor is missing, or config.json is another model's"
@@ -159,7 +177,7 @@ class Conversion:
         filled = {id(tensor) for name, tensor in self.wanted.items() if name in self.recipe_of}
         lacking = (name for name, tensor in self.wanted.items() if id(tensor) not in filled)
         if missing := [name for name in lacking if not name.startswith(self.may_lack)]:
-            for key in sorted(unused & self.checkpoint.files.keys()):
+            for key in sorted(unused & self.checkpoint.headers.keys()):
                 if self.checkpoint.type_of(key) in ("U8", "I8", "I32"):
                     raise self._already_quantized(key)
             if strays := sorted(unused & self.parts.keys()):

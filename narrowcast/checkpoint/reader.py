@@ -1,10 +1,10 @@
-"""Finds a checkpoint's safetensors files, and reads them a tensor at a time."""
+"""Finds a checkpoint's safetensors files, and reads and verifies them a tensor at a time."""
 
 import json
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,15 +15,23 @@ from transformers.utils import (
     WEIGHTS_INDEX_NAME,
     WEIGHTS_NAME,
 )
-from transformers.utils.hub import cached_file
 
 from ..module_inject.config import Scheme
 from ..ops import QuantizedTensor
+from . import digests
+from .source import Source
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+DTYPES = FLOATS | {
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
+    **{"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64, "BOOL": torch.bool},
+    **{"U8": torch.uint8, "U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64},
+}
 FIRST_NAN_CODES = {"fp8_e4m3": 0x7F, "fp8_e5m2": 0x7C}  # or infinite ones
 WEIGHTS_KEY = "transformers_weights"  # in config.json, it names the weights' file in place of the usual ones
+CHUNK_BYTES = 2**18  # hashed while it is still in the CPU's cache, which is three times as fast
 USE_ORIGINAL = "use the model's unquantized checkpoint"
+RESTORE = "fetch or save the checkpoint again"
 NO_PICKLES = "pickled checkpoints are not read, so convert it to safetensors"
 
 
@@ -49,27 +57,49 @@ class Packed(NamedTuple):
         return QuantizedTensor(codes, scales, self.scheme.weights, self.shape, self.scheme.group_size)
 
 
-class Checkpoint:
-    """Opening it reads the headers alone."""
+class Shard(NamedTuple):
+    path: str
+    identity: tuple[int, int]  # tells whether the file has been replaced since its header was read
 
-    def __init__(self, name_or_dir: str | os.PathLike[str], paths: Iterable[str] = ()) -> None:
+
+class Header(NamedTuple):
+    """What a shard says of one tensor."""
+
+    shard: Shard
+    type: str
+    shape: torch.Size
+    offset: int
+    digest: str | None
+
+
+class Checkpoint:
+    """Opening it reads the headers alone. It keeps no file open, so there may be any number."""
+
+    def __init__(self, source: Source, paths: Iterable[str] = ()) -> None:
         """`paths` are its files, if transformers has found them already."""
-        self.name = os.fspath(name_or_dir)
-        self.files: dict[str, Any] = {}  # by tensor
+        self.source, self.name = source, source.name
+        self.headers: dict[str, Header] = {}  # by tensor
         for path in paths or [self._find_weights()]:
             if path.endswith(".json"):
-                self._open_shards(path)
+                self._add_shards(path)
             else:
-                self._open(path)
+                self._add_shard(path)
 
     def type_of(self, key: str) -> str:
-        return str(self.files[key].get_slice(key).get_dtype())
+        return self.headers[key].type
 
     def shape_of(self, key: str) -> torch.Size:
-        return torch.Size(self.files[key].get_slice(key).get_shape())
+        return self.headers[key].shape
+
+    def require_digests(self) -> None:
+        for key, header in self.headers.items():
+            if header.digest is None:
+                raise ValueError(
+                    f"{header.shard.path} has no digest for {key}, so it was damaged or edited; {RESTORE}"
+                )
 
     def expect(self, key: str, types: Iterable[str], shape: Iterable[int] | None = None) -> None:
-        if key not in self.files:
+        if key not in self.headers:
             raise ValueError(f"{self.name} lacks {key}; it is incomplete, or config.json is another model's")
         if self.type_of(key) not in types:
             raise ValueError(
@@ -83,11 +113,24 @@ class Checkpoint:
             )
 
     def as_stored(self, key: str) -> torch.Tensor:
-        tensor: torch.Tensor = self.files[key].get_tensor(key)
+        self.expect(key, DTYPES)
+        shard, type, shape, offset, digest = self.headers[key]
+        tensor, hasher = torch.empty(shape, dtype=DTYPES[type], device="cpu"), digests.Hasher()
+        data = digests.bytes_of(tensor)
+        with open(shard.path, "rb") as file:
+            file.seek(offset)
+            for start in range(0, len(data), CHUNK_BYTES):
+                file.readinto(chunk := data[start : start + CHUNK_BYTES])
+                if digest is not None:
+                    hasher.update(chunk)
+            if _identity(file) != shard.identity:
+                raise OSError(f"{shard.path} changed while it was being read; load the checkpoint again")
+        if digest not in (None, hasher.hexdigest()):
+            raise ValueError(f"{key} in {shard.path} is damaged: it does not match its digest; {RESTORE}")
         return tensor
 
     def first_float_dtype(self) -> torch.dtype | None:
-        return next((FLOATS[kind] for kind in map(self.type_of, self.files) if kind in FLOATS), None)
+        return next((FLOATS[kind] for kind in map(self.type_of, self.headers) if kind in FLOATS), None)
 
     def read(self, key: str, dtype: torch.dtype, meta: bool = False) -> torch.Tensor:
         if meta:
@@ -97,41 +140,50 @@ class Checkpoint:
             raise ValueError(f"{key} in {self.name} holds a NaN; repair the checkpoint")
         return tensor
 
-    def _find(self, file: str) -> str | None:
-        if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
-            raise ValueError(f"{self.name} names {file!r}, which is no file inside it; fetch it again")
-        return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)
-
     def _find_weights(self) -> str:
-        config = self._find(CONFIG_NAME)
+        find = self.source.find
+        config = find(CONFIG_NAME)
         named = config and json.loads(Path(config).read_bytes()).get(WEIGHTS_KEY)
         names = [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
-        if path := next(filter(None, map(self._find, names)), None):
+        if path := next(filter(None, map(find, names)), None):
             return path
-        advice = NO_PICKLES if any(map(self._find, (WEIGHTS_NAME, WEIGHTS_INDEX_NAME))) else "fetch it again"
+        advice = NO_PICKLES if any(map(find, (WEIGHTS_NAME, WEIGHTS_INDEX_NAME))) else "fetch it again"
         raise FileNotFoundError(f"{self.name} has no {' or '.join(names)}; {advice}")
 
-    def _open(self, path: str) -> None:
+    def _add_shard(self, path: str) -> None:
         if not path.endswith(".safetensors"):
             raise ValueError(f"{path} is not a safetensors file; {NO_PICKLES}")
         if not os.path.isfile(path):
             raise FileNotFoundError(f"{self.name} lacks the shard {os.path.basename(path)}; fetch it again")
         try:
-            # The pages of a mapped file would count as this process's memory until it is closed.
-            file = safe_open(path, framework="pt", backend="pread")
-        except SafetensorError as error:
+            with (
+                safe_open(path, framework="pt", backend="pread"),
+                open(path, "rb") as file,
+            ):  # the first validates
+                shard = Shard(path, _identity(file))
+                entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                start = file.tell()
+            digest_of = digests.from_metadata(entries.pop("__metadata__", None))
+        except (SafetensorError, ValueError, TypeError) as error:
             raise ValueError(f"{path} is truncated or damaged ({error}); fetch it again") from None
-        self.files |= dict.fromkeys(file.keys(), file)
+        for key, entry in sorted(entries.items()):
+            shape, offset = torch.Size(entry["shape"]), start + entry["data_offsets"][0]
+            self.headers[key] = Header(shard, entry["dtype"], shape, offset, digest_of.get(key))
 
-    def _open_shards(self, index: str) -> None:
+    def _add_shards(self, index: str) -> None:
         try:
             shard_of = json.loads(Path(index).read_bytes())["weight_map"]
             shards = sorted(set(shard_of.values()))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{index} is truncated or damaged ({error!r}); fetch it again") from None
         for shard in shards:
-            if (path := self._find(shard)) is None:
+            if (path := self.source.find(shard)) is None:
                 raise FileNotFoundError(f"{self.name} lacks the shard {shard}; fetch it again")
-            self._open(path)
-        if lost := sorted(shard_of.keys() - self.files.keys()):
+            self._add_shard(path)
+        if lost := sorted(shard_of.keys() - self.headers.keys()):
             raise ValueError(f"{shard_of[lost[0]]} lacks {lost[0]}, which the index lists; fetch it again")
+
+
+def _identity(file: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns

@@ -1,33 +1,37 @@
-"""`save_pretrained` of a quantized model."""
+"""`save_pretrained` of a model that narrowcast has changed."""
 
 import copy
 import json
 import os
+import tempfile
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.serialization._base import parse_size_to_int
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..module_inject.sharding import is_sharded, whole_shape
+from ..module_inject.storage import CODES, LAYOUT, SCALES
 from ..ranks import check_all_ranks_call
 from ..zero import DTYPE_ANCHOR
+from .directory import locked
 from .formats import export, native
 from .formats.native import Tensors
-from .meta import read_config, take_quantization
 from .reader import WEIGHTS_KEY
-from .writer import Writer, writing
+from .writer import Writer
 
 ENCODERS: dict[str, type[native.Encoder] | type[export.Encoder]] = {
     native.METHOD: native.Encoder,
     export.METHOD: export.Encoder,
 }
 SHARD_BYTES = 2 * 10**9
-IDLE_OPTIONS = {"safe_serialization", "save_original_format", "save_peft_format", "token"}
+IDLE_OPTIONS = {"save_peft_format", "token"}  # they concern adapters and uploads
 
 
 def save_pretrained(
@@ -37,53 +41,82 @@ def save_pretrained(
     state_dict: Mapping[str, torch.Tensor] | None = None,
     *,
     max_shard_size: int | str = SHARD_BYTES,
-    format: str = native.METHOD,
+    format: str | None = None,
+    save_original_format: bool | None = None,
     **options: Any,
 ) -> None:
-    """Under ZeRO-3, every rank must make the call, unless it is given a gathered `state_dict`."""
-    if getattr(model, "_hf_peft_config_loaded", False):  # transformers then saves the adapters alone
-        stock = type(model).save_pretrained
-        stock(model, save_directory, is_main_process, state_dict, max_shard_size=max_shard_size, **options)
-        return
-    _check(model, format, options)
+    """Saves a model whose weights are packed, or were until an adapter was merged.
+
+    Under ZeRO-3, every rank must make the call, unless it is given a gathered `state_dict`.
+    """
+    _check(model, options)
+    encoder = _encoder(model, format, save_original_format)
     if state_dict is not None and not state_dict:  # the Trainer's, just before it saves ZeRO's shards
         warnings.warn(
             "save_pretrained got an empty state dict, and wrote nothing; under ZeRO-3, set "
             "stage3_gather_16bit_weights_on_model_save, or call model.save_pretrained on every rank",
-            stacklevel=2,
+            stacklevel=3,
         )
         return
     shard_bytes = parse_size_to_int(max_shard_size) if isinstance(max_shard_size, str) else max_shard_size
-    weights = {name: (held.scheme, held.shape) for name, held in native.stored_weights(model).items()}
-    encoder, left_out = ENCODERS[format](model, weights), unsaved_keys(model)
-    tensors = {key: value for key, value in model.state_dict(keep_vars=True).items() if key not in left_out}
-    if state_dict is not None:
-        tensors = _taken_from(state_dict, tensors)
-    if is_sharded(*tensors.values()):
+    tensors = _saved_tensors(model) if state_dict is None else _taken_from(state_dict, _saved_tensors(model))
+    gathers = is_sharded(*tensors.values())  # those of a given state dict are whole
+    if gathers:
         check_all_ranks_call("save_pretrained")
     modules = ({key: _whole(value) for key, value in own.items()} for own in by_module(tensors))
 
     written = False
     try:
         if model.should_save_on_this_rank(is_main_process):
-            _check_spares_the_original(model, Path(save_directory))
-            with writing(Path(save_directory), shard_bytes) as writer:
-                for own in modules:
-                    writer.add(encoder.encode(own))
-                commit(writer, model, encoder.quantization_config())
+            config, files = describe(model, encoder.quantization_config() if encoder else None)
+            with locked(save_directory) as directory:
+                writer = Writer(directory, config, files, shard_bytes)
+                for own in (
+                    map(encoder.encode, modules) if encoder else _plain(model, modules, save_original_format)
+                ):
+                    writer.add(own)
+                writer.commit()
         written = True
     finally:
-        if is_sharded(*tensors.values()):  # which those of a given state dict are not
+        if gathers:
             _finish_together(modules, written)
 
 
+def save_gathered(
+    stock: Callable[..., None],
+    model: Any,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    state_dict: Mapping[str, torch.Tensor] | None = None,
+    *args: Any,
+    **options: Any,
+) -> None:
+    """transformers' own save, of its adapters or of weights that train in FP8.
+
+    Under ZeRO-3 it would write empty tensors, so they are gathered first.
+    """
+    if state_dict is None and is_sharded(*model.parameters()):
+        check_all_ranks_call("save_pretrained")
+        tensors = _saved_tensors(model).items()
+        gathered = ((key, _whole(tensor)) for key, tensor in tensors if not key.endswith((CODES, SCALES)))
+        written = False
+        try:
+            if model.should_save_on_this_rank(is_main_process):
+                stock(model, save_directory, is_main_process, dict(gathered), *args, **options)
+            written = True
+        finally:
+            _finish_together(gathered, written)
+    else:
+        stock(model, save_directory, is_main_process, state_dict, *args, **options)
+
+
 def unsaved_keys(model: Any) -> set[str]:
-    """Among them the second name of each weight that transformers ties again."""
+    """The second name of each weight that transformers ties again, and what is there only for ZeRO-3."""
     state = model.state_dict(keep_vars=True)
     tied = {
         name for name, source in model.all_tied_weights_keys.items() if state.get(name) is state.get(source)
     }
-    return {*tied, *(model._keys_to_ignore_on_save or ()), DTYPE_ANCHOR}
+    return tied | {key for key in state if key.rpartition(".")[2] == DTYPE_ANCHOR}
 
 
 def by_module(tensors: Tensors) -> Iterable[Tensors]:
@@ -93,39 +126,64 @@ def by_module(tensors: Tensors) -> Iterable[Tensors]:
     return modules.values()
 
 
-def commit(writer: Writer, model: Any, quantization_config: dict[str, Any]) -> None:
+def describe(model: Any, quantization: dict[str, Any] | None) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """What config.json will hold, and the other files that the model needs, by their names."""
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
-    if model.can_generate():
-        # Its save_pretrained would refuse, after all the work, settings that many checkpoints have.
-        model.generation_config.to_json_file(
-            writer.staging / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"]
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        if model.can_generate():
+            # Its save_pretrained would refuse settings that many checkpoints have.
+            model.generation_config.to_json_file(
+                Path(folder, GENERATION_CONFIG_NAME), keys_to_pop=["compile_config"]
+            )
+        for custom in (model, config):
+            if custom._auto_class is not None:
+                custom_object_save(custom, folder, config)
+        files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
     described = json.loads(config.to_json_string())
     described.pop(WEIGHTS_KEY, None)
-    writer.commit(described | {"quantization_config": quantization_config})
+    return described | ({"quantization_config": quantization} if quantization else {}), files
 
 
-def _check(model: Any, format: str, options: Mapping[str, Any]) -> None:
-    if format not in ENCODERS:
-        raise ValueError(f"format is {format!r}, but must be {' or '.join(map(repr, ENCODERS))}")
+def _check(model: Any, options: Mapping[str, Any]) -> None:
     for option in sorted(options.keys() - IDLE_OPTIONS):
-        if options[option]:
+        if options[option] not in (None, option == "safe_serialization"):
             advice = "call model.push_to_hub" if option == "push_to_hub" else "leave it out"
-            raise TypeError(f"a quantized model's save_pretrained does not take {option}; {advice}")
+            raise TypeError(f"this model's save_pretrained does not take {option}; {advice}")
     if any(hasattr(module, "adapter_layer_names") for module in model.modules()):
         raise ValueError(
             "this model has adapters in it; save them through the PEFT model, or unload them first"
         )
 
 
-def _check_spares_the_original(model: Any, directory: Path) -> None:
-    source = model.name_or_path
-    is_source = source and directory.resolve() == Path(source).resolve()
-    if is_source and (directory / CONFIG_NAME).exists() and not take_quantization(read_config(source)):
-        raise FileExistsError(
-            f"{directory} holds this model's unquantized weights, which would be lost; name another directory"
-        )
+def _encoder(
+    model: Any, format: str | None, original_names: bool | None
+) -> native.Encoder | export.Encoder | None:
+    """None if no weight is packed."""
+    weights = {name: (held.scheme, held.shape) for name, held in native.stored_weights(model).items()}
+    if not weights:
+        if format is not None:
+            raise ValueError(f"no weight is packed, so there is none to save as {format}; inject first")
+        return None
+    format = format or native.METHOD
+    if format not in ENCODERS:
+        raise ValueError(f"format is {format!r}, but must be {' or '.join(map(repr, ENCODERS))}")
+    if original_names not in (None, format == export.METHOD):
+        raise TypeError(f"the format {format} fixes the tensors' names; leave out save_original_format")
+    return ENCODERS[format](model, weights)
+
+
+def _plain(model: Any, modules: Iterable[Tensors], original_names: bool | None) -> Iterable[Tensors]:
+    """The tensors as transformers saves them. Its conversions may join those of several modules."""
+    if original_names is False:
+        return modules
+    whole = {key: tensor.detach() for own in modules for key, tensor in own.items()}
+    return by_module(revert_weight_conversion(model, whole))
+
+
+def _saved_tensors(model: Any) -> Tensors:
+    left_out = unsaved_keys(model)
+    return {key: value for key, value in model.state_dict(keep_vars=True).items() if key not in left_out}
 
 
 def _taken_from(given: Mapping[str, torch.Tensor], own: Tensors) -> Tensors:
@@ -135,6 +193,8 @@ def _taken_from(given: Mapping[str, torch.Tensor], own: Tensors) -> Tensors:
             raise ValueError(f"the state dict lacks the whole of {key}; leave out state_dict")
         if not tensor.is_floating_point() and value.dtype != tensor.dtype:
             raise ValueError(f"the state dict has {key} cast to {value.dtype}; leave out state_dict")
+        if key.endswith(LAYOUT) and not value.cpu().equal(tensor):
+            raise ValueError(f"the state dict's {key} is another model's; leave out state_dict")
     return {key: given[key] for key in own}
 
 
@@ -147,9 +207,9 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to("cpu", copy=True)
 
 
-def _finish_together(modules: Iterator[Tensors], written: bool) -> None:
+def _finish_together(gathers: Iterator[object], written: bool) -> None:
     """Every rank takes part in every gather, even the writer after an error, and learns how it ended."""
-    deque(modules, maxlen=0)
+    deque(gathers, maxlen=0)
     outcomes = [written] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(outcomes, written)
     if written and not all(outcomes):

@@ -1,9 +1,9 @@
-"""Joins quantized weights that are stored an expert at a time, without changing a value."""
+"""Stacks and transposes the quantized weights of experts, without changing a value."""
 
 from functools import partial
 
 import torch
-from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
+from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
 
 from ..ops.quant import BLOCK, Grouping, GroupSize, scales_of_rows
 from .reader import USE_ORIGINAL, Packed
@@ -13,6 +13,30 @@ def only_stacks(converter: WeightConverter) -> bool:
     """Whether it stacks the experts, and at most puts the gate's rows before the others."""
     steps = [(type(operation), getattr(operation, "dim", None)) for operation in converter.operations]
     return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+
+
+def only_transposes(converter: WeightConverter) -> bool:
+    """Whether it transposes a stack of experts if its shape calls for that, and does no more."""
+    first, *others = converter.operations
+    return (
+        isinstance(first, Transpose)
+        and not others
+        and first.check_dims
+        and {first.dim0, first.dim1} == {1, 2}
+    )
+
+
+def transpose_experts(where: str, packed: Packed) -> Packed:
+    """From [experts, in, out], in FP8."""
+    if len(packed.shape) != 3 or packed.scheme.group_size not in (BLOCK, "tensor"):
+        raise ValueError(f"{where} is transposed, and its scales run along its outputs; {USE_ORIGINAL}")
+
+    def read() -> tuple[torch.Tensor, torch.Tensor]:
+        codes, scales = packed.codes_and_scales()
+        return codes.mT.contiguous(), scales.mT.contiguous()
+
+    experts, inputs, outputs = packed.shape
+    return packed._replace(shape=torch.Size((experts, outputs, inputs)), codes_and_scales=read)
 
 
 def stack_experts(where: str, converter: WeightConverter, projections: list[list[Packed]]) -> Packed:

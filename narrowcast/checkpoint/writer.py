@@ -2,110 +2,116 @@
 
 import json
 import os
-import re
 import secrets
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
+from transformers.utils import (
+    CONFIG_NAME,
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+    WEIGHTS_INDEX_NAME,
+    WEIGHTS_NAME,
+)
 
+from . import digests
+from .directory import RECORD_KEY, Directory
 from .reader import WEIGHTS_KEY
-
-STAGING = ".narrowcast-saving"
-WEIGHTS_FILE = re.compile(r"model(-[0-9a-f]{8})?(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 class Writer:
-    def __init__(self, staging: Path, shard_bytes: int) -> None:
-        self.staging = staging  # other files that are put here join the checkpoint
-        self.shard_bytes = shard_bytes
+    """Making one checks that the checkpoint would replace only what is ours to replace."""
+
+    def __init__(
+        self, directory: Directory, config: dict[str, Any], files: Mapping[str, bytes], shard_bytes: int
+    ) -> None:
+        """`files` are those beside the config and the weights, by their names."""
+        self.directory, self.config, self.files, self.shard_bytes = directory, config, files, shard_bytes
+        self.quant_method = config.get("quantization_config", {}).get("quant_method")
+        self.old = directory.saved()
         self.waiting: dict[str, torch.Tensor] = {}
         self.shards: list[list[str]] = []  # their keys
-        self.bytes = 0
+        self.bytes = self.waiting_bytes = 0
+        self._check_nothing_is_lost()
 
     def add(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """They stay in one shard."""
         size = sum(tensor.nbytes for tensor in tensors.values())
-        if self.waiting and size + sum(tensor.nbytes for tensor in self.waiting.values()) > self.shard_bytes:
+        if self.waiting and self.waiting_bytes + size > self.shard_bytes:
             self._write_shard()
         self.waiting |= {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+        self.waiting_bytes += size
         self.bytes += size
 
-    def commit(self, config: dict[str, Any]) -> None:
-        """The new weights bear new names, and replacing config.json switches over to them."""
+    def commit(self) -> None:
+        """The new weights bear new names, and writing config.json switches over to them."""
         self._write_shard()
-        directory, stem = self.staging.parent, f"model-{secrets.token_hex(4)}"
-        files = [f"{stem}-{i + 1:05}-of-{len(self.shards):05}.safetensors" for i in range(len(self.shards))]
-        weight_map = {key: file for file, keys in zip(files, self.shards, strict=True) for key in keys}
-        index = {"metadata": {"total_size": self.bytes}, "weight_map": weight_map}
-        for i, file in enumerate(files):
-            _publish(self.staging / f"shard{i}", directory / file)
-        others = [path for path in self.staging.rglob("*") if path.is_file()]
-        interim = f"{stem}.safetensors.index.json"
-        self._publish_json(index, interim)
-        self._publish_json(config | {WEIGHTS_KEY: interim}, CONFIG_NAME)
+        directory, old, stem = self.directory, self.old, f"model-{secrets.token_hex(4)}"
+        shards = [f"{stem}-{i + 1:05}-of-{len(self.shards):05}.safetensors" for i in range(len(self.shards))]
+        interim, index = f"{stem}.safetensors.index.json", self._index(shards)
+        added = {name: data for name, data in self.files.items() if not self._exists(name)}
+        unique = dict.fromkeys([*shards, interim, *(old.weights if old else ())])
+        directory.note({**unique, **added, SAFE_WEIGHTS_INDEX_NAME: index})
 
-        for path in others:
-            _publish(path, directory / path.relative_to(self.staging))
-        for path in list(directory.iterdir()):
-            if WEIGHTS_FILE.fullmatch(path.name) and not path.name.startswith(stem):
-                path.unlink()
-        # Not every reader follows config.json, so the index moves to its usual name.
-        self._publish_json(index, SAFE_WEIGHTS_INDEX_NAME)
-        self._publish_json(config, CONFIG_NAME)
-        (directory / interim).unlink()
+        for i, name in enumerate(shards):
+            directory.publish(directory.staging / f"shard{i}", name)
+        for name, data in added.items():
+            directory.write(name, data)
+        if old:  # whose index has the usual name, and is needed until the switch
+            directory.write(interim, index)
+            directory.write(CONFIG_NAME, _json(self.config | {WEIGHTS_KEY: interim}))
+            for name in sorted(old.others & self.files.keys()):
+                directory.write(name, self.files[name])
+        directory.write(SAFE_WEIGHTS_INDEX_NAME, index)  # not every reader follows config.json
+        directory.write(CONFIG_NAME, _json(self.config))
+
+    def _check_nothing_is_lost(self) -> None:
+        path, old = self.directory.path, self.old
+        # Loaders would take the first of these in place of our index.
+        in_the_way = [SAFE_WEIGHTS_NAME]
+        if old is None:
+            in_the_way += [SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME, CONFIG_NAME]
+        for name, data in self.files.items():
+            is_same = (path / name).is_file() and (path / name).read_bytes() == data
+            if not is_same and not (old and name in old.others):
+                in_the_way.append(name)
+        if name := next(filter(self._exists, in_the_way), ""):
+            raise FileExistsError(
+                f"{path} holds a {name} that narrowcast did not write, and that a save would replace or "
+                "clash with; name another directory, or remove the files that you no longer need"
+            )
+        if old and self.quant_method and not old.quant_method:
+            raise FileExistsError(
+                f"{path} holds unquantized weights, which would be lost; name another directory"
+            )
+
+    def _exists(self, name: str) -> bool:
+        return os.path.lexists(self.directory.path / name)
+
+    def _index(self, shards: list[str]) -> bytes:
+        others = sorted({*self.files, *filter(self._exists, self.old.others if self.old else ())})
+        record = {"quant_method": self.quant_method, "files": others}
+        weight_map = {key: name for name, keys in zip(shards, self.shards, strict=True) for key in keys}
+        return _json({"metadata": {"total_size": self.bytes, RECORD_KEY: record}, "weight_map": weight_map})
 
     def _write_shard(self) -> None:
         seen = set()
         for key, tensor in self.waiting.items():  # safetensors refuses tensors that share memory
-            if tensor.data_ptr() in seen:
+            if (address := tensor.untyped_storage().data_ptr()) in seen:
                 self.waiting[key] = tensor.clone()
-            seen.add(tensor.data_ptr())
+            seen.add(address)
+        metadata = {"format": "pt", **digests.as_metadata(self.waiting)}
         try:
-            save_file(self.waiting, self.staging / f"shard{len(self.shards)}", {"format": "pt"})
+            save_file(self.waiting, self.directory.staging / f"shard{len(self.shards)}", metadata)
         except SafetensorError as error:
-            raise OSError(f"cannot write to {self.staging.parent}: {error}") from error
+            raise OSError(f"cannot write to {self.directory.path}: {error}") from error
         # The index leaves out the empty stand-ins, so that it lists exactly the state dict.
         self.shards.append([k for k, t in self.waiting.items() if t.numel() or t.dtype != torch.uint8])
-        self.waiting = {}
-
-    def _publish_json(self, data: object, name: str) -> None:
-        (self.staging / name).write_text(json.dumps(data, indent=2, sort_keys=True) + "\n")
-        _publish(self.staging / name, self.staging.parent / name)
+        self.waiting, self.waiting_bytes = {}, 0
 
 
-@contextmanager
-def writing(directory: Path, shard_bytes: int) -> Iterator[Writer]:
-    if directory.exists() and not directory.is_dir():
-        raise NotADirectoryError(f"{directory} is a file; name a directory")
-    is_new, staging = not directory.exists(), directory / STAGING
-    shutil.rmtree(staging, ignore_errors=True)  # what a crash has left
-    staging.mkdir(parents=True)
-    try:
-        yield Writer(staging, shard_bytes)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-        if is_new and not any(directory.iterdir()):
-            directory.rmdir()
-
-
-def _publish(source: Path, target: Path) -> None:
-    source.chmod(source.parent.stat().st_mode & 0o666)  # safetensors disregards the umask
-    _sync(source)
-    target.parent.mkdir(exist_ok=True)
-    source.replace(target)
-    _sync(target.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _json(data: object) -> bytes:
+    return (json.dumps(data, indent=2, sort_keys=True) + "\n").encode()

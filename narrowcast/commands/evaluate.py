@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @torch.no_grad()
 def run(args: argparse.Namespace) -> int:
-    from transformers import AutoModelForCausalLM, AutoTokenizer  # which is optional
+    from transformers import AutoTokenizer  # which is optional
 
     _check_models(args.model, args.quantized)
     config = args.config and _block_alone(args.config)
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     windows = _cut_into_windows(tokens, args.windows, args.window_tokens)
     quantized = from_pretrained(args.quantized or args.model, config)
     device = target_of(quantized, {}).device
-    original: Any = AutoModelForCausalLM.from_pretrained(args.model, use_safetensors=True)
+    original: Any = type(quantized).from_pretrained(args.model, use_safetensors=True)
     windows = windows.to(device)
     for model in (original, quantized):
         model.to(device).requires_grad_(False)
@@ -74,15 +74,16 @@ def _check_models(original: str, quantized: str | None) -> None:
     from transformers.utils.hub import cached_file
 
     from ..checkpoint.meta import read_config, take_quantization
+    from ..checkpoint.source import Source
 
-    if take_quantization(config := read_config(original)):
+    if take_quantization(config := read_config(Source(original))):
         raise ValueError(f"{original} is quantized; name the original as MODEL, and this one as --quantized")
     if not any(
         cached_file(original, file, _raise_exceptions_for_missing_entries=False) for file in TOKENIZER_FILES
     ):
         raise ValueError(f"{original} has no tokenizer; save one into it")
     sizes = ("vocab_size", "hidden_size", "num_hidden_layers")
-    other = read_config(quantized) if quantized else config
+    other = read_config(Source(quantized)) if quantized else config
     for key in sizes:
         if getattr(other.get_text_config(), key, None) != getattr(config.get_text_config(), key, None):
             raise ValueError(

@@ -73,13 +73,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _model_and_config(name: str, file: str | None) -> tuple[nn.Module, dict[str, Any], bool]:
-    from ..checkpoint.meta import (  # import transformers, which is optional
-        meta_model,
-        read_config,
-        take_quantization,
-    )
+    # These import transformers, which is optional.
+    from ..checkpoint.meta import meta_model, read_config, take_quantization
+    from ..checkpoint.source import Source
 
-    described = read_config(name)
+    described = read_config(Source(name))
     if take_quantization(described):
         if not os.path.isdir(name):
             raise ValueError(

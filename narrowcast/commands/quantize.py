@@ -2,10 +2,9 @@
 
 import argparse
 import json
-import shutil
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -15,10 +14,17 @@ from ..injection import PRECISIONS, checked_block, inject_from, target_of
 from ..loading import load_layers, open_checkpoint
 from ..module_inject.config import BLOCK, ConfigError, read_deepspeed_config
 from ..module_inject.plan import Plan, make_plan, stored_view
-from ..module_inject.report import size_text
+from ..module_inject.report import Report, size_text
 from .common import TOKENIZER_FILES
 
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+if TYPE_CHECKING:
+    from ..checkpoint.directory import Directory
+    from ..checkpoint.source import Source
+
+PROCESSOR_FILES = (
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("audio_tokenizer_config.json", "normalizer.json", "source.spm", "target.spm"),
+)
 TEMPLATES = "additional_chat_templates"
 
 
@@ -37,17 +43,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # All of these need transformers, which is optional.
-    from ..checkpoint.saving import ENCODERS, SHARD_BYTES, by_module, commit, unsaved_keys
-    from ..checkpoint.writer import STAGING, writing
+    from ..checkpoint.directory import locked  # needs transformers, which is optional
 
-    if args.output.is_dir() and any(path.name != STAGING for path in args.output.iterdir()):
-        raise ValueError(f"{args.output} is not empty, and its files could be lost; name a new directory")
+    with locked(args.output) as directory:  # which clears up after a run that was killed
+        if directory.names():
+            raise ValueError(f"{args.output} is not empty, and its files could be lost; name a new directory")
+        report, size = _quantize(args, directory)
+
+    if args.json:
+        result = {"output": str(args.output), "format": args.format, "bytes_written": size}
+        print(json.dumps(result | {"layers": [asdict(row) for row in report.layers]}, indent=2))
+    else:
+        print(report, f"wrote {size_text(size)} to {args.output}", sep="\n\n")
+    return 0
+
+
+def _quantize(args: argparse.Namespace, directory: "Directory") -> tuple[Report, int]:
+    from ..checkpoint.saving import ENCODERS, SHARD_BYTES, by_module, describe, unsaved_keys
+    from ..checkpoint.writer import Writer
+
     model, conversion, whole = open_checkpoint(args.model, args.config and _storage_only(args.config), _plan)
     if not (sites := [(site, step.scheme) for step in _plan(model, whole).steps for site in step.sites]):
         raise ConfigError('the config quantizes no weights; add "weights": "fp8"')
-    companions = _companions(args.model)
     encoder = ENCODERS[args.format](model, {s.name: (scheme, stored_view(s).shape) for s, scheme in sites})
+    config, files = describe(model, encoder.quantization_config())
+    writer = Writer(directory, config, _companions(conversion.checkpoint.source) | files, SHARD_BYTES)
     path_of, done = {module: path for path, module in model.named_modules()}, unsaved_keys(model)
     blanks = WeakTensorKeyDictionary()  # tied weights share one, so that the report counts them once
 
@@ -62,38 +82,25 @@ def run(args: argparse.Namespace) -> int:
                     blank = nn.Parameter(torch.empty_like(parameter, device="meta"), False)
                     setattr(module, name, blanks.setdefault(parameter, blank))
 
-    with writing(args.output, SHARD_BYTES) as writer:
-        for file, source in companions.items():
-            (writer.staging / file).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source, writer.staging / file)
-        report = inject_from(
-            model, whole, lambda steps: load_layers(model, conversion, write_and_free, steps)
-        )
-        commit(writer, model, encoder.quantization_config())
+    report = inject_from(model, whole, lambda steps: load_layers(model, conversion, write_and_free, steps))
+    writer.commit()
+    return report, writer.bytes
 
-    if args.json:
-        result = {"output": str(args.output), "format": args.format, "bytes_written": writer.bytes}
-        print(json.dumps(result | {"layers": [asdict(row) for row in report.layers]}, indent=2))
+
+def _companions(source: "Source") -> dict[str, bytes]:
+    """The tokenizer's and the processors' files, by their names."""
+    from transformers.utils.hub import list_repo_templates
+
+    if source.directory:
+        templates = [path.stem for path in (source.directory / TEMPLATES).glob("*.jinja")]
     else:
-        print(report, f"wrote {size_text(writer.bytes)} to {args.output}", sep="\n\n")
-    return 0
-
-
-def _companions(model: str) -> dict[str, str]:
-    """Where the tokenizer's and the processors' files are, by their names."""
-    from transformers.utils.hub import cached_file, list_repo_templates
-
-    if Path(model).is_dir():
-        templates = [path.stem for path in Path(model, TEMPLATES).glob("*.jinja")]
-    else:
-        templates = list_repo_templates(model, local_files_only=False)
+        templates = list_repo_templates(source.name, local_files_only=False, revision=source.hub["revision"])
     files = (
         *TOKENIZER_FILES,
         *PROCESSOR_FILES,
         *(f"{TEMPLATES}/{name.removesuffix('.jinja')}.jinja" for name in templates),
     )
-    found = {file: cached_file(model, file, _raise_exceptions_for_missing_entries=False) for file in files}
-    return {file: path for file, path in found.items() if path}
+    return {file: Path(path).read_bytes() for file in files if (path := source.find(file))}
 
 
 def _storage_only(file: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ PATCHES = {
     "accelerate": f"{__name__}.accelerate",
     "deepspeed": f"{__name__}.deepspeed.engine",
     "peft": f"{__name__}.peft.patches",
+    "transformers.modeling_utils": "narrowcast.hf_saving",
     "transformers.trainer": f"{__name__}.transformers.trainer",
     "transformers.quantizers.auto": "narrowcast.hf_quantizer",
 }

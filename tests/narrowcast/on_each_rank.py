@@ -11,9 +11,11 @@ from unittest import mock
 
 import deepspeed
 import engine_checks
+import peft
 import pytest
 import torch
 from deepspeed.moe.layer import MoE
+from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.integrations import HfDeepSpeedConfig
@@ -235,12 +237,38 @@ def a_quantized_checkpoint_is_sharded_while_loading(folder):
         ):
             model.save_pretrained(folder / "alone")
         assert not (folder / "alone").exists()
+        with (
+            mock.patch("narrowcast.ranks.RANK_0_TIMEOUT", timedelta(seconds=0.2)),
+            pytest.raises(RuntimeError, match="from_pretrained needs all"),
+        ):
+            narrowcast.from_pretrained(folder, config)
     deepspeed.comm.barrier()
     with pytest.raises(OSError, match="rank 0 could not write" if RANK else "is a file"):
         model.save_pretrained(folder / "config.json")
     engine = narrowcast.init_inference(model, config=config)
     tokens = torch.arange(3, 8 + RANK, device=DEVICE)[None]
     assert torch.equal(engine(tokens).logits, alone.to(DEVICE)(tokens).logits)
+
+
+def a_sharded_model_that_trains_in_fp8_saves_its_whole_weights(folder):
+    config = TRAINING | zero_3(reduce_bucket_size=10_000) | {"narrowcast": {"training": "fp8"}}
+    model = narrowcast.from_pretrained(folder, config)
+    model.save_pretrained(folder / "trained")
+    saved, original = (
+        AutoModelForCausalLM.from_pretrained(f).state_dict() for f in (folder / "trained", folder)
+    )
+    torch.testing.assert_close(saved, original, rtol=0, atol=0)
+
+
+def transformers_own_adapters_are_saved_whole(folder):
+    model, config = tiny_model(), FP8 | zero_3()
+    narrowcast.inject(model, config)
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    expected = {
+        f"base_model.model.{k}": t.bfloat16().clone() for k, t in model.get_adapter_state_dict().items()
+    }
+    narrowcast.init_inference(model, config=config).module.save_pretrained(folder)
+    torch.testing.assert_close(load_file(folder / "adapter_model.safetensors"), expected, rtol=0, atol=0)
 
 
 def a_rank_holds_its_share_and_one_layer_under_the_trainers_config(folder):
@@ -255,7 +283,7 @@ def a_rank_holds_its_share_and_one_layer_under_the_trainers_config(folder):
 
     with (
         mock.patch.object(Checkpoint, "read", watched),
-        mock.patch("narrowcast.loading._load_generation_config", lambda model, _: models.append(model)),
+        mock.patch("narrowcast.loading._load_generation_config", lambda model, *_: models.append(model)),
     ):
         model = narrowcast.from_pretrained(folder, config | {"bf16": {"enabled": "auto"}})
     assert max(whole_layers) == 1 and model.lm_head.weight.dtype == torch.bfloat16
@@ -303,6 +331,9 @@ def loading_under_zero_3(folder):
     fp6 = {"narrowcast": {"weights": "fp6"}}
     check(mixtral := saved_model(folder, "mixtral", tie_word_embeddings=True), config | fp6)
     a_quantized_checkpoint_is_sharded_while_loading(mixtral / "quantized")
+    if DEVICE == "cpu":  # on a GPU, training in FP8 needs a Hopper
+        a_sharded_model_that_trains_in_fp8_saves_its_whole_weights(mixtral)
+    transformers_own_adapters_are_saved_whole(folder / "adapter")
     check(llama4 := saved_model(folder, "llama4_text"), config)
     check(llama4, config | {"narrowcast": {"weights": "fp8", "offload_experts": {"gpu_cache_gb": 0}}})
     check(saved_model(folder, "deepseek_v3"), config | zero_3(**OFFLOAD))

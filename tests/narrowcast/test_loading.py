@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import weakref
 
 import pytest
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM, Qwen3MoeForCausalLM
 
 import narrowcast
 from narrowcast.checkpoint.reader import Checkpoint
+from narrowcast.checkpoint.source import Source
 from narrowcast.module_inject import budget, inject
 from support import FAMILIES, tiny_model
 
@@ -200,6 +202,13 @@ def test_a_damaged_or_missing_file_is_an_error_that_names_it(tmp_path):
         damage()
         with pytest.raises((ValueError, FileNotFoundError), match=complaint):
             narrowcast.from_pretrained(tmp_path, FP6)
+
+
+def test_a_file_that_is_replaced_while_it_is_read_is_an_error(folder):
+    checkpoint = Checkpoint(Source(folder))
+    os.utime(folder / "model.safetensors", (0, 0))
+    with pytest.raises(OSError, match="changed while it was being read"):
+        checkpoint.as_stored(QUERY)
 
 
 def test_a_missing_directory_is_not_taken_for_a_name_on_the_hub(tmp_path):

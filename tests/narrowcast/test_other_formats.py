@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -104,6 +105,43 @@ def test_block_scaled_fp8_has_the_values_that_transformers_gives(
         "fp8_e4m3/128x128",
         None,
     }
+
+
+def with_scale_names(tensors):
+    for key in [key for key in tensors if key.endswith("weight_scale_inv")]:
+        tensors[key.replace("weight_scale_inv", "scale")] = tensors.pop(key)
+
+
+def with_stacked_experts(tensors):
+    for layer, suffix in itertools.product(range(2), ("", "_scale_inv")):
+        path = f"model.layers.{layer}.mlp.experts"
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{path}.{e}.{part}_proj.weight{suffix}") for e in range(4)])
+            for part in ("gate", "up", "down")
+        )
+        tensors[f"{path}.gate_up_proj{suffix}"] = torch.cat([gate, up], 1)
+        tensors[f"{path}.down_proj{suffix}"] = down
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"change": with_scale_names},
+        {"change": with_stacked_experts},
+        {"quantization": {"quant_method": "fp8"}},
+    ],
+)
+def test_variants_of_block_scaled_fp8_give_the_same_model(variant, tmp_path):
+    write_fp8(tmp_path, tiny_model(hidden_size=256, moe_intermediate_size=128), BLOCK_FP8)
+    expected = narrowcast.from_pretrained(tmp_path).state_dict()
+    rewrite(tmp_path, **variant)
+    torch.testing.assert_close(narrowcast.from_pretrained(tmp_path).state_dict(), expected, rtol=0, atol=0)
+
+
+def test_fp8_with_no_block_size_and_one_scale_for_each_tensor_is_read_so(tmp_path):
+    write_fp8(tmp_path, tiny_model(hidden_size=256), {"quant_method": "fp8"}, "_scale", lambda *_: ())
+    query = narrowcast.from_pretrained(tmp_path).model.layers[0].self_attn.q_proj
+    assert str(query.storage["weight"].scheme) == "fp8_e4m3/tensor"
 
 
 def test_edge_blocks_use_their_own_scales_also_where_gate_and_up_meet(device, tmp_path):
@@ -231,6 +269,9 @@ def test_an_export_whose_keys_transformers_renames_runs_there(tmp_path):
         relative_error(AutoModelForCausalLM.from_pretrained(tmp_path)(TOKENS).logits, model(TOKENS).logits)
         < 0.02
     )
+    model.half().model.language_model.layers[0].mlp.up_proj.weight_scales.view(torch.float32).fill_(1e-7)
+    with pytest.raises(ValueError, match=r"up_proj.weight do not fit torch.float16"):
+        model.save_pretrained(tmp_path, format="compressed-tensors")
 
 
 def test_awq_scales_that_leave_no_room_for_the_zero_point_are_refused(tmp_path):
@@ -243,7 +284,8 @@ def test_awq_scales_that_leave_no_room_for_the_zero_point_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("family", "block"),
     [
-        ("qwen2_moe", {"activations": "unquantized", "rules": {"re:.*o_proj|.*0.mlp.experts": None}}),
+        ("qwen2_moe", {"rules": {"re:.*o_proj|.*0.mlp.experts": None}}),
+        ("qwen3_moe", {"activations": "unquantized", "rules": {"re:.*experts": None}}),
         ("mixtral", {"group_size": "tensor"}),
         ("deepseek_v3", {}),
     ],
@@ -270,10 +312,29 @@ def test_an_export_loads_through_transformers_and_compressed_tensors(family, blo
     assert_holds_the_values_of(narrowcast.from_pretrained(tmp_path), expected, len(quantized_names(model)))
 
 
+@pytest.mark.parametrize(
+    ("family", "left", "ignored"),
+    [("granitemoe", "", {0, 1, 10}), ("gpt_oss", "", {0, 1, 10}), ("mixtral", "[.]1[.].*", {1})],
+)
+def test_unquantized_experts_are_ignored_under_any_name_that_vllm_asks_for(family, left, ignored, tmp_path):
+    """It asks for the first expert's projections, below the name of its own module."""
+    model = tiny_model(family, num_hidden_layers=11)
+    narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "rules": {f"re:.*{left}experts": None}}})
+    model.save_pretrained(tmp_path, format="compressed-tensors")
+    ignore = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["ignore"]
+
+    def is_ignored(name):
+        return name in ignore or any(re.match(each[3:], name) for each in ignore if each.startswith("re:"))
+
+    for block, part in itertools.product(("mlp", "block_sparse_moe"), ("gate_proj", "down_proj", "w1")):
+        assert {i for i in (0, 1, 10) if is_ignored(f"model.layers.{i}.{block}.experts.0.{part}")} == ignored
+    assert not any(is_ignored(name.removesuffix(".weight")) for name in quantized_names(model))
+
+
 def test_exported_experts_run_in_a_process_without_narrowcast(tmp_path):
     pytest.importorskip("compressed_tensors")
     model = tiny_model()
-    narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "activations": "unquantized"}})
+    narrowcast.inject(model, {"narrowcast": {"rules": {"re:.*experts": {"weights": "fp8"}}}})
     model.save_pretrained(tmp_path, format="compressed-tensors")
     script = f"""
 import sys, torch, transformers
@@ -290,6 +351,17 @@ torch.save(model(torch.tensor({TOKENS.tolist()})).logits, "logits.pt")
     [
         ("mixtral", {"weights": "fp6"}, "is fp6_e3m2/row, but the export"),
         ("mixtral", {"weights": "fp8", "rules": {"re:.*q_proj": {"activations": "unquantized"}}}, "or none"),
+        ("mixtral", {"weights": "fp8", "activations": "unquantized"}, "only on FP8 activations"),
+        *(
+            (family, {"weights": "fp8", "rules": {f"re:.*1[.].*{left}": None}}, f"joins .* with .*{left}")
+            for family, left in [
+                ("mixtral", "k_proj"),
+                ("mixtral", "experts.down_proj"),
+                ("qwen2_moe", "shared_expert.up_proj"),
+                ("deepseek_v3", "q_a_proj"),
+            ]
+        ),
+        ("mixtral", {"weights": "fp8", "rules": {"lm_head": {}}}, "would not read lm_head"),
         ("gpt_oss", {"weights": "fp8"}, "give the experts a null rule"),
         ("llama4_text", {"weights": "fp8", "rules": {"re:.*experts": None}}, "like Llama 4's"),
     ],

@@ -2,6 +2,7 @@ import argparse
 import json
 import math
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -98,7 +99,7 @@ def test_a_tokenizer_that_cannot_be_copied_leaves_no_output(tmp_path, monkeypatc
 
     source, output, *config = arguments_for(tiny_model(), tmp_path)
     (source / "tokenizer.json").write_text("{}")
-    monkeypatch.setattr(quantize.shutil, "copyfile", on_a_full_disk)
+    monkeypatch.setattr(Path, "write_bytes", on_a_full_disk)
     with pytest.raises(OSError, match="No space"):
         run(source, output, *config)
     assert not output.exists()

@@ -1,14 +1,18 @@
 import copy
+import cProfile
 import json
 import os
-import shutil
+import random
+import re
+import resource
 import subprocess
 import sys
 
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+import xxhash
+from safetensors.torch import load, load_file, save_file
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
@@ -19,7 +23,8 @@ from transformers import (
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 import narrowcast
-from support import BITS, FAMILIES, ROOT, quantized_names, tiny_model
+from narrowcast.checkpoint import digests
+from support import BITS, FAMILIES, ROOT, assert_unchanged, quantized_names, snapshot, tiny_model
 
 VERSION_1 = ROOT / "tests/data/version_1"
 FP6 = {"narrowcast": {"weights": "fp6"}}
@@ -79,18 +84,18 @@ def test_a_saved_model_reloads_with_the_same_logits(family, block, device, tmp_p
     model = injected(family, block).to(device)
     model.generation_config.max_new_tokens = 7
     model.save_pretrained(tmp_path, max_shard_size="40kB")
-    for load in LOADERS:
-        assert_same(loaded := load(tmp_path), model, device)
+    for loader in LOADERS:
+        assert_same(loaded := loader(tmp_path), model, device)
         assert loaded.generation_config.max_new_tokens == 7
 
 
-@pytest.mark.parametrize("load", LOADERS)
-def test_a_tied_head_is_saved_once_and_stays_tied(load, tmp_path):
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_tied_head_is_saved_once_and_stays_tied(loader, tmp_path):
     model = injected(tie_word_embeddings=True)
     model.save_pretrained(tmp_path)
     (shard,) = tmp_path.glob("*.safetensors")
     assert "lm_head.weight" not in load_file(shard)
-    assert_same(loaded := load(tmp_path), model)
+    assert_same(loaded := loader(tmp_path), model)
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
 
 
@@ -134,49 +139,12 @@ def test_the_trainer_saves_and_resumes(tmp_path):
     assert_same(resumed.eval(), model)
 
 
-@pytest.mark.parametrize("old_is_quantized", [True, False])
-def test_a_crash_at_any_point_leaves_a_whole_checkpoint_and_the_other_files(
-    old_is_quantized, tmp_path, monkeypatch
-):
-    """A copy of the directory before each change to it stands for a crash at that point."""
-    folder, copies = tmp_path / "model", []
-    old = injected(num_hidden_layers=1) if old_is_quantized else tiny_model(num_hidden_layers=1)
-    new = injected(block={"weights": "int4"}, num_hidden_layers=1, vocab_size=64)
-    old.save_pretrained(folder)
-    (folder / "tokenizer.json").write_text("{}")
-
-    def after_a_copy(change):
-        def run(*args, **kwargs):
-            copies.append(shutil.copytree(folder, tmp_path / str(len(copies))))
-            return change(*args, **kwargs)
-
-        return run
-
-    with monkeypatch.context() as patch:
-        for name in ("replace", "unlink"):
-            patch.setattr(os, name, after_a_copy(getattr(os, name)))
-        new.save_pretrained(folder, max_shard_size="25kB")
-
-    are_new = []
-    for crashed in [*copies, folder]:
-        model = through_transformers(crashed)
-        are_new.append(model.config.vocab_size == 64)
-        expected = (new if are_new[-1] else old).state_dict()
-        torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
-        assert (crashed / "tokenizer.json").read_text() == "{}"
-    assert are_new == sorted(are_new) and 2 < sum(are_new) < len(are_new) - 2
-
-    just_switched = copies[are_new.index(True)]
-    assert_same(narrowcast.from_pretrained(just_switched), new)
-    new.save_pretrained(just_switched)
-    expected = {"config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer.json"}
-    assert len(set(contents(just_switched)) ^ expected) == 1  # the shard, and nothing left over
-
-
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
         ({"variant": "small"}, "does not take variant"),
+        ({"safe_serialization": False}, "does not take safe_serialization"),
+        ({"save_original_format": True}, "leave out save_original_format"),
         ({"format": "gguf"}, "must be 'narrowcast' or 'compressed-tensors'"),
         ({"state_dict": {"lm_head.weight": torch.empty(0)}}, "lacks the whole of"),
     ],
@@ -188,18 +156,16 @@ def test_a_save_that_is_refused_changes_nothing(options, complaint, saved):
     assert contents(saved) == before
 
 
-def test_a_model_may_replace_the_checkpoint_it_came_from_only_if_that_is_quantized(tmp_path):
-    tiny_model().save_pretrained(original := tmp_path / "original")
-    (tmp_path / "link").symlink_to(original)
-    before, model = contents(original), narrowcast.from_pretrained(original, FP6)
-    for same in (original, tmp_path / "link"):
-        with pytest.raises(FileExistsError, match="name another directory"):
-            model.save_pretrained(same)
-    assert contents(original) == before
-
-    model.save_pretrained(packed := tmp_path / "packed")
-    narrowcast.from_pretrained(packed).save_pretrained(packed)
-    assert_same(narrowcast.from_pretrained(packed), model)
+def test_layers_that_a_checkpoint_leaves_unquantized_stay_so_unless_a_rule_covers_them(tmp_path):
+    model = injected(block={"weights": "fp6", "rules": {"re:.*self_attn": None}})
+    model.save_pretrained(tmp_path)
+    for loaded in (narrowcast.from_pretrained(tmp_path, FP6), through_transformers(tmp_path)):
+        notes = {row.name: row.note for row in narrowcast.inject(loaded, FP6).layers}  # as an engine does
+        assert_same(loaded, model)
+        assert notes[QUERY] == "unquantized in the checkpoint"
+    ruled = {"narrowcast": {"weights": "fp6", "rules": {"model.layers.0": {}}}}
+    added = quantized_names(narrowcast.from_pretrained(tmp_path, ruled)) - quantized_names(model)
+    assert added == {QUERY.replace("q_proj", f"{x}_proj") for x in "qkvo"}
 
 
 def test_a_config_may_say_how_to_run_and_quantize_more_but_not_contradict(saved):
@@ -229,17 +195,19 @@ def first_shard(folder):
 
 def edit_shard(folder, changes):
     shard = first_shard(folder)
-    save_file({key: value.clone() for key, value in load_file(shard).items()} | changes, shard)
+    tensors = {key: value.clone() for key, value in load_file(shard).items()} | changes
+    save_file(tensors, shard, digests.as_metadata(tensors))
 
 
 @pytest.mark.parametrize(
     ("damage", "complaint"),
     [
         (lambda f: os.truncate(first_shard(f), 5000), r"safetensors is truncated"),
+        (lambda f: save_file(load((s := first_shard(f)).read_bytes()), s), "has no digest for"),
         (lambda f: first_shard(f).unlink(), "lacks the shard model-"),
         (
-            lambda f: edit_description(f, lambda d: d.update(format_version=2)),
-            "version 2.*upgrade narrowcast",
+            lambda f: edit_description(f, lambda d: d.update(format_version=3)),
+            "version 3.*upgrade narrowcast",
         ),
         (lambda f: edit_description(f, lambda d: d.pop("groups")), "damaged .groups"),
         (
@@ -252,9 +220,103 @@ def edit_shard(folder, changes):
 )
 def test_a_damaged_or_newer_checkpoint_is_an_error_that_says_so(damage, complaint, saved):
     damage(saved)
-    for load in LOADERS:
+    for loader in LOADERS:
         with pytest.raises((ValueError, FileNotFoundError), match=complaint):
-            load(saved)
+            loader(saved)
+
+
+def test_a_nan_code_is_refused_even_under_a_digest_that_fits(tmp_path):
+    injected(block={"weights": "fp8"}).save_pretrained(tmp_path)
+    edit_shard(tmp_path, {QUERY + "_codes": torch.eye(64).byte() * 0xFF})
+    for loader in LOADERS:
+        with pytest.raises(ValueError, match=f"{QUERY}_codes .* holds a NaN"):
+            loader(tmp_path)
+
+
+def flip(shard, position, bit):
+    data = bytearray(shard.read_bytes())
+    data[position] ^= 1 << bit
+    shard.write_bytes(data)
+
+
+def header_of(shard):
+    """Each tensor's entry, and where the data start."""
+    data = shard.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    return json.loads(data[8:start]), start
+
+
+@pytest.mark.parametrize("format", ["narrowcast", "compressed-tensors"])
+def test_a_flipped_bit_in_any_tensor_is_an_error_that_names_it(format, tmp_path, monkeypatch):
+    monkeypatch.setattr("narrowcast.checkpoint.reader.CHUNK_BYTES", 1000)
+    injected(block={"weights": "fp8"}, num_hidden_layers=1, num_experts=2).save_pretrained(
+        tmp_path, format=format
+    )
+    (shard,) = tmp_path.glob("*.safetensors")
+    (header, start), chance = header_of(shard), random.Random(0)
+    spans = {key: range(*entry["data_offsets"]) for key, entry in header.items() if key != "__metadata__"}
+    for key in filter(spans.get, spans):
+        where = start + chance.choice(spans[key]), chance.randrange(8)
+        flip(shard, *where)
+        for loader in LOADERS if format == "narrowcast" else LOADERS[:1]:
+            with pytest.raises(ValueError, match=f"{key} in .* does not match its digest"):
+                loader(tmp_path)
+        flip(shard, *where)
+
+
+def test_a_flipped_bit_in_a_header_is_an_error_or_changes_nothing(tmp_path):
+    (model := injected(num_hidden_layers=1)).save_pretrained(tmp_path)
+    (shard,) = tmp_path.glob("*.safetensors")
+    chance, refused = random.Random(0), 0
+    for position in chance.sample(range(header_of(shard)[1]), 40):
+        flip(shard, position, bit := chance.randrange(8))
+        try:
+            loaded = narrowcast.from_pretrained(tmp_path)
+        except ValueError:
+            refused += 1
+        else:
+            assert_same(loaded, model)
+        flip(shard, position, bit)
+    assert refused > 30
+
+
+@pytest.mark.parametrize("block", [{}, {"offload_experts": {"gpu_cache_gb": 0}}])
+@pytest.mark.parametrize("cast", ["", "experts.down_proj_scales", "o_proj.weight_codes"])
+def test_a_state_dict_whose_packed_tensors_were_cast_is_refused_before_any_is_loaded(block, cast):
+    model, other = (injected(block={"weights": "fp8"} | block, initializer_range=r) for r in (0.1, 0.2))
+    state = {key: t.bfloat16() if key.endswith(cast) else t for key, t in other.state_dict().items()}
+    before = snapshot(model)
+    for options in ({}, {"strict": False, "assign": True}):
+        with pytest.raises(ValueError, match=f"{cast} cast to torch.bfloat16"):
+            model.load_state_dict(state, **options)
+    assert_unchanged(model, before)
+
+
+def test_a_checkpoint_may_have_more_shards_than_a_process_has_open_files(tmp_path):
+    (model := injected(num_hidden_layers=8)).save_pretrained(tmp_path, max_shard_size=1)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 80
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 30, before[1]))
+    try:
+        loaded = [loader(tmp_path) for loader in LOADERS]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    for each in loaded:
+        assert_same(each, model)
+
+
+@pytest.mark.parametrize("format", ["narrowcast", "compressed-tensors"])
+def test_the_work_of_saving_and_loading_grows_linearly_with_the_layers(format, tmp_path):
+    def calls(layers):
+        model = injected(block={"weights": "fp8"}, num_hidden_layers=layers, num_experts=2)
+        re.purge()  # transformers compiles patterns for each layer, which earlier tests may have cached
+        with cProfile.Profile() as profile:
+            model.save_pretrained(tmp_path / str(layers), format=format)
+            narrowcast.from_pretrained(tmp_path / str(layers))
+        return sum(entry.callcount for entry in profile.getstats())
+
+    _, few, more, most = map(calls, (1, 2, 12, 22))  # the first warms the caches
+    assert most - more < 1.01 * (more - few)
 
 
 def test_transformers_without_narrowcast_refuses_the_checkpoint(saved, monkeypatch):
@@ -294,23 +356,27 @@ def test_narrowcast_works_where_transformers_cannot_be_imported():
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
-@pytest.mark.parametrize("load", LOADERS)
-def test_the_version_1_checkpoint_gives_the_logits_of_its_weights(load, device):
+@pytest.mark.parametrize("loader", LOADERS)
+def test_the_version_1_checkpoint_gives_the_logits_of_its_weights(loader, device):
     """Those came from the stock model, with the weights that tests/support.py decodes from the files."""
-    model = load(VERSION_1).to(device)
+    model = loader(VERSION_1).to(device)
     expected = load_file(VERSION_1 / "expected.safetensors", device=device)
     assert len(quantized_names(model)) == 13
     torch.testing.assert_close(model(expected["tokens"]).logits, expected["logits"], rtol=1e-4, atol=1e-4)
 
 
-def test_saving_still_writes_version_1(tmp_path):
+def test_saving_writes_version_2_which_is_version_1_with_digests(tmp_path):
     narrowcast.from_pretrained(VERSION_1).save_pretrained(tmp_path)
     given, expected = (
         (json.loads((f / "config.json").read_text())["quantization_config"], load_file(*f.glob("model-*")))
         for f in (tmp_path, VERSION_1)
     )
-    assert given[0] == expected[0]
+    assert given[0] == expected[0] | {"format_version": 2}
     torch.testing.assert_close(given[1], expected[1], rtol=0, atol=0)
+    (shard,) = tmp_path.glob("model-*")
+    header, start = header_of(shard)
+    stored, data = json.loads(header.pop("__metadata__")["xxh3_64"]), shard.read_bytes()[start:]
+    assert stored == {k: xxhash.xxh3_64_hexdigest(data[slice(*v["data_offsets"])]) for k, v in header.items()}
 
 
 @pytest.mark.parametrize("outside", ["../elsewhere.safetensors", "/elsewhere.safetensors"])

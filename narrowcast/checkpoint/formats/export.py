@@ -1,17 +1,19 @@
 """Writes FP8 weights in the format of compressed-tensors, under the names of the model's own checkpoints."""
 
 import copy
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, revert_weight_conversion
+from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
 
 from ...module_inject.config import Scheme
-from ...module_inject.discovery import find_sites
-from ...module_inject.layers import BatchedExperts
+from ...module_inject.discovery import Site, find_sites, tower_of
+from ...module_inject.layers import BatchedExperts, QuantizedLinear
 from ...module_inject.sharding import whole_shape
 from ...module_inject.storage import CODES, LAYOUT, SCALES
 from ..stacking import only_stacks
@@ -19,6 +21,14 @@ from .native import Tensors
 
 METHOD = "compressed-tensors"
 FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
+# Layers that vLLM joins into one, and so needs alike, as it does all of a layer's experts.
+FUSED = (
+    *(("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("wq", "wk", "wv")),
+    *(("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa"), ("wq_a", "wkv")),
+    *(("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")),
+)
+FUSED_WITH = {leaf: group[0] for group in FUSED for leaf in group}
+EXPERTS = ".experts."
 
 
 class Encoder:
@@ -27,11 +37,13 @@ class Encoder:
     def __init__(self, model: Any, weights: Mapping[str, tuple[Scheme, torch.Size]]) -> None:
         self.weights, self.model = weights, copy.copy(model)
         transforms = get_model_conversion_mapping(model, add_legacy=False)
-        self.model._weight_conversions = None  # the model's own, whichever its last checkpoint needed
+        # The model's own, whichever its last checkpoint needed. Reversed, a PrefixChange adds a prefix.
+        self.model._weight_conversions = [each for each in transforms if not isinstance(each, PrefixChange)]
         if not all(only_stacks(each) for each in transforms if isinstance(each, WeightConverter)):
             raise ValueError(f"transformers rearranges this model's weights, so {METHOD} cannot hold them")
         # transformers would look for a Linear layer for each, even if they are unquantized.
-        if any(issubclass(site.kind, BatchedExperts) for site in find_sites(model)):
+        sites = list(find_sites(model))
+        if any(issubclass(site.kind, BatchedExperts) for site in sites):
             raise ValueError(f"experts like Llama 4's cannot be exported to {METHOD}; save in our own format")
         for name, (scheme, shape) in weights.items():
             if scheme.weights != "fp8_e4m3" or scheme.group_size not in ("row", "tensor"):
@@ -49,6 +61,8 @@ class Encoder:
                 f'the export to {METHOD} needs "activations": "unquantized" in all layers or none'
             )
         self.rounds_inputs = rounds.pop()
+        self._check_vllm_takes(sites)
+        self.ignore = sorted(self._unquantized_matrices()) + self._patterns_to_ignore()
 
     def quantization_config(self) -> dict[str, Any]:
         group = {
@@ -61,7 +75,7 @@ class Encoder:
             "format": "float-quantized",
             "quantization_status": "compressed",
             "config_groups": {"group_0": group},
-            "ignore": sorted(self._unquantized_matrices()),
+            "ignore": self.ignore,
         }
 
     def encode(self, tensors: Tensors) -> Tensors:
@@ -75,7 +89,53 @@ class Encoder:
                 # transformers needs a Linear's scales in the model's dtype, and casts none that it renames.
                 dtype = self.model.dtype if codes.ndim == 2 and key != name else torch.float32
                 result[key + "_scale"] = part.reshape(-1, 1).to(dtype, copy=True)
+                if not torch.allclose(
+                    result[key + "_scale"].float(), part.reshape(-1, 1), rtol=2**-8, atol=0
+                ):
+                    raise ValueError(f"the scales of {name} do not fit {dtype}; export the model in bf16")
         return result | {key: part.clone() for key, part in self._original(plain).items()}
+
+    def _check_vllm_takes(self, sites: list[Site]) -> None:
+        joined: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for site in sites:
+            path, _, leaf = site.name.removesuffix(".weight").rpartition(".")
+            is_expert = site.kind is not QuantizedLinear or EXPERTS in site.name
+            if is_expert:
+                joined[path.partition(EXPERTS)[0], "experts"].append(site.name)
+            elif leaf in FUSED_WITH:
+                joined[path, FUSED_WITH[leaf]].append(site.name)
+            if site.name not in self.weights:
+                continue
+            if what := site.spared or tower_of(self.model, site.name):
+                raise ValueError(f"vLLM would not read {site.name} ({what}) as quantized; remove its rule")
+            if is_expert and not self.rounds_inputs:
+                raise ValueError(
+                    f"vLLM runs FP8 experts, such as {site.name}, only on FP8 activations; "
+                    'remove "activations": "unquantized", or give the experts a null rule'
+                )
+        for names in joined.values():
+            if len(kinds := {name in self.weights: name for name in names}) > 1:
+                raise ValueError(
+                    f"vLLM joins {kinds[True]}, which is quantized, with {kinds[False]}, which is not; "
+                    "give them the same rule"
+                )
+
+    def _patterns_to_ignore(self) -> list[str]:
+        """For experts and towers, which vLLM looks up under names of its own."""
+        plain = [name for name in self._matrices() if name not in self.weights]
+        towers = sorted(set(filter(None, (tower_of(self.model, name) for name in plain))))
+        patterns = [f"re:(.*[.])?{tower}[.].*" for tower in towers]
+        left, packed = ({_layer_of(n) for n in names if EXPERTS in n} for names in (plain, self.weights))
+        if left & packed:
+            raise ValueError(
+                f"only some of the experts in the layers numbered {min(left & packed)} are quantized, "
+                "and vLLM could not tell which; give them the same rule"
+            )
+        if left and packed:
+            patterns.append(f"re:.*[.]({'|'.join(sorted(left))})[.](.*[.])?experts[.].*")
+        elif left:
+            patterns.append("re:.*[.]experts[.].*")
+        return patterns
 
     def _original(self, tensors: Tensors) -> Tensors:
         result: Tensors = revert_weight_conversion(self.model, {k: t.detach() for k, t in tensors.items()})
@@ -87,8 +147,20 @@ class Encoder:
     def _unquantized_matrices(self) -> set[str]:
         """Under both names, and with the routers, which are Linear layers to a server."""
         names = set()
-        for name, parameter in self.model.named_parameters(remove_duplicate=False):
-            owner, shape = self.model.get_submodule(name.rpartition(".")[0]), whole_shape(parameter)
-            if parameter.is_floating_point() and len(shape) > 1 and not isinstance(owner, nn.Embedding):
+        for name, shape in self._matrices().items():
+            if name not in self.weights:
                 names |= {name, *self._blank_parts(name, shape)}
         return {name.removesuffix(".weight") for name in names if name.endswith(".weight")}
+
+    def _matrices(self) -> dict[str, torch.Size]:
+        """The floating-point ones, but for embeddings and the experts' biases."""
+        return {
+            name: whole_shape(parameter)
+            for name, parameter in self.model.named_parameters(remove_duplicate=False)
+            if parameter.is_floating_point() and len(whole_shape(parameter)) > 1 and not name.endswith("bias")
+            if not isinstance(self.model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
+        }
+
+
+def _layer_of(name: str) -> str:
+    return "".join(re.findall(r"[.](\d+)[.]", name.partition(EXPERTS)[0] + ".")[-1:])

@@ -9,7 +9,7 @@ import torch
 
 from ...module_inject.config import Scheme
 from ...ops.quant import BLOCK, GroupSize, get_format, int4, pack, scales_shape
-from ..reader import USE_ORIGINAL, Checkpoint, Packed
+from ..reader import FLOATS, USE_ORIGINAL, Checkpoint, Packed
 
 Finder = Callable[[Checkpoint], Iterator[tuple[str, Packed]]]
 CodesAndScales = tuple[torch.Tensor, torch.Tensor]
@@ -51,8 +51,15 @@ def find_packed(checkpoint: Checkpoint, quantization: Mapping[str, Any]) -> dict
 
 
 def _block_fp8(quantization: Mapping[str, Any]) -> Finder:
-    block = quantization.get("weight_block_size")
-    return partial(_find_fp8, [_block(block) if block else "tensor"], "auto")
+    if block := quantization.get("weight_block_size"):
+        return partial(_find_fp8, [_block(block)], "auto")
+    return _find_fp8_of_unstated_groups
+
+
+def _find_fp8_of_unstated_groups(checkpoint: Checkpoint) -> Iterator[tuple[str, Packed]]:
+    """To transformers they are blocks, and older tools meant a scale for each tensor."""
+    in_blocks = any(checkpoint.shape_of(scales).numel() > 1 for _, scales in _fp8_pairs(checkpoint))
+    return _find_fp8([BLOCK, "tensor"] if in_blocks else ["tensor"], "auto", checkpoint)
 
 
 def _compressed_tensors(quantization: Mapping[str, Any]) -> Finder:
@@ -89,13 +96,22 @@ def _block(size: object) -> GroupSize:
     return BLOCK
 
 
+def _fp8_pairs(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+    """The key of each weight's codes, and that of the scales, which multiply them whatever their name."""
+    for scales in checkpoint.headers:
+        if scales.endswith((".weight_scale", ".weight_scale_inv")):
+            yield scales.rpartition("_scale")[0], scales
+        elif scales.endswith((".scale", "_scale", "_scale_inv")):  # DeepSeek-V4's, or of stacked experts
+            path, _, leaf = scales.rpartition(".")
+            key = f"{path}.weight" if leaf == "scale" else scales.rpartition("_scale")[0]
+            if key in checkpoint.headers and checkpoint.type_of(key) not in FLOATS:
+                yield key, scales
+
+
 def _find_fp8(
     group_sizes: list[GroupSize], activations: Any, checkpoint: Checkpoint
 ) -> Iterator[tuple[str, Packed]]:
-    for scales in checkpoint.files:
-        if not scales.endswith((".weight_scale", ".weight_scale_inv")):  # both multiply the codes
-            continue
-        key = scales.rpartition("_scale")[0]
+    for key, scales in _fp8_pairs(checkpoint):
         checkpoint.expect(key, ["F8_E4M3"])
         checkpoint.expect(scales, ["F32", "BF16", "F16", "F8_E8M0"])
         shape, given = checkpoint.shape_of(key), checkpoint.shape_of(scales)
@@ -125,10 +141,10 @@ def _awq(quantization: Mapping[str, Any]) -> Finder:
 
 def _find_awq(group_size: GroupSize, checkpoint: Checkpoint) -> Iterator[tuple[str, Packed]]:
     scheme = Scheme(weights="int4", group_size=group_size)
-    for key in checkpoint.files:
-        if key.endswith(".scales") and key.removesuffix("scales") + "qweight" not in checkpoint.files:
+    for key in checkpoint.headers:
+        if key.endswith(".scales") and key.removesuffix("scales") + "qweight" not in checkpoint.headers:
             raise _Unsupported(f"AWQ's scales on an activation ({key}), which our layers do not apply")
-    for path in (key.removesuffix("qweight") for key in checkpoint.files if key.endswith(".qweight")):
+    for path in (key.removesuffix("qweight") for key in checkpoint.headers if key.endswith(".qweight")):
         codes, zeros, scales = keys = (path + "qweight", path + "qzeros", path + "scales")
         inputs, words = checkpoint.shape_of(codes)
         shape = torch.Size((words * len(AWQ_NIBBLES), inputs))
@@ -152,7 +168,7 @@ def _read_awq(checkpoint: Checkpoint, *keys: str) -> CodesAndScales:
 
 def _find_mxfp4(checkpoint: Checkpoint) -> Iterator[tuple[str, Packed]]:
     scheme = Scheme(weights="fp4", group_size=MX_GROUP)
-    for name in (key.removesuffix("_blocks") for key in checkpoint.files if key.endswith("_blocks")):
+    for name in (key.removesuffix("_blocks") for key in checkpoint.headers if key.endswith("_blocks")):
         blocks, scales = keys = (name + "_blocks", name + "_scales")
         *rows, groups, _ = checkpoint.shape_of(blocks)
         checkpoint.expect(blocks, ["U8"], (*rows, groups, MX_GROUP // 2))

@@ -14,7 +14,7 @@ from ...module_inject.storage import CODES, LAYOUT, LAYOUT_VERSION, SCALES, Stor
 from ...ops.quant import get_format, scales_shape
 from ..reader import Checkpoint, Packed
 
-METHOD, FORMAT_VERSION = "narrowcast", 1
+METHOD, FORMAT_VERSION = "narrowcast", 2
 
 Tensors = dict[str, torch.Tensor]
 
@@ -34,7 +34,7 @@ class _Group(pydantic.BaseModel):
 
 
 class _Description(pydantic.BaseModel):
-    format_version: Literal[1]
+    format_version: Literal[1, 2]  # 2 adds the digests
     layout: Literal[3]
     groups: list[_Group]
 
@@ -97,10 +97,12 @@ def check(name: str, quantization: Mapping[str, Any]) -> _Description:
 
 
 def find_packed(checkpoint: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Packed]:
-    groups = check(checkpoint.name, quantization).groups
+    description = check(checkpoint.name, quantization)
+    if description.format_version > 1:
+        checkpoint.require_digests()
     return {
         name: _packed(checkpoint, name, group.scheme, torch.Size(group.shape))
-        for group in groups
+        for group in description.groups
         for name in group.names
     }
 
