@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import narrowcast
 from narrowcast.evaluation import divergence, log_probabilities
-from narrowcast.module_inject import weights
+from narrowcast.module_inject.quantizers import round_to_nearest
 from tables import print_header, print_row
 
 BLOCKS = [
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--search", choices=["on", "off"], help="overrides whether injection searches scales")
     args = parser.parse_args()
     if args.search:
-        weights.searches = lambda scheme: args.search == "on"
+        round_to_nearest.searches = lambda scheme: args.search == "on"
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokens = AutoTokenizer.from_pretrained(args.model)(args.text.read_text("utf-8"), verbose=False).input_ids

@@ -19,7 +19,7 @@ import torch
 
 import narrowcast
 from moe_layer import stock_layer
-from narrowcast.module_inject.roundings import TRIAL_STEPS
+from narrowcast.module_inject.layers.fp8_weight_cache import TRIAL_STEPS
 from narrowcast.ops.gemm import TrainedWeight
 from tables import Table, add_results_option, device_name, print_header, print_row
 from timing import WORKLOADS, check_close

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from .config import ConfigError
-from .plan import Plan
-from .roundings import trained_weight
+from .layers import trained_weight
+from .planning import Plan
 
 
 class _Hook(NamedTuple):

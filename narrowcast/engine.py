@@ -34,7 +34,7 @@ from .module_inject.config import (
 )
 from .module_inject.expert_marks import mark_adapters
 from .module_inject.frozen import check_has_adapters, has_adapters, needs_adapters
-from .module_inject.trained_layers import TrainedLayer
+from .module_inject.layers import TrainedLayer
 from .ranks import check_launched
 
 TRAINING_KEYS = ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps")

@@ -19,8 +19,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .injection import checked_block, inject_from, target_of
 from .loading import keeping_packed, load_weight
 from .module_inject.config import BLOCK
-from .module_inject.discovery import Site
-from .module_inject.plan import make_plan, storage_of
+from .module_inject.planning import Site, make_plan, storage_of
 
 NEW_HEADS = ("score.", "classifier.")  # which transformers initializes itself
 

@@ -9,8 +9,7 @@ from typing import Any
 from transformers.modeling_utils import PreTrainedModel
 
 from .integrations.patching import wrap
-from .module_inject.layers import QuantizedLayer
-from .module_inject.restore import DEQUANTIZED
+from .module_inject.layers import DEQUANTIZED, QuantizedLayer
 
 
 @wrap(PreTrainedModel, "save_pretrained")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .module_inject.apply import Supply, already_loaded, quantize_model
 from .module_inject.config import (
     BLOCK,
     Config,
@@ -17,13 +18,9 @@ from .module_inject.config import (
     parse_block,
     read_deepspeed_config,
 )
-from .module_inject.inject import Supply, already_loaded, quantize_model
-from .module_inject.layers import QuantizedLayer
-from .module_inject.plan import Step, Target, make_plan, storage_of
-from .module_inject.report import Report
+from .module_inject.layers import QuantizedLayer, TrainedLayer
+from .module_inject.planning import Report, Step, Target, make_plan, storage_of, unwrapped
 from .module_inject.sharding import is_sharded
-from .module_inject.trained_layers import TrainedLayer
-from .module_inject.unwrapped import unwrapped
 from .ranks import check_all_ranks_call, check_launched
 from .zero import (
     Sharder,

@@ -13,10 +13,17 @@ from rich.progress import track
 from torch import nn
 
 from .injection import checked_block, engine_dtype, inject_from, setting, target_of
-from .module_inject.budget import Layout, Memory, check_fits
 from .module_inject.config import BLOCK, ConfigError, ConfigSource, read_deepspeed_config
-from .module_inject.discovery import STORED_UNQUANTIZED, find_sites
-from .module_inject.plan import Step, check_values, with_stored_schemes
+from .module_inject.layers import STORED_UNQUANTIZED
+from .module_inject.planning import (
+    Layout,
+    Memory,
+    Step,
+    check_fits,
+    check_values,
+    find_sites,
+    with_stored_schemes,
+)
 from .ops.runtime import FLOAT_DTYPES
 from .ranks import check_all_ranks_call, check_launched, count_ranks
 from .zero import Sharder

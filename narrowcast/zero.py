@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from .module_inject.config import ConfigError, offload_device, parse_block, without_auto
-from .module_inject.dense_blocks import make_sparse
-from .module_inject.layers import QuantizedExperts
+from .module_inject.layers import QuantizedExperts, make_sparse
 from .module_inject.sharding import is_sharded
 
 DTYPE_ANCHOR = "narrowcast_dtype"

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from narrowcast import ops
-from narrowcast.module_inject.layers import QuantizedLayer
+from narrowcast.module_inject.layers.base import QuantizedLayer
 from narrowcast.op_builder.all_ops import QuantizerBuilder
 from narrowcast.ops.gemm import PackedWeight
 

@@ -18,8 +18,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from ..module_inject.discovery import Site, find_sites
-from ..module_inject.plan import stored_view
+from ..module_inject.planning import Site, find_sites, stored_view
 from .formats import foreign, native
 from .reader import FLOATS, USE_ORIGINAL, Checkpoint, Packed
 from .stacking import only_transposes, stack_experts, transpose_experts

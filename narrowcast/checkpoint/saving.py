@@ -16,8 +16,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from ..module_inject.layers import CODES, LAYOUT, SCALES
 from ..module_inject.sharding import is_sharded, whole_shape
-from ..module_inject.storage import CODES, LAYOUT, SCALES
 from ..ranks import check_all_ranks_call
 from ..zero import DTYPE_ANCHOR
 from .directory import locked

@@ -14,7 +14,8 @@ from torch import nn
 
 from ..injection import checked_block, describe_kv_cache, engine_dtype, target_of
 from ..loading import open_checkpoint
-from ..module_inject.budget import (
+from ..module_inject.config import read_deepspeed_config
+from ..module_inject.planning import (
     GPU_BYTES_PER_SECOND,
     LINK_BYTES_PER_SECOND,
     Budget,
@@ -23,9 +24,8 @@ from ..module_inject.budget import (
     explain,
     find_remedies,
     make_budget,
+    size_text,
 )
-from ..module_inject.config import read_deepspeed_config
-from ..module_inject.report import size_text
 from .common import count
 
 DOES_NOT_FIT = 1

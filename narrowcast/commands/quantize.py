@@ -13,8 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..injection import PRECISIONS, checked_block, inject_from, target_of
 from ..loading import load_layers, open_checkpoint
 from ..module_inject.config import BLOCK, ConfigError, read_deepspeed_config
-from ..module_inject.plan import Plan, make_plan, stored_view
-from ..module_inject.report import Report, size_text
+from ..module_inject.planning import Plan, Report, make_plan, size_text, stored_view
 from .common import TOKENIZER_FILES
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import narrowcast
-from narrowcast.module_inject.budget import (
+from narrowcast.module_inject.config import parse_block
+from narrowcast.module_inject.planning.memory import (
     DoesNotFitError,
     Layout,
     Memory,
@@ -16,8 +17,7 @@ from narrowcast.module_inject.budget import (
     find_remedies,
     make_budget,
 )
-from narrowcast.module_inject.config import parse_block
-from narrowcast.module_inject.plan import Target
+from narrowcast.module_inject.planning.plan import Target
 from support import BITS, FAMILIES, tiny_model
 
 PLENTY = 10**12

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import narrowcast
-from narrowcast.module_inject import config, rules
-from narrowcast.module_inject.plan import Target, make_plan
+from narrowcast.module_inject import config
+from narrowcast.module_inject.planning import rules
+from narrowcast.module_inject.planning.plan import Target, make_plan
 from support import ROOT, assert_unchanged, snapshot, tiny_model
 
 CLEAN = (ROOT / "examples/mixed.json").read_text()

@@ -11,7 +11,7 @@ from torch import nn
 
 import narrowcast
 from narrowcast.generation import Generator
-from narrowcast.module_inject.offload import auto_cache_bytes
+from narrowcast.module_inject.planning.offload import auto_cache_bytes
 from support import FAMILIES, assert_unchanged, snapshot, tiny_model
 
 
@@ -204,7 +204,7 @@ def test_a_host_without_room_loses_no_weight(monkeypatch):
     model = tiny_model()
     experts = model.model.layers[0].mlp.experts
     before = snapshot(experts)
-    monkeypatch.setattr("narrowcast.module_inject.inject.copy_to_host", Mock(side_effect=MemoryError))
+    monkeypatch.setattr("narrowcast.module_inject.apply.copy_to_host", Mock(side_effect=MemoryError))
     with pytest.raises(MemoryError):
         narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "offload_experts": {}}})
     assert_unchanged(experts, before)

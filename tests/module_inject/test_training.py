@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import narrowcast
 from narrowcast.cli import main
-from narrowcast.module_inject import roundings
+from narrowcast.module_inject.layers import fp8_weight_cache
 from narrowcast.ops.gemm import fp8_train
 from support import FAMILIES, assert_unchanged, quantized_names, relative_error, snapshot, tiny_model
 
@@ -226,7 +226,7 @@ def test_passes_that_wait_for_their_backward_keep_one_copy_between_them(hopper_o
 
 def test_without_room_every_pass_rounds_and_a_warning_says_so(hopper_or_cpu):
     with (
-        mock.patch.object(roundings, "_room", return_value=100),
+        mock.patch.object(fp8_weight_cache, "_room", return_value=100),
         pytest.warns(match="no room to keep 1 of 1"),
     ):
         run = Run(hopper_or_cpu)

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 import narrowcast
 from narrowcast.cli import main
-from narrowcast.module_inject.budget import Memory
+from narrowcast.module_inject.planning.memory import Memory
 from support import ROOT, tiny_model
 
 QWEN3_30B_A3B = {

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, Qwen3MoeForCausalLM
 import narrowcast
 from narrowcast.checkpoint.reader import Checkpoint
 from narrowcast.checkpoint.source import Source
-from narrowcast.module_inject import budget, inject
+from narrowcast.module_inject import apply
+from narrowcast.module_inject.planning import memory
 from support import FAMILIES, tiny_model
 
 FP6 = {"narrowcast": {"weights": "fp6"}}
@@ -127,21 +128,21 @@ def test_the_generation_config_is_loaded_if_there_is_one(folder):
 
 
 def test_each_original_weight_is_freed_before_the_next_is_quantized(folder, monkeypatch):
-    originals, alive, quantize = [], [], inject.quantize_weight
+    originals, alive, quantize = [], [], apply.quantize_weight
 
     def watched(weight, scheme):
         alive.append(sum(storage() is not None for storage in originals))
         originals.append(weakref.ref(weight.untyped_storage()))
         return quantize(weight, scheme)
 
-    monkeypatch.setattr(inject, "quantize_weight", watched)
+    monkeypatch.setattr(apply, "quantize_weight", watched)
     narrowcast.from_pretrained(folder, FP6)
     assert alive == [0] * 12
 
 
 def test_a_model_that_cannot_fit_is_refused_before_the_weights_are_looked_for(folder, monkeypatch):
     (folder / "model.safetensors").unlink()
-    monkeypatch.setattr(budget.Memory, "detect", lambda device: budget.Memory(None, 100_000))
+    monkeypatch.setattr(memory.Memory, "detect", lambda device: memory.Memory(None, 100_000))
     with pytest.raises(MemoryError, match=r"(?s)do not fit.*fp6"):
         narrowcast.from_pretrained(folder, {"narrowcast": {"weights": "fp8"}})
 

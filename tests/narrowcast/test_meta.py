@@ -4,7 +4,7 @@ import torch
 from narrowcast.checkpoint.meta import meta_model, read_config
 from narrowcast.checkpoint.source import Source
 from narrowcast.module_inject.config import Config
-from narrowcast.module_inject.plan import Target, make_plan
+from narrowcast.module_inject.planning.plan import Target, make_plan
 from support import FAMILIES, tiny_model
 
 

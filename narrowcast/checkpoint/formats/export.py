@@ -12,10 +12,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
 
 from ...module_inject.config import Scheme
-from ...module_inject.discovery import Site, find_sites, tower_of
-from ...module_inject.layers import BatchedExperts, QuantizedLinear
+from ...module_inject.layers import CODES, LAYOUT, SCALES, BatchedExperts, QuantizedLinear
+from ...module_inject.planning import Site, find_sites, tower_of
 from ...module_inject.sharding import whole_shape
-from ...module_inject.storage import CODES, LAYOUT, SCALES
 from ..stacking import only_stacks
 from .native import Tensors
 

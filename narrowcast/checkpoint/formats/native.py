@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...module_inject.config import Scheme
-from ...module_inject.storage import CODES, LAYOUT, LAYOUT_VERSION, SCALES, Storage, StoringModule
+from ...module_inject.layers import CODES, LAYOUT, LAYOUT_VERSION, SCALES, Storage, StoringModule
 from ...ops.quant import get_format, scales_shape
 from ..reader import Checkpoint, Packed
 

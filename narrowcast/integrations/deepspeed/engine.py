@@ -15,7 +15,7 @@ from torch import nn
 from ...injection import is_injected
 from ...module_inject.config import BLOCK
 from ...module_inject.expert_marks import mark_adapters
-from ...module_inject.storage import StoringModule, check_tags
+from ...module_inject.layers import StoringModule, check_tags
 from ...ranks import check_all_ranks_call
 from ..patching import wrap
 from .moe import check_loaded_for_these_ranks

@@ -16,8 +16,7 @@ from torch import nn
 
 from ... import ops
 from ...module_inject.expert_marks import mark_adapters
-from ...module_inject.layers import Adapters, QuantizedExperts, QuantizedLayer
-from ...module_inject.restore import dequantize_model
+from ...module_inject.layers import Adapters, QuantizedExperts, QuantizedLayer, dequantize_model
 from ...module_inject.sharding import is_sharded
 from ...ops.gemm import LowRank
 

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..ops.moe import MAX_EXPERTS
-from ..ops.quant import ceil_div, get_format, scales_shape
-from .config import Config, ConfigError, Offload, Scheme, offload_device
+from ...ops.moe import MAX_EXPERTS
+from ...ops.quant import ceil_div, get_format, scales_shape
+from ..config import Config, ConfigError, Offload, Scheme, offload_device
+from ..layers import QuantizedExperts
 from .discovery import find_sites
-from .layers import QuantizedExperts
 from .offload import auto_cache_bytes, check_offload, gpu_memory
 from .plan import Target, make_plan, stored_view
 from .report import Report, Row, kernel_notes, size_text, trained_row

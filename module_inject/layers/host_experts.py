@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..ops.moe import COUNTS, copy_to_host, fetch_experts, in_order, new_cache
-from ..ops.runtime import INDEX_DTYPES, check_tensor, is_traced, synchronize
+from ...ops.moe import COUNTS, copy_to_host, fetch_experts, in_order, new_cache
+from ...ops.runtime import INDEX_DTYPES, check_tensor, is_traced, synchronize
 from .watched import WatchedTensor, Watcher
 
 WHOLE_LAYER_CHOICES = 4  # per expert: from here on an even routing needs 98% of them

@@ -6,8 +6,9 @@ import copy
 import torch
 from torch import nn
 
-from .layers import BatchedExperts, MixedIn, mix_in
-from .sharding import is_sharded
+from ..sharding import is_sharded
+from .base import MixedIn, mix_in
+from .experts import BatchedExperts
 
 PROBE_TOKENS = 5
 

@@ -14,10 +14,9 @@ from rich.table import Table
 from rich.text import Text
 from torch import nn
 
-from ..ops.gemm import KERNELS
-from .layers import BatchedExperts, QuantizedExperts
+from ...ops.gemm import KERNELS
+from ..layers import CODES, SCALES, BatchedExperts, QuantizedExperts, StoringModule
 from .plan import Plan, Step, storage_of
-from .storage import CODES, SCALES, StoringModule
 
 MOST_UNFOLDED_ROWS = 40
 LONGEST_INLINE_NOTE = 32

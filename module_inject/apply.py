@@ -15,16 +15,35 @@ from ..ops.moe import copy_to_host
 from ..ops.runtime import load_together
 from .auto_ep import check_not_replaced, trained_blocks, watch_blocks
 from .config import Config, ConfigError
-from .dense_blocks import make_sparse
-from .discovery import REWRITTEN
 from .expert_marks import copy_marks
-from .layers import convert
-from .offload import check_offload, is_offloaded, keep_on_host, make_caches
-from .plan import Plan, Step, Target, check_values, make_plan, storage_of, stored_view
-from .report import Report, make_report, whole_bytes
-from .storage import CODES, SCALES, Storage, check_tags_before_loading
-from .trained_layers import start_training, stop_training
-from .weights import quantize_weight, relative_error
+from .layers import (
+    CODES,
+    SCALES,
+    Storage,
+    check_tags_before_loading,
+    convert,
+    make_sparse,
+    start_training,
+    stop_training,
+)
+from .planning import (
+    REWRITTEN,
+    Plan,
+    Report,
+    Step,
+    Target,
+    check_offload,
+    check_values,
+    is_offloaded,
+    keep_on_host,
+    make_caches,
+    make_plan,
+    make_report,
+    storage_of,
+    stored_view,
+    whole_bytes,
+)
+from .quantizers import quantize_weight, relative_error
 
 Supply = Callable[[list[Step]], Iterable[Step]]  # yields each step once its weight is in the model
 

@@ -3,9 +3,11 @@
 import torch
 from torch import nn
 
-from ..ops.gemm import Weight
-from .layers import BatchedExperts, QuantizedExperts, QuantizedLayer, RoutedExperts, _autocast, convert
-from .roundings import trained_weight
+from ...ops.gemm import Weight
+from .base import QuantizedLayer, autocast_input
+from .convert import convert
+from .experts import BatchedExperts, QuantizedExperts, RoutedExperts
+from .fp8_weight_cache import trained_weight
 
 
 class TrainedLayer(nn.Module):
@@ -15,7 +17,7 @@ class TrainedLayer(nn.Module):
 class TrainedLinear(TrainedLayer, nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight: Weight = trained_weight(self.weight, False, self.training)
-        y = weight.matmul(_autocast(input).reshape(-1, input.shape[-1]), bias=self.bias)
+        y = weight.matmul(autocast_input(input).reshape(-1, input.shape[-1]), bias=self.bias)
         return y.view(*input.shape[:-1], y.shape[-1])
 
 

@@ -6,12 +6,10 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from ..ops.moe import MAX_EXPERTS
-from .config import ConfigError, Offload
-from .host_experts import HostExperts
-from .layers import QuantizedExperts
+from ...ops.moe import MAX_EXPERTS
+from ..config import ConfigError, Offload
+from ..layers import HostExperts, QuantizedExperts, StoringModule
 from .plan import Step, storage_of, stored_view
-from .storage import StoringModule
 
 # Left for activations and the KV cache: this much, or this share of the GPU if that is more.
 RESERVE_BYTES, RESERVE_SHARE = 3 * 10**9, 0.1

@@ -15,9 +15,9 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..ops.gemm import TrainedWeight
-from ..ops.quant import QuantizedTensor
-from .sharding import is_sharded
+from ...ops.gemm import TrainedWeight
+from ...ops.quant import QuantizedTensor
+from ..sharding import is_sharded
 
 TRIAL_STEPS = 2  # only the second holds both the optimizer's state and the activations
 USABLE_SHARE = 0.8  # of the GPU's memory; later batches may be larger

@@ -1,24 +1,23 @@
 """Finds the weights that can be quantized. It goes by a module's structure, not by a list of classes."""
 
-import copy
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
 from torch import nn
 
-from .layers import (
+from ..layers import (
+    STORED_UNQUANTIZED,
     BatchedExperts,
     QuantizedExperts,
     QuantizedLayer,
     QuantizedLinear,
     RoutedExperts,
-    convert,
+    TrainedLinear,
     expert_weight_names,
 )
-from .sharding import is_sharded, whole_shape
-from .trained_layers import TrainedLinear
+from ..sharding import whole_shape
+from .probes import probe_experts
 
 ROUTER_CLASSES = ("Router", "Gate", "Gating")  # endings of their names
 HEADS = ("lm_head", "score", "classifier")
@@ -27,8 +26,6 @@ TOWERS = (
     *("vision_tower", "visual", "vision_model", "vision_encoder", "image_tower", "embed_vision"),
     *("audio_tower", "audio_encoder", "speech_encoder", "embed_audio", "multi_modal_projector", "connector"),
 )
-STORED_UNQUANTIZED = "narrowcast_unquantized"  # on a module: the weights that a quantized checkpoint left so
-PROBE_WIDTH = 8
 REWRITTEN = "an adapter rewrites its weights"
 
 
@@ -144,58 +141,4 @@ def _experts_obstacle(
         return "its weights differ in their number of experts"
     if hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated"):
         return None  # it has transformers' experts interface, which says what it computes
-
-    if is_sharded(down):
-        module = _on_meta(module)
-        down = module.get_parameter("down_proj")
-    if not down.is_meta:
-        return _disagreement(module, kind, transposed)
-    # A narrow twin is cheap, but a forward may rely on the real width.
-    narrow, whole = PROBE_WIDTH, down.shape[1 if transposed else 2]
-    return _disagreement(_random_twin(module, transposed, narrow), kind, transposed) and _disagreement(
-        _random_twin(module, transposed, whole), kind, transposed
-    )
-
-
-def _on_meta(module: nn.Module) -> nn.Module:
-    """A copy whose parameters have their whole shapes, and no values."""
-    blanks = {
-        id(parameter): nn.Parameter(torch.empty(whole_shape(parameter), dtype=parameter.dtype, device="meta"))
-        for parameter in module.parameters()
-    }
-    return copy.deepcopy(module, blanks)
-
-
-def _random_twin(module: nn.Module, transposed: bool, width: int) -> nn.Module:
-    """A copy of experts on the meta device that can run: all alike, and `width` wide inside."""
-    twin, generator = copy.deepcopy(module), torch.Generator().manual_seed(0)
-    up, down = expert_weight_names(module)
-    inner_axes = {up: 2 if transposed else 1, f"{up}_bias": -1, down: 1 if transposed else 2}
-    whole = module.get_parameter(down).shape[inner_axes[down]]
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        shape = list(tensor.shape)
-        if name in inner_axes:
-            shape[inner_axes[name]] = shape[inner_axes[name]] * width // whole
-        values = torch.randn(shape[1:], generator=generator).mul_(0.1).to(tensor.dtype).expand(shape)
-        path, _, attribute = name.rpartition(".")
-        setattr(twin.get_submodule(path), attribute, nn.Parameter(values, requires_grad=False))
-    return twin
-
-
-def _disagreement(module: nn.Module, kind: type[QuantizedExperts], transposed: bool) -> str | None:
-    """Compares the module's own forward with ours on a few tokens."""
-    down = module.get_parameter("down_proj")
-    experts, hidden = down.shape[0], down.shape[2 if transposed else 1]
-    generator = torch.Generator().manual_seed(0)
-    arguments = [torch.randn(experts, hidden, generator=generator).to(down)]
-    if kind is RoutedExperts:
-        ids = torch.rand(experts, experts, generator=generator).argsort()[:, :2].to(down.device)
-        arguments += [ids, torch.rand(ids.shape, generator=generator).to(down)]
-    try:
-        with torch.no_grad():
-            expected = module.forward(*arguments).float()
-            error = convert(copy.copy(module), kind, transposed).forward(*arguments) - expected
-    except Exception as failure:  # whatever it is, we cannot stand in for this module
-        return f"its forward is of an unknown kind ({type(failure).__name__})"
-    # A NaN passes here, and is reported with the weight's name.
-    return "its forward is not a gated MLP" if error.norm() > 0.05 * expected.norm() else None
+    return probe_experts(module, kind, transposed)

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import nn
 
-from ..ops.gemm import POLYNOMIALS, Activation, GatedActivation
+from ...ops.gemm import POLYNOMIALS, Activation, GatedActivation
 
 
 def recognise_gate(experts: nn.Module, gate: Activation, features: int) -> GatedActivation | None:

@@ -2,9 +2,9 @@
 
 import torch
 
-from .. import ops
-from ..ops.quant import lies_along_a_row, quantize_with_searched_scales
-from .config import Scheme
+from ... import ops
+from ...ops.quant import lies_along_a_row, quantize_with_searched_scales
+from ..config import Scheme
 
 SLAB_VALUES = 1 << 25  # bounds the fp32 temporaries
 

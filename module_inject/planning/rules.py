@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import regex
 
-from ..ops.runtime import suggestion
-from .config import REGEX_PREFIX, ConfigError
+from ...ops.runtime import suggestion
+from ..config import REGEX_PREFIX, ConfigError
 
 MAX_SECONDS = 10.0  # of processor time, for one pattern on all of a model's names
 

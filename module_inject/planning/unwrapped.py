@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .layers import QuantizedLayer
+from ..layers import QuantizedLayer
 
 
 @contextmanager

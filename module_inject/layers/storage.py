@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..ops.quant import get_format, is_in_blocks
-from .config import Scheme
+from ...ops.quant import get_format, is_in_blocks
+from ..config import Scheme
 from .host_experts import HostExperts
 
 CODES, SCALES, LAYOUT = "_codes", "_scales", "_layout"

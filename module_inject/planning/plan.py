@@ -7,15 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ..ops.gemm import KernelChoice, Problem, choose, unsupported_device, unsupported_shape
-from ..ops.quant import QuantizedTensor
-from ..ops.runtime import FLOAT_DTYPES
-from .config import BLOCK, TRAINED_SCHEME, Config, ConfigError, Scheme
+from ...ops.gemm import KernelChoice, Problem, choose, unsupported_device, unsupported_shape
+from ...ops.quant import QuantizedTensor
+from ...ops.runtime import FLOAT_DTYPES
+from ..config import BLOCK, TRAINED_SCHEME, Config, ConfigError, Scheme
+from ..layers import CODES, QuantizedLayer, Storage
+from ..sharding import is_sharded, whole_shape
 from .discovery import ROUTER_CLASSES, Site, find_sites
-from .layers import QuantizedLayer
 from .rules import Rules
-from .sharding import is_sharded, whole_shape
-from .storage import CODES, Storage
 
 
 @dataclass(frozen=True)

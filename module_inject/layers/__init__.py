@@ -1,0 +1,20 @@
+"""The quantized layers, how they store their weights, and how a layer is converted."""
+
+from .base import QuantizedLayer
+from .convert import DEQUANTIZED, STORED_UNQUANTIZED, convert, dequantize_model
+from .experts import Adapters, BatchedExperts, QuantizedExperts, RoutedExperts, expert_weight_names
+from .fp8_weight_cache import trained_weight
+from .host_experts import HostExperts
+from .linear import QuantizedLinear
+from .sparse_block import make_sparse
+from .storage import (
+    CODES,
+    LAYOUT,
+    LAYOUT_VERSION,
+    SCALES,
+    Storage,
+    StoringModule,
+    check_tags,
+    check_tags_before_loading,
+)
+from .trained import TrainedLayer, TrainedLinear, start_training, stop_training

@@ -1,0 +1,90 @@
+"""What every quantized layer shares."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ... import ops
+from .proxy import WeightStandIn, refuse_write
+from .storage import CODES, SCALES, StoringModule
+
+
+class Original(NamedTuple):
+    """What converting a module hides, and the format of PEFT's adapters depends on."""
+
+    parameter_names: tuple[str, ...]
+    says_transposed: bool  # Llama 4's experts are, but do not say so
+
+
+class QuantizedLayer(StoringModule):
+    original: Original
+    is_transposed: bool  # whether the original weights were [experts, in, out]
+    read_dtype: torch.dtype  # what the original weights would be by now
+    needs_adapters = True  # to be trained, unless a config has said "training": "frozen"
+
+    def quantized(self, name: str, held: Any = None) -> ops.QuantizedTensor:
+        """Over the tensors in `held`, or else the layer's own, wherever they are."""
+        scheme, shape, _, scales_dtype, _ = self.storage[name]
+        assert scheme.weights is not None and scheme.group_size is not None
+        held = held or self.host_tensors() or self._parameters  # faster than attribute lookups
+        codes, scales = held[name + CODES], held[name + SCALES].view(scales_dtype)
+        return ops.QuantizedTensor(codes, scales, scheme.weights, shape, scheme.group_size)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.__dict__.get("storage", ()) or name in self._parameters:  # or shown to PEFT
+            return super().__getattr__(name)
+
+        device = getattr(self, name + CODES).device if self.on_host is None else self.on_host.device
+
+        # Some models look at a layer's weight, and some multiply by it and never call the layer.
+        def read() -> torch.Tensor:
+            weight = ops.dequantize(self.quantized(name).to(device), self.read_dtype)
+            return weight.mT if self.is_transposed else weight
+
+        *experts, outputs, inputs = self.storage[name].shape
+        shape = torch.Size((*experts, inputs, outputs) if self.is_transposed else (*experts, outputs, inputs))
+        return WeightStandIn.of(read, shape, self.read_dtype, device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__.get("storage", ()) and name not in self._parameters:
+            refuse_write()
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        self.read_dtype = fn(torch.empty(0, dtype=self.read_dtype)).dtype
+        return super()._apply(fn, recurse)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={held.scheme} {list(held.shape)}" for name, held in self.storage.items())
+
+
+class MixedIn(nn.Module):
+    """Put in front of a model's own class by `mix_in`."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # Pickle cannot find a class that was made at run time, but it can find the two that it was made of.
+        return _new_mixed, type(self).__bases__, self.__getstate__()
+
+
+def mix_in(module: nn.Module, kind: type[MixedIn]) -> None:
+    module.__class__ = _mixed_class(kind, type(module))
+
+
+def autocast_input(x: torch.Tensor) -> torch.Tensor:
+    device = "cuda" if x.is_cuda else "cpu"
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+_mixed_classes: dict[tuple[type[nn.Module], ...], type[nn.Module]] = {}
+
+
+def _mixed_class(*bases: type[nn.Module]) -> type[nn.Module]:
+    if bases not in _mixed_classes:
+        _mixed_classes[bases] = type(f"Quantized{bases[-1].__name__}", bases, {"__module__": __name__})
+    return _mixed_classes[bases]
+
+
+def _new_mixed(*bases: type[nn.Module]) -> nn.Module:
+    return object.__new__(_mixed_class(*bases))

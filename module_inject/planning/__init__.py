@@ -1,0 +1,18 @@
+"""Decides what happens to each weight before the model is touched, and reports it."""
+
+from .discovery import REWRITTEN, Site, find_sites, tower_of
+from .memory import (
+    GPU_BYTES_PER_SECOND,
+    LINK_BYTES_PER_SECOND,
+    Budget,
+    Layout,
+    Memory,
+    check_fits,
+    explain,
+    find_remedies,
+    make_budget,
+)
+from .offload import check_offload, is_offloaded, keep_on_host, make_caches
+from .plan import Plan, Step, Target, check_values, make_plan, storage_of, stored_view, with_stored_schemes
+from .report import Report, make_report, size_text, whole_bytes
+from .unwrapped import unwrapped
