@@ -49,7 +49,7 @@ Supply = Callable[[list[Step]], Iterable[Step]]  # yields each step once its wei
 
 
 def already_loaded(steps: list[Step]) -> Iterable[Step]:
-    if any(step.rounded for step in steps):  # training needs no values yet, and they may be sharded
+    if any(step.trained for step in steps):  # training needs no values yet, and they may be sharded
         return steps
     for step in steps:
         check_values(step.sites[0].name, stored_view(step.sites[0]))
@@ -81,7 +81,7 @@ def quantize_model(
     supplied = supply(remaining)  # which may still refuse
     stop_training(model)
     for step in supplied:
-        if step.rounded:
+        if step.trained:
             for site in step.sites:
                 start_training(site.module, site.attribute, site.kind, site.transposed)
         else:

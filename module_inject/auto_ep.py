@@ -21,10 +21,10 @@ class _Hook(NamedTuple):
     def __call__(self, module: nn.Module, _: object) -> None:
         experts: Any = module.get_submodule(self.block)._modules.get("experts")
         if hasattr(experts, "grouped_mm_fn"):
-            experts.grouped_mm_fn = partial(_grouped_product, training=experts.training)
+            experts.grouped_mm_fn = partial(_grouped_matmul, training=experts.training)
 
 
-def _grouped_product(x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor, training: bool) -> Any:
+def _grouped_matmul(x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor, training: bool) -> Any:
     return trained_weight(weight, False, training).matmul(x, ends.diff(prepend=ends.new_zeros(1)))
 
 

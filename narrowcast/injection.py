@@ -127,7 +127,7 @@ def planned_steps(model: nn.Module, config: Mapping[str, Any]) -> list[Step]:
 
 def weights_to_pack(model: nn.Module, config: Mapping[str, Any]) -> list[nn.Parameter]:
     """The parameters that `inject` would replace."""
-    sites = [step.sites[0] for step in planned_steps(model, config) if not step.rounded]
+    sites = [step.sites[0] for step in planned_steps(model, config) if not step.trained]
     return [site.module.get_parameter(site.attribute) for site in sites if storage_of(site) is None]
 
 

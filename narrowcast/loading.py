@@ -16,8 +16,8 @@ from .injection import checked_block, engine_dtype, inject_from, setting, target
 from .module_inject.config import BLOCK, ConfigError, ConfigSource, read_deepspeed_config
 from .module_inject.layers import STORED_UNQUANTIZED
 from .module_inject.planning import (
-    Layout,
     Memory,
+    Placement,
     Step,
     check_fits,
     check_values,
@@ -154,8 +154,8 @@ def _meet_the_other_ranks() -> None:
 
 def _check_fits(model: nn.Module, whole: dict[str, Any], is_stored: bool) -> None:
     """This makes the plan, so it finds the config's errors too."""
-    target, layout = target_of(model, whole), Layout.of(whole, *count_ranks())
-    check_fits(model, checked_block(whole), target, layout, Memory.detect(target.device), is_stored)
+    target, placement = target_of(model, whole), Placement.of(whole, *count_ranks())
+    check_fits(model, checked_block(whole), target, placement, Memory.detect(target.device), is_stored)
 
 
 def load_layers(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ... import ops
-from .proxy import WeightStandIn, refuse_write
+from .proxy import WeightProxy, refuse_write
 from .storage import CODES, SCALES, StoringModule
 
 
@@ -45,7 +45,7 @@ class QuantizedLayer(StoringModule):
 
         *experts, outputs, inputs = self.storage[name].shape
         shape = torch.Size((*experts, inputs, outputs) if self.is_transposed else (*experts, outputs, inputs))
-        return WeightStandIn.of(read, shape, self.read_dtype, device)
+        return WeightProxy.of(read, shape, self.read_dtype, device)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("storage", ()) and name not in self._parameters:

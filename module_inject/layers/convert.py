@@ -7,7 +7,7 @@ from torch import nn
 
 from ... import ops
 from ..sharding import whole_shape
-from .activations import recognise_gate
+from .activations import recognise_activation
 from .base import MixedIn, Original, QuantizedLayer, mix_in
 from .experts import QuantizedExperts, expert_weight_names
 from .storage import CODES
@@ -27,10 +27,13 @@ def convert(module: nn.Module, kind: type[QuantizedLayer], transposed: bool) -> 
         module.__dict__.update(storage={}, is_transposed=transposed, original=original)
         if isinstance(module, QuantizedExperts):
             module.weight_names = expert_weight_names(module)
-            features = whole_shape(module.get_parameter(module.weight_names[0]))[2 if transposed else 1]
-            module.gate_features, module.fused_gate = features, recognise_gate(module, module._gate, features)
+            width = whole_shape(module.get_parameter(module.weight_names[0]))[2 if transposed else 1]
+            module.up_outputs, module.fused_activation = (
+                width,
+                recognise_activation(module, module._activation, width),
+            )
             numbers = (name for name, value in vars(module).items() if type(value) in (int, float))
-            module.gate_attributes = frozenset(("act_fn", "_apply_gate", *numbers))
+            module.activation_attributes = frozenset(("act_fn", "_apply_gate", *numbers))
     assert isinstance(module, QuantizedLayer)
     return module
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from ...ops.gemm import Activation, DenseWeight, GatedActivation, LoraWeight, LowRank, PackedWeight, Weight
 from ...ops.moe import Experts, run_experts
-from .activations import recognise_gate
+from .activations import recognise_activation
 from .base import (
     MixedIn,
     QuantizedLayer,
@@ -18,19 +18,19 @@ Adapters = dict[str, LowRank] | None  # by the name of the weight that each adds
 
 
 class QuantizedExperts(QuantizedLayer, MixedIn):
-    """The model's own experts class supplies the gate. A weight may stay unquantized."""
+    """The model's own experts class supplies the activation. A weight may stay unquantized."""
 
     act_fn: Activation
     _apply_gate: Activation
-    fused_gate: GatedActivation | None  # the same gate, if the kernels have it
+    fused_activation: GatedActivation | None  # the same function, if the kernels have it
     weight_names: tuple[str, str]
-    gate_features: int  # the width of the gate's input
-    gate_attributes: frozenset[str] = frozenset()  # the names of what the gate may depend on
+    up_outputs: int  # the width of the activation's input
+    activation_attributes: frozenset[str] = frozenset()  # the names of what the activation may depend on
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in self.gate_attributes:
-            self.fused_gate = recognise_gate(self, self._gate, self.gate_features)
+        if name in self.activation_attributes:
+            self.fused_activation = recognise_activation(self, self._activation, self.up_outputs)
 
     def as_experts(self, expert_ids: torch.Tensor | None = None, adapters: Adapters = None) -> Experts:
         """Offloaded weights stay on the host, unless the ids say which experts to fetch."""
@@ -41,7 +41,7 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
             first = LoraWeight(first, adapters[up]) if up in adapters else first
             second = LoraWeight(second, adapters[down]) if down in adapters else second
         biases = self._parameters.get(f"{up}_bias"), self._parameters.get(f"{down}_bias")
-        return Experts(first, second, self.fused_gate or self._gate, *biases)
+        return Experts(first, second, self.fused_activation or self._activation, *biases)
 
     def _weight(self, name: str, held: dict[str, torch.Tensor] | None) -> Weight:
         if name in self.storage:
@@ -50,7 +50,7 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
         values = getattr(self, name)
         return DenseWeight(values.mT if self.is_transposed else values)
 
-    def _gate(self, projected: torch.Tensor) -> torch.Tensor:
+    def _activation(self, projected: torch.Tensor) -> torch.Tensor:
         if self.weight_names[0] == "up_proj":
             return self.act_fn(projected)
         if hasattr(self, "_apply_gate"):

@@ -23,7 +23,7 @@ TRIAL_STEPS = 2  # only the second holds both the optimizer's state and the acti
 USABLE_SHARE = 0.8  # of the GPU's memory; later batches may be larger
 
 
-class _Kept(list[QuantizedTensor]):
+class _Fp8Copy(list[QuantizedTensor]):
     """Unlike a list, it can be referred to weakly."""
 
 
@@ -32,7 +32,7 @@ class _Record:
     steps: int = 0  # that have followed a use of the weight
     is_used: bool = False  # since the last step
     has_room: bool = False  # for one copy
-    kept: Callable[[], _Kept | None] = lambda: None  # what the last pass keeps, while its graph lives
+    kept: Callable[[], _Fp8Copy | None] = lambda: None  # what the last pass keeps, while its graph lives
 
 
 _records = WeakIdKeyDictionary()  # by parameter, so that a copy of a model starts afresh
@@ -48,7 +48,7 @@ def trained_weight(values: torch.Tensor, transposed: bool, training: bool) -> Tr
     record.is_used = True
     if not record.has_room or record.kept() or (values.is_cuda and torch.cuda.is_current_stream_capturing()):
         return TrainedWeight(values, transposed)
-    record.kept = weakref.ref(kept := _Kept())
+    record.kept = weakref.ref(kept := _Fp8Copy())
     return TrainedWeight(values, transposed, kept)
 
 
@@ -70,7 +70,7 @@ def _end_step(*_: object) -> None:
         room[weight.device] -= weight.numel() * record.has_room
     if without := sum(not record.has_room for _, record in ready):
         problem = f"there is no room to keep {without} of {len(ready)} weights in FP8 for the backward pass"
-        warnings.warn(f"narrowcast: {problem}, so it rounds them again", stacklevel=1)
+        warnings.warn(f"narrowcast: {problem}, so it quantizes them again", stacklevel=1)
 
 
 def _room(device: torch.device) -> float:

@@ -15,7 +15,7 @@ ALIASES = {"data", "detach"}
 WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 
-class WeightStandIn(torch.Tensor):
+class WeightProxy(torch.Tensor):
     """Asking for its shape or dtype is free, computing with it dequantizes, and writing to it is an error."""
 
     read: Callable[[], torch.Tensor]
@@ -23,10 +23,10 @@ class WeightStandIn(torch.Tensor):
     @classmethod
     def of(
         cls, read: Callable[[], torch.Tensor], shape: torch.Size, dtype: torch.dtype, device: torch.device
-    ) -> "WeightStandIn":
-        stand_in = torch.full((), math.nan, dtype=dtype, device=device).expand(shape).as_subclass(cls)
-        stand_in.read = read
-        return stand_in
+    ) -> "WeightProxy":
+        proxy = torch.full((), math.nan, dtype=dtype, device=device).expand(shape).as_subclass(cls)
+        proxy.read = read
+        return proxy
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -41,7 +41,7 @@ class WeightStandIn(torch.Tensor):
         # Any other write, as by `out=` or to a view, would change only the dequantized copy.
         args, kwargs = tree_map_only(
             cls,
-            lambda stand_in: WatchedTensor.of(stand_in.read(), Watcher(refuse_write)),
+            lambda proxy: WatchedTensor.of(proxy.read(), Watcher(refuse_write)),
             (args, kwargs or {}),
         )
         result = function(*args, **kwargs)

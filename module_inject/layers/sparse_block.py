@@ -60,7 +60,7 @@ def _is_sparse(block: nn.Module, experts: BatchedExperts) -> bool:
     layer = experts.as_experts()
     count, _, hidden = layer.up.shape
     has_bias = layer.up_bias is not None or layer.down_bias is not None
-    if has_bias or experts.fused_gate is None or "forward" in vars(block):
+    if has_bias or experts.fused_activation is None or "forward" in vars(block):
         return False
     toy = copy.copy(block)
     toy._modules = block._modules | {"experts": _ToyExperts(count), "shared_expert": nn.Tanh()}

@@ -37,8 +37,8 @@ class Site:
     module: nn.Module
     kind: type[QuantizedLayer]
     transposed: bool = False
-    spared: str | None = None  # why only a rule that names it directly quantizes it
-    obstacle: str | None = None  # why nothing does
+    skip_reason: str | None = None  # why only a rule that names it directly quantizes it
+    unsupported_reason: str | None = None  # why nothing does
     needs_rule: str | None = None  # why the block's own scheme does not; any rule that covers it does
 
     @property
@@ -84,18 +84,28 @@ def _find_sites(model: nn.Module) -> Iterator[Site]:
         if isinstance(module, nn.Linear):
             is_head = module is head or leaf in HEADS
             is_router = _is_router(name, module, parent, parent_name in beside_experts)
-            spared = "output head" if is_head else "router" if is_router else None
-            obstacle = "adapter" if module in adapters else _linear_obstacle(module, parent)
-            yield Site(f"{prefix}weight", module, QuantizedLinear, spared=spared, obstacle=obstacle)
+            skip_reason = "output head" if is_head else "router" if is_router else None
+            unsupported_reason = (
+                "adapter" if module in adapters else _linear_unsupported_reason(module, parent)
+            )
+            yield Site(
+                f"{prefix}weight",
+                module,
+                QuantizedLinear,
+                skip_reason=skip_reason,
+                unsupported_reason=unsupported_reason,
+            )
         elif isinstance(module, QuantizedExperts):
             for weight in expert_weight_names(module):
                 yield Site(prefix + weight, module, type(module), module.is_transposed)
         elif (transposed := _expert_orientation(module)) is not None:
             arguments = len(inspect.signature(module.forward).parameters)
             kind = BatchedExperts if arguments == 1 else RoutedExperts
-            obstacle = _wrapped(module) or _experts_obstacle(module, parent, kind, transposed)
+            unsupported_reason = _wrapped(module) or _experts_unsupported_reason(
+                module, parent, kind, transposed
+            )
             for weight in expert_weight_names(module):
-                yield Site(prefix + weight, module, kind, transposed, obstacle=obstacle)
+                yield Site(prefix + weight, module, kind, transposed, unsupported_reason=unsupported_reason)
 
 
 def _is_router(name: str, linear: nn.Linear, parent: nn.Module, beside_experts: bool) -> bool:
@@ -111,7 +121,7 @@ def _wrapped(module: nn.Module) -> str | None:
     return "its forward is replaced, as device_map does" if "forward" in vars(module) else None
 
 
-def _linear_obstacle(linear: nn.Linear, parent: nn.Module) -> str | None:
+def _linear_unsupported_reason(linear: nn.Linear, parent: nn.Module) -> str | None:
     if isinstance(linear, QuantizedLinear):
         return None
     if isinstance(parent, nn.MultiheadAttention):
@@ -131,7 +141,7 @@ def _expert_orientation(module: nn.Module) -> bool | None:
     return bool(getattr(module, "is_transposed", looks_transposed))
 
 
-def _experts_obstacle(
+def _experts_unsupported_reason(
     module: nn.Module, parent: nn.Module, kind: type[QuantizedExperts], transposed: bool
 ) -> str | None:
     up, down = map(module.get_parameter, expert_weight_names(module))

@@ -26,7 +26,7 @@ from .report import Report, Row, kernel_notes, size_text, trained_row
 
 GPU_BYTES_PER_SECOND, LINK_BYTES_PER_SECOND = 3.1e12, 47e9  # measured on an H100
 NARROWER_FORMATS = ("fp8", "fp6_e2m3", "fp4", "int4")  # most accurate first
-MOST_ADDED_RANKS = 15
+MAX_ADDED_RANKS = 15
 
 
 class DoesNotFitError(MemoryError):
@@ -46,8 +46,8 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How DeepSpeed spreads the parameters."""
+class Placement:
+    """Where DeepSpeed puts the parameters."""
 
     ranks: int = 1
     ranks_per_host: int = 1
@@ -56,7 +56,7 @@ class Layout:
     on_nvme: bool = False  # the codes among them, further on
 
     @classmethod
-    def of(cls, deepspeed_config: Mapping[str, Any], ranks: int, ranks_per_host: int) -> "Layout":
+    def of(cls, deepspeed_config: Mapping[str, Any], ranks: int, ranks_per_host: int) -> "Placement":
         zero = deepspeed_config.get("zero_optimization")
         if not isinstance(zero, Mapping) or zero.get("stage") != 3:
             return cls(ranks, ranks_per_host)
@@ -70,7 +70,7 @@ class Budget:
     """Bytes are one rank's. Traffic is for one token at batch 1."""
 
     report: Report
-    layout: Layout
+    placement: Placement
     memory: Memory
     gpu: int
     host: int
@@ -82,7 +82,7 @@ class Budget:
 
     @property
     def shortages(self) -> list[str]:
-        ranks = self.layout.ranks_per_host
+        ranks = self.placement.ranks_per_host
         needs = (
             ("GPU memory", self.gpu, self.memory.gpu or 0),
             ("host memory" + f" for {ranks} ranks" * (ranks > 1), self.host_peak * ranks, self.memory.host),
@@ -123,15 +123,22 @@ class _Forecast(NamedTuple):
     tensors: list[_Tensor]
 
 
-def make_budget(model: nn.Module, config: Config, target: Target, layout: Layout, memory: Memory) -> Budget:
+def make_budget(
+    model: nn.Module, config: Config, target: Target, placement: Placement, memory: Memory
+) -> Budget:
     """`model` is not yet quantized, and may be on the meta device."""
-    return _place(_forecast(model, config, target), config.offload_experts, layout, memory)
+    return _place(_forecast(model, config, target), config.offload_experts, placement, memory)
 
 
 def check_fits(
-    model: nn.Module, config: Config, target: Target, layout: Layout, memory: Memory, is_stored: bool = False
+    model: nn.Module,
+    config: Config,
+    target: Target,
+    placement: Placement,
+    memory: Memory,
+    is_stored: bool = False,
 ) -> None:
-    case = model, config, target, layout, memory
+    case = model, config, target, placement, memory
     if shortages := make_budget(*case).shortages:
         raise DoesNotFitError(explain(shortages, find_remedies(*case, is_stored)))
 
@@ -144,7 +151,12 @@ def explain(shortages: list[str], remedies: list[str]) -> str:
 
 
 def find_remedies(
-    model: nn.Module, config: Config, target: Target, layout: Layout, memory: Memory, is_stored: bool = False
+    model: nn.Module,
+    config: Config,
+    target: Target,
+    placement: Placement,
+    memory: Memory,
+    is_stored: bool = False,
 ) -> list[str]:
     """For each kind of change to the settings, the mildest with which the weights fit.
 
@@ -161,40 +173,40 @@ def find_remedies(
 
     forecasts = {"": given, **narrower}
 
-    def fits(format_text: str, offload: Offload | None, layout: Layout) -> bool:
-        return _place(forecasts[format_text], offload, layout, memory).fits
+    def fits(format_text: str, offload: Offload | None, placement: Placement) -> bool:
+        return _place(forecasts[format_text], offload, placement, memory).fits
 
-    enough = [text for text in forecasts if fits(text, config.offload_experts, layout)]
+    enough = [text for text in forecasts if fits(text, config.offload_experts, placement)]
     remedies = enough[:1]
-    for moves in _moves(given, config, layout, has_gpu=memory.gpu is not None):
+    for moves in _moves(given, config, placement, has_gpu=memory.gpu is not None):
         choices = product((text for text in forecasts if text not in enough), moves.items())
         working = ((move, text) for text, (move, result) in choices if fits(text, *result))
         remedies += [" and ".join(filter(None, parts)) for parts in islice(working, 1)]
-    on_nvme = replace(layout, sharded=True, offloaded=True, on_nvme=True)
+    on_nvme = replace(placement, sharded=True, offloaded=True, on_nvme=True)
     if not remedies and not config.training and fits("", None, on_nvme):  # the slowest by far
         return ['"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": "..."}}']
     return remedies
 
 
 def _moves(
-    forecast: _Forecast, config: Config, layout: Layout, has_gpu: bool
-) -> Iterator[dict[str, tuple[Offload | None, Layout]]]:
+    forecast: _Forecast, config: Config, placement: Placement, has_gpu: bool
+) -> Iterator[dict[str, tuple[Offload | None, Placement]]]:
     """Each way to move weights elsewhere: its settings, mildest first, and what they come to."""
     if has_gpu and 0 < max(t.packed_experts for t in forecast.tensors) <= MAX_EXPERTS and not config.training:
-        yield {'"offload_experts": {"gpu_cache_gb": "auto"}': (Offload(), layout)}
-    elsewhere = layout.ranks - layout.ranks_per_host
-    stage_3 = ['"zero_optimization": {"stage": 3}'] * (not layout.sharded)
+        yield {'"offload_experts": {"gpu_cache_gb": "auto"}': (Offload(), placement)}
+    elsewhere = placement.ranks - placement.ranks_per_host
+    stage_3 = ['"zero_optimization": {"stage": 3}'] * (not placement.sharded)
     yield {
-        " with ".join([f"{ranks} ranks"] * (ranks > layout.ranks) + stage_3): (
+        " with ".join([f"{ranks} ranks"] * (ranks > placement.ranks) + stage_3): (
             config.offload_experts,
-            Layout(ranks, ranks - elsewhere, True, layout.offloaded, layout.on_nvme),
+            Placement(ranks, ranks - elsewhere, True, placement.offloaded, placement.on_nvme),
         )
-        for ranks in range(layout.ranks, layout.ranks + MOST_ADDED_RANKS + 1)
+        for ranks in range(placement.ranks, placement.ranks + MAX_ADDED_RANKS + 1)
     }
     to_host = '"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}'
     if has_gpu:
-        yield {to_host: (config.offload_experts, replace(layout, sharded=True, offloaded=True))}
-        yield {"no offloading": (None, replace(layout, offloaded=False))}
+        yield {to_host: (config.offload_experts, replace(placement, sharded=True, offloaded=True))}
+        yield {"no offloading": (None, replace(placement, offloaded=False))}
 
 
 def _forecast(model: nn.Module, config: Config, target: Target) -> _Forecast:
@@ -222,7 +234,7 @@ def _forecast(model: nn.Module, config: Config, target: Target) -> _Forecast:
         if name not in first_names:  # tied, so counted already
             continue
         before += unquantized.size()
-        if (step := steps.get(id(parameter))) and step.rounded:
+        if (step := steps.get(id(parameter))) and step.trained:
             tensors.append(unquantized)
             rows.append(trained_row(step, unquantized.size()))
         elif step:
@@ -255,16 +267,16 @@ def _routed_experts(model: nn.Module) -> float:
     return next((count for count in counts if isinstance(count, int)), math.inf)
 
 
-def _place(forecast: _Forecast, offload: Offload | None, layout: Layout, memory: Memory) -> Budget:
+def _place(forecast: _Forecast, offload: Offload | None, placement: Placement, memory: Memory) -> Budget:
     experts = [t for t in forecast.tensors if offload and t.packed_experts]
     rest = [t for t in forecast.tensors if not (offload and t.packed_experts)]
-    shards = layout.ranks if layout.sharded else 1
+    shards = placement.ranks if placement.sharded else 1
     held, whole = sum(t.size(shards) for t in rest), sum(t.size() for t in rest)
-    gpu, host, link_traffic = (0, held, held) if layout.offloaded else (held, 0, 0)
-    if layout.offloaded and layout.on_nvme:
+    gpu, host, link_traffic = (0, held, held) if placement.offloaded else (held, 0, 0)
+    if placement.offloaded and placement.on_nvme:
         host -= sum(t.size(shards) for t in rest if t.itemsize == 1)
     gpu_traffic = sum(t.size() * t.share_read for t in forecast.tensors)
-    if shards > 1 or (layout.offloaded and memory.gpu is not None):  # gathered whole, routed or not
+    if shards > 1 or (placement.offloaded and memory.gpu is not None):  # gathered whole, routed or not
         gpu += _largest_module(rest)
         gpu_traffic += whole
 
@@ -282,9 +294,9 @@ def _place(forecast: _Forecast, offload: Offload | None, layout: Layout, memory:
     if memory.gpu is None:
         gpu, host, gpu_traffic, link_traffic = 0, gpu + host, 0, 0
     # Only under ZeRO-3 does from_pretrained move a layer to the GPU as soon as it is read.
-    host_peak = host if layout.sharded or memory.gpu is None else host + held
+    host_peak = host if placement.sharded or memory.gpu is None else host + held
     traffic = round(gpu_traffic), link_traffic, whole - whole // shards
-    return Budget(forecast.report, layout, memory, gpu, host, host_peak, cache, *traffic)
+    return Budget(forecast.report, placement, memory, gpu, host, host_peak, cache, *traffic)
 
 
 def _largest_module(tensors: list[_Tensor]) -> int:

@@ -36,7 +36,7 @@ class Step:
     scheme: Scheme
     kernels: list[KernelChoice]  # from few rows to many
     unmet: Scheme | None = None  # what the config asks of a weight that is already quantized otherwise
-    rounded: str | None = None  # how often, if the weight is trained in FP8 and so not packed
+    trained: str | None = None  # if the weight is trained in FP8 and so not packed: how often it is quantized
     read_packed: Callable[[], QuantizedTensor] | None = None  # if a checkpoint holds it quantized
 
 
@@ -70,8 +70,8 @@ def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
         tied = [sites[name] for name in names if name in sites]
         wanted = _decide(tied, [name for name in names if name not in sites], config, rules)
         if config.training == "fp8" and (held or isinstance(wanted, Scheme)):
-            if objection := _objection_to_training(site):
-                left_alone[site.name] = f"training in FP8 {objection}"
+            if reason := _training_unsupported_reason(site):
+                left_alone[site.name] = f"training in FP8 {reason}"
             else:
                 steps.append(_training_step(tied, target))
         elif held:
@@ -135,7 +135,7 @@ def _check_dtype(name: str, dtype: torch.dtype) -> None:
         raise ConfigError(f"{name} is {dtype}; load the model in bf16, fp16 or fp32")
 
 
-def _objection_to_training(site: Site) -> str | None:
+def _training_unsupported_reason(site: Site) -> str | None:
     if storage_of(site):
         raise ConfigError(
             f'{site.name} is already quantized, so "training": "fp8" cannot train it; '
@@ -149,15 +149,15 @@ def _training_step(sites: list[Site], target: Target) -> Step:
     weight = site.module.get_parameter(site.attribute)
     _check_dtype(site.name, weight.dtype)
     dtype = target.dtype or (torch.bfloat16 if target.may_autocast else weight.dtype)
-    if objection := unsupported_device(torch.bfloat16, target.device):
-        raise ConfigError(f'"training": "fp8" {objection}; on this one, train adapters on quantized weights')
-    if objection := unsupported_device(dtype, target.device):
-        raise ConfigError(f'"training": "fp8" {objection}; enable bf16, fp16 or torch_autocast in the config')
+    if reason := unsupported_device(torch.bfloat16, target.device):
+        raise ConfigError(f'"training": "fp8" {reason}; on this one, train adapters on quantized weights')
+    if reason := unsupported_device(dtype, target.device):
+        raise ConfigError(f'"training": "fp8" {reason}; enable bf16, fp16 or torch_autocast in the config')
     *experts, rows, columns = whole_shape(weight)
     shape = torch.Size((*experts, columns, rows) if site.transposed else (*experts, rows, columns))
-    rounded = "for each pass, under ZeRO-3" if target.sharded else "once for both passes, if there is room"
+    how_often = "for each pass, under ZeRO-3" if target.sharded else "once for both passes, if there is room"
     kernels = _kernels(site.name, TRAINED_SCHEME, shape, dtype, target)
-    return Step(sites, TRAINED_SCHEME, kernels, rounded=rounded)
+    return Step(sites, TRAINED_SCHEME, kernels, trained=how_often)
 
 
 def storage_of(site: Site) -> Storage | None:
@@ -186,27 +186,29 @@ def _other_matrices(model: nn.Module, sites: set[str]) -> Iterator[tuple[str, st
 
 def _decide(sites: list[Site], other_holders: list[str], config: Config, rules: Rules) -> Scheme | str:
     """The scheme of one weight, or why it is left alone."""
-    spared = next((site.spared for site in sites if site.spared), None)
-    winners = (next((m for m in rules.matches(site.name) if m.direct or not spared), None) for site in sites)
+    skip_reason = next((site.skip_reason for site in sites if site.skip_reason), None)
+    winners = (
+        next((m for m in rules.matches(site.name) if m.direct or not skip_reason), None) for site in sites
+    )
     chosen = {match.pattern: _scheme(config, config.rules[match.pattern]) for match in winners if match}
     if len(set(chosen.values())) > 1:
         raise ConfigError(
             f"the rules {' and '.join(map(repr, chosen))} disagree about one tied weight; make them equal"
         )
 
-    obstacle = next((site.obstacle for site in sites if site.obstacle), None)
-    obstacle = obstacle or (f"tied to {other_holders[0]}" if other_holders else None)
+    unsupported = next((site.unsupported_reason for site in sites if site.unsupported_reason), None)
+    unsupported = unsupported or (f"tied to {other_holders[0]}" if other_holders else None)
     for pattern, scheme in chosen.items():
         if scheme is None:
             return f"rule {pattern!r}"
         named = any(pattern in (site.name, site.name.rpartition(".")[0]) for site in sites)
-        if obstacle and named:
+        if unsupported and named:
             raise ConfigError(
-                f"rule {pattern!r} names a weight that cannot be quantized ({obstacle}); remove the rule"
+                f"rule {pattern!r} names a weight that cannot be quantized ({unsupported}); remove the rule"
             )
-        return obstacle or scheme
+        return unsupported or scheme
     needs_rule = next((site.needs_rule for site in sites if site.needs_rule), None)
-    return spared or obstacle or needs_rule or _scheme(config, Scheme()) or "no rule, and no default"
+    return skip_reason or unsupported or needs_rule or _scheme(config, Scheme()) or "no rule, and no default"
 
 
 def _scheme(config: Config, rule: Scheme | None) -> Scheme | None:

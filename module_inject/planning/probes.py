@@ -24,10 +24,10 @@ def probe_experts(module: nn.Module, kind: type[QuantizedExperts], transposed: b
         down = module.get_parameter("down_proj")
     if not down.is_meta:
         return _disagreement(module, kind, transposed)
-    # A narrow twin is cheap, but a forward may rely on the real width.
+    # A narrow copy is cheap, but a forward may rely on the real width.
     narrow, whole = PROBE_WIDTH, down.shape[1 if transposed else 2]
-    return _disagreement(_random_twin(module, transposed, narrow), kind, transposed) and _disagreement(
-        _random_twin(module, transposed, whole), kind, transposed
+    return _disagreement(_probe_copy(module, transposed, narrow), kind, transposed) and _disagreement(
+        _probe_copy(module, transposed, whole), kind, transposed
     )
 
 
@@ -40,9 +40,9 @@ def _on_meta(module: nn.Module) -> nn.Module:
     return copy.deepcopy(module, blanks)
 
 
-def _random_twin(module: nn.Module, transposed: bool, width: int) -> nn.Module:
+def _probe_copy(module: nn.Module, transposed: bool, width: int) -> nn.Module:
     """A copy of experts on the meta device that can run: all alike, and `width` wide inside."""
-    twin, generator = copy.deepcopy(module), torch.Generator().manual_seed(0)
+    probe, generator = copy.deepcopy(module), torch.Generator().manual_seed(0)
     up, down = expert_weight_names(module)
     inner_axes = {up: 2 if transposed else 1, f"{up}_bias": -1, down: 1 if transposed else 2}
     whole = module.get_parameter(down).shape[inner_axes[down]]
@@ -52,8 +52,8 @@ def _random_twin(module: nn.Module, transposed: bool, width: int) -> nn.Module:
             shape[inner_axes[name]] = shape[inner_axes[name]] * width // whole
         values = torch.randn(shape[1:], generator=generator).mul_(0.1).to(tensor.dtype).expand(shape)
         path, _, attribute = name.rpartition(".")
-        setattr(twin.get_submodule(path), attribute, nn.Parameter(values, requires_grad=False))
-    return twin
+        setattr(probe.get_submodule(path), attribute, nn.Parameter(values, requires_grad=False))
+    return probe
 
 
 def _disagreement(module: nn.Module, kind: type[QuantizedExperts], transposed: bool) -> str | None:
@@ -69,7 +69,7 @@ def _disagreement(module: nn.Module, kind: type[QuantizedExperts], transposed: b
         with torch.no_grad():
             expected = module.forward(*arguments).float()
             error = convert(copy.copy(module), kind, transposed).forward(*arguments) - expected
-    except Exception as failure:  # whatever it is, we cannot stand in for this module
+    except Exception as failure:  # whatever it is, we cannot replace this module
         return f"its forward is of an unknown kind ({type(failure).__name__})"
     # A NaN passes here, and is reported with the weight's name.
     return "its forward is not a gated MLP" if error.norm() > 0.05 * expected.norm() else None

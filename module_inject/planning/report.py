@@ -18,7 +18,7 @@ from ...ops.gemm import KERNELS
 from ..layers import CODES, SCALES, BatchedExperts, QuantizedExperts, StoringModule
 from .plan import Plan, Step, storage_of
 
-MOST_UNFOLDED_ROWS = 40
+MAX_UNFOLDED_ROWS = 40
 LONGEST_INLINE_NOTE = 32
 
 
@@ -57,7 +57,7 @@ class Report:
         table.add_column("note")
         long_notes = dict.fromkeys(row.note for row in self.layers if len(row.note) > LONGEST_INLINE_NOTE)
         marks = {note: f"({number})" for number, note in enumerate(long_notes, 1)}
-        for row in self.layers if len(self.layers) <= MOST_UNFOLDED_ROWS else _fold(self.layers):
+        for row in self.layers if len(self.layers) <= MAX_UNFOLDED_ROWS else _fold(self.layers):
             error = None if row.relative_error is None else f"{row.relative_error:.2%}"
             sizes = size_text(row.bytes_before), size_text(row.bytes_after)
             cells = (row.name, row.scheme, row.activations, row.kernel, *sizes, *[error] * measured)
@@ -76,12 +76,12 @@ def make_report(model: nn.Module, plan: Plan, device: torch.device) -> Report:
     tensors = dict(_named_tensors(model))
     sizes = {name: whole_bytes(tensor) for name, tensor in tensors.items()}
     rows = {
-        step.sites[0].name + CODES: _quantized_row(step, sizes) for step in plan.steps if not step.rounded
+        step.sites[0].name + CODES: _quantized_row(step, sizes) for step in plan.steps if not step.trained
     }
     rows |= {
         step.sites[0].name: trained_row(step, sizes[step.sites[0].name])
         for step in plan.steps
-        if step.rounded
+        if step.trained
     }
     rows |= {
         name: Row(name, sizes[name], sizes[name], note=why)
@@ -119,7 +119,7 @@ def kernel_notes(step: Step) -> list[str]:
 
 def trained_row(step: Step, size: int) -> Row:
     site, last = step.sites[0], step.kernels[-1]
-    notes = [f"trained, and rounded {step.rounded}", *kernel_notes(step)]
+    notes = [f"trained, and quantized {step.trained}", *kernel_notes(step)]
     if isinstance(site.module, BatchedExperts) and not site.module.is_routed:
         notes.append("its block does its own routing")
     return Row(site.name, size, size, str(step.scheme), last.activations, last.name, note="; ".join(notes))
@@ -149,7 +149,7 @@ def _why_not_fused(layer: nn.Module) -> list[str]:
         return []
     if isinstance(layer, BatchedExperts) and not layer.is_routed:
         return ["not fused: its block does its own routing"]
-    if layer.fused_gate is None:
+    if layer.fused_activation is None:
         return ["not fused: the kernels do not have its gate"]
     return [] if len(layer.storage) == 2 else ["not fused: its other weight is unquantized"]
 

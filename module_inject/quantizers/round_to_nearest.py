@@ -6,7 +6,7 @@ from ... import ops
 from ...ops.quant import lies_along_a_row, quantize_with_searched_scales
 from ..config import Scheme
 
-SLAB_VALUES = 1 << 25  # bounds the fp32 temporaries
+CHUNK_VALUES = 1 << 25  # bounds the fp32 temporaries
 
 
 def searches(scheme: Scheme) -> bool:
@@ -30,12 +30,12 @@ def quantize_weight(weight: torch.Tensor, scheme: Scheme) -> ops.QuantizedTensor
 def relative_error(weight: torch.Tensor, q: ops.QuantizedTensor) -> float:
     """|q - weight| / |weight|, in the Frobenius norm."""
     squares = torch.zeros(2, dtype=torch.float64, device=weight.device)
-    step = max(SLAB_VALUES * len(weight) // max(weight.numel(), 1), 1)
-    for slab, indexes in zip(
+    step = max(CHUNK_VALUES * len(weight) // max(weight.numel(), 1), 1)
+    for chunk, indexes in zip(
         weight.split(step), torch.arange(len(weight), device=weight.device).split(step), strict=True
     ):
-        difference = ops.selective_dequantize(q, indexes, torch.float32).sub_(slab)
-        for i, values in enumerate((difference, slab)):
+        difference = ops.selective_dequantize(q, indexes, torch.float32).sub_(chunk)
+        for i, values in enumerate((difference, chunk)):
             squares[i] += (
                 torch.linalg.vector_norm(values, dim=-1, dtype=torch.float32).double().square().sum()
             )

@@ -113,8 +113,8 @@ class Conversion:
     def _join(self, name: str, site: Site | None) -> Packed:
         """The model's weight, from its one quantized tensor, or from one or two for each expert."""
         inputs, where = self.inputs[name], f"{name} in {self.checkpoint.name}"
-        if site is None or site.obstacle:
-            why = site.obstacle if site else "it is neither a Linear's nor an expert's weight"
+        if site is None or site.unsupported_reason:
+            why = site.unsupported_reason if site else "it is neither a Linear's nor an expert's weight"
             raise ValueError(
                 f"{where} is quantized, but narrowcast cannot hold it so ({why}); {USE_ORIGINAL}"
             )

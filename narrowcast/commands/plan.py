@@ -19,8 +19,8 @@ from ..module_inject.planning import (
     GPU_BYTES_PER_SECOND,
     LINK_BYTES_PER_SECOND,
     Budget,
-    Layout,
     Memory,
+    Placement,
     explain,
     find_remedies,
     make_budget,
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     device = target.device
     detected = Memory.detect(device)
     memory = Memory(args.gpu or detected.gpu, args.host or detected.host)
-    case = model, block, target, Layout.of(whole, args.ranks, args.ranks), memory
+    case = model, block, target, Placement.of(whole, args.ranks, args.ranks), memory
     budget = make_budget(*case)
     budget = replace(budget, report=replace(budget.report, kv_cache=describe_kv_cache(model, block)))
     remedies = [] if budget.fits else find_remedies(*case, is_stored)
@@ -96,7 +96,7 @@ def _model_and_config(name: str, file: str | None) -> tuple[nn.Module, dict[str,
 
 
 def _summary(budget: Budget, device_name: str, trains: bool) -> Iterator[str]:
-    memory, ranks = budget.memory, budget.layout.ranks
+    memory, ranks = budget.memory, budget.placement.ranks
     on_cpu = budget.report.device.type != "cuda"
     yield f"kernels      for this machine's {device_name}" + "; a GPU would get others" * on_cpu
     each = f" on each of {ranks} ranks" * (ranks > 1)
@@ -133,7 +133,7 @@ def _as_data(budget: Budget, device_name: str, remedies: list[str]) -> dict[str,
         "remedies": remedies,
         "device": str(report.device),
         "device_name": device_name,
-        "ranks": budget.layout.ranks,
+        "ranks": budget.placement.ranks,
         "bytes_before": report.bytes_before,
         "bytes_after": report.bytes_after,
         **({"kv_cache": report.kv_cache} if report.kv_cache else {}),

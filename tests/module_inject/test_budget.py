@@ -10,8 +10,8 @@ import narrowcast
 from narrowcast.module_inject.config import parse_block
 from narrowcast.module_inject.planning.memory import (
     DoesNotFitError,
-    Layout,
     Memory,
+    Placement,
     _host_memory,
     check_fits,
     find_remedies,
@@ -26,9 +26,9 @@ TO_HOST = {"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}
 
 
 def case(model, block, zero=None, ranks=1, gpu=PLENTY, host=PLENTY, dtype=None):
-    layout = Layout.of(zero or {}, ranks, ranks)
+    placement = Placement.of(zero or {}, ranks, ranks)
     target = Target(torch.device("cpu"), dtype)
-    return model, parse_block({"narrowcast": block}), target, layout, Memory(gpu, host)
+    return model, parse_block({"narrowcast": block}), target, placement, Memory(gpu, host)
 
 
 def budget(*args, **kwargs):

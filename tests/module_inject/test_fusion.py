@@ -40,7 +40,7 @@ def first(output):
 def test_a_gate_is_fused_only_if_the_kernels_have_it(family, settings, gate):
     model = tiny_model(family, **settings)
     report = narrowcast.inject(model, FP8)
-    assert moe_block(model).experts.fused_gate == gate
+    assert moe_block(model).experts.fused_activation == gate
     assert ("the kernels do not have its gate" in str(report)) == (gate is None)
 
 
@@ -48,7 +48,7 @@ def test_a_models_own_limit_is_found():
     model = tiny_model("gpt_oss")
     moe_block(model).experts.limit = 3.5
     narrowcast.inject(model, FP8)
-    assert moe_block(model).experts.fused_gate == GatedActivation("silu", 1.702, 3.5, 1, True)
+    assert moe_block(model).experts.fused_activation == GatedActivation("silu", 1.702, 3.5, 1, True)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_gate_with_a_parameter_of_its_own_is_not_fused():
     model = tiny_model()
     moe_block(model).experts.slope = torch.nn.Parameter(torch.ones(()))
     narrowcast.inject(model, FP8)
-    assert moe_block(model).experts.fused_gate is None
+    assert moe_block(model).experts.fused_activation is None
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])

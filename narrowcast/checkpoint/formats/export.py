@@ -105,7 +105,7 @@ class Encoder:
                 joined[path, FUSED_WITH[leaf]].append(site.name)
             if site.name not in self.weights:
                 continue
-            if what := site.spared or tower_of(self.model, site.name):
+            if what := site.skip_reason or tower_of(self.model, site.name):
                 raise ValueError(f"vLLM would not read {site.name} ({what}) as quantized; remove its rule")
             if is_expert and not self.rounds_inputs:
                 raise ValueError(
