@@ -34,20 +34,20 @@ def launch(ranks, *command):
 
 def test_the_engines_work_on_every_rank(device, tmp_path):
     ranks = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
-    launch(ranks, "tests/narrowcast/on_each_rank.py", tmp_path)
+    launch(ranks, "tests/distributed/on_each_rank.py", tmp_path)
     assert len(list(tmp_path.glob("*.done"))) == ranks
 
 
 def test_training_gives_the_single_process_losses_and_resumes_on_every_rank(hopper_or_cpu, tmp_path):
     ranks = 2 if hopper_or_cpu == "cpu" else min(torch.cuda.device_count(), 2)
-    launch(ranks, "tests/narrowcast/training_on_each_rank.py", tmp_path)
+    launch(ranks, "tests/distributed/training_on_each_rank.py", tmp_path)
     assert len(list(tmp_path.glob("*.done"))) == ranks
 
 
 @pytest.mark.skipif(not os.environ.get("TEST_NVME"), reason="needs libaio and a long build; set TEST_NVME=1")
 def test_codes_offloaded_to_nvme_come_back_unchanged(device, tmp_path):
     ranks = 2 if device == "cpu" else 1
-    launch(ranks, "tests/narrowcast/on_nvme.py", tmp_path)
+    launch(ranks, "tests/distributed/on_nvme.py", tmp_path)
     assert len(list(tmp_path.glob("*.done"))) == ranks
 
 
@@ -68,5 +68,5 @@ def test_the_example_prints_the_report_and_the_injected_models_text(device, tmp_
 
 def test_the_manuals_examples_run(tmp_path):
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    output = launch(1, "tests/narrowcast/run_the_manual.py", tmp_path)
+    output = launch(1, "tests/distributed/run_the_manual.py", tmp_path)
     assert output.count("ran an example") == sum(page.read_text().count("```python") for page in pages) > 0
