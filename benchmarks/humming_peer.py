@@ -1,4 +1,4 @@
-"""Humming's weight-only GEMMs, dense and grouped, from bf16 to bf16. Humming is optional."""
+"""Humming's GEMMs, dense and grouped, from bf16 to bf16. Humming is optional."""
 
 import importlib
 import importlib.util
@@ -23,7 +23,9 @@ def is_installed() -> bool:
     return importlib.util.find_spec("humming") is not None
 
 
-def quantize(weight: torch.Tensor, format: str, group_size: GroupSize) -> torch.nn.Module:
+def quantize(weight: torch.Tensor, format: str, group_size: GroupSize, fp8_input: bool) -> torch.nn.Module:
+    # With FP8 activations it is fastest on MXFP4, whose scales are powers of two.
+    is_mxfp4 = fp8_input and (format, group_size) == ("fp4", 32)
     with weight.device:
         layer = importlib.import_module("humming.layer").HummingLayer(
             shape_n=weight.shape[-2],
@@ -34,7 +36,9 @@ def quantize(weight: torch.Tensor, format: str, group_size: GroupSize) -> torch.
                 "dtype": DTYPES[format],
                 "group_size": 0 if group_size == "row" else group_size,
                 "has_zero_point": format == "int4",
+                "scale_dtype": "float8e8m0" if is_mxfp4 else None,
             },
+            input_config={"dtype": "float8e4m3"} if fp8_input else None,
         )
     layer.load_from_unquantized(weight)
     layer.transform()

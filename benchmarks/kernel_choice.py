@@ -20,7 +20,7 @@ from weight_formats import FORMATS, cases_of
 
 TOKENS = {"dense": [1, 16, 32, 128, 256, 2048, 4096], "grouped": WORKLOADS["moe_tokens"]}
 TIMED = [name for name in KERNELS if name != "reference"]
-TOLERANCE = 0.04  # some kernels quantize the activations to FP8, and others do not
+TOLERANCE = 0.04  # some kernels round to FP8, and others do not
 
 
 def can_run(q: ops.QuantizedTensor, kernel: str) -> bool:

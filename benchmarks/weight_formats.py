@@ -1,7 +1,7 @@
 """Dense and grouped layers in each format beside PyTorch's bf16 and Humming's, from bf16 in to bf16 out.
 
 python benchmarks/weight_formats.py [--kinds dense] [--tokens 1 16] [--formats fp4/32] [--no-humming]
-    [--results FOLDER]
+    [--many-tokens] [--results FOLDER]
 """
 
 import argparse
@@ -19,6 +19,7 @@ import torch.nn.functional as F
 import humming_peer
 from grouped_gemm import Case, Gemm, cases
 from narrowcast import ops
+from narrowcast.ops.gemm.kernels.mixed_input import as_multiplied
 from narrowcast.ops.quant import GroupSize
 from tables import Table, add_results_option, print_header, print_row
 from timing import WORKLOADS, check_close, microseconds, roofline_microseconds
@@ -31,9 +32,9 @@ FORMATS: dict[str, tuple[str, GroupSize]] = {
     "fp4/128": ("fp4", 128),
     "int4/128": ("int4", 128),
 }
-TOKENS = {"dense": sorted({*WORKLOADS["dense_tokens"], 128}), "grouped": WORKLOADS["moe_tokens"]}
+FEW_TOKENS = {"dense": [1, 16, 64, 128], "grouped": [1, 16, 128]}
+MANY_TOKENS = {"dense": [256, 1024, 4096], "grouped": [1024, 8192]}
 DECODE_TOKENS = (1, 16)
-MAX_HUMMING_TOKENS = 128
 LARGE_BYTES = 50e6
 # Ours is held to its own dequantized weight, and Humming, whose codes are not ours, to the original.
 OUR_TOLERANCE, HUMMING_TOLERANCE = 0.01, 0.16
@@ -85,9 +86,10 @@ def our_checked_gemm(case: Case, q: ops.QuantizedTensor) -> Gemm:
     x, sizes = case.x, case.sizes
     call = partial(ops.linear, x, q) if sizes is None else partial(ops.grouped_gemm, x, q, sizes)
     choice = ops.select_kernel(q, rows=len(x))
+    weight = as_multiplied(q).bfloat16() if choice.name == "mixed_input" else ops.dequantize(q)
     if choice.activations == "fp8":
         x = ops.dequantize(ops.quantize(x, "fp8", "row"))
-    check_close(choice.name, call(), pytorch_gemm(x, ops.dequantize(q), sizes)(), OUR_TOLERANCE)
+    check_close(choice.name, call(), pytorch_gemm(x, weight, sizes)(), OUR_TOLERANCE)
     return call
 
 
@@ -98,7 +100,7 @@ def time_case(
     for format, q in ours.items():
         with noting_failure(f"{format} on {case.name} at {case.tokens}", failures):
             calls[format] = our_checked_gemm(case, q)
-        if format in peers and case.tokens <= MAX_HUMMING_TOKENS:
+        if format in peers:
             with noting_failure(f"Humming {format} on {case.name} at {case.tokens}", failures):
                 call = humming_peer.gemm(peers[format], case.x, case.sizes)
                 check_close("Humming", call(), calls["bf16"](), HUMMING_TOLERANCE)
@@ -111,16 +113,17 @@ def measure_weight(
     of_weight: list[Case],
     formats: list[str],
     with_humming: bool,
+    many_tokens: bool,
     failures: list[str],
     table: Table,
 ) -> Iterator[Result]:
     weight = of_weight[0].weight
     ours = {format: ops.quantize(weight, *FORMATS[format]) for format in formats}
     peers = {}
-    if with_humming and any(case.tokens <= MAX_HUMMING_TOKENS for case in of_weight):
+    if with_humming:
         for format in formats:
             with noting_failure(f"Humming {format} on {of_weight[0].name}", failures):
-                peers[format] = humming_peer.quantize(weight, *FORMATS[format])
+                peers[format] = humming_peer.quantize(weight, *FORMATS[format], fp8_input=many_tokens)
 
     for case in of_weight:
         times = time_case(case, ours, peers, failures)
@@ -192,8 +195,9 @@ def print_summaries(results: list[Result], formats: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kinds", nargs="+", choices=TOKENS, default=list(TOKENS))
-    parser.add_argument("--tokens", type=int, nargs="+", help="by default, those of workloads.json")
+    parser.add_argument("--kinds", nargs="+", choices=FEW_TOKENS, default=list(FEW_TOKENS))
+    parser.add_argument("--tokens", type=int, nargs="+")
+    parser.add_argument("--many-tokens", action="store_true", help="with FP8 activations for Humming")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--no-humming", action="store_true")
     add_results_option(parser)
@@ -205,10 +209,15 @@ def main() -> None:
     torch.manual_seed(0)
     results: list[Result] = []
     failures: list[str] = []
-    table = Table(args.results, "weight_formats", "kind", "shape", "tokens", *contenders(args.formats))
+    name, tokens = (
+        ("weight_formats_many_tokens", MANY_TOKENS) if args.many_tokens else ("weight_formats", FEW_TOKENS)
+    )
+    table = Table(args.results, name, "kind", "shape", "tokens", *contenders(args.formats))
     for kind in args.kinds:
-        for _, of_weight in groupby(cases_of(kind, args.tokens or TOKENS[kind]), lambda case: case.name):
-            results += measure_weight(kind, list(of_weight), args.formats, with_humming, failures, table)
+        for _, of_weight in groupby(cases_of(kind, args.tokens or tokens[kind]), lambda case: case.name):
+            results += measure_weight(
+                kind, list(of_weight), args.formats, with_humming, args.many_tokens, failures, table
+            )
     print_summaries(results, args.formats)
     if failures:
         sys.exit(f"\nfailed, and left out of these means: {'; '.join(failures)}")

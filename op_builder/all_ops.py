@@ -25,6 +25,14 @@ class Fp8GemmBuilder(CUDAOpBuilder):
     _HOPPER_ONLY = True
 
 
+class MixedInputGemmBuilder(CUDAOpBuilder):
+    """The same GEMM for FP6, FP4 and int4 weights, which it converts to FP8 in registers."""
+
+    NAME = "mixed_input_gemm"
+    FOLDER = "gemm/fp8_sm90/mixed_input"
+    _HOPPER_ONLY = True
+
+
 class Fp8CastBuilder(CUDAOpBuilder):
     """Quantizes to FP8 and transposes, for training."""
 
@@ -73,6 +81,7 @@ ALL_OPS: tuple[type[CUDAOpBuilder], ...] = (
     QuantizerBuilder,
     RoutingBuilder,
     Fp8GemmBuilder,
+    MixedInputGemmBuilder,
     Fp8CastBuilder,
     WideningGemmBuilder,
     WideningWgmmaBuilder,

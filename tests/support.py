@@ -15,6 +15,7 @@ from narrowcast import ops
 from narrowcast.module_inject.layers.base import QuantizedLayer
 from narrowcast.op_builder.all_ops import QuantizerBuilder
 from narrowcast.ops.gemm import PackedWeight
+from narrowcast.ops.gemm.kernels.mixed_input import as_multiplied
 
 ROOT = Path(__file__).resolve().parents[1]
 needs_nvcc = pytest.mark.skipif(not QuantizerBuilder([80]).is_compatible(), reason="needs nvcc")
@@ -81,10 +82,13 @@ def exact(x):
 
 
 def as_the_kernel_sees(x, q, **options):
-    """`x` in float64, rounded to FP8 first if the chosen kernel does that."""
-    fp8 = ops.select_kernel(q, x.dtype, rows=x.shape[:-1].numel(), **options).activations == "fp8"
+    """Both operands in float64, rounded first as the chosen kernel rounds them."""
+    layout = PackedWeight(q, **options).plan(x, x.shape[:-1].numel()).input_layout
+    if layout is None:
+        return exact(x), exact(q)
     in_blocks = q.format == "fp8_e4m3" and q.group_size == (128, 128)
-    return exact(ops.quantize(x, "fp8", 128 if in_blocks else "row") if fp8 else x)
+    rows = ops.quantize(x, "fp8", 128 if in_blocks else "row")
+    return exact(rows), exact(as_multiplied(q) if layout.interleaved else q)
 
 
 def run_tiled(kernel, tiling, operands, activation=None):

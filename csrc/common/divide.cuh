@@ -6,10 +6,15 @@ namespace narrowcast {
 // Below this scale the remainders could underflow, so both numbers are first multiplied by kLift.
 constexpr float kTinyScale = 0x1p-60f, kLift = 0x1p64f;
 
+// Within one unit in the last place.
+__device__ inline float approximate_reciprocal(float scale) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(scale));
+  return scale;
+}
+
 // What `1 / scale` compiles to, less its test for numbers outside [2^-126, 2^126), where no scale lies.
 __device__ inline float reciprocal_of(float scale) {
-  float estimate;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(scale));
+  const float estimate = approximate_reciprocal(scale);
   return fmaf(estimate, -fmaf(estimate, scale, -1), estimate);
 }
 

@@ -27,7 +27,7 @@ struct Slots {
 // in no group are zero. All matrices are row-major, and tokens and codes are 16-byte aligned.
 struct Gemm {
   const void* tokens;         // [M, K], in `dtype` or E4M3
-  const float* token_scales;  // [scales_per_token, M], for E4M3 tokens
+  const float* token_scales;  // [M, scales_per_token], for E4M3 tokens
   int scales_per_token;       // 1, or one for every 128 values
   const uint8_t* codes;       // [groups, N, K], packed
   const float* scales;

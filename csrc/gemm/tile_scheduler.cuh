@@ -29,7 +29,8 @@ class TileScheduler {
   __device__ TileScheduler(const GroupSizes& sizes, const TileShape& shape)
       : sizes_(sizes), shape_(shape), window_(sizes) {}
 
-  // `index` must not decrease from call to call.
+  // `index` must not decrease from call to call. A group's tiles start at multiples of kStepM.
+  template <int kStepM = wgmma::kColumnStep>
   __device__ Tile at(int index) {
     int group = 0, first_row = 0, end_row = sizes_.rows, m_tiles, in_group = index;
     if (!sizes_.sizes.data) {
@@ -54,8 +55,10 @@ class TileScheduler {
     const int panel_start = in_group / (kPanel * shape_.n_tiles) * kPanel;
     const int panel_width = min(kPanel, m_tiles - panel_start);
     const int in_panel = in_group - panel_start * shape_.n_tiles;
-    const int tile_m = round_up(ceil_div(end_row - first_row, m_tiles), wgmma::kColumnStep);
-    const int first_m = first_row + (panel_start + in_panel % panel_width) * tile_m;
+    const int m_tile = panel_start + in_panel % panel_width, steps = ceil_div(end_row - first_row, kStepM);
+    const int short_steps = steps / m_tiles, long_tiles = steps % m_tiles;
+    const int first_m = first_row + (m_tile * short_steps + min(m_tile, long_tiles)) * kStepM;
+    const int tile_m = (short_steps + (m_tile < long_tiles)) * kStepM;
     return {group, in_panel / panel_width * shape_.n, first_m, min(tile_m, end_row - first_m)};
   }
 

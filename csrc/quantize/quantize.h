@@ -54,6 +54,11 @@ struct SearchRange {
 bool quantize_short_groups(const std::string& format, const Grouping&, const Quantization&, Stream);
 bool quantize_long_groups(const std::string& format, const Grouping&, const Quantization&, Stream);
 
+// To E4M3 with a scale for each row, in the order that the mixed-input GEMM reads: a row is padded with zeros
+// to blocks of 128, and a block's axes [a 4, b 2, c 2, d 4, e 2] are stored as [d, c, a, e, b].
+constexpr int kInterleave = 128;
+void quantize_interleaved(int64_t rows, int64_t columns, const Quantization&, Stream);
+
 // For any grouping, in passes: write the scales, perhaps improve them (along rows only), then write the
 // codes.
 void find_float_scales(const std::string& format, const Grouping&, const Quantization&, Stream);

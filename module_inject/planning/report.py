@@ -111,7 +111,10 @@ def whole_bytes(parameter: torch.Tensor) -> int:
 
 def kernel_notes(step: Step) -> list[str]:
     *earlier, last = step.kernels
-    notes = [f"{choice.name} runs up to {choice.most_rows} rows" for choice in earlier]
+    notes = []
+    for choice in earlier:
+        what = "activations are unquantized" if choice.name == last.name else f"{choice.name} runs"
+        notes.append(f"{what} up to {choice.most_rows} rows")
     used = {choice.name for choice in earlier}
     faster = takewhile(lambda name: name != last.name, KERNELS)
     return notes + [f"{name} {last.passed_over[name]}" for name in faster if name not in used]

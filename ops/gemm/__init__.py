@@ -5,7 +5,8 @@ from .activations import POLYNOMIALS, Activation, GatedActivation, parse_activat
 from .api import grouped_gemm, linear, select_kernel
 from .dense import DenseWeight, LoraWeight, LowRank
 from .fp8_train import TrainedWeight, unsupported_device, unsupported_shape
+from .inputs import Input
 from .kernels import KERNELS, KernelChoice, check_kernel_name, choose
 from .packed import PackedWeight
-from .plan import MAX_ROWS, Input, Problem
+from .plan import MAX_ROWS, Problem
 from .weight import Weight

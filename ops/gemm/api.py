@@ -6,9 +6,10 @@ import torch
 
 from ..quant import BLOCK, QuantizedTensor, check_quantized, dequantize, has_row_scales
 from ..runtime import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, is_traced, needs_gradient
+from .inputs import Input, QuantizedInput
 from .kernels import KernelChoice, choose
 from .packed import PackedWeight
-from .plan import MAX_ROWS, Input, Operands, Problem, QuantizedInput
+from .plan import MAX_ROWS, Operands, Problem
 
 
 def linear(

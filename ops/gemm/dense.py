@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from ..runtime import aligned, is_traced, register_op
 from .groups import group_ends, grouped_mm, loop_mm, unsupported_by_grouped_mm, zero_trailing_rows
-from .plan import Input
+from .inputs import Input
 from .weight import Weight
 
 RANK_MULTIPLE = 8  # that PyTorch's grouped matmul needs

@@ -14,7 +14,7 @@ from .. import runtime
 from ..quant import QuantizedTensor, ceil_div, quantize
 from ..runtime import DTYPE_CODES, address, aligned, integers, launch
 from .groups import group_ends
-from .plan import Input, QuantizedInput, quantize_input
+from .inputs import Input, InputLayout, QuantizedInput, quantize_input
 
 CHUNK = 128  # rows
 
@@ -73,7 +73,7 @@ def cast_rows(x: torch.Tensor, chunks: Chunks) -> tuple[Input, Transposed]:
         padded = torch.nn.functional.pad(x[start : start + rows].T, (0, (end - first) * CHUNK - rows))
         q = quantize(padded, "fp8_e4m3")
         codes[first:end], scales[group] = q.codes.unflatten(1, (-1, CHUNK)).transpose(0, 1), q.scales[:, 0]
-    return quantize_input(x, "row"), Transposed(codes, scales)
+    return quantize_input(x, InputLayout()), Transposed(codes, scales)
 
 
 def cast_matrices(x: torch.Tensor, both: bool) -> tuple[QuantizedTensor | None, QuantizedTensor]:

@@ -15,9 +15,9 @@ from .. import runtime
 from ..quant import QuantizedTensor, dequantize, quantize
 from ..runtime import needs_gradient
 from .fp8_cast import CHUNK, Chunks, Transposed, cast_matrices, cast_rows, cut_into_chunks
+from .inputs import Input, InputLayout, quantize_input
 from .kernels import run_ragged
 from .packed import PackedWeight
-from .plan import Input, quantize_input
 from .weight import Weight
 
 BUILDERS = Fp8CastBuilder, Fp8GemmBuilder  # beyond the quantizer and the routing
@@ -79,7 +79,7 @@ class _Fp8Gemm(torch.autograd.Function):
             x, transposed = cast_rows(x, chunks)
             ctx.save_for_backward(sizes, *chunks, *transposed)
         else:
-            x = quantize_input(x, "row")
+            x = quantize_input(x, InputLayout())
             ctx.save_for_backward(sizes)
         if weight.kept == [] and ctx.needs_input_grad[0]:
             both: Any = cast_matrices(values.detach().to(x.dtype), both=True)
@@ -100,7 +100,7 @@ class _Fp8Gemm(torch.autograd.Function):
             grad_weight = grad_weight[0] if sizes is None else grad_weight
             del outputs, left, right
         if ctx.needs_input_grad[0]:
-            gradient = quantize_input(gradient, "row")
+            gradient = quantize_input(gradient, InputLayout())
             q = weight.kept.pop() if weight.kept else weight.in_fp8(dtype, not weight.transposed)
             grad_x = _gemm(gradient, q, sizes)
         return grad_x, grad_weight, None, None, None

@@ -8,8 +8,9 @@ import torch
 from ..quant import QuantizedTensor, check_quantized
 from ..runtime import check_device, is_traced, needs_gradient, register_op
 from .activations import Activation, GatedActivation
+from .inputs import Input, quantize_input
 from .kernels import input_gradient, plan_gemm
-from .plan import MAX_ROWS, GemmPlan, Input, Operands, quantize_input
+from .plan import MAX_ROWS, GemmPlan, Operands
 from .weight import Weight
 
 
@@ -69,7 +70,8 @@ class PackedWeight(Weight):
 
     def prepare_input(self, x: Input, m: int) -> Input:
         """`x` in FP8, if a GEMM of `m` copies of its rows would quantize them."""
-        return quantize_input(x, self.plan(x, m).input_group_size)
+        layout = self.plan(x, m).input_layout
+        return x if layout is None else quantize_input(x, layout)
 
 
 def _save(ctx: Any, x: Input, bias: object, group_sizes: torch.Tensor | None, weight: PackedWeight) -> None:

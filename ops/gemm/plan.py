@@ -10,28 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ...op_builder.builder import CUDAOpBuilder
-from ..quant import FORMATS, GroupSize, QuantizedTensor, quantize
+from ..quant import FORMATS, GroupSize, QuantizedTensor
 from .activations import GatedActivation
 from .groups import add_bias
+from .inputs import Input, InputLayout, quantize_input
 
 MAX_ROWS = 2**30
-
-
-@dataclass(frozen=True, eq=False)
-class QuantizedInput(QuantizedTensor):
-    """x [M, K] in E4M3, with a scale per row or per 128 values."""
-
-    dtype: torch.dtype  # of a GEMM's output
-
-
-Input = torch.Tensor | QuantizedInput
-
-
-def quantize_input(x: Input, group_size: GroupSize | None) -> Input:
-    """`x` in FP8, unless it already is or there is no `group_size`."""
-    if group_size is None or isinstance(x, QuantizedInput):
-        return x
-    return QuantizedInput(**vars(quantize(x, "fp8_e4m3", group_size)), dtype=x.dtype)
 
 
 class Problem(NamedTuple):
@@ -73,6 +57,7 @@ class Kernel:
     builder: type[CUDAOpBuilder] | None = None  # if the kernel is ours
     tiling: Callable[[Problem, int], Any] | None = None  # for a given M
     max_m: Callable[[Problem], int | None] | None = None  # beyond which the next kernel is faster
+    needs_hopper: bool = False
     needs_fp8_activations: bool = False
     # With an epilogue, it adds each group's bias, and fuses a gated activation if N is a multiple of this.
     epilogue_multiple: int | None = None
@@ -82,7 +67,7 @@ class GemmPlan(NamedTuple):
     """How a Problem runs at one M. It is cached, and holds no tensor's address, since ZeRO-3 moves them."""
 
     kernel: Kernel
-    input_group_size: GroupSize | None  # if `x` is quantized to FP8
+    input_layout: InputLayout | None  # if `x` is quantized to FP8
     activation: GatedActivation | None
     fuses_activation: bool
     tiling: Any = None
@@ -91,8 +76,8 @@ class GemmPlan(NamedTuple):
     def run(self, operands: Operands) -> torch.Tensor:
         """Runs the kernel, and in PyTorch whatever its epilogue cannot do."""
         x, _, group_sizes, bias, _ = operands
-        if self.input_group_size is not None:
-            operands = Operands(quantize_input(x, self.input_group_size), *operands[1:])
+        if self.input_layout is not None:
+            operands = Operands(quantize_input(x, self.input_layout), *operands[1:])
         if bias is None or group_sizes is None or self.kernel.epilogue_multiple:
             y = self.kernel.run(self, operands)
         else:

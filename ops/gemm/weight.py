@@ -6,7 +6,7 @@ import torch
 
 from .activations import Activation, activate
 from .groups import add_bias
-from .plan import Input
+from .inputs import Input
 
 
 class Weight(ABC):

@@ -47,7 +47,7 @@ def dispatch(x: Input, row_of_slot: torch.Tensor) -> Input:
     if isinstance(x, torch.Tensor):
         return _permute_op(x, rows)
     codes, scales = _permute(x.codes, rows, x.scales)
-    return replace(x, codes=codes, scales=scales, shape=codes.shape)
+    return replace(x, codes=codes, scales=scales, shape=torch.Size((len(codes), x.shape[1])))
 
 
 def _permute(

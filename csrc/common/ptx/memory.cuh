@@ -29,6 +29,14 @@ __device__ void load_matrices(uint32_t row, uint32_t (&words)[kCount]) {
   }
 }
 
+// The same for four 8x8 matrices of 16-bit values, which it transposes.
+__device__ inline void load_matrices_transposed(uint32_t row, uint32_t (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
+               : "memory");
+}
+
 // Stores four 8x8 matrices of 16-bit values, from sm_90 on. Lane i names row i % 8 of matrix i / 8.
 template <bool kTransposed>
 __device__ void store_matrices(void* row, const uint32_t (&matrices)[4]) {

@@ -7,14 +7,18 @@ using namespace narrowcast;
 using TilingFields = std::tuple<int, int, int, int>;
 
 PYBIND11_MODULE(fp8_gemm, module) {
-  module.def("gemm", [](bool promotes, const GemmTensors& tensors, const GemmSizes& sizes,
-                        TilingFields tiling, Address stream) {
-    (promotes ? fp8_gemm<true> : fp8_gemm<false>)(gemm_of(tensors, sizes),
-                                                  std::make_from_tuple<Fp8Tiling>(tiling), stream);
-  });
+  module.def("gemm",
+             [](const GemmTensors& tensors, const GemmSizes& sizes, TilingFields tiling, Address stream) {
+               fast_gemm(gemm_of(tensors, sizes), std::make_from_tuple<Fp8Tiling>(tiling), stream);
+             });
+
+  module.def("promoting_gemm",
+             [](const GemmTensors& tensors, const GemmSizes& sizes, TilingFields tiling, Address stream) {
+               promoting_gemm(gemm_of(tensors, sizes), std::make_from_tuple<Fp8Tiling>(tiling), stream);
+             });
 
   module.def("ragged_gemm", [](const GemmTensors& tensors, const GemmSizes& sizes, TilingFields tiling,
                                Address first_chunks, Address stream) {
-    ragged_fp8_gemm(gemm_of(tensors, sizes), std::make_from_tuple<Fp8Tiling>(tiling), first_chunks, stream);
+    ragged_gemm(gemm_of(tensors, sizes), std::make_from_tuple<Fp8Tiling>(tiling), first_chunks, stream);
   });
 }

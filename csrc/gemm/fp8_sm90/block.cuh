@@ -1,6 +1,6 @@
 // What the warps of a block share: the kernel's parameters, and its shared memory. A stage of the pipeline
-// covers 128 of K: the weights' rows, the tokens', and if promoting their scales. Smaller tiles make smaller
-// stages, and so a deeper pipeline.
+// covers 128 of K: the weights' rows, any scales that change along K, and the tokens' rows. Smaller tiles
+// make smaller stages, and so a deeper pipeline.
 #pragma once
 
 #include "common/pipeline.cuh"
@@ -9,26 +9,8 @@
 
 namespace narrowcast {
 
-constexpr int kMaxConsumers = 2;  // warpgroups
 constexpr int kStep = TensorMap::kRowBytes;
-constexpr int kConsumerBytes = wgmma::kRows * kStep;
-constexpr int kPipelineBytes = 4 * (kMaxConsumers * kConsumerBytes + wgmma::kMaxColumns * kStep);
 constexpr int kLoadBoxM = 32, kStoreBoxM = 64;  // of a TMA box
-
-// Promoting takes a second set of sums, so its tiles are all 128 by 128.
-constexpr int kPromotingTileM = kMaxConsumers * wgmma::kRows;
-constexpr int kPromotingScalesAt = 2 * kMaxConsumers * kConsumerBytes,
-              kPromotingStageBytes = kPromotingScalesAt + 1024;
-
-struct StageScales {
-  float tokens[kPromotingTileM];
-  float2 blocks;  // of the tile's first two channels, which differ only with a gated activation
-};
-
-// Whether a weight's scale changes along K.
-__device__ inline bool has_block_scales(const Gemm& gemm) {
-  return 1 << gemm.scale_layout.log_columns < gemm.k;
-}
 
 // A store must stop at the end of its group, but the TMA clips only at a tensor's edge. So the output is
 // described as overlapping windows of 64 rows, window w ending before row w, and a box is slid over a
@@ -45,7 +27,7 @@ struct RaggedOutput : TensorMap {
   }
 };
 
-// Each group's own K; see ragged_fp8_gemm.
+// Each group's own K; see ragged_gemm.
 struct RaggedK {
   const int32_t* first_chunks;
   int group_m;
@@ -59,8 +41,9 @@ struct Parameters {
   TileShape shape;  // of a cluster
   Fp8Tiling tiling;
   PipelineShape pipeline;
-  int tokens_offset;  // in a stage
-  int steps;          // of a tile, unless ragged
+  int tile_n;
+  int scales_offset, tokens_offset;  // in a stage
+  int steps;                         // of a tile, unless ragged
   RaggedK ragged;
 
   template <bool kRagged>
@@ -75,25 +58,32 @@ struct Parameters {
 
 using StoreBuffers = uint8_t[2][kStoreBoxM * TensorMap::kRowBytes];
 
+template <int kConsumers>
 struct Shared {
+  // All that the other members leave, in whole periods of the swizzle.
+  static constexpr int kPipelineBytes = kSharedBytes - kConsumers * (sizeof(StoreBuffers) + 1024) - 1024;
+
   uint8_t stages[kPipelineBytes];
-  StoreBuffers store_buffers[kMaxConsumers];
-  float column_terms[kMaxConsumers][wgmma::kMaxColumns];  // the scales and biases that an epilogue shares
+  StoreBuffers store_buffers[kConsumers];
+  float column_terms[kConsumers][wgmma::kMaxColumns];  // the scales and biases that an epilogue shares
   PipelineBarriers barriers;
   // A tile is passed with its first stage, so consumers need no scheduler.
   Tile tiles[PipelineBarriers::kMaxStages];
 
   __device__ Pipeline pipeline(const Parameters& p) { return {p.pipeline, barriers, stages}; }
 };
-static_assert(sizeof(Shared) <= kSharedBytes);
 
 // With a gated activation, a stage's weights are 8 gate rows, their 8 up rows, and so on. Each lane then
 // holds both sums of a pair.
 constexpr int kGateRun = 8;
 
-template <bool kGated>
-__device__ int n_of(const Gemm& gemm, const Tile& tile, int row) {
-  return min(tile.first_n + (kGated ? (row & ~15) + row % 8 * 2 + row / 8 % 2 : row), gemm.n - 1);
+// Which of a tile's channels a stage holds in `row`.
+__device__ inline int channel_in(const Gemm& gemm, int row) {
+  return gemm.gated() ? (row & ~15) + row % 8 * 2 + row / 8 % 2 : row;
+}
+
+__device__ inline int n_of(const Gemm& gemm, const Tile& tile, int row) {
+  return min(tile.first_n + channel_in(gemm, row), gemm.n - 1);
 }
 
 }  // namespace narrowcast

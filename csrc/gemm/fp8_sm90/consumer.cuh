@@ -6,12 +6,11 @@
 namespace narrowcast {
 
 // Releases a stage. A block multicasts into its peer's stages too, so a lane of each warp arrives in each
-// block. If promoting, all lanes read scales from their own block's stage, and all arrive there.
-template <bool kPromotes>
+// block.
 class Release {
  public:
   __device__ static int arrivals(const Parameters& p) {
-    return p.tiling.consumers * 4 * (p.tiling.cluster_size + (kPromotes ? kWarpSize - 1 : 0));
+    return p.tiling.consumers * 4 * p.tiling.cluster_size;
   }
 
   // The shuffle keeps this in a register. Reading the parameters again would stall each stage.
@@ -19,7 +18,7 @@ class Release {
       : peer_(__shfl_sync(kWholeWarp, p.paired() ? p.rank() ^ 1 : -1, 0)) {}
 
   __device__ void operator()(Barrier& empty) const {
-    if (kPromotes || lane_id() == 0) empty.arrive();
+    if (lane_id() == 0) empty.arrive();
     if (peer_ >= 0 && lane_id() == 0) empty.arrive_in_block(peer_);
   }
 
@@ -29,9 +28,9 @@ class Release {
 
 // Waits for the next tile. The lane that will release the stage reads it, since the producer waits for no
 // other.
-__device__ inline Tile next_tile(const Shared& shared, const Pipeline& pipeline) {
+__device__ inline Tile next_tile(const Tile* tiles, const Pipeline& pipeline) {
   pipeline.wait_until_full();
-  const Tile read = lane_id() == 0 ? shared.tiles[pipeline.index()] : Tile{};
+  const Tile read = lane_id() == 0 ? tiles[pipeline.index()] : Tile{};
   const auto share = [](int value) { return __shfl_sync(kWholeWarp, value, 0); };
   return {share(read.group), share(read.first_n), share(read.first_m), share(read.m)};
 }

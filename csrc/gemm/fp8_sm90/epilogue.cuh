@@ -12,8 +12,8 @@ __device__ inline int thread_in_consumer() { return threadIdx.x % kWarpgroupSize
 
 class EpilogueStore {
  public:
-  __device__ EpilogueStore(const Parameters& p, Shared& shared, int consumer)
-      : map_(p.output), buffers_(shared.store_buffers[consumer]), consumer_(consumer) {}
+  __device__ EpilogueStore(const Parameters& p, StoreBuffers& buffers, int consumer)
+      : map_(p.output), buffers_(buffers), consumer_(consumer) {}
 
   // Shared memory must outlive the stores that read it.
   __device__ ~EpilogueStore() {
@@ -32,6 +32,9 @@ class EpilogueStore {
     sync_warpgroup(consumer_);
     if (thread_in_consumer() == 0)
       map_.store_rows(buffers_[turn_], first_output, first_row, min(rows, kStoreBoxM));
+    // Without this the compiler takes the whole consumer for divergent, and keeps nothing in uniform
+    // registers.
+    __syncwarp();
     turn_ ^= 1;
   }
 

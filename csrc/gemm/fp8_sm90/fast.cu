@@ -1,3 +1,8 @@
+// The GEMM of E4M3 weights with fast accumulation.
+#include "gemm/fp8_sm90/fast_consumer.cuh"
 #include "gemm/fp8_sm90/kernel.cuh"
+#include "gemm/fp8_sm90/mainloop.cuh"
 
-template void narrowcast::fp8_gemm<false>(const Gemm&, const Fp8Tiling&, Stream);
+void narrowcast::fast_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
+  launch_gemm<FastConsumer<Mainloop>>(gemm, tiling, stream);
+}

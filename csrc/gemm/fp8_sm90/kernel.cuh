@@ -1,8 +1,9 @@
-// The FP8 grouped GEMM for Hopper, on TMA and wgmma: output = tokens x weights^T, both E4M3 and K-major.
+// The grouped GEMM on Hopper's FP8 tensor cores, by TMA and wgmma: output = tokens x weights^T, both K-major.
+// The tokens are E4M3, and the weights E4M3 or narrower.
 //
 // The kernel is persistent, with one block to an SM. A tile is up to 256 of one group's M by 64 or 128 of N.
-// A warpgroup of producers feeds a pipeline by TMA to one or two warpgroups of consumers, which are either
-// fast or promoting. In a cluster of two, the blocks take neighbouring N tiles of the same tokens, and each
+// A warpgroup of producers feeds a pipeline to up to three warpgroups of consumers, which are either fast or
+// promoting. In a cluster of two, the blocks take neighbouring N tiles of the same tokens, and each
 // multicasts half of those tokens to both.
 //
 // Small groups are bound by reading the weights, and large ones by the tensor cores.
@@ -10,18 +11,20 @@
 
 #include <algorithm>
 
-#include "gemm/fp8_sm90/fast_consumer.cuh"
+#include "gemm/fp8_sm90/consumer.cuh"
 #include "gemm/fp8_sm90/producer.cuh"
-#include "gemm/fp8_sm90/promoting_consumer.cuh"
 
 namespace narrowcast {
 
-constexpr int kThreads = (kMaxConsumers + 1) * kWarpgroupSize;
+template <typename Consumer>
+constexpr int kThreads = (Consumer::kWarpgroups + 1) * kWarpgroupSize;
 
-template <bool kPromotes, bool kGated, bool kRagged = false>
-__global__ void __launch_bounds__(kThreads, 1) fp8_gemm_kernel(const __grid_constant__ Parameters p) {
+template <typename Consumer>
+__global__ void __launch_bounds__(kThreads<Consumer>, 1)
+    fp8_gemm_kernel(const __grid_constant__ Parameters p) {
   extern __shared__ __align__(1024) uint8_t memory[];  // the swizzle repeats every 1024 bytes
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  auto& shared = *reinterpret_cast<Shared<Consumer::kWarpgroups>*>(memory);
+  static_assert(sizeof(shared) <= kSharedBytes, "the pipeline leaves too little for the other members");
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   const int warpgroup = warp / 4;
 
@@ -31,16 +34,15 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm_kernel(const __grid_cons
     p.tokens.prefetch();
     p.output.prefetch();
   }
-  if (warp == 2) shared.barriers.init(kProducers, Release<kPromotes>::arrivals(p));
+  if (warp == 2) shared.barriers.init(kProducers, Release::arrivals(p));
   __syncwarp();
   p.paired() ? sync_cluster() : __syncthreads();
 
-  if (warpgroup == kMaxConsumers) {
-    shrink_registers<72>();
-    produce<kPromotes, kGated, kRagged>(p, shared, schedule, warp % kProducers);
+  if (warpgroup == Consumer::kWarpgroups) {
+    shrink_registers<Consumer::kProducerRegisters>();
+    produce<Consumer>(p, shared, schedule, warp % kProducers);
   } else {
-    grow_registers<216>();
-    using Consumer = std::conditional_t<kPromotes, PromotingConsumer<kGated>, FastConsumer<kGated, kRagged>>;
+    grow_registers<Consumer::kRegisters>();
     if (warpgroup < p.tiling.consumers) Consumer(p, shared, warpgroup).run();
   }
   __syncwarp();
@@ -48,38 +50,46 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm_kernel(const __grid_cons
 }
 
 // Called first, because it gives a new thread the context that a TensorMap needs.
-inline void allow_shared_memory(void (*kernel)(Parameters)) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
+template <typename Consumer>
+void allow_shared_memory() {
+  check(cudaFuncSetAttribute(fp8_gemm_kernel<Consumer>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             kSharedBytes));
 }
 
-template <bool kPromotes>
-void launch_tiles(void (*kernel)(Parameters), const TensorMap& weights, const TensorMap& tokens,
-                  const Gemm& gemm, const Fp8Tiling& tiling, RaggedK ragged, Stream stream) {
-  const int tile_n = tiling.consumers * wgmma::kRows, cluster_n = tiling.cluster_size * tile_n;
-  const int stage_bytes = kPromotes ? kPromotingStageBytes : (tile_n + tiling.tile_m) * kStep;
-  const Parameters parameters{
-      weights,
-      tokens,
-      {gemm, 2 * int64_t(gemm.output_n()), wgmma::kRows >> (gemm.gated() && !kPromotes)},
-      gemm,
-      {gemm.group_sizes, gemm.groups, gemm.m, gemm.errors},
-      {tiling.tile_m, cluster_n, ceil_div(gemm.n, cluster_n)},
-      tiling,
-      {std::min(kPipelineBytes / stage_bytes, PipelineBarriers::kMaxStages), stage_bytes},
-      tile_n * kStep,
-      ceil_div(gemm.k, kStep),
-      ragged};
-  launch(kernel, {tiling.blocks, kThreads, sizeof(Shared), tiling.cluster_size}, stream, parameters);
+template <typename Consumer>
+void launch_tiles(const TensorMap& weights, const TensorMap& tokens, const Gemm& gemm,
+                  const Fp8Tiling& tiling, RaggedK ragged, Stream stream) {
+  const int tile_n = Consumer::tile_n(tiling), cluster_n = tiling.cluster_size * tile_n;
+  const int scales_offset = tile_n * kStep * Consumer::kWeightBits / 8;
+  const int tokens_offset = scales_offset + Consumer::kStagesScales * tile_n * kScaleChunkBytes;
+  const int stage_bytes = tokens_offset + tiling.tile_m * kStep;
+  const int stages = Shared<Consumer::kWarpgroups>::kPipelineBytes / stage_bytes;
+  const Parameters parameters{weights,
+                              tokens,
+                              {gemm, 2 * int64_t(gemm.output_n()), Consumer::store_box_n(gemm)},
+                              gemm,
+                              {gemm.group_sizes, gemm.groups, gemm.m, gemm.errors},
+                              {tiling.tile_m, cluster_n, ceil_div(gemm.n, cluster_n)},
+                              tiling,
+                              {std::min(stages, PipelineBarriers::kMaxStages), stage_bytes},
+                              tile_n,
+                              scales_offset,
+                              tokens_offset,
+                              ceil_div(gemm.k, kStep),
+                              ragged};
+  launch(fp8_gemm_kernel<Consumer>, {tiling.blocks, kThreads<Consumer>, kSharedBytes, tiling.cluster_size},
+         stream, parameters);
 }
 
-template <bool kPromotes>
-void fp8_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
-  const auto kernel = gemm.gated() ? fp8_gemm_kernel<kPromotes, true> : fp8_gemm_kernel<kPromotes, false>;
-  allow_shared_memory(kernel);
-  const int64_t k = gemm.k;
-  const TensorMap tokens(gemm.tokens, {{k, 1, kStep}, {gemm.m, k, kLoadBoxM}, {1, gemm.m * k}});
-  launch_tiles<kPromotes>(kernel, map_codes(gemm, k, kStep, tiling.consumers * wgmma::kRows, kGateRun),
-                          tokens, gemm, tiling, {}, stream);
+template <typename Consumer>
+void launch_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
+  allow_shared_memory<Consumer>();
+  constexpr int kBits = Consumer::kWeightBits;
+  const int64_t k = gemm.k, token_bytes = kBits < 8 ? round_up(k, kStep) : k;
+  launch_tiles<Consumer>(
+      map_codes(gemm, k * kBits / 8, kStep * kBits / 8, Consumer::tile_n(tiling), kGateRun),
+      {gemm.tokens, {{token_bytes, 1, kStep}, {gemm.m, token_bytes, kLoadBoxM}, {1, gemm.m * token_bytes}}},
+      gemm, tiling, {}, stream);
 }
 
 }  // namespace narrowcast

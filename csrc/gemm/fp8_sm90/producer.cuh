@@ -4,6 +4,7 @@
 #pragma once
 
 #include "gemm/fp8_sm90/schedule.cuh"
+#include "gemm/scale_chunk.cuh"
 
 namespace narrowcast {
 
@@ -18,22 +19,23 @@ class Boxes {
         first_chunk_(kRagged ? __ldg(p.ragged.first_chunks + tile.group) : 0),
         first_m_(tile.first_m - (kRagged ? tile.group * p.ragged.group_m : 0)) {}
 
-  __device__ int3 weights(int step) const { return at(step, tile_.first_n, tile_.group); }
-  __device__ int3 tokens(int step) const { return at(step, first_m_, 0); }
+  __device__ int3 weights(int step, int bits) const {
+    return at(step, kStep * bits / 8, tile_.first_n, tile_.group);
+  }
+  __device__ int3 tokens(int step) const { return at(step, kStep, first_m_, 0); }
 
  private:
-  __device__ int3 at(int step, int row, int matrix) const {
-    return kRagged ? int3{0, row, first_chunk_ + step} : int3{step * kStep, row, matrix};
+  __device__ int3 at(int step, int step_bytes, int row, int matrix) const {
+    return kRagged ? int3{0, row, first_chunk_ + step} : int3{step * step_bytes, row, matrix};
   }
 
   const Tile& tile_;
   const int first_chunk_, first_m_;
 };
 
-template <bool kGated>
-__device__ void load_weights(const Parameters& p, const Pipeline& pipeline, int3 at) {
-  kGated ? p.weights.load_5d(pipeline.stage(), {at.x, at.y / (2 * kGateRun), at.z}, pipeline.full())
-         : p.weights.load(pipeline.stage(), at, pipeline.full());
+__device__ inline void load_weights(const Parameters& p, const Pipeline& pipeline, int3 at) {
+  p.gemm.gated() ? p.weights.load_5d(pipeline.stage(), {at.x, at.y / (2 * kGateRun), at.z}, pipeline.full())
+                 : p.weights.load(pipeline.stage(), at, pipeline.full());
 }
 
 __device__ inline void load_tokens(const Parameters& p, const Pipeline& pipeline, const Tile& tile,
@@ -50,27 +52,22 @@ __device__ inline void load_tokens(const Parameters& p, const Pipeline& pipeline
 
 __device__ inline void load_scales(const Parameters& p, const Pipeline& pipeline, const Tile& tile,
                                    int step) {
-  const Gemm& gemm = p.gemm;
-  const float* token_scales =
-      gemm.token_scales + (gemm.scales_per_token > 1 ? int64_t(step) * gemm.m : 0) + tile.first_m;
-  const uint32_t target = shared_address(pipeline.stage()) + kPromotingScalesAt + lane_id() * sizeof(float);
-#pragma unroll
-  for (int first = 0; first < kPromotingTileM; first += kWarpSize) {
-    if (first + lane_id() < tile.m)
-      copy_4_bytes(target + first * sizeof(float), token_scales + first + lane_id());
-  }
-  if (has_block_scales(gemm) && lane_id() < 2) {
-    const int n = min(tile.first_n, gemm.n - 2) + lane_id();
-    copy_4_bytes(target + offsetof(StageScales, blocks), gemm.scales_of(tile.group, n) + step);
+  if (!starts_scale_chunk(step * kStep, p.gemm.scale_layout)) return;
+#pragma unroll 1
+  for (int n = 0; n < p.tile_n; n += wgmma::kRows) {
+    load_scale_chunk(p.gemm, tile.group, tile.first_n + n, step * kStep,
+                     shared_address(pipeline.stage()) + p.scales_offset + n * kScaleChunkBytes);
   }
   pipeline.full().expect_copies();
   __syncwarp();
 }
 
-template <bool kPromotes, bool kGated, bool kRagged>
-__device__ void produce(const Parameters& p, Shared& shared, Schedule& schedule, int producer) {
+template <typename Consumer>
+__device__ void produce(const Parameters& p, Shared<Consumer::kWarpgroups>& shared, Schedule& schedule,
+                        int producer) {
+  constexpr bool kRagged = Consumer::kRagged, kLoadsScales = Consumer::kStagesScales;
   Pipeline pipeline = shared.pipeline(p);
-  for (Tile tile; (tile = schedule.next()).m > 0;) {
+  for (Tile tile; (tile = schedule.next<Consumer::kStepM>()).m > 0;) {
     const Boxes<kRagged> boxes(p, tile);
     const int steps = p.steps_of<kRagged>(tile);
     const auto for_each_step = [&](auto load) {
@@ -81,14 +78,14 @@ __device__ void produce(const Parameters& p, Shared& shared, Schedule& schedule,
       }
     };
     if (producer == 0) {
-      const int bytes = p.tokens_offset + round_up(tile.m, kLoadBoxM) * kStep;
+      const int bytes = p.scales_offset + round_up(tile.m, kLoadBoxM) * kStep;
       for_each_step([&](int step) {
         if (!elect_one()) return;
-        load_weights<kGated>(p, pipeline, boxes.weights(step));
+        load_weights(p, pipeline, boxes.weights(step, Consumer::kWeightBits));
         if (step == 0) shared.tiles[pipeline.index()] = tile;
         pipeline.full().arrive_expecting(bytes);
       });
-    } else if (kPromotes && producer == kProducers - 1) {
+    } else if (kLoadsScales && producer == kProducers - 1) {
       for_each_step([&](int step) {
         load_scales(p, pipeline, tile, step);
         if (elect_one()) pipeline.full().arrive();
@@ -96,7 +93,7 @@ __device__ void produce(const Parameters& p, Shared& shared, Schedule& schedule,
     } else {
       for_each_step([&](int step) {
         if (!elect_one()) return;
-        load_tokens(p, pipeline, tile, boxes.tokens(step), producer - 1, kProducers - 1 - kPromotes);
+        load_tokens(p, pipeline, tile, boxes.tokens(step), producer - 1, kProducers - 1 - kLoadsScales);
         pipeline.full().arrive();
       });
     }

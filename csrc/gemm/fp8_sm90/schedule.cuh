@@ -11,9 +11,10 @@ class Schedule {
   __device__ explicit Schedule(const Parameters& p)
       : p_(p), tiles_(p.sizes, p.shape), index_(blockIdx.x >> log_cluster()) {}
 
+  template <int kStepM>
   __device__ Tile next() {
-    Tile tile = tiles_.at(index_);
-    tile.first_n += p_.rank() * p_.tiling.consumers * wgmma::kRows;
+    Tile tile = tiles_.at<kStepM>(index_);
+    tile.first_n += p_.rank() * p_.tile_n;
     index_ += gridDim.x >> log_cluster();
     return tile;
   }

@@ -31,7 +31,7 @@ __device__ __forceinline__ void multiply(const Parameters& p, Pipeline& pipeline
     pipeline.wait_until_full();
     const uint32_t stage = shared_address(pipeline.stage());
     const uint64_t tokens = first_tokens + pipeline.offset() / 16;
-    if (Dequant::kScaled && (step == first_step || starts_scale_chunk(step, layout)))
+    if (Dequant::kScaled && (step == first_step || starts_scale_chunk(step * kStep, layout)))
       reader.read_scale_chunk(stage);
     reader.begin_step(step, layout);
 #pragma unroll

@@ -48,8 +48,9 @@ __device__ void produce(const Parameters& p, Control& control, TileScheduler& ti
 #pragma unroll 1
     for (int step = task.first_step; step < task.end_step; ++step, pipeline.advance()) {
       pipeline.wait_until_empty();
-      if (loads_scales && (step == task.first_step || starts_scale_chunk(step, p.gemm.scale_layout))) {
-        load_scale_chunk(p.gemm, tile.group, tile.first_n + producer * wgmma::kRows, step,
+      if (loads_scales &&
+          (step == task.first_step || starts_scale_chunk(step * kStep, p.gemm.scale_layout))) {
+        load_scale_chunk(p.gemm, tile.group, tile.first_n + producer * wgmma::kRows, step * kStep,
                          shared_address(pipeline.stage()) + producer * Staged::kBytes + Staged::kCodeBytes);
         pipeline.full().expect_copies();
         __syncwarp();

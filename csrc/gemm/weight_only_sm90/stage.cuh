@@ -4,14 +4,13 @@
 
 #include "common/ptx/wgmma_rs.cuh"
 #include "gemm/dequant.cuh"
-#include "gemm/gemm.h"
+#include "gemm/scale_chunk.cuh"
 
 namespace narrowcast {
 
 constexpr int kStepRuns = 4, kStep = kStepRuns * kRun;
 constexpr int kHalfStep = TensorMap::kRowBytes / 2;  // tokens' values in a row of shared memory
 constexpr int kWarpRows = 16;
-constexpr int kScaleChunkWords = 4, kScaleChunkBytes = kScaleChunkWords * sizeof(float);
 
 // Tiles of up to this many tokens have a kernel of their own, with registers to dequantize a whole step at
 // once.
@@ -32,36 +31,9 @@ __device__ inline int n_in_warp(int g, int row) { return 2 * g + (row ^ g / 4); 
 template <typename Dequant>
 struct StagedWeights {
   static constexpr int kRowBytes = kStep * Dequant::Format::kBits / 8, kCodeBytes = wgmma::kRows * kRowBytes;
-  // Scales are loaded a chunk at a time: four words of each channel. A stage holds a chunk only if it is the
-  // first to need it.
   static constexpr int kScaleBytes = Dequant::kScaled ? wgmma::kRows * kScaleChunkBytes : 0;
   static constexpr int kBytes = kCodeBytes + kScaleBytes;
 };
-
-// Whether `step` needs other scales than the one before it.
-__device__ inline bool starts_scale_chunk(int step, const ScaleLayout& layout) {
-  return (step * kStep / kScaleChunkWords & ((1 << layout.log_columns) - 1)) == 0;
-}
-
-// Starts the copies of one consumer's chunk of scales.
-__device__ inline void load_scale_chunk(const Gemm& gemm, int group, int first_n, int step, uint32_t chunk) {
-  const ScaleLayout& layout = gemm.scale_layout;
-  const int first = (step * kStep >> layout.log_columns) & -kScaleChunkWords;
-  const auto row = [&](int i) { return gemm.scales_of(group, min(first_n + i, gemm.n - 1)); };
-  if (layout.row_stride > 0 &&
-      (layout.row_stride * sizeof(float) | uintptr_t(gemm.scales)) % kScaleChunkBytes == 0) {
-#pragma unroll
-    for (int i = 0; i < wgmma::kRows; i += kWarpSize)
-      copy_16_bytes<128>(chunk + (i + lane_id()) * kScaleChunkBytes, row(i + lane_id()) + first);
-    return;
-  }
-  // Past the end of a row the codes meet zero tokens, and any finite scale will do.
-  const int column = min(first + lane_id() % kScaleChunkWords, (gemm.k - 1) >> layout.log_columns);
-#pragma unroll 1
-  for (int i = lane_id(); i < wgmma::kRows * kScaleChunkWords; i += kWarpSize) {
-    copy_4_bytes(chunk + i * sizeof(float), row(i / kScaleChunkWords) + column);
-  }
-}
 
 // Reads a lane's share of StagedWeights, and dequantizes it.
 template <typename Dequant>

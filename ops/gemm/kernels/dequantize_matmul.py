@@ -12,7 +12,9 @@ import torch.nn.functional as F
 from ...quant import BLOCK, QuantizedTensor, ceil_div, dequantize, selective_dequantize
 from ...runtime import aligned, full_precision
 from .. import groups
-from ..plan import GemmPlan, Input, Operands, Problem
+from ..inputs import QuantizedInput, dequantize_input
+from ..plan import GemmPlan, Operands, Problem
+from . import mixed_input
 
 BUFFER_BYTES = 256 * 2**20  # a larger weight is dequantized a chunk of N at a time
 GRADIENT_BUFFER_BYTES = 2**30  # for experts, since each further chunk is a pass over all their rows
@@ -29,7 +31,7 @@ def unsupported_reason(problem: Problem) -> str | None:
 def run(plan: GemmPlan, operands: Operands) -> torch.Tensor:
     """A dequantization and a matmul for each chunk. On Hopper, group sizes stay on the device."""
     x, weight, group_sizes, bias, _ = operands
-    x = _as_float(x, x.dtype)
+    x = dequantize_input(x, x.dtype)
     if group_sizes is None:
         return _linear(x, weight, bias)
     ends = groups.group_ends(group_sizes, len(x))
@@ -112,11 +114,16 @@ def run_reference(plan: GemmPlan, operands: Operands) -> torch.Tensor:
     """The reference, and the CPU back end: an expert at a time, with the group sizes read on the host."""
     x, weight, group_sizes, bias, _ = operands
     dtype, working = x.dtype, x.dtype if weight.codes.is_cuda else torch.float32
-    x, bias = _as_float(x, working), None if bias is None else bias.to(working)
+    is_mixed_input = isinstance(x, QuantizedInput) and x.interleaved
+
+    def read(q: QuantizedTensor) -> torch.Tensor:
+        return mixed_input.as_multiplied(q).to(working) if is_mixed_input else dequantize(q, working)
+
+    x, bias = dequantize_input(x, working), None if bias is None else bias.to(working)
     with full_precision():
         if group_sizes is None:
-            return F.linear(x, dequantize(weight, working), bias).to(dtype)
-        return groups.loop_mm(x, _expert_reader(weight, working), group_sizes, weight.shape[1]).to(dtype)
+            return F.linear(x, read(weight), bias).to(dtype)
+        return groups.loop_mm(x, lambda e: read(_expert(weight, e)), group_sizes, weight.shape[1]).to(dtype)
 
 
 def input_gradient(
@@ -132,8 +139,9 @@ def input_gradient(
         or gradient.numel() * k == 0
         or groups.unsupported_by_grouped_mm(weight.shape, dtype)
     ):
-        read_expert = _expert_reader(weight, working)
-        return groups.loop_mm(gradient.to(working), lambda e: read_expert(e).T, group_sizes, k).to(dtype)
+        return groups.loop_mm(
+            gradient.to(working), lambda e: dequantize(_expert(weight, e), working).T, group_sizes, k
+        ).to(dtype)
     ends = groups.group_ends(group_sizes, len(gradient))
     total = _sum_over_chunks(
         aligned(gradient), weight, GRADIENT_BUFFER_BYTES, partial(F.grouped_mm, offs=ends)
@@ -155,10 +163,6 @@ def _sum_over_chunks(
     return total.to(dtype)
 
 
-def _expert_reader(weight: QuantizedTensor, dtype: torch.dtype) -> Callable[[int], torch.Tensor]:
-    experts = torch.arange(weight.shape[0], device=weight.device)
-    return lambda expert: selective_dequantize(weight, experts[expert], dtype)
-
-
-def _as_float(x: Input, dtype: torch.dtype) -> torch.Tensor:
-    return dequantize(x, dtype) if isinstance(x, QuantizedTensor) else x.to(dtype)
+def _expert(weight: QuantizedTensor, index: int) -> QuantizedTensor:
+    scales = weight.scales[0 if weight.group_size == "tensor" else index]
+    return replace(weight, codes=weight.codes[index], scales=scales, shape=weight.shape[1:])

@@ -55,24 +55,47 @@ def wgmma_tiling(problem: Problem, m: int) -> WgmmaTiling:
     return min(tilings, key=lambda tiling: _wgmma_cost(tiling, m, n, steps, problem.bits))
 
 
-def fp8_tiling(problem: Problem, m: int, promotes: bool = False) -> Fp8Tiling:
-    (n, k), sms = problem.shape[-2:], multiprocessors(problem.device)
-    busy_groups, max_tile_m = min(problem.groups, m), 128 if promotes else 256
-    mean_m = ceil_div(m, busy_groups)
-
-    def in_one_wave(tile_m: int, consumers: int) -> bool:
-        return busy_groups * ceil_div(mean_m, tile_m) * ceil_div(n, consumers * CONSUMER_N) <= sms
-
+def fp8_tiling(problem: Problem, m: int) -> Fp8Tiling:
     # A large tile costs a small group nothing. But if large tiles leave SMs idle, the smallest that make one
     # wave spread the work, and their deeper pipeline keeps more bytes in flight.
-    smaller = [] if promotes else [(64, 1), (64, 2), (128, 2)]
-    tile_m, consumers = next((tile for tile in smaller if in_one_wave(*tile)), (max_tile_m, 2))
-    if m <= 16 and not promotes:  # however many waves they make, the smallest tiles end most evenly
-        tile_m, consumers = smaller[0]
-    n_tiles = ceil_div(n, consumers * CONSUMER_N)
+    for tile_m, consumers in ((64, 1), (64, 2), (128, 2)):
+        # For a few rows, however many waves they make, the smallest tiles end most evenly.
+        if m <= 16 or _waves(problem, m, tile_m, consumers * CONSUMER_N) == 1:
+            return _with_grid(problem, m, tile_m, consumers, consumers * CONSUMER_N, may_pair=False)
+    return _with_grid(problem, m, 256, 2, 2 * CONSUMER_N)
+
+
+def mixed_input_tiling(problem: Problem, m: int) -> Fp8Tiling:
+    tiling = fp8_tiling(problem, m)
+    if tiling.tile_m > 128 and _likely_group_m(m, problem.groups) <= 128:  # for the deeper pipeline
+        return _with_grid(problem, m, 128, 2, 2 * CONSUMER_N)
+    return tiling
+
+
+def promoting_tiling(problem: Problem, m: int) -> Fp8Tiling:
+    """A consumer takes 64 of M. Three keep the tensor cores busier than two, if there are rows for them."""
+    costs = {consumers: _waves(problem, m, 64 * consumers, 128) * (consumers + 1.5) for consumers in (2, 3)}
+    consumers = min(costs, key=costs.__getitem__)
+    return _with_grid(problem, m, 64 * consumers, consumers, 128)
+
+
+def ragged_tiling(problem: Problem, m: int) -> Fp8Tiling:
+    return _with_grid(problem, m, 128, 2, 2 * CONSUMER_N)
+
+
+def _waves(problem: Problem, m: int, tile_m: int, tile_n: int) -> int:
+    busy_groups = min(problem.groups, m)
+    tiles = busy_groups * ceil_div(m, busy_groups * tile_m) * ceil_div(problem.shape[-2], tile_n)
+    return ceil_div(tiles, multiprocessors(problem.device))
+
+
+def _with_grid(
+    problem: Problem, m: int, tile_m: int, consumers: int, tile_n: int, may_pair: bool = True
+) -> Fp8Tiling:
+    (n, k), busy_groups, sms = problem.shape[-2:], min(problem.groups, m), multiprocessors(problem.device)
     # Multicast relieves L2 when tiles are full. It also ties two blocks together, which slows short tiles.
-    cluster_size = 2 if tile_m == max_tile_m and mean_m > 1.5 * tile_m and k > 2048 and n_tiles > 1 else 1
-    max_tiles = (m // tile_m + busy_groups) * ceil_div(n_tiles, cluster_size)
+    cluster_size = 2 if may_pair and m > 384 * busy_groups and k > 2048 and n > tile_n else 1
+    max_tiles = (m // tile_m + busy_groups) * ceil_div(n, cluster_size * tile_n)
     return Fp8Tiling(tile_m, consumers, cluster_size, min(max_tiles, sms // cluster_size) * cluster_size)
 
 

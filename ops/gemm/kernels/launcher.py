@@ -8,10 +8,11 @@ from ..activations import GatedActivation
 from ..plan import GemmPlan, Operands, Problem
 
 
-def launch_gemm(plan: GemmPlan, operands: Operands, variant: object, tiling: tuple[int, ...]) -> torch.Tensor:
+def launch_gemm(
+    plan: GemmPlan, operands: Operands, function: str, *format: str, tiling: tuple[int, ...]
+) -> torch.Tensor:
     x, weight, group_sizes, bias, out = operands
-    # Transposed, a step's scales are neighbours; a stride between them would hold up shared memory.
-    tokens, token_scales = (x, None) if isinstance(x, torch.Tensor) else (x.codes, x.scales.T.contiguous())
+    tokens, token_scales = (x, None) if isinstance(x, torch.Tensor) else (x.codes, x.scales.contiguous())
     tokens, codes = aligned(tokens), aligned(weight.codes)
     if out is None or not out.is_contiguous() or out.data_ptr() % 16:
         out = tokens.new_empty((x.shape[0], weight.shape[-2] >> plan.fuses_activation), dtype=x.dtype)
@@ -24,7 +25,7 @@ def launch_gemm(plan: GemmPlan, operands: Operands, variant: object, tiling: tup
     )
     tensors = *inputs, out.data_ptr(), *integers(group_sizes)
     assert plan.kernel.builder is not None
-    launch(plan.kernel.builder, "gemm", tokens.device, variant, tensors, plan.sizes, tiling)
+    launch(plan.kernel.builder, function, tokens.device, *format, tensors, plan.sizes, tiling)
     return out
 
 

@@ -2,19 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
-from ....op_builder.all_ops import Fp8GemmBuilder, WideningGemmBuilder, WideningWgmmaBuilder
+from ....op_builder.all_ops import (
+    Fp8GemmBuilder,
+    MixedInputGemmBuilder,
+    WideningGemmBuilder,
+    WideningWgmmaBuilder,
+)
+from ... import runtime
 from ...quant import BLOCK, ceil_div
 from ...runtime import FLOAT_DTYPES, check_dtype, suggestion
 from ..activations import GatedActivation
 from ..groups import group_ends
+from ..inputs import InputLayout
 from ..plan import GemmPlan, Kernel, Operands, Problem
-from . import dequantize_matmul, fp8_sm90, heuristics, weight_only_sm80, weight_only_sm90
+from . import dequantize_matmul, fp8_sm90, heuristics, mixed_input, weight_only_sm80, weight_only_sm90
 from .launcher import gemm_sizes
 
 ACTIVATIONS = ("auto", "fp8", "unquantized")
@@ -34,23 +41,35 @@ KERNELS = {
         WideningWgmmaBuilder,
         heuristics.wgmma_tiling,
         max_m=weight_only_sm90.max_m,
+        needs_hopper=True,
         epilogue_multiple=16,
     ),
     "fp8_wgmma": Kernel(
         fp8_sm90.fast_unsupported_reason,
-        fp8_sm90.run,
+        fp8_sm90.run_fast,
         Fp8GemmBuilder,
         heuristics.fp8_tiling,
+        needs_hopper=True,
         needs_fp8_activations=True,
         epilogue_multiple=16,
     ),
     "fp8_promoting": Kernel(
         fp8_sm90.promoting_unsupported_reason,
-        partial(fp8_sm90.run, promotes=True),
+        fp8_sm90.run_promoting,
         Fp8GemmBuilder,
-        partial(heuristics.fp8_tiling, promotes=True),
+        heuristics.promoting_tiling,
+        needs_hopper=True,
         needs_fp8_activations=True,
         epilogue_multiple=128,
+    ),
+    "mixed_input": Kernel(
+        mixed_input.unsupported_reason,
+        mixed_input.run,
+        MixedInputGemmBuilder,
+        heuristics.mixed_input_tiling,
+        needs_hopper=True,
+        needs_fp8_activations=True,
+        epilogue_multiple=16,
     ),
     "dequantize_matmul": Kernel(dequantize_matmul.unsupported_reason, dequantize_matmul.run),
     "reference": Kernel(lambda problem: None, dequantize_matmul.run_reference),
@@ -82,15 +101,27 @@ def choose(problem: Problem, m: int, requested: str) -> KernelChoice:
     if len(problem.shape) not in (2, 3):
         raise ValueError(f"a weight is [out, in] or [experts, out, in], not {list(problem.shape)}")
 
+    # The CPU switches where Hopper does, so that a model's quality can be judged without a GPU.
+    can_switch = problem.device.type == "cpu" or runtime.is_hopper(problem.device)
+    is_auto = problem.activations == requested == "auto"
+    fp8_limit = weight_only_sm90.max_unquantized_m(problem) if is_auto and can_switch else None
+    fp8 = problem.activations == "fp8" or (fp8_limit is not None and m > fp8_limit)
+
     passed_over: dict[str, str] = {}
     chosen = most_rows = None
     for name, kernel in KERNELS.items():
-        if reason := kernel.unsupported_reason(problem):
+        if kernel.needs_hopper and not runtime.is_hopper(problem.device):
+            passed_over[name] = "needs a Hopper GPU"
+        elif reason := kernel.unsupported_reason(problem):
             passed_over[name] = reason
         elif requested not in ("auto", name):
             passed_over[name] = f"{requested} was asked for"
         elif chosen:
             passed_over[name] = f"ranks below {chosen}"
+        elif is_auto and kernel.needs_fp8_activations and not fp8:
+            passed_over[name] = (
+                f"is slower up to {fp8_limit} rows" if fp8_limit else "is slower for so small a weight"
+            )
         else:
             limit = kernel.max_m(problem) if kernel.max_m and requested == "auto" else None
             if limit is None or m <= limit:
@@ -102,7 +133,9 @@ def choose(problem: Problem, m: int, requested: str) -> KernelChoice:
         raise ValueError(
             f'the kernel {requested} {passed_over[requested]}; set kernel to "auto" to run another'
         )
-    fp8 = KERNELS[chosen].needs_fp8_activations or problem.activations == "fp8"
+    fp8 = fp8 or KERNELS[chosen].needs_fp8_activations
+    if most_rows is None and not fp8:
+        most_rows = fp8_limit
     return KernelChoice(chosen, "fp8" if fp8 else "unquantized", MappingProxyType(passed_over), most_rows)
 
 
@@ -124,16 +157,27 @@ def plan_gemm(
     choice, (n, k) = choose(problem, m, requested), problem.shape[-2:]
     if m == 0 or not all(problem.shape):
         return GemmPlan(Kernel(lambda problem: None, _run_empty), None, activation, False)
-    kernel, group_size = KERNELS[choice.name], None
-    if choice.activations == "fp8":  # with a scale per row, or per 128 values beside FP8 weights in blocks
-        group_size = BLOCK[1] if (problem.format, problem.group_size) == ("fp8_e4m3", BLOCK) else "row"
-        scales_per_token = scales_per_token or (1 if group_size == "row" else ceil_div(k, BLOCK[1]))
+    kernel, layout = KERNELS[choice.name], _input_layout(problem, choice)
+    if layout and not scales_per_token:
+        scales_per_token = 1 if layout.group_size == "row" else ceil_div(k, BLOCK[1])
     fuses = bool(activation and kernel.epilogue_multiple and n % kernel.epilogue_multiple == 0)
     if kernel.tiling is None:
-        return GemmPlan(kernel, group_size, activation, fuses)
+        return GemmPlan(kernel, layout, activation, fuses)
     tiling = kernel.tiling(problem._replace(shape=(m, n, k)) if top_k else problem, m)  # a slot is a group
     sizes = gemm_sizes(problem, m, scales_dtype, scales_per_token, activation if fuses else None, top_k)
-    return GemmPlan(kernel, group_size, activation, fuses, tiling, sizes)
+    return GemmPlan(kernel, layout, activation, fuses, tiling, sizes)
+
+
+def _input_layout(problem: Problem, choice: KernelChoice) -> InputLayout | None:
+    if choice.activations != "fp8":
+        return None
+    if (problem.format, problem.group_size) == ("fp8_e4m3", BLOCK):
+        return InputLayout(BLOCK[1])
+    # The reference rounds as the mixed-input kernel does, wherever that one could run.
+    is_mixed_input = choice.name in ("mixed_input", "reference") and not mixed_input.unsupported_reason(
+        problem
+    )
+    return InputLayout("row", interleaved=is_mixed_input)
 
 
 def _run_empty(plan: GemmPlan, operands: Operands) -> torch.Tensor:

@@ -10,13 +10,17 @@ MAX_K = 2**23
 
 
 def unsupported_reason(problem: Problem) -> str | None:
+    if problem.activations == "fp8" or problem.dtype == torch.float32:
+        return "needs bf16 or fp16 activations"
+    return unsupported_weight(problem)
+
+
+def unsupported_weight(problem: Problem) -> str | None:
     k, group_size = problem.shape[-1], problem.group_size
     if problem.bits > 8:
         return "needs weights of at most 8 bits"
     if isinstance(group_size, int) and group_size < k and (group_size < RUN or group_size.bit_count() > 1):
         return f"needs a group_size that is a power of two, from {RUN} up"
-    if problem.activations == "fp8" or problem.dtype == torch.float32:
-        return "needs bf16 or fp16 activations"
     if k % (multiple := max(RUN, FORMATS[problem.format].block_codes)):
         return f"needs inputs in multiples of {multiple}"
     return f"needs at most {MAX_K} inputs" if k > MAX_K else None

@@ -2,6 +2,7 @@
 
 import torch
 
+from ... import runtime
 from ..plan import GemmPlan, Operands, Problem
 from . import dequantize_matmul, weight_only, weight_only_sm90
 from .heuristics import MMA_TILE_N
@@ -19,7 +20,7 @@ def unsupported_reason(problem: Problem) -> str | None:
 
 
 def max_m(problem: Problem) -> int | None:
-    if weight_only_sm90.unsupported_reason(problem):
+    if not runtime.is_hopper(problem.device) or weight_only_sm90.unsupported_reason(problem):
         return None if dequantize_matmul.unsupported_reason(problem) else 128 * problem.groups
     # It starts and ends a few microseconds sooner than weight_only_sm90, but reads the tokens more often.
     if problem.groups > 1:
@@ -30,4 +31,4 @@ def max_m(problem: Problem) -> int | None:
 
 
 def run(plan: GemmPlan, operands: Operands) -> torch.Tensor:
-    return launch_gemm(plan, operands, operands.weight.format, plan.tiling)
+    return launch_gemm(plan, operands, "gemm", operands.weight.format, tiling=plan.tiling)

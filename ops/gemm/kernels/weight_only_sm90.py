@@ -2,29 +2,36 @@
 
 import torch
 
-from ... import runtime
 from ..plan import GemmPlan, Operands, Problem
-from . import fp8_sm90, weight_only
+from . import fp8_sm90, mixed_input, weight_only
 from .launcher import launch_gemm
 
 
 def unsupported_reason(problem: Problem) -> str | None:
-    if not runtime.is_hopper(problem.device):
-        return "needs a Hopper GPU"
     if problem.shape[-2] % 2:
         return "needs an even number of outputs"
     return weight_only.unsupported_reason(problem)
 
 
+def max_unquantized_m(problem: Problem) -> int | None:
+    """The M beyond which quantizing the activations pays. None if it never does, or no FP8 kernel fits."""
+    if mixed_input.unsupported_reason(problem) is None:
+        return mixed_input.max_unquantized_m(problem)
+    if fp8_sm90.promoting_unsupported_reason(problem):
+        return None
+    if unsupported_reason(problem):
+        return 0
+    return 128 if problem.groups == 1 else 48 * problem.groups
+
+
 def max_m(problem: Problem) -> int | None:
-    if fp8_sm90.promoting_unsupported_reason(problem) is None:  # from here on, quantizing the input pays
-        return 128 if problem.groups == 1 else 48 * problem.groups
     # Dequantizing once into memory beats doing so for every tile, but only beside PyTorch's dense matmul.
-    return 3072 if problem.groups == 1 else None
+    limit = max_unquantized_m(problem)
+    return min(limit or 3072, 3072) if problem.groups == 1 else limit
 
 
 def run(plan: GemmPlan, operands: Operands) -> torch.Tensor:
     tile_m, consumers, max_splits, blocks = tiling = plan.tiling
     weight = operands.weight
     workspace = weight.codes.new_empty(blocks * (2048 + 256 * consumers * tile_m) if max_splits > 1 else 0)
-    return launch_gemm(plan, operands, weight.format, (*tiling, workspace.data_ptr()))
+    return launch_gemm(plan, operands, "gemm", weight.format, tiling=(*tiling, workspace.data_ptr()))

@@ -101,7 +101,7 @@ def test_random_shapes_are_right(hopper_or_cpu, seed):
 @pytest.mark.hopper
 @pytest.mark.parametrize("tiling", [(64, 1, 1, 5), (128, 2, 1, 132), (128, 2, 1, 7), (128, 2, 2, 6)], ids=str)
 def test_every_tiling_gives_the_weights_gradient(monkeypatch, tiling):
-    monkeypatch.setattr(fp8_sm90, "fp8_tiling", lambda *_, promotes: heuristics.Fp8Tiling(*tiling))
+    monkeypatch.setattr(fp8_sm90, "ragged_tiling", lambda *_: heuristics.Fp8Tiling(*tiling))
     check_step("cuda", [1000, 0, 130, 2], 592, 400)
 
 

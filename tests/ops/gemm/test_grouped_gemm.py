@@ -7,9 +7,10 @@ import torch
 
 from narrowcast import ops
 from narrowcast.ops.gemm.activations import GATES
+from narrowcast.ops.gemm.inputs import QuantizedInput
 from narrowcast.ops.gemm.kernels import KERNELS, choose, plan_gemm
 from narrowcast.ops.gemm.kernels.heuristics import Fp8Tiling
-from narrowcast.ops.gemm.plan import Operands, QuantizedInput
+from narrowcast.ops.gemm.plan import Operands
 from support import (
     STOCK_GATES,
     as_the_kernel_sees,
@@ -46,7 +47,7 @@ def operands(device, rows, experts, n=72, k=160, format="fp8", dtype=torch.bfloa
 
 
 def assert_equals_loop(y, x, q, sizes):
-    assert_product_close(y, loop_of_matmuls(as_the_kernel_sees(x, q), exact(q), sizes))
+    assert_product_close(y, loop_of_matmuls(*as_the_kernel_sees(x, q), sizes))
 
 
 @every_kernel
@@ -81,6 +82,8 @@ def test_random_shapes_equal_a_loop_of_matmuls(device, seed):
         ("fp8_wgmma", "fp8", "row"),
         ("fp8_promoting", "fp8", "row"),
         ("fp8_promoting", "fp8", (128, 128)),
+        ("mixed_input", "fp4", 32),
+        ("mixed_input", "int4", 128),
         ("dequantize_matmul", "fp6", "row"),
         ("dequantize_matmul", "int4", 32),
     ],
@@ -101,7 +104,7 @@ def test_the_kernels_for_many_rows_are_within_rounding_on_random_shapes(
         x, q = operands(device, sum(sizes) + 3, len(sizes), n, k)
         q = ops.quantize(ops.dequantize(q) * torch.rand(k, device=device).add(0.1), format, group_size)
         y = ops.grouped_gemm(x, q, torch.tensor(sizes, device=device), **options)
-        assert_rows_within_rounding(y, loop_of_matmuls(as_the_kernel_sees(x, q, **options), exact(q), sizes))
+        assert_rows_within_rounding(y, loop_of_matmuls(*as_the_kernel_sees(x, q, **options), sizes))
 
 
 @pytest.mark.hopper
@@ -110,7 +113,9 @@ def test_the_kernels_for_many_rows_are_within_rounding_on_random_shapes(
     [
         *((False, *tile, "row") for tile in [(32, 2), (64, 1), (128, 2), (256, 1), (256, 2)]),
         (False, 64, 2, "tensor"),
-        *((True, 128, 2, group_size) for group_size in ["row", "tensor", (128, 128)]),
+        (True, 128, 2, "tensor"),
+        (True, 128, 2, (128, 128)),
+        *((True, 192, 3, group_size) for group_size in ["row", (128, 128)]),
     ],
     ids=str,
 )

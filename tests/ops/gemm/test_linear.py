@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from narrowcast import ops
 from narrowcast.ops.gemm.kernels.table import KERNELS
@@ -20,7 +21,7 @@ def test_linear_equals_a_matmul_with_the_dequantized_weight(device, scheme, dtyp
         x = torch.randn(shape, device=device).to(dtype)
         y = ops.linear(x, q, bias, activations=activations)
         assert y.dtype == dtype
-        assert_product_close(y, as_the_kernel_sees(x, q, activations=activations) @ exact(q).T + bias)
+        assert_product_close(y, F.linear(*as_the_kernel_sees(x, q, activations=activations)) + bias)
 
 
 @pytest.mark.parametrize("rows", [1, 100])
@@ -49,7 +50,7 @@ def test_the_input_and_the_bias_get_their_gradients(device):
         ((64, 2048), "fp8", {}, "fp8_wgmma", None),
         ((4, 64, 10944), "fp8", {}, "fp8_wgmma", None),
         ((64, 100), "fp8", {}, "dequantize_matmul", "multiples of 16"),
-        ((64, 128), "fp6", {}, "dequantize_matmul", "fp8_e4m3"),
+        ((8192, 128), "fp6", {}, "mixed_input", "fp8_e4m3"),
         ((64, 128), "fp8", {"activations": "unquantized"}, "dequantize_matmul", "FP8 activations"),
         ((64, 128), "fp8", {"kernel": "reference"}, "reference", "was asked for"),
         ((4, 64, 128), "fp8", {"dtype": torch.float32}, "reference", "bf16 or fp16"),
@@ -101,13 +102,19 @@ def test_the_number_of_rows_picks_the_kernel():
         while (limit := choices[-1].most_rows) is not None:
             assert ops.select_kernel(q, rows=limit, **options).name == choices[-1].name
             choices.append(ops.select_kernel(q, rows=limit + 1, **options))
-            assert choices[-1].passed_over[choices[-2].name] == f"is slower beyond {limit} rows"
+            earlier, later = sorted(choices[-2:], key=lambda choice: list(KERNELS).index(choice.name))
+            side = "beyond" if later is choices[-1] else "up to"
+            assert later.passed_over[earlier.name] == f"is slower {side} {limit} rows"
         return [choice.name for choice in choices]
 
     assert kernels((64, 256), "fp8") == ["widening_mma", "widening_wgmma", "fp8_wgmma"]
     assert kernels((64, 256), "fp8", activations="fp8") == ["fp8_wgmma"]
-    assert kernels((64, 256), "fp6") == ["widening_mma", "widening_wgmma", "dequantize_matmul"]
-    assert kernels((4, 64, 256), "int4") == ["widening_mma", "widening_wgmma"]
+    weight_only = ["widening_mma", "widening_wgmma"]
+    assert kernels((4096, 4096), "fp6") == kernels((4, 1024, 256), "int4") == [*weight_only, "mixed_input"]
+    assert kernels((4096, 4096), "fp6", activations="unquantized") == [*weight_only, "dequantize_matmul"]
+    assert kernels((64, 256), "fp6") == [*weight_only, "dequantize_matmul"]
+    assert kernels((2048, 1024), "fp6") == [*weight_only, "dequantize_matmul", "mixed_input"]
+    assert kernels((4, 64, 256), "int4") == weight_only
     assert kernels((4, 63, 256), "int4") == ["widening_mma"]  # rather than the reference
     assert kernels((64, 256), "fp4", kernel="widening_mma") == ["widening_mma"]
 
@@ -116,7 +123,7 @@ def test_the_number_of_rows_picks_the_kernel():
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_every_kernel_passes_gradients_and_gives_the_same_result_with_them(kernel):
     """So gradient checkpointing, which runs a layer both ways, recomputes what it had."""
-    q = ops.quantize(torch.randn(64, 256, device="cuda"), "fp8")
+    q = ops.quantize(torch.randn(64, 256, device="cuda"), "fp4" if kernel == "mixed_input" else "fp8")
     x = torch.randn(20, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     y = ops.linear(x, q, kernel=kernel)
     y.backward(gradient := torch.randn_like(y))

@@ -1,0 +1,7 @@
+#include "common/formats.cuh"
+#include "gemm/fp8_sm90/mixed_input/mixed_input.h"
+
+void narrowcast::mixed_input_gemm(const std::string& format, const Gemm& gemm, const Fp8Tiling& tiling,
+                                  Stream stream) {
+  with_format(format, [&]<typename Format>(Format) { mixed_input_gemm<Format>(gemm, tiling, stream); });
+}

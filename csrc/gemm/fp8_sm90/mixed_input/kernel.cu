@@ -1,0 +1,32 @@
+// The mixed-input GEMM of one weight format. op_builder compiles this file once for each.
+#include "gemm/fp8_sm90/fast_consumer.cuh"
+#include "gemm/fp8_sm90/kernel.cuh"
+#include "gemm/fp8_sm90/mixed_input/mainloop.cuh"
+#include "gemm/fp8_sm90/mixed_input/mixed_input.h"
+
+namespace narrowcast {
+
+template <typename Format, ScaleSpan kSpan>
+void launch_mixed_input(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
+  launch_gemm<FastConsumer<MixedInputMainloop<Format, kSpan>>>(gemm, tiling, stream);
+}
+
+template <typename Format>
+void mixed_input_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
+  if constexpr (Format::kBits >= 8) {
+    throw std::invalid_argument("the mixed-input kernel takes formats of fewer than 8 bits");
+  } else {
+    const ScaleLayout& layout = gemm.scale_layout;
+    const int group = layout.half_columns ? layout.half_columns : 1 << layout.log_columns;
+    // An INT4 row's zero point arrives as a step's does.
+    constexpr ScaleSpan kRow = kHasZeroPoint<Format> ? ScaleSpan::kStep : ScaleSpan::kRow;
+    const auto launch = group >= gemm.k  ? launch_mixed_input<Format, kRow>
+                        : group >= kStep ? launch_mixed_input<Format, ScaleSpan::kStep>
+                                         : launch_mixed_input<Format, ScaleSpan::kRun>;
+    launch(gemm, tiling, stream);
+  }
+}
+
+template void mixed_input_gemm<NC_FORMAT>(const Gemm&, const Fp8Tiling&, Stream);
+
+}  // namespace narrowcast

@@ -1,0 +1,195 @@
+// The fast consumer's loop along K for FP6, FP4 and INT4 weights (W6A8, W4A8), which it converts to E4M3 in
+// registers, as wgmma's A.
+//
+// Lane q of a quad converts all of run q of a step, in its two rows, so it needs one scale and one load for
+// each. Word i of the run is then its part of the step's wgmma i, and the tokens are interleaved to match.
+//
+// Group scales take no second set of sums. The sums are kept in units of the current step's scale, and are
+// multiplied in place when that changes, while the other consumer has the tensor cores. Folding the scales
+// into the E4M3 weights instead would round them again, which adds as much error as FP8 weights have.
+#pragma once
+
+#include "common/divide.cuh"
+#include "common/reduce.cuh"
+#include "gemm/fp8_sm90/consumer.cuh"
+#include "gemm/fp8_sm90/mixed_input/to_e4m3.cuh"
+#include "gemm/scale_chunk.cuh"
+
+namespace narrowcast {
+
+// What shares a scale. A row's is left to the epilogue. With runs, a step's scale is the largest of its four.
+enum class ScaleSpan { kRow, kStep, kRun };
+
+// One of a lane's two rows of weights: its run of the current step, and its scales along K.
+template <typename Format, ScaleSpan kSpan>
+class WeightRow {
+ public:
+  using Converter =
+      std::conditional_t<kSpan == ScaleSpan::kRun, ScalingConverter<Format>, ExactConverter<Format>>;
+
+  float unit = 0;    // of the sums
+  float change = 0;  // what the sums must be multiplied by before this step is added
+
+  __device__ void read_codes(uint32_t first_piece) {
+    reinterpret_cast<uint4&>(run_.first_bytes) = load_shared<uint4>(first_piece);
+    if constexpr (Format::kBits == 6) {
+      run_.run_in_block = lane_id() % 2;
+      reinterpret_cast<uint4&>(run_.third_bytes) =
+          load_shared<uint4>(first_piece + 32 - 16 * run_.run_in_block);
+    }
+  }
+
+  __device__ void read_scale_chunk(uint32_t address) { chunk_word_ = load_shared<uint32_t>(address); }
+
+  // The run's scale is in word `index` of its row, and `bytes` selects it there.
+  __device__ void take_scale(int index, uint32_t bytes) {
+    const uint32_t word = __shfl_sync(kWholeWarp, chunk_word_, index, kScaleChunkWords);
+    const float scale =
+        step_of<Format>(__uint_as_float(kHasZeroPoint<Format> ? word : permute_bytes(word, 0, bytes)));
+    const float of_step = kSpan == ScaleSpan::kRun ? team_max(fabsf(scale), 4) : scale, previous = unit;
+    // The floor keeps the sums finite when a step's weights are all but zero.
+    floor_ = fmaxf(floor_, fabsf(of_step) * 0x1p-32f);
+    unit = fabsf(of_step) < floor_ ? floor_ : of_step;
+    const float inverse = approximate_reciprocal(unit);
+    change = previous * inverse;
+    converter_.prepare(scale * inverse, word);
+  }
+
+  __device__ EightCodes convert(int word) const { return converter_(run_.strands(word)); }
+
+ private:
+  InterleavedRun<Format> run_;
+  Converter converter_;
+  uint32_t chunk_word_ = 0;  // a quad holds its row's chunk, a word to a lane
+  float floor_ = 0x1p-126f;
+};
+
+template <typename Format, ScaleSpan kSpan>
+class MixedInputMainloop {
+  using Row = WeightRow<Format, kSpan>;
+  static constexpr int kRowBytes = kStep * Format::kBits / 8, kWgmmas = kStep / wgmma::kK;
+  using Fragments = uint4[kWgmmas];
+
+ public:
+  static constexpr int kMaxTileM = wgmma::kMaxColumns, kStepM = 2 * wgmma::kColumnStep;
+  static constexpr int kWeightBits = Format::kBits;
+  static constexpr bool kRagged = false, kStagesScales = kSpan != ScaleSpan::kRow;
+  static constexpr float kUnit = Row::Converter::kUnit;
+
+  Pipeline pipeline;
+
+  __device__ MixedInputMainloop(const Parameters& p, const Pipeline& pipeline, int)
+      : pipeline(pipeline), p_(p), release_(p) {}
+
+  __device__ __forceinline__ void run(const Tile& tile, wgmma::Sums<kMaxTileM>& sums,
+                                      float (&weight_scales)[2]) {
+    const int first_row = threadIdx.x / kWarpSize * 16 + lane_id() / 4, run = lane_id() % 4;
+    const int first_piece = InterleavedRun<Format>::first_piece(run);
+    codes_ = in_register(TensorMap::swizzled(first_row * kRowBytes + first_piece * 16, kRowBytes));
+    scales_ = in_register(p_.scales_offset + channel_in(p_.gemm, first_row) * kScaleChunkBytes +
+                          run * sizeof(float));
+    first_column_ = kSpan == ScaleSpan::kRun ? in_register(run * kRun) : 0;
+    rows_[0] = rows_[1] = {};
+
+    wgmma::with_width<kStepM, kMaxTileM, kStepM>(tile.m, [&](auto width) __attribute__((always_inline)) {
+      // A step is converted while the one before is multiplied. Each turn ends with nothing in flight, or
+      // ptxas would serialize all the wgmmas.
+      Fragments even, odd;
+      convert(0, even);
+#pragma unroll 1
+      for (int step = 0; step < p_.steps; step += 2) {
+        multiply<width.value, false>(step, even, sums);
+        if (step + 1 == p_.steps) {
+          finish(sums);
+          break;
+        }
+        convert(step + 1, odd);
+        multiply<width.value, true>(step + 1, odd, sums);
+        if (step + 2 < p_.steps) convert(step + 2, even);
+        finish(sums);
+      }
+    });
+    if constexpr (kStagesScales) weight_scales[0] = rows_[0].unit, weight_scales[1] = rows_[1].unit;
+  }
+
+ private:
+  __device__ __forceinline__ void convert(int step, Fragments& weights) {
+    pipeline.wait_until_full();
+    read(step, shared_address(pipeline.stage()));
+#pragma unroll
+    for (int i = 0; i < kWgmmas; ++i) {
+      const EightCodes upper = rows_[0].convert(i), lower = rows_[1].convert(i);
+      weights[i] = {upper.even, lower.even, upper.odd, lower.odd};
+      wgmma::pin(weights[i]);
+    }
+  }
+
+  __device__ __forceinline__ void read(int step, uint32_t stage) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) rows_[r].read_codes(stage + codes_ + 8 * r * kRowBytes);
+    if constexpr (kStagesScales) {
+      const ScaleLayout& layout = p_.gemm.scale_layout;
+      if (starts_scale_chunk(step * kStep, layout)) {
+#pragma unroll
+        for (int r = 0; r < 2; ++r)
+          rows_[r].read_scale_chunk(stage + scales_ + channel_in(p_.gemm, 8 * r) * kScaleChunkBytes);
+      }
+      const int column = step * kStep + first_column_;
+      const uint32_t bytes = !layout.half_columns ? 0x3210 : column & layout.half_columns ? 0x3244 : 0x1044;
+#pragma unroll
+      for (Row& row : rows_) row.take_scale(column >> layout.log_columns, bytes);
+    }
+  }
+
+  // A wide tile that is rescaled goes in two halves, so that one is multiplied while the other is rescaled.
+  // With kInFlight, the wgmmas of the step before may still be running.
+  template <int kTileM, bool kInFlight>
+  __device__ __forceinline__ void multiply(int step, const Fragments& weights, float* sums) {
+    constexpr int kHalf = kStagesScales ? kMaxTileM / 2 : kMaxTileM;
+    if (kInFlight && kStagesScales) wgmma::wait<(kTileM > kHalf)>();
+    multiply_tokens < 0, kTileM<kHalf ? kTileM : kHalf>(step, weights, sums);
+    wgmma::wait<1>();
+    if constexpr (kTileM > kHalf) multiply_tokens<kHalf, kTileM - kHalf>(step, weights, sums);
+    if (kInFlight) release_previous();
+    pipeline.advance();
+  }
+
+  __device__ __forceinline__ void finish(wgmma::Sums<kMaxTileM>& sums) {
+    wgmma::wait<0>();
+    wgmma::pin(sums);
+    release_previous();
+  }
+
+  template <int kFirst, int kCount>
+  __device__ __forceinline__ void multiply_tokens(int step, const Fragments& weights, float* all_sums) {
+    auto& sums = *reinterpret_cast<wgmma::Sums<kCount>*>(all_sums + kFirst / 2);
+    if constexpr (kStagesScales) {
+      wgmma::pin(sums);
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) sums[i] = sums[i] * rows_[i / 2 % 2].change;
+      wgmma::pin(sums);
+    }
+    const uint64_t tokens = wgmma::descriptor(pipeline.stage() + p_.tokens_offset + kFirst * kStep);
+    wgmma::begin();
+#pragma unroll
+    for (int i = 0; i < kWgmmas; ++i)
+      wgmma::multiply<kCount>(sums, weights[i], tokens + i * wgmma::kNextK, i > 0 || step > 0);
+    wgmma::commit();
+  }
+
+  __device__ void release_previous() const {
+    __syncwarp();  // all lanes have read the stage, and one releases it
+    release_(pipeline.previous_empty());
+  }
+
+  // Hides how `value` was computed, or the compiler would compute it again at every step.
+  __device__ static uint32_t in_register(uint32_t value) { return __shfl_sync(kWholeWarp, value, lane_id()); }
+
+  const Parameters& p_;
+  const Release release_;
+  Row rows_[2];
+  uint32_t codes_, scales_;  // this lane's, in a stage
+  int first_column_;         // of its run, in a step
+};
+
+}  // namespace narrowcast

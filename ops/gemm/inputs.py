@@ -1,0 +1,59 @@
+"""A GEMM's activations in FP8, in the layout that its kernel reads."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ...op_builder.all_ops import QuantizerBuilder
+from ..quant import FORMATS, GroupSize, QuantizedTensor, ceil_div, dequantize, quantize
+from ..runtime import launch, typed
+
+INTERLEAVE = 128  # codes; see quantize_interleaved in csrc/quantize/quantize.h
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedInput(QuantizedTensor):
+    """x [M, K] in E4M3, with a scale per row or per 128 values."""
+
+    dtype: torch.dtype  # of a GEMM's output
+    interleaved: bool = False  # padded and reordered for the mixed-input kernel
+
+
+Input = torch.Tensor | QuantizedInput
+
+
+class InputLayout(NamedTuple):
+    group_size: GroupSize = "row"
+    interleaved: bool = False
+
+
+def quantize_input(x: Input, layout: InputLayout) -> QuantizedInput:
+    """`x` in FP8. If it already is, it keeps its values and its scales."""
+    if isinstance(x, torch.Tensor):
+        if layout.interleaved and x.is_cuda and x.numel():
+            return _quantize_interleaved(x.contiguous())
+        x = QuantizedInput(**vars(quantize(x, "fp8_e4m3", layout.group_size)), dtype=x.dtype)
+    if not layout.interleaved or x.interleaved:
+        return x
+    blocks = F.pad(x.codes, (0, -x.shape[1] % INTERLEAVE)).unflatten(1, (-1, 4, 2, 2, 4, 2))
+    return replace(x, codes=blocks.permute(0, 1, 5, 4, 2, 6, 3).flatten(1), interleaved=True)
+
+
+def dequantize_input(x: Input, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(x, torch.Tensor):
+        return x.to(dtype)
+    if x.interleaved:
+        codes = x.codes.unflatten(1, (-1, 4, 2, 4, 2, 2)).permute(0, 1, 4, 6, 3, 2, 5).flatten(1)
+        x = replace(x, codes=codes[:, : x.shape[1]].contiguous(), interleaved=False)
+    return dequantize(x, dtype)
+
+
+def _quantize_interleaved(x: torch.Tensor) -> QuantizedInput:
+    m, k = x.shape
+    codes = x.new_empty(m, ceil_div(k, INTERLEAVE) * INTERLEAVE, dtype=torch.uint8)
+    scales, amax_limit = x.new_empty(m, 1, dtype=torch.float32), FORMATS["fp8_e4m3"].amax_limit(1, x.dtype)
+    tensors = *typed(x), codes.data_ptr(), scales.data_ptr()
+    launch(QuantizerBuilder, "quantize_interleaved", x.device, m, k, *tensors, amax_limit)
+    return QuantizedInput(codes, scales, "fp8_e4m3", x.shape, "row", x.dtype, interleaved=True)

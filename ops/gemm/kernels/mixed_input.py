@@ -1,0 +1,68 @@
+"""The GEMM of FP6, FP4 and int4 weights on Hopper's FP8 tensor cores, in csrc/gemm/fp8_sm90/mixed_input."""
+
+from dataclasses import replace
+
+import torch
+
+from ...quant import Grouping, QuantizedTensor, dequantize, int4
+from ..plan import GemmPlan, Operands, Problem
+from . import fp8_sm90, weight_only
+from .heuristics import STEP_K
+from .launcher import launch_gemm
+
+HEADROOM = 2  # kHeadroom in to_e4m3.cuh
+
+
+def unsupported_reason(problem: Problem) -> str | None:
+    if problem.bits >= 8:
+        return "needs weights of fewer than 8 bits"
+    if not problem.fast_accum:
+        return fp8_sm90.NEEDS_FAST_ACCUM
+    return fp8_sm90.unsupported_operands(problem) or weight_only.unsupported_weight(problem)
+
+
+def max_unquantized_m(problem: Problem) -> int | None:
+    """The M up to which the weight-only kernel is faster; None if it always is. Fitted on an H100."""
+    (n, k), group = problem.shape[-2:], Grouping.of(problem.shape, problem.group_size).group_columns
+    # The share of time saved. Scales along K cost a pass over the sums, and small groups a rounding too.
+    if group == k:
+        saved = 0.46
+    elif group >= STEP_K:
+        saved = 0.33
+    else:
+        saved = 0.27 if problem.bits == 4 else 0.15
+    # Quantizing a row costs as much as 420 of its outputs, or half that in an MoE layer.
+    if problem.groups > 1:
+        return 112 * problem.groups if saved * n > 210 else None
+    gain = (saved * n - 420) * min(k / 4096, 1)
+    return max(int(7e5 / gain), 128) if gain > 0 else None
+
+
+def run(plan: GemmPlan, operands: Operands) -> torch.Tensor:
+    return launch_gemm(plan, operands, "gemm", operands.weight.format, tiling=plan.tiling)
+
+
+def as_multiplied(weight: QuantizedTensor) -> torch.Tensor:
+    """The reference for to_e4m3.cuh: the values, in fp32, that the kernel multiplies by.
+
+    The 128 weights of a step along K share one scale, their largest. So those of smaller groups are rounded
+    again, to E4M3. All other weights are exact.
+    """
+    k, group_size = weight.shape[-1], Grouping.of(weight.shape, weight.group_size).group_columns
+    if group_size >= min(STEP_K, k):
+        return dequantize(weight, torch.float32)
+    scales, ones = weight.scales.float(), torch.ones_like(weight.scales)
+    if weight.format == "int4":
+        scales, zeros = int4.split(scales)
+        ones = int4.join(ones, zeros)
+    in_step = STEP_K // group_size
+    largest = torch.stack([step.amax(-1) for step in scales.abs().split(in_step, -1)], -1).clamp(
+        min=2.0**-126
+    )
+    units = largest.repeat_interleave(in_step, -1)[..., : scales.shape[-1]] / HEADROOM
+
+    def per_column(of_groups: torch.Tensor) -> torch.Tensor:
+        return of_groups.repeat_interleave(group_size, -1)[..., :k]
+
+    scaled = dequantize(replace(weight, scales=ones), torch.float16) * per_column((scales / units).half())
+    return scaled.to(torch.float8_e4m3fn).float() * per_column(units)

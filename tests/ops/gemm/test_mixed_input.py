@@ -1,0 +1,140 @@
+"""FP6, FP4 and int4 weights times FP8 activations."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from narrowcast import ops
+from narrowcast.ops.gemm.activations import GATES
+from narrowcast.ops.gemm.inputs import InputLayout, QuantizedInput, dequantize_input, quantize_input
+from narrowcast.ops.gemm.kernels.heuristics import Fp8Tiling
+from narrowcast.ops.gemm.kernels.mixed_input import as_multiplied
+from narrowcast.ops.gemm.plan import Operands
+from support import STOCK_GATES, assert_product_close, exact, loop_of_matmuls, relative_error, run_tiled
+
+FORMATS = ["fp6", "fp6_e2m3", "fp4", "int4"]
+DEFAULT_SCHEMES = [("fp6", "row"), ("fp6_e2m3", 64), ("fp4", 32), ("int4", 128)]
+every_format = pytest.mark.parametrize("format", FORMATS)
+
+
+def weights(device, *shape):
+    """Rows and runs of 32 differ in size, so that a scale taken from the wrong place shows."""
+    sizes = torch.rand(*shape[:-1], shape[-1] // 32, device=device).add(0.1).repeat_interleave(32, -1)
+    return torch.randn(shape, device=device) * sizes * torch.rand(*shape[:-1], 1, device=device).add(0.2)
+
+
+def read_back(q, dtype=torch.bfloat16):
+    """What a GEMM multiplies by, to the rounding of its output."""
+    identity = torch.eye(q.shape[1], device=q.device, dtype=dtype)
+    assert ops.select_kernel(q, activations="fp8").name == ("mixed_input" if q.codes.is_cuda else "reference")
+    return ops.linear(identity, q, activations="fp8").T.double()
+
+
+@every_format
+@pytest.mark.parametrize("group_size", ["row", "tensor", 128, 256, (128, 128)], ids=str)
+@pytest.mark.parametrize("k", [64, 1216, 2048])
+def test_with_a_scale_for_128_weights_or_more_every_weight_is_exact(hopper_or_cpu, format, group_size, k):
+    q = ops.quantize(weights(hopper_or_cpu, 136, k), format, group_size)
+    torch.testing.assert_close(read_back(q), exact(q), rtol=1.25 * 2**-8, atol=0)
+
+
+@every_format
+@pytest.mark.parametrize("group_size", [32, 64])
+@pytest.mark.parametrize("k", [128, 1216, 2048])
+def test_smaller_groups_are_rounded_to_e4m3_under_the_largest_scale_of_128(
+    hopper_or_cpu, format, group_size, k
+):
+    q = ops.quantize(weights(hopper_or_cpu, 136, k), format, group_size)
+    values, scales = exact(q).cpu().numpy(), q.scales.bfloat16().double().cpu().numpy().repeat(group_size, 1)
+    expected = np.empty_like(values)
+    for first in range(0, k, 128):
+        step = np.s_[:, first : first + 128]
+        unit = scales[step].max(1, keepdims=True) / 2
+        halves = (values[step] / scales[step]).astype(np.float16) * (scales[step] / unit).astype(np.float16)
+        expected[step] = halves.astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * unit
+
+    expected = torch.from_numpy(expected).to(q.device)
+    torch.testing.assert_close(read_back(q), expected, rtol=1.25 * 2**-8, atol=0)
+    assert relative_error(expected, exact(q)) < 0.02
+
+
+@pytest.mark.parametrize(("format", "group_size"), [("fp4", 32), ("fp6", 128), ("int4", 128)], ids=str)
+def test_scales_may_be_zero_or_far_apart_along_a_row(hopper_or_cpu, format, group_size):
+    sizes = torch.tensor([0, 1e-12, 1, 0, 1e12, 1e-30, 1e11, 0], device=hopper_or_cpu)
+    rows = torch.stack([sizes.roll(shift) for shift in range(8)] + [0 * sizes] * 8).repeat_interleave(128, 1)
+    q = ops.quantize(weights(hopper_or_cpu, 16, 1024) * rows, format, group_size)
+    x = ops.quantize(torch.randn(200, 1024, device=hopper_or_cpu), "fp8")
+    assert_product_close(ops.linear(x, q), exact(x) @ as_multiplied(q).double().T)
+
+
+@pytest.mark.parametrize(("format", "group_size"), DEFAULT_SCHEMES, ids=str)
+def test_a_nan_weight_spoils_its_output_alone(hopper_or_cpu, format, group_size):
+    values = weights(hopper_or_cpu, 64, 512)
+    values[3, 0] = values[20, 300] = values[41, 511] = math.nan
+    x = torch.randn(200, 512, device=hopper_or_cpu).bfloat16()
+    y = ops.linear(x, ops.quantize(values, format, group_size), activations="fp8")
+    assert y[:, [3, 20, 41]].isnan().all() and y.isfinite().sum() == 200 * 61
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("format", "group_size"), [*DEFAULT_SCHEMES, ("int4", 32)], ids=str)
+@pytest.mark.parametrize(
+    "tiling", [(32, 2, 1, 3), (64, 1, 2, 6), (128, 2, 1, 114), (256, 2, 1, 3), (256, 2, 2, 114)], ids=str
+)
+@pytest.mark.parametrize(("k", "gate"), [(64, None), (1152, "silu"), (1216, "gpt_oss"), (2048, None)])
+def test_every_tiling_gives_the_same_result(format, group_size, tiling, k, gate):
+    sizes, n = [*range(0, 272, 32), *range(1, 272, 32), 5 * 256 + 5], 336 if gate else 328
+    x = ops.quantize(weights("cuda", sum(sizes) + 70, k), "fp8")
+    q = ops.quantize(weights("cuda", len(sizes), n, k) / 4, format, group_size)
+    bias = torch.randn(len(sizes), n, device="cuda").to(torch.float16 if k == 2048 else torch.bfloat16)
+    guarded = bias.new_full((x.shape[0] + 128, n // 2 if gate else n), math.nan)
+    rows = QuantizedInput(**vars(x), dtype=bias.dtype)
+    operands = Operands(rows, q, torch.tensor(sizes, device="cuda"), bias, guarded[64:-64])
+
+    y = run_tiled("mixed_input", Fp8Tiling(*tiling), operands, GATES.get(gate))
+
+    expected = loop_of_matmuls(exact(x), as_multiplied(q).double(), sizes, bias)
+    assert_product_close(y, STOCK_GATES[gate](expected) if gate else expected)
+    assert y is operands.out and guarded[:64].isnan().all() and guarded[-64:].isnan().all()
+
+
+@pytest.mark.parametrize("k", [32, 128, 1184, 20480, 70016])
+def test_interleaved_activations_have_the_values_of_plain_ones(device, k):
+    x = weights(device, 5, k).bfloat16()
+    plain, interleaved = quantize_input(x, InputLayout()), quantize_input(x, InputLayout(interleaved=True))
+    assert torch.equal(dequantize_input(interleaved, torch.float32), ops.dequantize(plain, torch.float32))
+    assert torch.equal(interleaved.codes, quantize_input(plain, InputLayout(interleaved=True)).codes)
+
+
+@pytest.mark.parametrize(("format", "group_size"), [*DEFAULT_SCHEMES, ("fp8", "row")], ids=str)
+def test_auto_switches_to_fp8_activations_at_the_same_rows_on_both_devices(hopper_or_cpu, format, group_size):
+    q = ops.quantize(weights(hopper_or_cpu, 2, 1536, 256), format, group_size)
+    limit = ops.select_kernel(q.to("cpu"), rows=1).most_rows
+    x = torch.randn(limit + 1, 256, device=hopper_or_cpu).bfloat16()
+    sizes = [limit + 1, 0]
+    y = ops.grouped_gemm(x[:limit], q, torch.tensor([limit, 0], device=x.device))
+    assert_product_close(y, exact(x[:limit]) @ exact(q)[0].T)
+    y = ops.grouped_gemm(x, q, torch.tensor(sizes, device=x.device), activations="unquantized")
+    assert_product_close(y, exact(x) @ exact(q)[0].T)
+    y = ops.grouped_gemm(x, q, torch.tensor(sizes, device=x.device))
+    assert_product_close(y, exact(ops.quantize(x, "fp8")) @ as_multiplied(q)[0].double().T)
+
+
+@pytest.mark.parametrize(("format", "group_size"), DEFAULT_SCHEMES, ids=str)
+def test_an_moe_layer_quantizes_the_input_of_each_gemm(hopper_or_cpu, format, group_size):
+    """Its K of 192 is padded in the dispatch."""
+    x = torch.randn(600, 192, device=hopper_or_cpu).bfloat16()
+    up, down = (ops.quantize(weights(x.device, 2, n, 192) / 8, format, group_size) for n in (384, 64))
+    ids = torch.randint(2, (600, 1), device=x.device)
+
+    def gemm(rows, q):
+        both = exact(ops.quantize(rows.bfloat16(), "fp8")) @ as_multiplied(q).double().mT
+        return torch.where(ids == 0, *both)
+
+    y = ops.moe(x, up, down, ids, x.new_ones(600, 1), activations="fp8")
+    # A hidden value that rounds the other way in bf16 may do so in FP8 too.
+    assert relative_error(y, gemm(STOCK_GATES["silu"](gemm(x, up)), down)) < 0.02
+    assert relative_error(y, ops.moe(x, up, down, ids, x.new_ones(600, 1), activations="unquantized")) > 0.03
