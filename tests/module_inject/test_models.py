@@ -193,7 +193,7 @@ def test_a_state_dict_loads_under_its_own_scheme_only(device):
         other.load_state_dict(saved.state_dict())
 
 
-def test_lora_adapters_stay_trainable_and_cannot_be_merged_away():
+def test_lora_adapters_stay_trainable_and_are_not_lost_in_a_merge():
     model = tiny_model()
     narrowcast.inject(model, FP8)
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
@@ -201,8 +201,11 @@ def test_lora_adapters_stay_trainable_and_cannot_be_merged_away():
     tokens = torch.arange(8)[None]
     model(tokens, labels=tokens).loss.backward()
     assert [bool(p.grad.any()) for p in model.parameters() if p.requires_grad] == [True] * 4
-    with pytest.raises(RuntimeError, match="cannot be changed"):
-        model.merge_and_unload()
+    adapted = model(tokens).logits
+    with model.disable_adapter():
+        plain = model(tokens).logits
+    merged = model.merge_and_unload()(tokens).logits
+    assert (merged - adapted).norm() < 0.2 * (plain - adapted).norm()
 
 
 def test_autocast_sets_a_layers_dtype(device):
