@@ -1,11 +1,13 @@
-"""Carries out a plan a weight at a time, so that the original and the result are never both whole."""
+"""The pipeline that carries out a plan: for each layer, load, quantize, and hand on.
+
+It goes a weight at a time, so that the original and the result are never both whole.
+"""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
+from typing import Protocol
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import nn
 
 from .. import ops
@@ -13,8 +15,8 @@ from ..op_builder.all_ops import ExpertCacheBuilder, QuantizerBuilder, RoutingBu
 from ..ops.gemm import KERNELS, fp8_train
 from ..ops.moe import copy_to_host
 from ..ops.runtime import load_together
-from .auto_ep import check_not_replaced, trained_blocks, watch_blocks
-from .config import Config, ConfigError
+from .auto_ep import trained_blocks, watch_blocks
+from .config import ConfigError
 from .expert_marks import copy_marks
 from .layers import (
     CODES,
@@ -23,6 +25,7 @@ from .layers import (
     check_tags_before_loading,
     convert,
     make_sparse,
+    quantized_layers,
     start_training,
     stop_training,
 )
@@ -31,71 +34,116 @@ from .planning import (
     Plan,
     Report,
     Step,
-    Target,
     check_offload,
     check_values,
     is_offloaded,
     keep_on_host,
     make_caches,
-    make_plan,
     make_report,
     storage_of,
     stored_view,
     whole_bytes,
 )
+from .progress import with_progress
 from .quantizers import quantize_weight, relative_error
 
-Supply = Callable[[list[Step]], Iterable[Step]]  # yields each step once its weight is in the model
+
+class Source(Protocol):
+    """Where a model on the meta device gets its tensors."""
+
+    def load_weight(self, step: Step) -> ops.QuantizedTensor | None:
+        """Returns the weight if it is stored quantized, and otherwise puts it into the model."""
+
+    def load_rest(self, layer: nn.Module) -> None:
+        """Puts the layer's other tensors into it."""
 
 
-def already_loaded(steps: list[Step]) -> Iterable[Step]:
-    if any(step.trained for step in steps):  # training needs no values yet, and they may be sharded
-        return steps
+class Sink(Protocol):
+    """What takes each finished layer, such as ZeRO-3 or a file."""
+
+    def add(self, layer: nn.Module) -> None: ...
+
+
+def apply(plan: Plan, source: Source | None = None, sink: Sink | None = None) -> Report:
+    """Without a source the weights are in the model already, and without a sink they stay there."""
+    model, block, experts = plan.model, plan.settings.block, plan.settings.auto_ep_experts
+    steps = [step for step in plan.steps if storage_of(step.sites[0]) is None]
+    packs = bool(steps) and block.training != "fp8"
+
+    # All that can fail comes before the first change.
+    parallel_blocks = trained_blocks(plan, experts) if experts else set()
+    _check(plan)
+    _build_kernels(plan)
+    _warn_of_surprises(plan)
+    if packs and source is None:  # training needs no values yet, and they may be sharded
+        for step in steps:
+            check_values(step.sites[0].name, stored_view(step.sites[0]))
+
+    stop_training(model)
+    for layer, own_steps in with_progress(_by_layer(model, steps), "loading" if source else "quantizing"):
+        for step in own_steps:
+            stored = source.load_weight(step) if source else None
+            if step.trained:
+                for site in step.sites:
+                    start_training(site.module, site.attribute, site.kind, site.transposed)
+            else:
+                _pack(plan, step, stored)
+        if source:
+            source.load_rest(layer)
+        if sink:
+            sink.add(layer)
+
+    watch_blocks(model, parallel_blocks)
+    if block.offload_experts:
+        make_caches(model, block.offload_experts, plan.device)
+    make_sparse(model)
+    if packs:
+        check_tags_before_loading(model)
+    for layer in quantized_layers(model):
+        layer.needs_adapters &= block.training is None
+    return make_report(plan)
+
+
+def _by_layer(model: nn.Module, steps: list[Step]) -> list[tuple[nn.Module, list[Step]]]:
+    """A tied weight goes with the first layer that holds it."""
+    layers: list[tuple[nn.Module, list[Step]]] = [(layer, []) for layer in _layers(model)]
+    first: dict[nn.Module, int] = {}
+    for index, (layer, _) in enumerate(layers):
+        for module in layer.modules():
+            first.setdefault(module, index)
     for step in steps:
-        check_values(step.sites[0].name, stored_view(step.sites[0]))
-    console = Console(stderr=True)
-    return track(steps, "quantizing", console=console, transient=True, disable=not console.is_terminal)
+        layers[min(first[site.module] for site in step.sites)][1].append(step)
+    return layers
 
 
-def quantize_model(
-    model: nn.Module, config: Config, target: Target, supply: Supply = already_loaded
-) -> Report:
-    if config.training == "fp8":
-        check_not_replaced(model)
-    plan = make_plan(model, config, target)
-    parallel_blocks = trained_blocks(plan, target.auto_ep_experts) if target.auto_ep_experts else set()
-    if config.offload_experts:
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists, and every module outside them, children first."""
+    for child in module.children():
+        yield from [child] if isinstance(module, nn.ModuleList) else _layers(child)
+    yield module
+
+
+def _check(plan: Plan) -> None:
+    block = plan.settings.block
+    if block.offload_experts:
         check_offload(plan.steps)
-    if config.training and any(getattr(step.sites[0].module, "on_host", None) for step in plan.steps):
+    if block.training and any(getattr(step.sites[0].module, "on_host", None) for step in plan.steps):
         raise ConfigError(
             "this model's experts are in host memory; to train it, reload it without offload_experts"
         )
-    if target.device.type == "cuda":  # a build that fails must fail before the first change
+
+
+def _build_kernels(plan: Plan) -> None:
+    if plan.device.type == "cuda":
         kernels = [KERNELS[choice.name] for step in plan.steps for choice in step.kernels]
         builders = [kernel.builder for kernel in kernels if kernel.builder]
-        builders += [ExpertCacheBuilder] if config.offload_experts else []
-        builders += fp8_train.BUILDERS if config.training == "fp8" else ()
+        builders += [ExpertCacheBuilder] if plan.settings.block.offload_experts else []
+        builders += fp8_train.BUILDERS if plan.settings.block.training == "fp8" else ()
         load_together([QuantizerBuilder, RoutingBuilder, *builders])
-    _warn_of_surprises(model, plan)
-    remaining = [step for step in plan.steps if storage_of(step.sites[0]) is None]
-    supplied = supply(remaining)  # which may still refuse
-    stop_training(model)
-    for step in supplied:
-        if step.trained:
-            for site in step.sites:
-                start_training(site.module, site.attribute, site.kind, site.transposed)
-        else:
-            _quantize(step, target, to_host=bool(config.offload_experts) and is_offloaded(step))
-    watch_blocks(model, parallel_blocks)
-    if config.offload_experts:
-        make_caches(model, config.offload_experts, target.device)
-    make_sparse(model)
-    if remaining and config.training != "fp8":
-        check_tags_before_loading(model)
-    return make_report(model, plan, target.device)
 
 
-def _warn_of_surprises(model: nn.Module, plan: Plan) -> None:
+def _warn_of_surprises(plan: Plan) -> None:
+    model = plan.model
     if unmet := next((step.sites[0].name for step in plan.steps if step.unmet), None):
         advice = "reload the model to change it"
         warnings.warn(f"{unmet} is already quantized under another scheme; {advice}", stacklevel=5)
@@ -103,36 +151,34 @@ def _warn_of_surprises(model: nn.Module, plan: Plan) -> None:
         advice = "inject first, and then call narrowcast.get_peft_model"
         warnings.warn(f"{adapted} stays unquantized, since {REWRITTEN}; {advice}", stacklevel=5)
     unknown = {name: whole_bytes(model.get_parameter(name)) for name in plan.unsupported}
-    if (
-        plan.steps
-        and unknown
-        and (share := sum(unknown.values()) / sum(map(whole_bytes, model.parameters()))) > 0.25
-    ):
+    share = sum(unknown.values()) / max(sum(map(whole_bytes, model.parameters())), 1)
+    if plan.steps and share > 0.25:
         reason = plan.left_alone[max(unknown, key=unknown.__getitem__)]
         warnings.warn(f"{share:.0%} of the model stays unquantized: {reason}", stacklevel=5)
 
 
-def _quantize(step: Step, target: Target, to_host: bool) -> None:
-    first = step.sites[0]
+def _pack(plan: Plan, step: Step, stored: ops.QuantizedTensor | None) -> None:
+    """Replaces a weight by its codes and scales."""
+    first, to_host = step.sites[0], bool(plan.settings.block.offload_experts) and is_offloaded(step)
     original = first.module.get_parameter(first.attribute)
     weight = stored_view(first)
-    if step.read_packed:
-        q, error = step.read_packed(), None
+    if stored is not None:
+        q, error = stored, None
     else:
-        weight = (weight if weight.is_cuda else weight.to(target.device)).contiguous()
+        weight = (weight if weight.is_cuda else weight.to(plan.device)).contiguous()
         q = quantize_weight(weight, step.scheme)
         error = relative_error(weight, q)
     storage = Storage(step.scheme, q.shape, weight.dtype, q.scales.dtype, error)
     packed = _frozen_parameters(q if to_host or original.is_meta else q.to(original.device), original)
     # Before the layer changes, since the host may have no room.
-    on_host = {suffix: copy_to_host(p.data, target.device) for suffix, p in packed.items() if to_host}
+    on_host = {suffix: copy_to_host(p.data, plan.device) for suffix, p in packed.items() if to_host}
     for site in step.sites:
         layer = convert(site.module, site.kind, site.transposed)
         if site.attribute not in layer.storage:  # a module may be in the model twice
             delattr(layer, site.attribute)
             for suffix, parameter in packed.items():
                 if to_host:
-                    keep_on_host(layer, site.attribute + suffix, on_host[suffix], q.shape[0], target.device)
+                    keep_on_host(layer, site.attribute + suffix, on_host[suffix], q.shape[0], plan.device)
                 else:
                     layer.register_parameter(site.attribute + suffix, parameter)
             layer.storage[site.attribute] = storage

@@ -3,7 +3,7 @@
 from torch import nn
 
 from .config import BLOCK, ConfigError
-from .layers import QuantizedLayer
+from .layers import quantized_layers
 
 
 def check_has_adapters(model: nn.Module) -> None:
@@ -17,7 +17,7 @@ def check_has_adapters(model: nn.Module) -> None:
 
 def needs_adapters(model: nn.Module) -> bool:
     """Whether it was packed, and no config has said how it is to be trained."""
-    return any(isinstance(m, QuantizedLayer) and m.storage and m.needs_adapters for m in model.modules())
+    return any(layer.needs_adapters for layer in quantized_layers(model))
 
 
 def has_adapters(model: nn.Module) -> bool:

@@ -1,7 +1,6 @@
 """Starts DeepSpeed engines on a quantized model."""
 
 import copy
-import inspect
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -13,28 +12,21 @@ from torch import nn
 
 from . import ops
 from .expert_parallelism import check_packed_experts
-from .injection import (
-    PRECISIONS,
-    checked_block,
-    engine_dtype,
-    inject,
-    is_injected,
-    quantized_layers,
-    setting,
-    weights_to_pack,
-)
+from .injection import inject_model, planned_steps
 from .integrations.transformers import has_transformers_generate
-from .module_inject.config import (
-    BLOCK,
-    ConfigError,
-    ConfigSource,
-    parse_block,
-    read_deepspeed_config,
-    without_auto,
-)
+from .module_inject.config import BLOCK, ConfigError, parse_block
 from .module_inject.expert_marks import mark_adapters
 from .module_inject.frozen import check_has_adapters, has_adapters, needs_adapters
-from .module_inject.layers import TrainedLayer
+from .module_inject.layers import TrainedLayer, is_injected, quantized_layers
+from .module_inject.planning import storage_of
+from .module_inject.settings import (
+    PRECISIONS,
+    ConfigSource,
+    Settings,
+    read_deepspeed_config,
+    setting,
+    without_auto,
+)
 from .ranks import check_launched
 
 TRAINING_KEYS = ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps")
@@ -42,27 +34,8 @@ TRAINING_KEYS = ("optimizer", "scheduler", "train_batch_size", "gradient_accumul
 _mode_locks = WeakKeyDictionary[nn.Module, Any]()  # by model, which may have several engines
 
 
-def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
-    """`deepspeed.initialize`, with its arguments and its results, after `inject`."""
-    import deepspeed  # slow to import, and the ops do not need it
-
-    given = inspect.signature(deepspeed.initialize).bind(*args, **kwargs).arguments
-    started = _start(given)
-    if hasattr(model := given["model"], "generate"):
-        kv_cache = parse_block(given["config"]).kv_cache
-        _add_generate(started[0], _generator(model, kv_cache) if kv_cache else model.generate)
-    return started
-
-
-def _start(given: dict[str, Any]) -> tuple[Any, Any, Any, Any]:
-    """`initialize` without `generate`. It leaves in `given` the arguments that DeepSpeed got."""
-    import deepspeed
-
-    from .integrations.deepspeed.config import check_engine_config
-
-    model, optimizer = given.get("model"), given.get("optimizer")
-    if model is None:
-        raise TypeError("initialize needs a model")
+def settings_among(given: dict[str, Any]) -> Settings:
+    """`given` are the arguments of `deepspeed.initialize`, by name."""
     from_command_line = getattr(given.get("args"), "deepspeed_config", None)
     source: Any = given.get("config") or given.get("config_params") or from_command_line
     config = read_deepspeed_config(source)
@@ -71,8 +44,18 @@ def _start(given: dict[str, Any]) -> tuple[Any, Any, Any, Any]:
     )
     if any(read_deepspeed_config(other) != config for other in others):
         raise ConfigError("there are two different configs; give only one of config, config_params and args")
+    return Settings(config, parse_block(config))
+
+
+def start(given: dict[str, Any], settings: Settings) -> tuple[Any, Any, Any, Any]:
+    """Checks, injects, and calls `deepspeed.initialize` with the arguments `given`."""
+    import deepspeed
+
+    from .integrations.deepspeed.config import check_engine_config
+
+    model, optimizer = given["model"], given.get("optimizer")
+    config, block = settings.deepspeed, settings.block
     trains = optimizer is not None or "optimizer" in config
-    block = checked_block(config)
     if trains and block.training is None and (block.changes_weights or quantized_layers(model)):
         check_has_adapters(model)
     if trains and not any(parameter.requires_grad for parameter in model.parameters()):
@@ -82,44 +65,39 @@ def _start(given: dict[str, Any]) -> tuple[Any, Any, Any, Any]:
         )
     mark_adapters(model)  # which stock PEFT may have added
     if trains:
-        check_packed_experts(model, config)
+        check_packed_experts(model, settings)
     if isinstance(optimizer, torch.optim.Optimizer):
-        _check_scheduled_groups(optimizer, model, config)
+        _check_scheduled_groups(optimizer, model, settings)
     check_launched()
     check_engine_config(config, given)
 
     before = {id(parameter) for parameter in model.parameters()}
-    inject(model, config)
+    inject_model(model, settings)
     replaced = before - {id(parameter) for parameter in model.parameters()}
     if isinstance(optimizer, torch.optim.Optimizer):
         optimizer.param_groups[:] = _trainable(optimizer.param_groups, replaced)
     elif trains:
         given["model_parameters"] = _trainable(given.get("model_parameters") or model.parameters(), replaced)
     # DeepSpeed gets the config as it was read here, and refuses to be given it twice.
-    if from_command_line is not None:
+    if getattr(given.get("args"), "deepspeed_config", None) is not None:
         given["args"] = copy.copy(given["args"])
         given["args"].deepspeed_config = None
     given["config"] = config
     engine, optimizer, loader, scheduler = deepspeed.initialize(**given)
     for layer in quantized_layers(model):  # DeepSpeed casts parameters without telling their modules
-        layer.read_dtype = engine_dtype(config) or layer.read_dtype
+        layer.read_dtype = settings.dtype or layer.read_dtype
     if not trains:
         engine.step = _refuse_step  # DeepSpeed's stops at an assertion
     return engine, optimizer, loader, scheduler
 
 
-def init_inference(model: nn.Module, config: ConfigSource) -> Any:
-    """Injects, and starts the ZeRO inference engine: callable, with `.module` and `.generate()`."""
-    config = _for_inference(read_deepspeed_config(config), model)
-    engine = _running_engine(model, config) or _start({"model": model, "config": config})[0]
+def start_inference(model: nn.Module, settings: Settings) -> Any:
+    engine = _running_engine(model, settings) or start({"model": model}, settings)[0]
     if needs_adapters(model) and not has_adapters(model):  # so nothing can train it
         model.requires_grad_(False)
     if any(parameter.requires_grad for parameter in model.parameters()):
-        engine = Evaluator(engine)
-    else:
-        engine.eval()
-    if hasattr(model, "generate"):
-        _add_generate(engine, _generator(model, parse_block(config).kv_cache))
+        return Evaluator(engine)
+    engine.eval()
     return engine
 
 
@@ -160,33 +138,33 @@ class Evaluator(nn.Module):
             return getattr(self._engine, name)
 
 
-def _running_engine(model: nn.Module, config: dict[str, Any]) -> Any:
+def _running_engine(model: nn.Module, settings: Settings) -> Any:
     """The engine that is training `model`, if it suits `config`. A second would double its hooks."""
     from .integrations.deepspeed.engine import training_engine
 
     if (engine := training_engine(model)) is None:
         return None
-    is_stage_3 = setting(config, "zero_optimization.stage") == 3
-    dtype, block = engine_dtype(config), checked_block(config)
-    if is_stage_3 != (engine.zero_optimization_stage() == 3) or dtype not in (
-        None,
-        engine.get_data_types()[0],
-    ):
+    is_sharded_alike = (settings.stage == 3) == (engine.zero_optimization_stage() == 3)
+    if not is_sharded_alike or settings.dtype not in (None, engine.get_data_types()[0]):
         return None
-    if block.training == "fp8":
+    if settings.block.training == "fp8":
         return engine if is_injected(model) else None
-    if weights_to_pack(model, config):
+    if _weights_to_pack(model, settings):
         return None
-    inject(model, config)
+    inject_model(model, settings)
     return engine
 
 
-def _check_scheduled_groups(
-    optimizer: torch.optim.Optimizer, model: nn.Module, config: dict[str, Any]
-) -> None:
+def _weights_to_pack(model: nn.Module, settings: Settings) -> list[nn.Parameter]:
+    """The parameters that `inject` would replace."""
+    sites = [step.sites[0] for step in planned_steps(model, settings) if not step.trained]
+    return [site.module.get_parameter(site.attribute) for site in sites if storage_of(site) is None]
+
+
+def _check_scheduled_groups(optimizer: torch.optim.Optimizer, model: nn.Module, settings: Settings) -> None:
     if "initial_lr" not in optimizer.param_groups[0]:
         return
-    replaced = {id(parameter) for parameter in weights_to_pack(model, config)}
+    replaced = {id(parameter) for parameter in _weights_to_pack(model, settings)}
     if not all(_trainable(group["params"], replaced) for group in optimizer.param_groups):
         raise ValueError(
             "a parameter group holds only quantized or frozen weights, and a scheduler counts on it; "
@@ -201,15 +179,15 @@ def _refuse_step(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-def _generator(model: Any, kv_cache: str | None) -> Any:
-    if not has_transformers_generate(model):
-        return model.generate
-    from .generation import Generator  # imports transformers, which is optional
+def add_generate(engine: Any, model: Any, settings: Settings, replays: bool) -> None:
+    """Our own generator serves if its steps are to be replayed, or if the KV cache is quantized."""
+    if not hasattr(model, "generate"):
+        return
+    run, kv_cache = model.generate, settings.block.kv_cache
+    if (replays or kv_cache) and has_transformers_generate(model):
+        from .generation import Generator  # imports transformers, which is optional
 
-    return Generator(model, kv_cache)
-
-
-def _add_generate(engine: Any, run: Any) -> None:
+        run = Generator(model, kv_cache)
     # Under ZeRO-3, a rank that has finished must keep running, or the others wait for its shards.
     sharded = engine.zero_optimization_stage() == 3 and engine.world_size > 1
     defaults = {"synced_gpus": True} if sharded else {}
@@ -223,23 +201,21 @@ def _add_generate(engine: Any, run: Any) -> None:
     engine.generate = generate
 
 
-def _for_inference(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+def settings_for_inference(source: ConfigSource, model: nn.Module) -> Settings:
     """Drops the Trainer's "auto" values and what concerns only training, so that one config serves both."""
-    dtypes = {parameter.dtype for parameter in model.parameters()}
+    config = read_deepspeed_config(source)
+    block, dtypes = parse_block(config), {parameter.dtype for parameter in model.parameters()}
     result = without_auto({key: value for key, value in config.items() if key not in (*TRAINING_KEYS, BLOCK)})
     for key, dtype in PRECISIONS.items():
         if setting(config, f"{key}.enabled") == "auto":
             result[key]["enabled"] = dtype in dtypes
     if setting(config, "zero_optimization.stage") != 3:
         result.pop("zero_optimization", None)  # stages 1 and 2 shard nothing that inference has
-    if BLOCK in config:
-        result[BLOCK] = config[BLOCK]  # its "auto"s are its own
-        block = parse_block(config)
-        # A model that is being trained keeps its weights. So does one for AutoEP, which needs them.
-        is_trained = any(isinstance(module, TrainedLayer) for module in model.modules())
-        if block.training == "fp8" and not is_trained and not setting(config, "expert_parallel.enabled"):
-            result[BLOCK] = {**config[BLOCK], "training": None, "weights": block.weights}
-    return {"train_micro_batch_size_per_gpu": 1, **result}
+    # A model that is being trained keeps its weights. So does one for AutoEP, which needs them.
+    is_trained = any(isinstance(module, TrainedLayer) for module in model.modules())
+    if block.training == "fp8" and not is_trained and not setting(config, "expert_parallel.enabled"):
+        block = block.model_copy(update={"training": None})
+    return Settings({"train_micro_batch_size_per_gpu": 1, **result, BLOCK: config[BLOCK]}, block)
 
 
 def _trainable(parameters: Iterable[Any], replaced: set[int]) -> list[Any]:

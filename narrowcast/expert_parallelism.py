@@ -1,24 +1,22 @@
 """Refuses the ZeRO stages at which DeepSpeed cannot train around packed experts of `deepspeed.moe`."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from torch import nn
 
-from .injection import checked_block, planned_steps, setting
+from .injection import planned_steps
 from .module_inject.config import ConfigError
+from .module_inject.settings import Settings
 
 
-def check_packed_experts(model: nn.Module, config: Mapping[str, Any]) -> None:
+def check_packed_experts(model: nn.Module, settings: Settings) -> None:
     """For a model that is about to be trained, injected or not."""
     from deepspeed.moe.layer import MoE
     from deepspeed.moe.utils import is_moe_param
 
-    stage, block = setting(config, "zero_optimization.stage"), checked_block(config)
+    stage, block = settings.stage, settings.block
     layers = [module for module in model.modules() if isinstance(module, MoE)]
     if not layers or not stage or block.training == "fp8":
         return
-    steps = planned_steps(model, config)
+    steps = planned_steps(model, settings)
     sites = [site for step in steps for site in step.sites if "deepspeed_experts" in site.name]
     if not sites:
         return

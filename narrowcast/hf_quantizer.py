@@ -8,7 +8,6 @@ This module is imported while transformers is importing its models' base class, 
 
 import copy
 import re
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +15,10 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .injection import checked_block, inject_from, target_of
-from .loading import keeping_packed, load_weight
+from .injection import run_pipeline
 from .module_inject.config import BLOCK
 from .module_inject.planning import Site, make_plan, storage_of
+from .module_inject.settings import Settings
 
 NEW_HEADS = ("score.", "classifier.")  # which transformers initializes itself
 
@@ -48,8 +47,7 @@ class NarrowcastQuantizer(HfQuantizer):
         if self.stored:
             native.check("the checkpoint", given)
         keys = {} if self.stored else {key: value for key, value in given.items() if key != "quant_method"}
-        self.whole = keys if BLOCK in keys else {BLOCK: keys}
-        checked_block(self.whole)
+        self.settings = Settings.parse(keys if BLOCK in keys else {BLOCK: keys})
 
     def update_device_map(self, device_map: Any) -> Any:
         if device_map is None:
@@ -81,9 +79,7 @@ class NarrowcastQuantizer(HfQuantizer):
 
     def update_weight_conversions(self, weight_conversions: Any, *_: Any) -> Any:
         """The first hook that sees `key_mapping`, and the last before the weights are read."""
-        from .checkpoint.conversion import Conversion
-        from .checkpoint.reader import Checkpoint
-        from .checkpoint.source import Source
+        from .checkpoint import Checkpoint, Conversion, Loader, Source
 
         model, transforms = self.model, copy.deepcopy(weight_conversions)
         self._check_one_revision()
@@ -92,14 +88,13 @@ class NarrowcastQuantizer(HfQuantizer):
             setattr(model.get_submodule(path), attribute, model.get_parameter_or_buffer(source))
         with torch.device("cpu"):  # planning tries out some layers
             checkpoint = Checkpoint(Source(model.config.name_or_path), self.files)
-            self.conversion = Conversion(model, checkpoint, self.stored, transforms, may_lack=NEW_HEADS)
-            self.conversion.untie_what_differs()
-            self.whole = keeping_packed(self.conversion, self.whole)
-            plan = make_plan(model, checked_block(self.whole), target_of(model, self.whole))
+            conversion = Conversion(model, checkpoint, self.stored, transforms, may_lack=NEW_HEADS)
+            self.loader = Loader(conversion)
+            plan = make_plan(model, self.settings, self.loader.schemes)
             self._hide([site for step in plan.steps for site in step.sites])
-            self.conversion.verify(self.conversion.inputs.keys() - {site.name for site in self.hidden})
+            self.loader.leave_all_but({site.name for site in self.hidden})
         # Our checkpoints hold tensors as they are in memory, and a conversion must not run on them again.
-        return [] if self.conversion.is_verbatim else weight_conversions
+        return [] if conversion.is_verbatim else weight_conversions
 
     def _check_one_revision(self) -> None:
         from transformers.utils.hub import extract_commit_hash
@@ -130,7 +125,7 @@ class NarrowcastQuantizer(HfQuantizer):
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         """Leaves the model as `narrowcast.from_pretrained` would, with no mark of transformers' on it."""
-        from .checkpoint.meta import take_quantization
+        from .checkpoint import take_quantization
 
         self.remove_quantization_config(model)
         take_quantization(model.config)
@@ -140,7 +135,7 @@ class NarrowcastQuantizer(HfQuantizer):
         for site in self.hidden:
             if site.attribute in vars(site.module):  # a module may be in the model twice
                 site.module._parameters[site.attribute] = vars(site.module).pop(site.attribute)
-        inject_from(model, self.whole, partial(map, partial(load_weight, model, self.conversion)))
+        run_pipeline(make_plan(model, self.settings, self.loader.schemes), self.loader)
         if unread := [site.name for site in self.hidden if storage_of(site) is None and _is_blank(site)]:
             raise ValueError(f"{unread[0]} was replaced while loading, as use_kernels does; leave that out")
         return model if self.device is None else model.to(self.device)

@@ -17,9 +17,9 @@ def _save_pretrained(stock: Callable[..., Any], self: Any, *args: Any, **kwargs:
     layers = [m for m in self.modules() if isinstance(m, QuantizedLayer) or DEQUANTIZED in vars(m)]
     if not layers:
         return stock(self, *args, **kwargs)
-    from .checkpoint import saving
+    from .checkpoint import save_gathered, save_pretrained
 
     saves_adapters = getattr(self, "_hf_peft_config_loaded", False)  # and nothing else
     if not saves_adapters and any(DEQUANTIZED in vars(layer) or layer.storage for layer in layers):
-        return saving.save_pretrained(self, *args, **kwargs)
-    return saving.save_gathered(stock, self, *args, **kwargs)
+        return save_pretrained(self, *args, **kwargs)
+    return save_gathered(stock, self, *args, **kwargs)

@@ -1,14 +1,14 @@
 """Prepares a quantized model for ZeRO-3, and shards one that is being loaded."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from .module_inject.config import ConfigError, offload_device, parse_block, without_auto
+from .module_inject.config import ConfigError
 from .module_inject.layers import QuantizedExperts, make_sparse
+from .module_inject.settings import Settings, without_auto
 from .module_inject.sharding import is_sharded
 
 DTYPE_ANCHOR = "narrowcast_dtype"
@@ -16,42 +16,43 @@ OFFLOAD_MARK = "narrowcast_offload"  # on a parameter: the device that its shard
 
 
 class Sharder:
-    """Casts, moves and shards each finished layer, as the engine would the whole model."""
+    """The pipeline's sink under ZeRO-3: it casts, moves and shards each layer, as the engine would."""
 
-    def __init__(self, model: Any, config: Mapping[str, Any], dtype: torch.dtype | None) -> None:
+    def __init__(self, model: Any, settings: Settings, dtype: torch.dtype | None) -> None:
         import deepspeed  # slow to import, and the ops do not need it
         from deepspeed.runtime.keep_in_fp32 import keep_in_fp32_pattern, tensors_to_keep_in_fp32
 
         deepspeed.init_distributed()
-        settings = without_auto(
-            {key: config[key] for key in ("zero_optimization", "data_types", "aio") if key in config}
-        ) | {"train_micro_batch_size_per_gpu": 1}
-        self.swapper, self.offload = None, offload_device(config)
+        keys = settings.deepspeed.keys() & {"zero_optimization", "data_types", "aio"}
+        config = without_auto({key: settings.get(key) for key in keys}) | {
+            "train_micro_batch_size_per_gpu": 1
+        }
+        self.swapper, self.offload = None, settings.offload
         if self.offload == "nvme":
             check_libaio()
             from .integrations.deepspeed.nvme import CodeSwapper
 
             mark_moe_blocks_as_leaves(model)
-            self.swapper = CodeSwapper(model, settings)
+            self.swapper = CodeSwapper(model, config)
         # Given a module, zero.Init shards that, and needs no `with`. The rest joins this first parameter.
         self.seed = nn.ParameterList([torch.zeros(1)])
         zero = deepspeed.zero.Init(
             module=self.seed,
-            config_dict_or_path=settings,
+            config_dict_or_path=config,
             param_swapper=self.swapper,
             dtype=dtype or getattr(model, "dtype", None) or next(model.parameters()).dtype,
         )
         self.dtype, self.device = dtype, zero.local_device
         pattern = keep_in_fp32_pattern(model, zero.keep_in_fp32_modules, dtype)
         # Under offload, what an optimizer holds has one dtype.
-        is_frozen = parse_block(config).training is None
+        is_frozen = settings.block.training is None
         keeps = pattern is not None and (zero.remote_device is zero.local_device or is_frozen)
         self.in_fp32 = defaultdict(list)  # by module, since loading replaces the parameters
         for name, *_ in tensors_to_keep_in_fp32(model, pattern) if keeps else ():
             path, _, attribute = name.rpartition(".")
             self.in_fp32[model.get_submodule(path)].append(attribute)
 
-    def __call__(self, layer: nn.Module) -> None:
+    def add(self, layer: nn.Module) -> None:
         make_sparse(layer)  # tries out the router, which it cannot once that is sharded
         whole = [parameter for parameter in layer.parameters() if not is_sharded(parameter)]
         kept = {id(m._parameters.get(name)) for m in layer.modules() for name in self.in_fp32.get(m, ())}
@@ -68,15 +69,6 @@ class Sharder:
             buffer.data = buffer.data.to(self.device)
 
 
-def check_nvme(config: Mapping[str, Any], trains: bool) -> None:
-    if trains:
-        raise ConfigError(
-            'narrowcast offloads to NVMe for inference only; set the offload\'s device to "cpu"'
-        )
-    if not config["zero_optimization"]["offload_param"].get("nvme_path"):
-        raise ConfigError("zero_optimization.offload_param has no nvme_path; name a folder on the drive")
-
-
 def check_libaio() -> None:
     from deepspeed.ops.op_builder import AsyncIOBuilder
 
@@ -84,10 +76,11 @@ def check_libaio() -> None:
         raise ConfigError("DeepSpeed's offload to NVMe needs libaio; install libaio-dev")
 
 
-def check_sharded(model: nn.Module, stage: object, dtype: torch.dtype | None, offload: str) -> None:
+def check_sharded(model: nn.Module, settings: Settings) -> None:
     """The engine takes a sharded model as it is, so it must suit the config already."""
     advice = "give from_pretrained and the engine the same config"
-    if stage != 3:
+    dtype, offload = settings.dtype, settings.offload
+    if settings.stage != 3:
         raise ConfigError(f"ZeRO-3 has sharded this model, but the config is not of stage 3; {advice}")
     if dtype and dtype not in {parameter.dtype for parameter in model.parameters()}:
         raise ConfigError(f"ZeRO-3 has sharded this model in another dtype than {dtype}; {advice}")

@@ -1,6 +1,6 @@
 """The quantized layers, how they store their weights, and how a layer is converted."""
 
-from .base import QuantizedLayer
+from .base import QuantizedLayer, quantized_layers
 from .convert import DEQUANTIZED, STORED_UNQUANTIZED, convert, dequantize_model
 from .experts import Adapters, BatchedExperts, QuantizedExperts, RoutedExperts, expert_weight_names
 from .fp8_weight_cache import trained_weight
@@ -17,4 +17,4 @@ from .storage import (
     check_tags,
     check_tags_before_loading,
 )
-from .trained import TrainedLayer, TrainedLinear, start_training, stop_training
+from .trained import TrainedLayer, TrainedLinear, is_injected, start_training, stop_training

@@ -27,7 +27,6 @@ class QuantizedLayer(StoringModule):
     def quantized(self, name: str, held: Any = None) -> ops.QuantizedTensor:
         """Over the tensors in `held`, or else the layer's own, wherever they are."""
         scheme, shape, _, scales_dtype, _ = self.storage[name]
-        assert scheme.weights is not None and scheme.group_size is not None
         held = held or self.host_tensors() or self._parameters  # faster than attribute lookups
         codes, scales = held[name + CODES], held[name + SCALES].view(scales_dtype)
         return ops.QuantizedTensor(codes, scales, scheme.weights, shape, scheme.group_size)
@@ -58,6 +57,11 @@ class QuantizedLayer(StoringModule):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={held.scheme} {list(held.shape)}" for name, held in self.storage.items())
+
+
+def quantized_layers(model: nn.Module) -> list[QuantizedLayer]:
+    """The layers that hold packed weights."""
+    return [module for module in model.modules() if isinstance(module, QuantizedLayer) and module.storage]
 
 
 class MixedIn(nn.Module):

@@ -37,7 +37,6 @@ class Storage(NamedTuple):
 
     @property
     def has_private_bit_order(self) -> bool:
-        assert self.scheme.weights is not None
         return is_in_blocks(get_format(self.scheme.weights), self.shape[-1])
 
 

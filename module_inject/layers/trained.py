@@ -39,6 +39,11 @@ class TrainedBatchedExperts(TrainedExperts, BatchedExperts):
     pass
 
 
+def is_injected(model: nn.Module) -> bool:
+    """Whether any of its layers is ours: packed, or trained in FP8."""
+    return any(isinstance(module, QuantizedLayer | TrainedLayer) for module in model.modules())
+
+
 def start_training(module: nn.Module, name: str, kind: type[QuantizedLayer], transposed: bool) -> None:
     """Makes `module`, which would be quantized as a `kind`, multiply by its weight `name` in FP8."""
     if isinstance(module, nn.Linear):

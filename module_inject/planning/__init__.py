@@ -13,6 +13,6 @@ from .memory import (
     make_budget,
 )
 from .offload import check_offload, is_offloaded, keep_on_host, make_caches
-from .plan import Plan, Step, Target, check_values, make_plan, storage_of, stored_view, with_stored_schemes
+from .plan import Plan, Step, check_values, make_plan, running_device, storage_of, stored_view
 from .report import Report, make_report, size_text, whole_bytes
 from .unwrapped import unwrapped

@@ -5,7 +5,7 @@ Activations and the KV cache are left out, so that nothing which could run is re
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice, product
@@ -17,11 +17,12 @@ from torch import nn
 
 from ...ops.moe import MAX_EXPERTS
 from ...ops.quant import ceil_div, get_format, scales_shape
-from ..config import Config, ConfigError, Offload, Scheme, offload_device
+from ..config import Block, ConfigError, Offload, Scheme
 from ..layers import QuantizedExperts
+from ..settings import Settings
 from .discovery import find_sites
 from .offload import auto_cache_bytes, check_offload, gpu_memory
-from .plan import Target, make_plan, stored_view
+from .plan import Plan, make_plan, stored_view
 from .report import Report, Row, kernel_notes, size_text, trained_row
 
 GPU_BYTES_PER_SECOND, LINK_BYTES_PER_SECOND = 3.1e12, 47e9  # measured on an H100
@@ -56,13 +57,9 @@ class Placement:
     on_nvme: bool = False  # the codes among them, further on
 
     @classmethod
-    def of(cls, deepspeed_config: Mapping[str, Any], ranks: int, ranks_per_host: int) -> "Placement":
-        zero = deepspeed_config.get("zero_optimization")
-        if not isinstance(zero, Mapping) or zero.get("stage") != 3:
-            return cls(ranks, ranks_per_host)
-        device = offload_device(deepspeed_config)
-        to_host = device in ("cpu", "nvme") or zero.get("cpu_offload_param") is True
-        return cls(ranks, ranks_per_host, True, to_host, device == "nvme")
+    def of(cls, settings: Settings, ranks: int, ranks_per_host: int) -> "Placement":
+        device = settings.offload
+        return cls(ranks, ranks_per_host, settings.stage == 3, device in ("cpu", "nvme"), device == "nvme")
 
 
 @dataclass(frozen=True)
@@ -123,24 +120,14 @@ class _Forecast(NamedTuple):
     tensors: list[_Tensor]
 
 
-def make_budget(
-    model: nn.Module, config: Config, target: Target, placement: Placement, memory: Memory
-) -> Budget:
-    """`model` is not yet quantized, and may be on the meta device."""
-    return _place(_forecast(model, config, target), config.offload_experts, placement, memory)
+def make_budget(plan: Plan, placement: Placement, memory: Memory) -> Budget:
+    """The plan's model is not yet quantized, and may be on the meta device."""
+    return _place(_forecast(plan), plan.settings.block.offload_experts, placement, memory)
 
 
-def check_fits(
-    model: nn.Module,
-    config: Config,
-    target: Target,
-    placement: Placement,
-    memory: Memory,
-    is_stored: bool = False,
-) -> None:
-    case = model, config, target, placement, memory
-    if shortages := make_budget(*case).shortages:
-        raise DoesNotFitError(explain(shortages, find_remedies(*case, is_stored)))
+def check_fits(plan: Plan, placement: Placement, memory: Memory) -> None:
+    if shortages := make_budget(plan, placement, memory).shortages:
+        raise DoesNotFitError(explain(shortages, find_remedies(plan, placement, memory)))
 
 
 def explain(shortages: list[str], remedies: list[str]) -> str:
@@ -150,68 +137,57 @@ def explain(shortages: list[str], remedies: list[str]) -> str:
     return "\n  ".join([f"{problem}. They fit with any one of:", *remedies])
 
 
-def find_remedies(
-    model: nn.Module,
-    config: Config,
-    target: Target,
-    placement: Placement,
-    memory: Memory,
-    is_stored: bool = False,
-) -> list[str]:
-    """For each kind of change to the settings, the mildest with which the weights fit.
-
-    `is_stored` says that the checkpoint is quantized, and so refuses another format.
-    """
-    given = _forecast(model, config, target)
-    narrower = {}
-    for name in () if is_stored or config.training == "fp8" else NARROWER_FORMATS:
+def find_remedies(plan: Plan, placement: Placement, memory: Memory) -> list[str]:
+    """For each kind of change to the settings, the mildest with which the weights fit."""
+    block, given, narrower = plan.settings.block, _forecast(plan), {}
+    for name in () if plan.stored or block.training == "fp8" else NARROWER_FORMATS:
         format = get_format(name)
-        if config.weights is None or format.bits < get_format(config.weights).bits:
+        if block.weights is None or format.bits < get_format(block.weights).bits:
             with suppress(ConfigError):  # a kernel that the config names may not take the format
-                changed = config.model_copy(update={"weights": format.name})
-                narrower[f'"weights": "{name}"'] = _forecast(model, changed, target)
+                changed = replace(plan.settings, block=block.model_copy(update={"weights": format.name}))
+                narrower[f'"weights": "{name}"'] = _forecast(make_plan(plan.model, changed))
 
     forecasts = {"": given, **narrower}
 
     def fits(format_text: str, offload: Offload | None, placement: Placement) -> bool:
         return _place(forecasts[format_text], offload, placement, memory).fits
 
-    enough = [text for text in forecasts if fits(text, config.offload_experts, placement)]
+    enough = [text for text in forecasts if fits(text, block.offload_experts, placement)]
     remedies = enough[:1]
-    for moves in _moves(given, config, placement, has_gpu=memory.gpu is not None):
+    for moves in _moves(given, block, placement, has_gpu=memory.gpu is not None):
         choices = product((text for text in forecasts if text not in enough), moves.items())
         working = ((move, text) for text, (move, result) in choices if fits(text, *result))
         remedies += [" and ".join(filter(None, parts)) for parts in islice(working, 1)]
     on_nvme = replace(placement, sharded=True, offloaded=True, on_nvme=True)
-    if not remedies and not config.training and fits("", None, on_nvme):  # the slowest by far
+    if not remedies and not block.training and fits("", None, on_nvme):  # the slowest by far
         return ['"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": "..."}}']
     return remedies
 
 
 def _moves(
-    forecast: _Forecast, config: Config, placement: Placement, has_gpu: bool
+    forecast: _Forecast, block: Block, placement: Placement, has_gpu: bool
 ) -> Iterator[dict[str, tuple[Offload | None, Placement]]]:
     """Each way to move weights elsewhere: its settings, mildest first, and what they come to."""
-    if has_gpu and 0 < max(t.packed_experts for t in forecast.tensors) <= MAX_EXPERTS and not config.training:
+    if has_gpu and 0 < max(t.packed_experts for t in forecast.tensors) <= MAX_EXPERTS and not block.training:
         yield {'"offload_experts": {"gpu_cache_gb": "auto"}': (Offload(), placement)}
     elsewhere = placement.ranks - placement.ranks_per_host
     stage_3 = ['"zero_optimization": {"stage": 3}'] * (not placement.sharded)
     yield {
         " with ".join([f"{ranks} ranks"] * (ranks > placement.ranks) + stage_3): (
-            config.offload_experts,
+            block.offload_experts,
             Placement(ranks, ranks - elsewhere, True, placement.offloaded, placement.on_nvme),
         )
         for ranks in range(placement.ranks, placement.ranks + MAX_ADDED_RANKS + 1)
     }
     to_host = '"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}'
     if has_gpu:
-        yield {to_host: (config.offload_experts, replace(placement, sharded=True, offloaded=True))}
+        yield {to_host: (block.offload_experts, replace(placement, sharded=True, offloaded=True))}
         yield {"no offloading": (None, replace(placement, offloaded=False))}
 
 
-def _forecast(model: nn.Module, config: Config, target: Target) -> _Forecast:
-    plan = make_plan(model, config, target)
-    if config.offload_experts:
+def _forecast(plan: Plan) -> _Forecast:
+    model, dtype = plan.model, plan.settings.dtype
+    if plan.settings.block.offload_experts:
         check_offload(plan.steps)
     steps = {id(model.get_parameter(step.sites[0].name)): step for step in plan.steps}
     experts = {id(site.module) for site in find_sites(model) if issubclass(site.kind, QuantizedExperts)}
@@ -227,7 +203,7 @@ def _forecast(model: nn.Module, config: Config, target: Target) -> _Forecast:
         elif isinstance(module, nn.Embedding) and parameter is not head:
             share = 1 / len(parameter)
 
-        cast = target.dtype if target.dtype and parameter.is_floating_point() else parameter.dtype
+        cast = dtype if dtype and parameter.is_floating_point() else parameter.dtype
         unquantized = _Tensor(path, parameter.numel(), cast.itemsize, share)
         if why := plan.left_alone.get(name):
             rows.append(Row(name, unquantized.size(), unquantized.size(), note=why))
@@ -246,12 +222,11 @@ def _forecast(model: nn.Module, config: Config, target: Target) -> _Forecast:
             rows.append(Row(name, *sizes, str(step.scheme), last.activations, last.name, note=note))
         else:
             tensors.append(unquantized)
-    return _Forecast(Report(tuple(rows), before, sum(t.size() for t in tensors), target.device), tensors)
+    return _Forecast(Report(tuple(rows), before, sum(t.size() for t in tensors), plan.device), tensors)
 
 
 def packed_bytes(shape: torch.Size, scheme: Scheme) -> tuple[int, int]:
     """Of the codes, and of the scales."""
-    assert scheme.weights is not None and scheme.group_size is not None
     format, scales = get_format(scheme.weights), scales_shape(shape, scheme.group_size)
     codes = shape[:-1].numel() * format.row_bytes(shape[-1])
     return codes, math.prod(scales) * format.scales_dtype(scales[-1]).itemsize

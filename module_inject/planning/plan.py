@@ -1,31 +1,21 @@
 """Decides each weight's scheme and kernel, and finds the config's errors, before the model is touched."""
 
+import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from ...ops.gemm import KernelChoice, Problem, choose, unsupported_device, unsupported_shape
-from ...ops.quant import QuantizedTensor
 from ...ops.runtime import FLOAT_DTYPES
-from ..config import BLOCK, TRAINED_SCHEME, Config, ConfigError, Scheme
+from ..config import BLOCK, TRAINED_SCHEME, Block, ConfigError, Rule, Scheme
 from ..layers import CODES, QuantizedLayer, Storage
+from ..settings import Settings
 from ..sharding import is_sharded, whole_shape
 from .discovery import ROUTER_CLASSES, Site, find_sites
 from .rules import Rules
-
-
-@dataclass(frozen=True)
-class Target:
-    """Where the layers will run."""
-
-    device: torch.device
-    dtype: torch.dtype | None  # None: each weight's own
-    may_autocast: bool = False  # so that fp32 weights need not mean fp32 activations
-    sharded: bool = False  # by ZeRO-3
-    auto_ep_experts: str | None = None  # the name of the modules that AutoEP will replace
 
 
 @dataclass(frozen=True)
@@ -37,26 +27,30 @@ class Step:
     kernels: list[KernelChoice]  # from few rows to many
     unmet: Scheme | None = None  # what the config asks of a weight that is already quantized otherwise
     trained: str | None = None  # if the weight is trained in FP8 and so not packed: how often it is quantized
-    read_packed: Callable[[], QuantizedTensor] | None = None  # if a checkpoint holds it quantized
 
 
 @dataclass(frozen=True)
 class Plan:
+    model: nn.Module
+    settings: Settings
+    stored: Mapping[str, Scheme]  # of the weights that a checkpoint holds quantized
+    device: torch.device  # where the layers will run
     steps: list[Step]
     left_alone: dict[str, str]  # the reason, by parameter name, for every matrix that has no step
     unsupported: set[str]  # those of them that are in a kind of module we do not know
 
 
-def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
+def make_plan(model: nn.Module, settings: Settings, stored: Mapping[str, Scheme] = {}) -> Plan:
     """The model may be on the meta device: the weights' values are left to `check_values`."""
+    block, device, dtype = settings.block, running_device(model), settings.dtype
     names_of = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names_of[id(parameter)].append(name)
     sites = {site.name: site for site in find_sites(model)}
-    rules = Rules(config.rules)
+    rules = Rules(block.rules)
     modules = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     rules.check_each_matches([*modules, *sites, *(name for names in names_of.values() for name in names)])
-    _check_rules_reach_weights(config, rules, sites)
+    _check_rules_reach_weights(block, rules, sites)
 
     steps, left_alone, seen = [], {}, set()
     for site in sites.values():
@@ -68,66 +62,70 @@ def make_plan(model: nn.Module, config: Config, target: Target) -> Plan:
         names = [name.removesuffix(suffix) for name in names_of.get(parameter_id, [site.name])]
         seen.update(names)
         tied = [sites[name] for name in names if name in sites]
-        wanted = _decide(tied, [name for name in names if name not in sites], config, rules)
-        if config.training == "fp8" and (held or isinstance(wanted, Scheme)):
+        other_holders = [name for name in names if name not in sites]
+        wanted = _decide(tied, other_holders, block, rules)
+        for name in filter(stored.__contains__, names):
+            if other_holders:
+                raise ConfigError(
+                    f"{name} is stored quantized, but is tied to {other_holders[0]}; untie them"
+                )
+            wanted = _keep(name, stored[name], wanted, block)
+        if block.training == "fp8" and (held or isinstance(wanted, Scheme)):
             if reason := _training_unsupported_reason(site):
                 left_alone[site.name] = f"training in FP8 {reason}"
             else:
-                steps.append(_training_step(tied, target))
+                steps.append(_training_step(tied, settings, device))
         elif held:
-            kernels = _kernels(site.name, held.scheme, held.shape, held.dtype, target)
-            steps.append(
-                Step(
-                    tied,
-                    held.scheme,
-                    kernels,
-                    wanted if isinstance(wanted, Scheme) and wanted != held.scheme else None,
-                )
-            )
+            kernels = _kernels(site.name, held.scheme, held.shape, dtype or held.dtype, device)
+            unmet = wanted if isinstance(wanted, Scheme) and wanted != held.scheme else None
+            steps.append(Step(tied, held.scheme, kernels, unmet))
         elif isinstance(wanted, Scheme):
             if is_sharded(site.module.get_parameter(site.attribute)):
                 raise ConfigError(f"ZeRO-3 has already sharded {site.name}; load the model with this config")
             weight = stored_view(site)
             _check_dtype(site.name, weight.dtype)
-            steps.append(Step(tied, wanted, _kernels(site.name, wanted, weight.shape, weight.dtype, target)))
+            kernels = _kernels(site.name, wanted, weight.shape, dtype or weight.dtype, device)
+            steps.append(Step(tied, wanted, kernels))
         else:
             left_alone[site.name] = wanted
 
     others = dict(_other_matrices(model, seen))
     left_alone |= others
-    if not steps and config.changes_weights:
+    if not steps and block.changes_weights:
         reasons = "; ".join(sorted(set(left_alone.values()))) or "it has no weights"
         raise ConfigError(f"the config quantizes nothing in this model ({reasons})")
-    if not steps and config.kv_cache is None:
+    if not steps and block.kv_cache is None:
         raise ConfigError(f'the {BLOCK} block names no format; add "weights": "fp8", or a rule with one')
-    return Plan(
-        steps, left_alone, {name for name, why in others.items() if why not in ("embedding", "router")}
-    )
+    unsupported = {name for name, why in others.items() if why not in ("embedding", "router")}
+    return Plan(model, settings, stored, device, steps, left_alone, unsupported)
 
 
-def with_stored_schemes(model: nn.Module, config: Config, stored: Mapping[str, Scheme]) -> Config:
-    """`config`, with a rule for each weight that a checkpoint holds quantized."""
-    if stored and config.training == "fp8":
+def running_device(model: nn.Module) -> torch.device:
+    """The GPU that the model is on, or else the device to which DeepSpeed will move it."""
+    if on_gpu := next((p.device for p in model.parameters() if p.is_cuda), None):
+        return on_gpu
+    if not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu":
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+
+
+def _keep(name: str, stored: Scheme, wanted: Scheme | str, block: Block) -> Scheme:
+    """The scheme of a weight that a checkpoint holds quantized. The block may only say how to run it."""
+    if block.training == "fp8":
         raise ConfigError(
             'the checkpoint is already quantized, so "training": "fp8" cannot train it; '
             "load the unquantized one, or train adapters"
         )
-    rules, kept = Rules(config.rules), {}
-    how_to_run = {key: getattr(config, key) for key in config.model_fields_set & {"activations", "kernel"}}
-    for site in find_sites(model):
-        if (held := stored.get(site.name)) is None:
-            continue
-        wanted = _decide([site], [], config, rules)
-        if isinstance(wanted, str) and not wanted.startswith("rule "):
-            wanted = held.model_copy(update=how_to_run)
-        if isinstance(wanted, str) or str(wanted) != str(held):
-            asked = f"its {wanted} leaves it alone" if isinstance(wanted, str) else f"it asks for {wanted}"
-            raise ConfigError(
-                f"the config contradicts the checkpoint: {site.name} is stored as {held}, but {asked}. "
-                f'A {BLOCK} block without "weights" and "rules" takes the checkpoint as it is'
-            )
-        kept[site.name] = Scheme(**dict(wanted))  # which names every key
-    return config.model_copy(update={"rules": config.rules | kept})
+    if isinstance(wanted, str) and not wanted.startswith("rule "):
+        keys = block.model_fields_set & {"activations", "kernel"}
+        return stored.model_copy(update={key: getattr(block, key) for key in keys})
+    if isinstance(wanted, str) or str(wanted) != str(stored):
+        asked = f"its {wanted} leaves it alone" if isinstance(wanted, str) else f"it asks for {wanted}"
+        raise ConfigError(
+            f"the config contradicts the checkpoint: {name} is stored as {stored}, but {asked}. "
+            f'A {BLOCK} block without "weights" and "rules" takes the checkpoint as it is'
+        )
+    return wanted
 
 
 def _check_dtype(name: str, dtype: torch.dtype) -> None:
@@ -144,19 +142,21 @@ def _training_unsupported_reason(site: Site) -> str | None:
     return unsupported_shape(whole_shape(site.module.get_parameter(site.attribute)))
 
 
-def _training_step(sites: list[Site], target: Target) -> Step:
+def _training_step(sites: list[Site], settings: Settings, device: torch.device) -> Step:
     site = sites[0]
     weight = site.module.get_parameter(site.attribute)
     _check_dtype(site.name, weight.dtype)
-    dtype = target.dtype or (torch.bfloat16 if target.may_autocast else weight.dtype)
-    if reason := unsupported_device(torch.bfloat16, target.device):
+    dtype = settings.dtype or (torch.bfloat16 if settings.may_autocast else weight.dtype)
+    if reason := unsupported_device(torch.bfloat16, device):
         raise ConfigError(f'"training": "fp8" {reason}; on this one, train adapters on quantized weights')
-    if reason := unsupported_device(dtype, target.device):
+    if reason := unsupported_device(dtype, device):
         raise ConfigError(f'"training": "fp8" {reason}; enable bf16, fp16 or torch_autocast in the config')
     *experts, rows, columns = whole_shape(weight)
     shape = torch.Size((*experts, columns, rows) if site.transposed else (*experts, rows, columns))
-    how_often = "for each pass, under ZeRO-3" if target.sharded else "once for both passes, if there is room"
-    kernels = _kernels(site.name, TRAINED_SCHEME, shape, dtype, target)
+    how_often = (
+        "for each pass, under ZeRO-3" if settings.stage == 3 else "once for both passes, if there is room"
+    )
+    kernels = _kernels(site.name, TRAINED_SCHEME, shape, dtype, device)
     return Step(sites, TRAINED_SCHEME, kernels, trained=how_often)
 
 
@@ -184,13 +184,13 @@ def _other_matrices(model: nn.Module, sites: set[str]) -> Iterator[tuple[str, st
             yield name, "router" if kind.endswith(ROUTER_CLASSES) else f"{kind} is an unknown kind of layer"
 
 
-def _decide(sites: list[Site], other_holders: list[str], config: Config, rules: Rules) -> Scheme | str:
+def _decide(sites: list[Site], other_holders: list[str], block: Block, rules: Rules) -> Scheme | str:
     """The scheme of one weight, or why it is left alone."""
     skip_reason = next((site.skip_reason for site in sites if site.skip_reason), None)
     winners = (
         next((m for m in rules.matches(site.name) if m.direct or not skip_reason), None) for site in sites
     )
-    chosen = {match.pattern: _scheme(config, config.rules[match.pattern]) for match in winners if match}
+    chosen = {match.pattern: block.scheme(block.rules[match.pattern]) for match in winners if match}
     if len(set(chosen.values())) > 1:
         raise ConfigError(
             f"the rules {' and '.join(map(repr, chosen))} disagree about one tied weight; make them equal"
@@ -208,18 +208,13 @@ def _decide(sites: list[Site], other_holders: list[str], config: Config, rules: 
             )
         return unsupported or scheme
     needs_rule = next((site.needs_rule for site in sites if site.needs_rule), None)
-    return skip_reason or unsupported or needs_rule or _scheme(config, Scheme()) or "no rule, and no default"
+    return skip_reason or unsupported or needs_rule or block.scheme(Rule()) or "no rule, and no default"
 
 
-def _scheme(config: Config, rule: Scheme | None) -> Scheme | None:
-    scheme = None if rule is None else config.overridden_by(rule)
-    return scheme if scheme is not None and scheme.weights else None
-
-
-def _check_rules_reach_weights(config: Config, rules: Rules, sites: dict[str, Site]) -> None:
+def _check_rules_reach_weights(block: Block, rules: Rules, sites: dict[str, Site]) -> None:
     reaching = {match.pattern for name in sites for match in rules.matches(name)}
-    for pattern, rule in config.rules.items():
-        if _scheme(config, rule) and pattern not in reaching:
+    for pattern, rule in block.rules.items():
+        if block.scheme(rule) and pattern not in reaching:
             raise ConfigError(
                 f"rule {pattern!r} matches no Linear or expert weight; remove it, or make it null"
             )
@@ -237,12 +232,9 @@ def check_values(name: str, weight: torch.Tensor) -> None:
 
 
 def _kernels(
-    name: str, scheme: Scheme, shape: torch.Size, dtype: torch.dtype, target: Target
+    name: str, scheme: Scheme, shape: torch.Size, dtype: torch.dtype, device: torch.device
 ) -> list[KernelChoice]:
-    assert scheme.weights is not None and scheme.group_size is not None
-    problem = Problem(
-        scheme.weights, scheme.group_size, shape, target.dtype or dtype, target.device, scheme.activations
-    )
+    problem = Problem(scheme.weights, scheme.group_size, shape, dtype, device, scheme.activations)
     try:
         choices = [choose(problem, 1, scheme.kernel)]
         while (limit := choices[-1].most_rows) is not None:

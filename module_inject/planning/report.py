@@ -71,9 +71,9 @@ class Report:
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines() if line.strip())
 
 
-def make_report(model: nn.Module, plan: Plan, device: torch.device) -> Report:
-    """For a model on which `plan` has been carried out."""
-    tensors = dict(_named_tensors(model))
+def make_report(plan: Plan) -> Report:
+    """Of a plan that has been carried out."""
+    tensors = dict(_named_tensors(plan.model))
     sizes = {name: whole_bytes(tensor) for name, tensor in tensors.items()}
     rows = {
         step.sites[0].name + CODES: _quantized_row(step, sizes) for step in plan.steps if not step.trained
@@ -90,7 +90,7 @@ def make_report(model: nn.Module, plan: Plan, device: torch.device) -> Report:
     }
     after = sum(map(whole_bytes, set(tensors.values())))
     saved = sum(row.bytes_before - row.bytes_after for row in rows.values())
-    return Report(tuple(rows[name] for name in sizes if name in rows), after + saved, after, device)
+    return Report(tuple(rows[name] for name in sizes if name in rows), after + saved, after, plan.device)
 
 
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from ..layers import QuantizedLayer
+from ..layers import quantized_layers
 
 
 @contextmanager
 def unwrapped(model: Any) -> Iterator[nn.Module]:
     """A model that got adapters after it was quantized, as it was before. Any other is left as it is."""
-    if not any(isinstance(module, QuantizedLayer) and module.storage for module in model.modules()):
+    if not quantized_layers(model):
         yield model
         return
     before = [(module, module._modules) for module in model.modules()]

@@ -21,7 +21,6 @@ def searches(scheme: Scheme) -> bool:
 
 
 def quantize_weight(weight: torch.Tensor, scheme: Scheme) -> ops.QuantizedTensor:
-    assert scheme.weights is not None and scheme.group_size is not None
     if searches(scheme):
         return quantize_with_searched_scales(weight, scheme.weights, scheme.group_size)
     return ops.quantize(weight, scheme.weights, scheme.group_size)

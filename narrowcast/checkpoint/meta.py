@@ -80,6 +80,18 @@ def meta_model(
     return model
 
 
+def load_generation_config(model: Any, source: Source) -> None:
+    if model.can_generate():
+        model.adjust_generation_fn(
+            generation_config=None,
+            from_auto_class=False,
+            from_pipeline=None,
+            pretrained_model_name_or_path=source.name,
+            trust_remote_code=source.trust_remote_code,
+            **source.hub,
+        )
+
+
 def _local_class(config: Any) -> Any:
     """One of transformers' own, or else one that this program has defined."""
     for name in config.architectures or ():

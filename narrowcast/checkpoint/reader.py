@@ -44,7 +44,6 @@ class Packed(NamedTuple):
     codes_and_scales: Callable[[], tuple[torch.Tensor, torch.Tensor]]  # reads them, in our layout
 
     def read(self) -> QuantizedTensor:
-        assert self.scheme.weights is not None and self.scheme.group_size is not None
         codes, scales = self.codes_and_scales()
         if not scales.isfinite().all():
             raise ValueError(f"a scale of {self.keys[0]} holds a NaN or an infinity; repair the checkpoint")

@@ -12,6 +12,11 @@ HUB_OPTIONS: dict[str, Any] = {  # and their defaults
     **dict.fromkeys(("revision", "token", "cache_dir", "proxies")),
     **{"subfolder": "", "local_files_only": False, "force_download": False},
 }
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
+)
 
 
 class Source:

@@ -52,7 +52,6 @@ def stack_experts(where: str, converter: WeightConverter, projections: list[list
 
     scheme, (rows, columns) = parts[0].scheme, parts[0].shape
     group_size = scheme.group_size
-    assert group_size is not None
     # Where a scale's group would straddle two parts, each row gets a copy of its scales.
     if group_size == "tensor":
         group_size = "row"

@@ -5,10 +5,10 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+from ..module_inject.progress import with_progress
 from ..op_builder.all_ops import ALL_OPS
 from ..op_builder.builder import CUDAOpBuilder
 from ..op_builder.toolchain import BuildError, target_architectures
-from .common import with_progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

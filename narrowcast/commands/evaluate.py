@@ -8,11 +8,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..api import from_pretrained
 from ..evaluation import divergence, divergence_by_layer, log_probabilities
-from ..injection import quantized_layers, target_of
-from ..loading import from_pretrained
-from ..module_inject.config import BLOCK, parse_block, read_deepspeed_config
-from .common import TOKENIZER_FILES, count, with_progress
+from ..module_inject.config import BLOCK, parse_block
+from ..module_inject.layers import quantized_layers
+from ..module_inject.planning import running_device
+from ..module_inject.progress import with_progress
+from ..module_inject.settings import read_deepspeed_config
+from .common import count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
     windows = _cut_into_windows(tokens, args.windows, args.window_tokens)
     quantized = from_pretrained(args.quantized or args.model, config)
-    device = target_of(quantized, {}).device
+    device = running_device(quantized)
     original: Any = type(quantized).from_pretrained(args.model, use_safetensors=True)
     windows = windows.to(device)
     for model in (original, quantized):
@@ -71,21 +74,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_models(original: str, quantized: str | None) -> None:
-    from transformers.utils.hub import cached_file
+    from ..checkpoint import TOKENIZER_FILES, Pretrained
 
-    from ..checkpoint.meta import read_config, take_quantization
-    from ..checkpoint.source import Source
-
-    if take_quantization(config := read_config(Source(original))):
+    if (first := Pretrained(original)).quantization:
         raise ValueError(f"{original} is quantized; name the original as MODEL, and this one as --quantized")
-    if not any(
-        cached_file(original, file, _raise_exceptions_for_missing_entries=False) for file in TOKENIZER_FILES
-    ):
+    if not any(map(first.source.find, TOKENIZER_FILES)):
         raise ValueError(f"{original} has no tokenizer; save one into it")
-    sizes = ("vocab_size", "hidden_size", "num_hidden_layers")
-    other = read_config(Source(quantized)) if quantized else config
-    for key in sizes:
-        if getattr(other.get_text_config(), key, None) != getattr(config.get_text_config(), key, None):
+    configs = [each.config.get_text_config() for each in (first, Pretrained(quantized or original))]
+    for key in ("vocab_size", "hidden_size", "num_hidden_layers"):
+        if len({getattr(config, key, None) for config in configs}) > 1:
             raise ValueError(
                 f"{quantized} has another {key} than {original}; name the model that it was made from"
             )

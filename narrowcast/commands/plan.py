@@ -10,22 +10,22 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from torch import nn
 
-from ..injection import checked_block, describe_kv_cache, engine_dtype, target_of
-from ..loading import open_checkpoint
-from ..module_inject.config import read_deepspeed_config
+from ..injection import describe_kv_cache
 from ..module_inject.planning import (
     GPU_BYTES_PER_SECOND,
     LINK_BYTES_PER_SECOND,
     Budget,
     Memory,
     Placement,
+    Plan,
     explain,
     find_remedies,
     make_budget,
+    make_plan,
     size_text,
 )
+from ..module_inject.settings import NO_CONFIG, Settings
 from .common import count
 
 DOES_NOT_FIT = 1
@@ -53,46 +53,42 @@ def _bytes(gigabytes: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    model, whole, is_stored = _model_and_config(args.model, args.config)
-    block = checked_block(whole)
-    target = target_of(model, whole)
-    device = target.device
-    detected = Memory.detect(device)
+    plan = _plan(args.model, args.config)
+    device, detected = plan.device, Memory.detect(plan.device)
     memory = Memory(args.gpu or detected.gpu, args.host or detected.host)
-    case = model, block, target, Placement.of(whole, args.ranks, args.ranks), memory
-    budget = make_budget(*case)
-    budget = replace(budget, report=replace(budget.report, kv_cache=describe_kv_cache(model, block)))
-    remedies = [] if budget.fits else find_remedies(*case, is_stored)
+    placement = Placement.of(plan.settings, args.ranks, args.ranks)
+    budget = make_budget(plan, placement, memory)
+    budget = replace(budget, report=replace(budget.report, kv_cache=describe_kv_cache(plan)))
+    remedies = [] if budget.fits else find_remedies(plan, placement, memory)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     if args.json:
         print(json.dumps(_as_data(budget, name, remedies), indent=2))
     else:
-        print(budget.report, "", *_summary(budget, name, trains=block.training == "fp8"), sep="\n")
+        print(
+            budget.report, "", *_summary(budget, name, trains=plan.settings.block.training == "fp8"), sep="\n"
+        )
         print("\nthe weights fit" if budget.fits else f"\n{explain(budget.shortages, remedies)}")
     return 0 if budget.fits else DOES_NOT_FIT
 
 
-def _model_and_config(name: str, file: str | None) -> tuple[nn.Module, dict[str, Any], bool]:
-    # These import transformers, which is optional.
-    from ..checkpoint.meta import meta_model, read_config, take_quantization
-    from ..checkpoint.source import Source
+def _plan(name: str, file: str | None) -> Plan:
+    from ..checkpoint import Pretrained, meta_model  # needs transformers, which is optional
 
-    described = read_config(Source(name))
-    if take_quantization(described):
+    settings, pretrained = Settings.parse(file or NO_CONFIG), Pretrained(name)
+    if pretrained.quantization:
         if not os.path.isdir(name):
             raise ValueError(
                 f"{name} is quantized, and only its weights' files say in which layers; "
                 "download it, and name its directory"
             )
-        model, _, whole = open_checkpoint(name, file, lambda *_: None)
-        return model, whole, True
+        return make_plan(pretrained.model, settings, pretrained.schemes)
     if file is None:
         raise ValueError(f"{name} is not quantized; give --config")
-    whole = read_deepspeed_config(file)
     try:
-        return meta_model(described, engine_dtype(whole)), whole, False
+        model = meta_model(pretrained.config, settings.dtype)
     except Exception as error:  # a model's constructor may raise anything on a bad config.json
         raise ValueError(f"cannot build {name}: {error}") from error
+    return make_plan(model, settings)
 
 
 def _summary(budget: Budget, device_name: str, trains: bool) -> Iterator[str]:

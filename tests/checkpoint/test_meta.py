@@ -1,15 +1,14 @@
 import pytest
-import torch
 
 from narrowcast.checkpoint.meta import meta_model, read_config
 from narrowcast.checkpoint.source import Source
-from narrowcast.module_inject.config import Config
-from narrowcast.module_inject.planning.plan import Target, make_plan
+from narrowcast.module_inject.planning.plan import make_plan
+from narrowcast.module_inject.settings import Settings
 from support import FAMILIES, tiny_model
 
 
 def planned(model):
-    plan = make_plan(model, Config(weights="fp6"), Target(torch.device("cpu"), None))
+    plan = make_plan(model, Settings.parse({"narrowcast": {"weights": "fp6"}}))
     return [(step.sites[0].name, step.scheme, step.kernels) for step in plan.steps], plan.left_alone
 
 

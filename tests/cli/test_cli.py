@@ -101,7 +101,7 @@ def test_a_quantized_checkpoint_is_offered_no_format_that_it_would_refuse(plan, 
 
 def test_a_quantized_checkpoint_on_the_hub_is_not_downloaded(plan, monkeypatch):
     described = AutoConfig.from_pretrained(ROOT / "tests/data/awq")
-    monkeypatch.setattr("narrowcast.checkpoint.meta.read_config", lambda _: described)
+    monkeypatch.setattr("narrowcast.checkpoint.loading.read_config", lambda _: described)
     code, _, err = plan(model="someone/model-awq", block={})
     assert code == 2 and "name its directory" in err
 

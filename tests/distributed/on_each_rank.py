@@ -283,7 +283,9 @@ def a_rank_holds_its_share_and_one_layer_under_the_trainers_config(folder):
 
     with (
         mock.patch.object(Checkpoint, "read", watched),
-        mock.patch("narrowcast.loading._load_generation_config", lambda model, *_: models.append(model)),
+        mock.patch(
+            "narrowcast.checkpoint.loading.load_generation_config", lambda model, *_: models.append(model)
+        ),
     ):
         model = narrowcast.from_pretrained(folder, config | {"bf16": {"enabled": "auto"}})
     assert max(whole_layers) == 1 and model.lm_head.weight.dtype == torch.bfloat16

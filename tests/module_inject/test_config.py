@@ -3,13 +3,12 @@ import cProfile
 import json
 
 import pytest
-import torch
 from torch import nn
 
 import narrowcast
-from narrowcast.module_inject import config
+from narrowcast.module_inject import config, settings
 from narrowcast.module_inject.planning import rules
-from narrowcast.module_inject.planning.plan import Target, make_plan
+from narrowcast.module_inject.planning.plan import make_plan
 from support import ROOT, assert_unchanged, snapshot, tiny_model
 
 CLEAN = (ROOT / "examples/mixed.json").read_text()
@@ -34,8 +33,8 @@ def test_a_file_as_people_save_it_works_like_the_dict(tmp_path, text):
 
 def test_a_config_in_utf_16_or_in_base64_is_read(tmp_path):
     (path := tmp_path / "config.json").write_text(CLEAN, "utf-16")
-    assert config.read_deepspeed_config(path) == json.loads(CLEAN)
-    assert config.read_deepspeed_config(base64.urlsafe_b64encode(CLEAN.encode()).decode()) == json.loads(
+    assert settings.read_deepspeed_config(path) == json.loads(CLEAN)
+    assert settings.read_deepspeed_config(base64.urlsafe_b64encode(CLEAN.encode()).decode()) == json.loads(
         CLEAN
     )
 
@@ -44,18 +43,18 @@ def test_a_config_in_utf_16_or_in_base64_is_read(tmp_path):
 def test_a_missing_file_is_not_taken_for_base64(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(FileNotFoundError, match=name):
-        config.read_deepspeed_config(name)
+        settings.read_deepspeed_config(name)
 
 
 def test_settings_that_deepspeed_takes_as_text_or_numbers_mean_the_same_to_us():
     given = {"zero_optimization": {"stage": "3"}, "bf16": {"enabled": 1}, "fp16": {"enabled": "false"}}
-    read = config.read_deepspeed_config(given)
+    read = settings.read_deepspeed_config(given)
     assert read["zero_optimization"]["stage"] == 3 and given["zero_optimization"]["stage"] == "3"
     assert read["bf16"]["enabled"] is True and read["fp16"]["enabled"] is False
     numbers = {"gradient_accumulation_steps": "2", "gradient_clipping": "0.5", "train_batch_size": "auto"}
-    assert list(config.read_deepspeed_config(numbers).values()) == [2, 0.5, "auto"]
+    assert list(settings.read_deepspeed_config(numbers).values()) == [2, 0.5, "auto"]
     with pytest.raises(config.ConfigError, match=r"bf16\.enabled is 'ture'"):
-        config.read_deepspeed_config({"bf16": {"enabled": "ture"}})
+        settings.read_deepspeed_config({"bf16": {"enabled": "ture"}})
 
 
 @pytest.mark.parametrize("depth", [100, 5000])
@@ -66,14 +65,14 @@ def test_a_config_that_is_nested_too_deep_is_refused(tmp_path, depth):
         nested = {"a": nested, "b": nested}
     for source in (path, nested):
         with pytest.raises(config.ConfigError, match="nested over 100 deep"):
-            config.read_deepspeed_config(source)
+            settings.read_deepspeed_config(source)
 
 
 def test_a_file_that_is_too_large_for_a_config_is_refused(tmp_path):
     with open(path := tmp_path / "model.safetensors", "wb") as file:
         file.truncate(10**9)
     with pytest.raises(config.ConfigError, match="over 16 MiB"):
-        config.read_deepspeed_config(path)
+        settings.read_deepspeed_config(path)
 
 
 def test_a_pattern_that_backtracks_gives_its_result_or_runs_out_of_time(monkeypatch):
@@ -105,9 +104,11 @@ def test_exact_rules_are_looked_up_and_not_compared_in_turn():
 def test_planning_takes_as_many_calls_for_each_layer_however_many_there_are():
     def calls(layers):
         model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(layers)))
-        block = config.Config(rules={str(i): {"weights": "fp8"} for i in range(layers)})
+        parsed = settings.Settings.parse(
+            {"narrowcast": {"rules": {str(i): {"weights": "fp8"} for i in range(layers)}}}
+        )
         with cProfile.Profile() as profile:
-            assert len(make_plan(model, block, Target(torch.device("cpu"), None)).steps) == layers
+            assert len(make_plan(model, parsed).steps) == layers
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(400) < 4.1 * calls(100)

@@ -4,7 +4,7 @@ from importlib import resources
 import jsonschema
 import pytest
 
-from narrowcast.module_inject.config import Config, ConfigError, Offload, parse_block
+from narrowcast.module_inject.config import Block, ConfigError, Offload, parse_block
 from narrowcast.ops.quant.formats import ALIASES, FORMATS
 from support import ROOT
 
@@ -27,7 +27,7 @@ BLOCKS = [
 
 def test_the_schema_has_every_key():
     block, scheme = (SCHEMA["$defs"][name]["properties"] for name in ("block", "scheme"))
-    assert {*block, *scheme} == set(Config.model_fields)
+    assert {*block, *scheme} == set(Block.model_fields)
     assert set(block["offload_experts"]["properties"]) == set(Offload.model_fields)
 
 

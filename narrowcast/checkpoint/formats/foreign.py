@@ -117,8 +117,9 @@ def _find_fp8(
         shape, given = checkpoint.shape_of(key), checkpoint.shape_of(scales)
         given = torch.Size((*given, *[1] * (len(shape) - len(given))))
         group_size = next((size for size in group_sizes if scales_shape(shape, size) == given), None)
-        if group_size is None:
+        if group_size is None:  # which this refuses
             checkpoint.expect(scales, [checkpoint.type_of(scales)], scales_shape(shape, group_sizes[0]))
+        assert group_size is not None
         scheme = Scheme(weights="fp8", group_size=group_size, activations=activations)
         yield key, Packed((key, scales), scheme, shape, partial(_read_fp8, checkpoint, key, scales, given))
 

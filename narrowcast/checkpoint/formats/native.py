@@ -26,12 +26,6 @@ class _Group(pydantic.BaseModel):
     shape: list[pydantic.PositiveInt] = pydantic.Field(min_length=2, max_length=3)
     names: list[str]
 
-    @pydantic.model_validator(mode="after")
-    def _is_complete(self) -> "_Group":
-        if self.scheme.weights is None or self.scheme.group_size is None:
-            raise ValueError('a scheme lacks "weights" or "group_size"')
-        return self
-
 
 class _Description(pydantic.BaseModel):
     format_version: Literal[1, 2]  # 2 adds the digests
@@ -108,7 +102,6 @@ def find_packed(checkpoint: Checkpoint, quantization: Mapping[str, Any]) -> dict
 
 
 def _packed(checkpoint: Checkpoint, name: str, scheme: Scheme, shape: torch.Size) -> Packed:
-    assert scheme.weights is not None and scheme.group_size is not None
     format, (*rows, in_row) = get_format(scheme.weights), scales_shape(shape, scheme.group_size)
     dtype = format.scales_dtype(in_row)
     checkpoint.expect(name + CODES, ["U8"], (*shape[:-1], format.row_bytes(shape[-1])))

@@ -12,10 +12,9 @@ from deepspeed.runtime.keep_in_fp32 import tensors_to_keep_in_fp32
 from deepspeed.utils import z3_leaf_module
 from torch import nn
 
-from ...injection import is_injected
 from ...module_inject.config import BLOCK
 from ...module_inject.expert_marks import mark_adapters
-from ...module_inject.layers import StoringModule, check_tags
+from ...module_inject.layers import StoringModule, check_tags, is_injected
 from ...ranks import check_all_ranks_call
 from ..patching import wrap
 from .moe import check_loaded_for_these_ranks

@@ -8,7 +8,7 @@ from peft import PeftModel, peft_model
 from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 
-from ...injection import is_injected, quantized_layers
+from ...module_inject.layers import is_injected, quantized_layers
 from ..deepspeed.moe import own_experts
 from ..patching import wrap
 from . import saving

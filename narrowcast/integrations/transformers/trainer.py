@@ -7,8 +7,8 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.trainer import Trainer
 
-from ...injection import is_injected
 from ...module_inject.frozen import has_adapters
+from ...module_inject.layers import is_injected
 from ..patching import wrap
 
 Stock = Callable[..., Any]

@@ -142,7 +142,9 @@ def test_what_cannot_be_trained_in_fp8_is_refused_before_any_change(monkeypatch,
 @pytest.mark.parametrize(("capability", "message"), [((8, 0), "a Hopper GPU"), ((9, 0), "enable bf16")])
 def test_an_older_gpu_and_fp32_on_any_gpu_are_refused(capability, message):
     with (
-        mock.patch("narrowcast.injection._running_device", return_value=torch.device("cuda", 0)),
+        mock.patch(
+            "narrowcast.module_inject.planning.plan.running_device", return_value=torch.device("cuda", 0)
+        ),
         mock.patch("torch.cuda.get_device_capability", return_value=capability),
         pytest.raises(ValueError, match=message),
     ):

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import narrowcast
-from narrowcast.module_inject.config import parse_block
 from narrowcast.module_inject.planning.memory import (
     DoesNotFitError,
     Memory,
@@ -17,7 +16,8 @@ from narrowcast.module_inject.planning.memory import (
     find_remedies,
     make_budget,
 )
-from narrowcast.module_inject.planning.plan import Target
+from narrowcast.module_inject.planning.plan import make_plan
+from narrowcast.module_inject.settings import PRECISIONS, Settings
 from support import BITS, FAMILIES, tiny_model
 
 PLENTY = 10**12
@@ -26,9 +26,9 @@ TO_HOST = {"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}
 
 
 def case(model, block, zero=None, ranks=1, gpu=PLENTY, host=PLENTY, dtype=None):
-    placement = Placement.of(zero or {}, ranks, ranks)
-    target = Target(torch.device("cpu"), dtype)
-    return model, parse_block({"narrowcast": block}), target, placement, Memory(gpu, host)
+    precision = {key: {"enabled": True} for key in PRECISIONS if PRECISIONS[key] == dtype}
+    settings = Settings.parse({"narrowcast": block, **precision, **(zero or {})})
+    return make_plan(model, settings), Placement.of(settings, ranks, ranks), Memory(gpu, host)
 
 
 def budget(*args, **kwargs):
@@ -93,7 +93,7 @@ def test_a_rank_holds_its_padded_shards_and_one_whole_module(ranks):
     assert budget(model, {"weights": "fp8"}, STAGE_3, ranks).gpu == shards + 180
     offloaded = budget(model, {"weights": "fp8"}, TO_HOST, ranks)
     assert (offloaded.gpu, offloaded.host, offloaded.link_traffic) == (180, shards, shards)
-    nvme = {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}
+    nvme = {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": "drive"}}}
     assert budget(model, {"weights": "fp8"}, nvme, ranks).host == shards - {2: 50 + 25, 3: 34 + 17}[ranks]
 
 

@@ -1,0 +1,149 @@
+"""Opens a checkpoint as a model without weights, and fills that as the pipeline asks."""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from ..module_inject.config import BLOCK, ConfigError, Scheme
+from ..module_inject.layers import STORED_UNQUANTIZED
+from ..module_inject.planning import Step, check_values, find_sites
+from ..ops import QuantizedTensor
+from ..ops.runtime import FLOAT_DTYPES
+from .conversion import Conversion, check_quantization
+from .meta import load_generation_config, meta_model, read_config, take_quantization
+from .reader import NO_PICKLES, WEIGHTS_KEY, Checkpoint
+from .source import HUB_OPTIONS, Source
+
+# Arguments of transformers' that cannot be honoured, and what serves in their place.
+REFUSED = {
+    "quantization_config": "give the DeepSpeed config as the second argument",
+    "device_map": "call model.to afterwards, or use ZeRO-3 or offload_experts",
+    **dict.fromkeys(("distributed_config", "tp_plan", "tp_size"), "shard with ZeRO-3"),
+    "gguf_file": "convert it to safetensors",
+}
+
+
+class Pretrained:
+    """A checkpoint, with the arguments of transformers' `from_pretrained`.
+
+    Making one reads only config.json, so that what is wrong can be refused before the weights are downloaded.
+    """
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        /,
+        *,
+        dtype: torch.dtype | str | None = None,
+        torch_dtype: torch.dtype | str | None = None,
+        trust_remote_code: bool | None = False,
+        key_mapping: dict[str, str] | None = None,
+        use_safetensors: bool | None = None,
+        low_cpu_mem_usage: bool | None = None,  # always so, as in transformers
+        **overrides: Any,
+    ) -> None:
+        for key, advice in REFUSED.items():
+            if overrides.pop(key, None) is not None:
+                raise TypeError(f"narrowcast.from_pretrained does not take {key}; {advice}")
+        if use_safetensors is False:
+            raise ValueError(f"use_safetensors is False, but {NO_PICKLES}")
+        self._dtype, self._key_mapping = _parse_dtype(dtype or torch_dtype), key_mapping
+        hub = {key: overrides.pop(key, None) for key in HUB_OPTIONS}
+        self.source = Source(name, bool(trust_remote_code), **hub)
+        self.config = read_config(self.source, **overrides)
+        vars(self.config).pop(WEIGHTS_KEY, None)
+        self.quantization = take_quantization(self.config)
+        if self.quantization:
+            check_quantization(self.source.name, self.quantization)
+
+    def check_is_quantized(self) -> None:
+        if not self.quantization:
+            raise ConfigError(
+                f'{self.source.name} is not quantized; give a config with "{BLOCK}": {{"weights": "fp8"}}'
+            )
+
+    @cached_property
+    def model(self) -> Any:
+        """On the meta device."""
+        dtype = self._dtype or self.config.dtype or Checkpoint(self.source).first_float_dtype()
+        return meta_model(self.config, dtype, self.source)
+
+    @cached_property
+    def loader(self) -> "Loader":
+        """This downloads the weights."""
+        transforms = get_model_conversion_mapping(self.model, self._key_mapping)
+        loader = Loader(Conversion(self.model, Checkpoint(self.source), self.quantization, transforms))
+        load_generation_config(self.model, self.source)
+        return loader
+
+    @property
+    def schemes(self) -> dict[str, Scheme]:
+        """Of the weights that are stored quantized. Only the tensors' headers say which those are."""
+        return self.loader.schemes if self.quantization else {}
+
+
+class Loader:
+    """The pipeline's source: it reads each of the model's tensors when its turn comes."""
+
+    def __init__(self, conversion: Conversion) -> None:
+        conversion.untie_what_differs()
+        self._conversion, self._model = conversion, conversion.model
+        self.schemes = {name: packed.scheme for name, packed in conversion.packed.items()}
+        for site in find_sites(self._model) if self.schemes else ():
+            if site.name not in self.schemes:  # from now on, it needs a rule
+                vars(site.module).setdefault(STORED_UNQUANTIZED, set()).add(site.attribute)
+
+        names_of = defaultdict(list)  # a tied tensor has several
+        for name, tensor in self._model.state_dict(keep_vars=True).items():
+            names_of[id(tensor)].append(name)
+        self._tensors_of = defaultdict(list)  # by module
+        for names in names_of.values():
+            for name in names:
+                self._tensors_of[self._holder(name)].append(names)
+        self._done: set[str] = set()
+
+    def load_weight(self, step: Step) -> QuantizedTensor | None:
+        names = [site.name for site in step.sites]
+        self._done.update(names)
+        if packed := next(filter(None, map(self._conversion.packed.get, names)), None):
+            return packed.read()
+        check_values(names[0], self._read(names))
+        return None
+
+    def load_rest(self, layer: nn.Module) -> None:
+        for module in layer.modules():
+            for names in self._tensors_of.pop(module, ()):
+                if self._done.isdisjoint(names):
+                    self._done.update(names)
+                    self._read(names)
+
+    def leave_all_but(self, weights: Collection[str]) -> None:
+        """Another loader is going to read the other tensors, so this only checks their digests."""
+        self._tensors_of.clear()
+        self._conversion.verify(self._conversion.inputs.keys() - weights)
+
+    def _read(self, names: list[str]) -> torch.Tensor:
+        value = self._conversion.read(next(name for name in names if name in self._conversion.recipe_of))
+        parameter = nn.Parameter(value, requires_grad=value.is_floating_point())
+        for name in names:
+            module, attribute = self._holder(name), name.rpartition(".")[2]
+            setattr(module, attribute, value if attribute in module._buffers else parameter)
+        return value
+
+    def _holder(self, name: str) -> Any:
+        return self._model.get_submodule(name.rpartition(".")[0])
+
+
+def _parse_dtype(given: torch.dtype | str | None) -> torch.dtype | None:
+    if given in (None, "auto"):
+        return None
+    dtype = getattr(torch, given, None) if isinstance(given, str) else given
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES:
+        raise ValueError(f'dtype is {given!r}, but must be bfloat16, float16, float32 or "auto"')
+    return dtype
