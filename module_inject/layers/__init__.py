@@ -16,5 +16,6 @@ from .storage import (
     StoringModule,
     check_tags,
     check_tags_before_loading,
+    read_tag,
 )
 from .trained import TrainedLayer, TrainedLinear, is_injected, start_training, stop_training

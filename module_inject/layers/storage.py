@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...ops.quant import get_format, is_in_blocks
 from ..config import Scheme
 from .host_experts import HostExperts
 
@@ -34,10 +33,6 @@ class Storage(NamedTuple):
     @property
     def tag(self) -> torch.Tensor:
         return torch.tensor(list(self.layout.encode()), dtype=torch.uint8)
-
-    @property
-    def has_private_bit_order(self) -> bool:
-        return is_in_blocks(get_format(self.scheme.weights), self.shape[-1])
 
 
 class StoringModule(nn.Module):
@@ -109,28 +104,16 @@ def _check_entries(state_dict: dict[str, Any], key: str, held: Storage) -> None:
                 f"the state dict has {key}{suffix} cast to {saved.dtype}, which loses its bits; "
                 "cast only the tensors that are floating-point"
             )
-    _check_tag(state_dict, key, held)
-
-
-def _check_tag(state_dict: dict[str, Any], key: str, held: Storage) -> None:
-    tag, has_codes = state_dict.get(key + LAYOUT), key + CODES in state_dict
-    if tag is None:
-        if has_codes and held.has_private_bit_order:
-            raise ValueError(
-                f"the state dict has {key}{CODES} but no {key}{LAYOUT}, so the order of its bits is unknown; "
-                "load the two together, or inject the original model again and load only the other parameters"
-            )
-        return
-    saved = bytes(tag.byte().tolist()).decode(errors="replace")  # zero_to_fp32 makes it float
-    scheme, _, version = saved.rpartition(", layout ")
-    # Codes of two formats can have the same shape, so nothing else would notice.
-    if scheme != str(held.scheme):
+    # Codes of two formats can have the same shape, so only the tag tells them apart.
+    if (tag := state_dict.get(key + LAYOUT)) is None:
+        if key + CODES in state_dict:
+            raise ValueError(f"the state dict has {key}{CODES} but no {key}{LAYOUT}; load the two together")
+    elif (saved := read_tag(tag)) != held.layout:
         raise ValueError(
             f"{key} was saved as {saved}, but the model holds {held.layout}; "
-            "inject with the config that the checkpoint was made with"
+            "use the config, and the release of narrowcast, that the checkpoint was made with"
         )
-    problem = f"{key} was saved in layout {version}, but this narrowcast reads layout {LAYOUT_VERSION}"
-    if not version.isdecimal() or int(version) > LAYOUT_VERSION:
-        raise ValueError(f"{problem}; upgrade narrowcast")
-    if has_codes and int(version) < LAYOUT_VERSION:
-        raise ValueError(f"{problem}; inject the original model again, and load only the other parameters")
+
+
+def read_tag(tag: torch.Tensor) -> str:
+    return bytes(tag.byte().flatten().tolist()).decode(errors="replace")  # zero_to_fp32 makes it float

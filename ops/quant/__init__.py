@@ -19,6 +19,6 @@ from .grouping import (
     parse_group_size,
     scales_shape,
 )
-from .packing import is_in_blocks, pack
+from .packing import pack
 from .reference import scales_of_rows
 from .tensor import QuantizedTensor

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...module_inject.config import Scheme
-from ...module_inject.layers import CODES, LAYOUT, LAYOUT_VERSION, SCALES, Storage, StoringModule
+from ...module_inject.layers import CODES, LAYOUT, LAYOUT_VERSION, SCALES, Storage, StoringModule, read_tag
 from ...ops.quant import get_format, scales_shape
 from ..reader import Checkpoint, Packed
 
@@ -108,7 +108,7 @@ def _packed(checkpoint: Checkpoint, name: str, scheme: Scheme, shape: torch.Size
     checkpoint.expect(name + SCALES, ["I32"], (*rows, in_row * dtype.itemsize // 4))
     checkpoint.expect(name + LAYOUT, ["U8"])
     # Codes of two formats can have the same shape.
-    tag = bytes(checkpoint.as_stored(name + LAYOUT).flatten().tolist()).decode(errors="replace")
+    tag = read_tag(checkpoint.as_stored(name + LAYOUT))
     if tag != f"{scheme}, layout {LAYOUT_VERSION}":
         raise ValueError(
             f"{name} in {checkpoint.name} is {tag}, but config.json says {scheme}; restore config.json"

@@ -61,10 +61,12 @@ def test_a_state_dict_loads_with_its_values_and_names_its_layout(device, assign)
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("fp6_e3m2/row, layout 2", "layout 2, but this narrowcast reads layout 3; inject the original model"),
-        ("fp6_e3m2/row, layout 4", "layout 4, but this narrowcast reads layout 3; upgrade narrowcast"),
+        (
+            "fp6_e3m2/row, layout 4",
+            "layout 4, but the model holds fp6_e3m2/row, layout 3; use .* the release",
+        ),
         ("fp6_e2m3/row, layout 3", "saved as fp6_e2m3/row, layout 3, but"),
-        (None, "order of its bits is unknown"),
+        (None, "weight_codes but no .*weight_layout"),
     ],
 )
 @pytest.mark.parametrize("made_by", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
@@ -81,19 +83,18 @@ def test_a_state_dict_that_does_not_fit_is_refused_before_anything_changes(text,
     assert_unchanged(model, before)
 
 
-def test_the_other_parameters_of_an_older_layout_load():
+def test_the_other_parameters_load_without_the_codes():
     model, weight = fresh_model(), torch.randn(4)
-    state = {"plain.weight": weight, "fp4.weight_layout": tag("fp4_e2m1/32, layout 2")}
+    state = {"plain.weight": weight, "fp4.weight_layout": tag("fp4_e2m1/32, layout 3")}
     model.load_state_dict(state, strict=False)
     assert torch.equal(model.plain.weight, weight)
 
 
-def test_codes_in_a_plain_order_load_without_their_tag():
-    model, loaded = fresh_model(), fresh_model()
-    state = model.state_dict()
-    del state["fp8.weight_layout"], state["fp4_stream.weight_layout"]
-    loaded.load_state_dict(state)
-    assert_same_values(loaded, model)
+def test_codes_of_a_byte_each_need_their_tag_too():
+    state = fresh_model().state_dict()
+    del state["fp8.weight_layout"]
+    with pytest.raises(ValueError, match=r"no fp8\.weight_layout"):
+        fresh_model().load_state_dict(state)
 
 
 def test_an_export_of_each_modules_parameters_and_buffers_keeps_its_tags():
