@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import narrowcast
-from narrowcast.evaluation import divergence, log_probabilities
+from narrowcast.cli.divergence import divergence, log_probabilities
 from narrowcast.module_inject.quantizers import round_to_nearest
 from tables import print_header, print_row
 

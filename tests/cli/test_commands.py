@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import narrowcast
 from decoding import RoundingCache
 from narrowcast.cli import main
-from narrowcast.evaluation import divergence_by_layer
+from narrowcast.cli.divergence import divergence_by_layer
 from narrowcast.op_builder.all_ops import ALL_OPS
 from support import save_word_tokenizer, tiny_model
 

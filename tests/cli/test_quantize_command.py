@@ -11,8 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import narrowcast
 from narrowcast.checkpoint import saving, writer
-from narrowcast.cli import main
-from narrowcast.commands import quantize
+from narrowcast.cli import main, quantize
 from support import ROOT, tiny_model
 
 CONFIG = {"narrowcast": {"weights": "fp8"}}
@@ -21,6 +20,7 @@ CONFIG = {"narrowcast": {"weights": "fp8"}}
 def run(*arguments):
     parser = argparse.ArgumentParser()
     quantize.add_arguments(parser)
+    parser.add_argument("--json", action="store_true")
     return quantize.run(parser.parse_args(list(map(str, arguments))))
 
 

@@ -127,7 +127,7 @@ def test_cuda_and_python_list_the_same_formats():
 
 @needs_nvcc
 def test_an_op_built_ahead_of_time_serves_each_of_its_gpus_without_nvcc(tiny, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("narrowcast.commands.build.ALL_OPS", (tiny, Fp8GemmBuilder))
+    monkeypatch.setattr("narrowcast.cli.build.ALL_OPS", (tiny, Fp8GemmBuilder))
     assert main(["build", "--arch", "8.0", "8.9", "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert (

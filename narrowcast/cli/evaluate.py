@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 
 from ..api import from_pretrained
-from ..evaluation import divergence, divergence_by_layer, log_probabilities
 from ..module_inject.config import BLOCK, parse_block
 from ..module_inject.layers import quantized_layers
 from ..module_inject.planning import running_device
 from ..module_inject.progress import with_progress
 from ..module_inject.settings import read_deepspeed_config
 from .common import count
+from .divergence import divergence, divergence_by_layer, log_probabilities
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--windows", metavar="N", type=count, default=16, help="at most (default: 16)")
     parser.add_argument("--window-tokens", metavar="N", type=count, default=512, help="default: 512")
     parser.add_argument("--layers", metavar="N", type=count, default=10, help="to list (default: 10)")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, with every layer")
 
 
 @torch.no_grad()
@@ -100,8 +99,8 @@ def _block_alone(path: str) -> dict[str, Any]:
     return {BLOCK: whole[BLOCK]}
 
 
-def _cut_into_windows(tokens: list[int], most: int, length: int) -> torch.Tensor:
+def _cut_into_windows(tokens: list[int], max_windows: int, length: int) -> torch.Tensor:
     """A text shorter than a window is one window."""
     if (length := min(length, len(tokens))) < 2:
         raise ValueError("a window needs at least 2 tokens; give a longer --text, or more --window-tokens")
-    return torch.tensor(tokens[: most * length]).unfold(0, length, length)
+    return torch.tensor(tokens[: max_windows * length]).unfold(0, length, length)

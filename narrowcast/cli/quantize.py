@@ -22,7 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="narrowcast",
         help="compressed-tensors is for other servers, and takes FP8 only (default: narrowcast)",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object, with sizes in bytes")
 
 
 def run(args: argparse.Namespace) -> int:

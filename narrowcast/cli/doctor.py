@@ -19,7 +19,6 @@ READY = ("is built", "builds at first use")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "exit code: 0 if the kernels can run on a GPU here, 1 if not"
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -27,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     gpus = [f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 1e9:.0f} GB" for card in cards]
     ops = {builder.name: _state(builder) for builder in builders}
-    # An op that is for other GPUs is no fault, since another kernel takes its place.
+    # An op that is for other GPUs is no problem, since another kernel takes its place.
     wanted = [ops[builder.name] for builder in builders if builder._targets()]
     facts: dict[str, Any] = {
         "ok": bool(gpus and wanted) and all(state in READY for state in wanted),

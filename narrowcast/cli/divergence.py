@@ -11,20 +11,20 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .module_inject.layers import QuantizedLayer
+from ..module_inject.layers import QuantizedLayer
 
 KV_PASS_TOKENS = 16  # a pass reads its own keys unquantized, so it is short
 
 
-class ProductsInFp32(TorchFunctionMode):
+class MatmulsInFp32(TorchFunctionMode):
     """bf16 in and out with fp32 sums, as ever, but many times faster on a CPU without bf16 instructions."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        products = (F.linear, torch._grouped_mm, F.scaled_dot_product_attention)
-        if function not in products or args[0].is_cuda:
+        matmuls = (F.linear, torch._grouped_mm, F.scaled_dot_product_attention)
+        if function not in matmuls or args[0].is_cuda:
             return function(*args, **kwargs or {})
-        widened = (arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args)
-        return function(*widened, **kwargs or {}).to(args[0].dtype)
+        in_fp32 = (arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args)
+        return function(*in_fp32, **kwargs or {}).to(args[0].dtype)
 
 
 def log_probabilities(
@@ -32,15 +32,15 @@ def log_probabilities(
 ) -> Iterator[torch.Tensor]:
     """Of each window's next tokens. With `kv_cache`, a token reads its past from a cache in that format."""
     for batch in windows.split(4):
-        with ProductsInFp32():
+        with MatmulsInFp32():
             logits = model(batch).logits if kv_cache is None else _logits_with_cache(model, batch, kv_cache)
         yield from logits[:, :-1].float().log_softmax(-1)
 
 
 def _logits_with_cache(model: Any, batch: torch.Tensor, format: str) -> torch.Tensor:
     # These import transformers, which is optional.
-    from .generation import plan_kv_cache
-    from .integrations.transformers.generation import CACHE_KEY
+    from ..generation import plan_kv_cache
+    from ..integrations.transformers.generation import CACHE_KEY
 
     cache = {CACHE_KEY: plan_kv_cache(model, format).new_cache(), "use_cache": True}
     return torch.cat([model(tokens, **cache).logits for tokens in batch.split(KV_PASS_TOKENS, 1)], 1)
@@ -60,10 +60,10 @@ def divergence_by_layer(original: Any, quantized: nn.Module, window: torch.Tenso
     squares: dict[str, float] = defaultdict(float)
 
     def compare(
-        name: str, twin: nn.Module, _: nn.Module, args: Any, kwargs: Any, output: torch.Tensor
+        name: str, layer: nn.Module, _: nn.Module, args: Any, kwargs: Any, output: torch.Tensor
     ) -> None:
         with torch.no_grad():
-            error = twin(*args, **kwargs) - output
+            error = layer(*args, **kwargs) - output
 
         def weigh(gradient: torch.Tensor) -> None:
             squares[name] += float((gradient.float() * error).sum(-1).square().sum())
@@ -71,10 +71,10 @@ def divergence_by_layer(original: Any, quantized: nn.Module, window: torch.Tenso
         if output.requires_grad:
             output.register_hook(weigh)
 
-    with ExitStack() as stack, torch.enable_grad(), ProductsInFp32():
-        for name, twin in quantized.named_modules():
-            if isinstance(twin, QuantizedLayer):
-                hook = partial(compare, name, twin)
+    with ExitStack() as stack, torch.enable_grad(), MatmulsInFp32():
+        for name, layer in quantized.named_modules():
+            if isinstance(layer, QuantizedLayer):
+                hook = partial(compare, name, layer)
                 stack.enter_context(
                     original.get_submodule(name).register_forward_hook(hook, with_kwargs=True)
                 )

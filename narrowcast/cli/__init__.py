@@ -1,10 +1,10 @@
-"""The `narrowcast` command."""
+"""The `narrowcast` command. A subcommand is a module with `add_arguments`, `run` and a docstring."""
 
 import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from .commands import build, doctor, evaluate, plan, quantize
+from . import build, doctor, evaluate, plan, quantize
 
 COMMANDS = {"plan": plan, "quantize": quantize, "eval": evaluate, "doctor": doctor, "build": build}
 BAD_INPUT = 2
@@ -22,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print one JSON object")
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
     try:

@@ -42,7 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             f"--{name}-memory-gb", metavar="GB", type=_bytes, dest=name, help=f"of {what} (default: detected)"
         )
-    parser.add_argument("--json", action="store_true", help="print one JSON object, with sizes in bytes")
 
 
 def _bytes(gigabytes: str) -> int:
