@@ -40,12 +40,10 @@ class NarrowcastQuantizer(HfQuantizer):
         return True
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
-        from .checkpoint.formats import native
+        from .checkpoint import Quantization
 
         given = self.quantization_config.to_dict()
-        self.stored = given if self.pre_quantized else None
-        if self.stored:
-            native.check("the checkpoint", given)
+        self.stored = Quantization("the checkpoint", given) if self.pre_quantized else None
         keys = {} if self.stored else {key: value for key, value in given.items() if key != "quant_method"}
         self.settings = Settings.parse(keys if BLOCK in keys else {BLOCK: keys})
 

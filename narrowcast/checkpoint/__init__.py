@@ -2,6 +2,7 @@
 
 from .conversion import Conversion
 from .directory import locked
+from .formats import Quantization, encoder_of
 from .loading import Loader, Pretrained
 from .meta import meta_model, take_quantization
 from .reader import Checkpoint

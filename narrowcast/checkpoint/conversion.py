@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -18,15 +18,12 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from ..integrations.transformers.conversions import only_transposes
 from ..module_inject.planning import Site, find_sites, stored_view
-from .formats import foreign, native
-from .reader import FLOATS, USE_ORIGINAL, Checkpoint, Packed
-from .stacking import only_transposes, stack_experts, transpose_experts
-
-
-def check_quantization(name: str, quantization: Mapping[str, Any]) -> None:
-    """Refuses what config.json alone shows to be unreadable."""
-    (native if native.is_native(quantization) else foreign).check(name, quantization)
+from .formats import Quantization
+from .formats.base import StoredWeight
+from .reader import FLOATS, USE_ORIGINAL, Checkpoint
+from .stacking import stack_experts, transpose_experts
 
 
 class Conversion:
@@ -36,16 +33,14 @@ class Conversion:
         self,
         model: Any,
         checkpoint: Checkpoint,
-        quantization: Mapping[str, Any] | None = None,
+        quantization: Quantization | None = None,
         transforms: Sequence[Any] | None = None,
         may_lack: tuple[str, ...] = (),
     ) -> None:
         """`transforms` default to the model's own. Tensors under the prefixes `may_lack` may be absent."""
         self.model, self.checkpoint, self.may_lack = model, checkpoint, may_lack
-        self.is_native = native.is_native(quantization)
-        format = native if self.is_native else foreign
-        # By the key that each would have unquantized.
-        self.parts: dict[str, Packed] = format.find_packed(checkpoint, quantization) if quantization else {}
+        self.is_native = quantization is not None and quantization.format.is_state_dict
+        self.parts = quantization.find_weights(checkpoint) if quantization else {}
         self.wanted: dict[str, torch.Tensor] = model.state_dict(keep_vars=True)
         # A recipe makes one or more of the model's tensors, and bears the name of the first.
         self.inputs: dict[str, list[tuple[str, str | None]]] = defaultdict(list)  # key, converter's pattern
@@ -110,7 +105,7 @@ class Conversion:
                 unused.add(name)
         return unused
 
-    def _join(self, name: str, site: Site | None) -> Packed:
+    def _join(self, name: str, site: Site | None) -> StoredWeight:
         """The model's weight, from its one quantized tensor, or from one or two for each expert."""
         inputs, where = self.inputs[name], f"{name} in {self.checkpoint.name}"
         if site is None or site.unsupported_reason:

@@ -15,7 +15,8 @@ from ..module_inject.layers import STORED_UNQUANTIZED
 from ..module_inject.planning import Step, check_values, find_sites
 from ..ops import QuantizedTensor
 from ..ops.runtime import FLOAT_DTYPES
-from .conversion import Conversion, check_quantization
+from .conversion import Conversion
+from .formats import Quantization
 from .meta import load_generation_config, meta_model, read_config, take_quantization
 from .reader import NO_PICKLES, WEIGHTS_KEY, Checkpoint
 from .source import HUB_OPTIONS, Source
@@ -58,9 +59,8 @@ class Pretrained:
         self.source = Source(name, bool(trust_remote_code), **hub)
         self.config = read_config(self.source, **overrides)
         vars(self.config).pop(WEIGHTS_KEY, None)
-        self.quantization = take_quantization(self.config)
-        if self.quantization:
-            check_quantization(self.source.name, self.quantization)
+        described = take_quantization(self.config)
+        self.quantization = Quantization(self.source.name, described) if described else None
 
     def check_is_quantized(self) -> None:
         if not self.quantization:

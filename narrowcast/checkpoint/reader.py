@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -16,8 +16,6 @@ from transformers.utils import (
     WEIGHTS_NAME,
 )
 
-from ..module_inject.config import Scheme
-from ..ops import QuantizedTensor
 from . import digests
 from .source import Source
 
@@ -27,33 +25,11 @@ DTYPES = FLOATS | {
     **{"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64, "BOOL": torch.bool},
     **{"U8": torch.uint8, "U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64},
 }
-FIRST_NAN_CODES = {"fp8_e4m3": 0x7F, "fp8_e5m2": 0x7C}  # or infinite ones
 WEIGHTS_KEY = "transformers_weights"  # in config.json, it names the weights' file in place of the usual ones
 CHUNK_BYTES = 2**18  # hashed while it is still in the CPU's cache, which is three times as fast
 USE_ORIGINAL = "use the model's unquantized checkpoint"
 RESTORE = "fetch or save the checkpoint again"
 NO_PICKLES = "pickled checkpoints are not read, so convert it to safetensors"
-
-
-class Packed(NamedTuple):
-    """A weight that a checkpoint holds quantized."""
-
-    keys: tuple[str, ...]  # of the tensors that hold it
-    scheme: Scheme
-    shape: torch.Size  # [out, in] or [experts, out, in]
-    codes_and_scales: Callable[[], tuple[torch.Tensor, torch.Tensor]]  # reads them, in our layout
-
-    def read(self) -> QuantizedTensor:
-        codes, scales = self.codes_and_scales()
-        if not scales.isfinite().all():
-            raise ValueError(f"a scale of {self.keys[0]} holds a NaN or an infinity; repair the checkpoint")
-        if (
-            (nan := FIRST_NAN_CODES.get(self.scheme.weights))
-            and codes.numel()
-            and (codes & 0x7F).max() >= nan
-        ):
-            raise ValueError(f"{self.keys[0]} in the checkpoint holds a NaN or an infinity; repair it")
-        return QuantizedTensor(codes, scales, self.scheme.weights, self.shape, self.scheme.group_size)
 
 
 class Shard(NamedTuple):

@@ -16,20 +16,16 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from ..module_inject.layers import CODES, LAYOUT, SCALES
+from ..module_inject.layers import CODES, LAYOUT, SCALES, StoringModule
 from ..module_inject.sharding import is_sharded, whole_shape
 from ..ranks import check_all_ranks_call
 from ..zero import DTYPE_ANCHOR
 from .directory import locked
-from .formats import export, native
-from .formats.native import Tensors
+from .formats import FORMATS, encoder_of, native
+from .formats.base import Encoder, Tensors
 from .reader import WEIGHTS_KEY
 from .writer import Writer
 
-ENCODERS: dict[str, type[native.Encoder] | type[export.Encoder]] = {
-    native.METHOD: native.Encoder,
-    export.METHOD: export.Encoder,
-}
 SHARD_BYTES = 2 * 10**9
 IDLE_OPTIONS = {"save_peft_format", "token"}  # they concern adapters and uploads
 
@@ -156,21 +152,23 @@ def _check(model: Any, options: Mapping[str, Any]) -> None:
         )
 
 
-def _encoder(
-    model: Any, format: str | None, original_names: bool | None
-) -> native.Encoder | export.Encoder | None:
+def _encoder(model: Any, format: str | None, original_names: bool | None) -> Encoder | None:
     """None if no weight is packed."""
-    weights = {name: (held.scheme, held.shape) for name, held in native.stored_weights(model).items()}
+    weights = {
+        f"{path}.{name}": (held.scheme, held.shape)
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, StoringModule)
+        for name, held in module.storage.items()
+    }
     if not weights:
         if format is not None:
             raise ValueError(f"no weight is packed, so there is none to save as {format}; inject first")
         return None
     format = format or native.METHOD
-    if format not in ENCODERS:
-        raise ValueError(f"format is {format!r}, but must be {' or '.join(map(repr, ENCODERS))}")
-    if original_names not in (None, format == export.METHOD):
+    encoder = encoder_of(format)
+    if original_names not in (None, not FORMATS[format].is_state_dict):
         raise TypeError(f"the format {format} fixes the tensors' names; leave out save_original_format")
-    return ENCODERS[format](model, weights)
+    return encoder(model, weights)
 
 
 def _plain(model: Any, modules: Iterable[Tensors], original_names: bool | None) -> Iterable[Tensors]:

@@ -3,35 +3,20 @@
 from functools import partial
 
 import torch
-from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
+from transformers.core_model_loading import WeightConverter
 
+from ..integrations.transformers.conversions import only_stacks
 from ..ops.quant import BLOCK, Grouping, GroupSize, scales_of_rows
-from .reader import USE_ORIGINAL, Packed
+from .formats.base import CodesAndScales, StoredWeight
+from .reader import USE_ORIGINAL
 
 
-def only_stacks(converter: WeightConverter) -> bool:
-    """Whether it stacks the experts, and at most puts the gate's rows before the others."""
-    steps = [(type(operation), getattr(operation, "dim", None)) for operation in converter.operations]
-    return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
-
-
-def only_transposes(converter: WeightConverter) -> bool:
-    """Whether it transposes a stack of experts if its shape calls for that, and does no more."""
-    first, *others = converter.operations
-    return (
-        isinstance(first, Transpose)
-        and not others
-        and first.check_dims
-        and {first.dim0, first.dim1} == {1, 2}
-    )
-
-
-def transpose_experts(where: str, packed: Packed) -> Packed:
+def transpose_experts(where: str, packed: StoredWeight) -> StoredWeight:
     """From [experts, in, out], in FP8."""
     if len(packed.shape) != 3 or packed.scheme.group_size not in (BLOCK, "tensor"):
         raise ValueError(f"{where} is transposed, and its scales run along its outputs; {USE_ORIGINAL}")
 
-    def read() -> tuple[torch.Tensor, torch.Tensor]:
+    def read() -> CodesAndScales:
         codes, scales = packed.codes_and_scales()
         return codes.mT.contiguous(), scales.mT.contiguous()
 
@@ -39,7 +24,9 @@ def transpose_experts(where: str, packed: Packed) -> Packed:
     return packed._replace(shape=torch.Size((experts, outputs, inputs)), codes_and_scales=read)
 
 
-def stack_experts(where: str, converter: WeightConverter, projections: list[list[Packed]]) -> Packed:
+def stack_experts(
+    where: str, converter: WeightConverter, projections: list[list[StoredWeight]]
+) -> StoredWeight:
     """`projections` has each expert's matrix of the gate and of the up projection, or of one alone."""
     parts = [part for projection in projections for part in projection]
     if not only_stacks(converter):
@@ -57,7 +44,7 @@ def stack_experts(where: str, converter: WeightConverter, projections: list[list
         group_size = "row"
     elif group_size == BLOCK and len(projections) > 1 and rows % BLOCK[0]:
         group_size = BLOCK[1]
-    return Packed(
+    return StoredWeight(
         tuple(key for part in parts for key in part.keys),
         scheme.model_copy(update={"group_size": group_size}),
         torch.Size((len(projections[0]), len(projections) * rows, columns)),
@@ -65,7 +52,7 @@ def stack_experts(where: str, converter: WeightConverter, projections: list[list
     )
 
 
-def _read(projections: list[list[Packed]], group_size: GroupSize) -> tuple[torch.Tensor, torch.Tensor]:
+def _read(projections: list[list[StoredWeight]], group_size: GroupSize) -> CodesAndScales:
     parts = [part.read() for expert in zip(*projections, strict=True) for part in expert]
     scales = [
         q.scales
@@ -74,6 +61,5 @@ def _read(projections: list[list[Packed]], group_size: GroupSize) -> tuple[torch
         for q in parts
     ]
     by_expert = (len(projections[0]), -1)
-    return torch.cat([q.codes for q in parts]).unflatten(0, by_expert), torch.cat(scales).unflatten(
-        0, by_expert
-    )
+    codes = torch.cat([q.codes for q in parts])
+    return codes.unflatten(0, by_expert), torch.cat(scales).unflatten(0, by_expert)

@@ -12,6 +12,7 @@ from transformers.utils.hub import list_repo_templates
 from ..module_inject.planning import Plan, stored_view
 from . import saving
 from .directory import Directory
+from .formats.base import Encoder
 from .source import TOKENIZER_FILES, Source
 from .writer import Writer
 
@@ -25,13 +26,13 @@ TEMPLATES = "additional_chat_templates"
 class LayerWriter:
     """The pipeline's sink: it writes each layer, and then frees it."""
 
-    def __init__(self, plan: Plan, format: str, directory: Directory, source: Source) -> None:
+    def __init__(self, plan: Plan, encoder: type[Encoder], directory: Directory, source: Source) -> None:
         """The tokenizer and the processors are copied from `source`."""
         model: Any = plan.model
         weights = {
             site.name: (step.scheme, stored_view(site).shape) for step in plan.steps for site in step.sites
         }
-        self._encoder = saving.ENCODERS[format](model, weights)
+        self._encoder = encoder(model, weights)
         config, files = saving.describe(model, self._encoder.quantization_config())
         self.writer = Writer(directory, config, _companions(source) | files, saving.SHARD_BYTES)
         self._done = saving.unsaved_keys(model)

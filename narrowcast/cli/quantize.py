@@ -18,15 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="a DeepSpeed config; optional if MODEL is quantized")
     parser.add_argument(
         "--format",
-        choices=["narrowcast", "compressed-tensors"],
         default="narrowcast",
-        help="compressed-tensors is for other servers, and takes FP8 only (default: narrowcast)",
+        help="narrowcast (the default), or compressed-tensors for other servers, in FP8 only",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..checkpoint import LayerWriter, Pretrained, locked  # needs transformers, which is optional
+    from ..checkpoint import LayerWriter, Pretrained, encoder_of, locked  # needs the optional transformers
 
+    encoder = encoder_of(args.format)
     with locked(args.output) as directory:  # which clears up after a run that was killed
         if directory.names():
             raise ValueError(f"{args.output} is not empty, and its files could be lost; name a new directory")
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         if not make_plan(pretrained.model, settings, pretrained.schemes).steps:
             raise ConfigError('the config quantizes no weights; add "weights": "fp8"')
         plan = make_plan(pretrained.model, settings, pretrained.loader.schemes)
-        sink = LayerWriter(plan, args.format, directory, pretrained.source)
+        sink = LayerWriter(plan, encoder, directory, pretrained.source)
         report = run_pipeline(plan, pretrained.loader, sink)
         sink.writer.commit()
     size = sink.writer.bytes

@@ -78,7 +78,7 @@ def test_a_model_that_does_not_fit_gets_exit_code_1_and_remedies(plan):
 def test_a_quantized_checkpoint_is_planned_as_it_would_be_loaded(folder, capsys, monkeypatch):
     path = ROOT / "tests/data" / folder
     report = narrowcast.inject(narrowcast.from_pretrained(path), {"narrowcast": {}})
-    monkeypatch.setattr("narrowcast.checkpoint.reader.Packed.read", None)
+    monkeypatch.setattr("narrowcast.checkpoint.formats.base.StoredWeight.read", None)
     assert main(["plan", str(path), "--json"]) == 0
     planned = json.loads(capsys.readouterr().out)["layers"]
     expected = {row.name: (row.scheme, row.bytes_after) for row in report.layers}

@@ -127,6 +127,7 @@ def test_bad_input_leaves_no_output(tmp_path):
     for arguments, complaint in [
         ((source, output, *config), "o_proj.weight holds a NaN or an infinity"),
         ((source, output), "give a config"),
+        ((source, output, *config, "--format", "awq"), "must be 'narrowcast' or"),
         ((source, source, *config), "is not empty"),
         ((source, tmp_path, *config), "is not empty"),
         ((source / "config.json", output, *config), "there is no directory"),

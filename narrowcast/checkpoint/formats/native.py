@@ -1,7 +1,7 @@
 """Our own checkpoints. docs/checkpoints.md defines the format; a change to it needs a new version."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -10,13 +10,12 @@ import torch
 from torch import nn
 
 from ...module_inject.config import Scheme
-from ...module_inject.layers import CODES, LAYOUT, LAYOUT_VERSION, SCALES, Storage, StoringModule, read_tag
+from ...module_inject.layers import CODES, LAYOUT, LAYOUT_VERSION, SCALES, read_tag
 from ...ops.quant import get_format, scales_shape
-from ..reader import Checkpoint, Packed
+from ..reader import Checkpoint
+from .base import CodesAndScales, Finder, StoredWeight, Tensors, Weights
 
 METHOD, FORMAT_VERSION = "narrowcast", 2
-
-Tensors = dict[str, torch.Tensor]
 
 
 class _Group(pydantic.BaseModel):
@@ -33,36 +32,17 @@ class _Description(pydantic.BaseModel):
     groups: list[_Group]
 
 
-def is_native(quantization: Mapping[str, Any] | None) -> bool:
-    return quantization is not None and quantization.get("quant_method") == METHOD
-
-
-def stored_weights(model: nn.Module) -> dict[str, Storage]:
-    return {
-        f"{path}.{name}": held
-        for path, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, StoringModule)
-        for name, held in module.storage.items()
-    }
-
-
 class Encoder:
-    """Turns a model's state dict into the checkpoint's tensors, a module at a time."""
-
-    def __init__(self, model: nn.Module, weights: Mapping[str, tuple[Scheme, torch.Size]]) -> None:
+    def __init__(self, model: nn.Module, weights: Weights) -> None:
         self.weights = weights
 
     def quantization_config(self) -> dict[str, Any]:
         alike = defaultdict(list)
         for name, (scheme, shape) in self.weights.items():
-            alike[scheme.weights, scheme.group_size, scheme.activations, shape].append(name)
+            alike[scheme.model_copy(update={"kernel": "auto"}), shape].append(name)
         groups = [
-            {
-                "scheme": {"weights": weights, "group_size": group_size, "activations": activations},
-                "shape": list(shape),
-                "names": names,
-            }
-            for (weights, group_size, activations, shape), names in alike.items()
+            {"scheme": scheme.model_dump(exclude={"kernel"}), "shape": list(shape), "names": names}
+            for (scheme, shape), names in alike.items()
         ]
         versions = {"format_version": FORMAT_VERSION, "layout": LAYOUT_VERSION}
         return {"quant_method": METHOD, **versions, "groups": groups}
@@ -73,35 +53,32 @@ class Encoder:
         return tensors | {name: torch.empty(0, dtype=torch.uint8) for name in names}
 
 
-def check(name: str, quantization: Mapping[str, Any]) -> _Description:
+def finder(quantization: Mapping[str, Any]) -> Finder:
     version = quantization.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise ValueError(
-            f"{name} is in format version {version}, but this narrowcast reads up to {FORMAT_VERSION}; "
-            "upgrade narrowcast"
+            f"the checkpoint is in format version {version}, but this narrowcast reads up to "
+            f"{FORMAT_VERSION}; upgrade narrowcast"
         )
     try:
-        return _Description.model_validate(quantization)
+        return partial(_find, _Description.model_validate(quantization))
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise ValueError(
-            f"the quantization_config of {name} is damaged "
+            "the checkpoint's quantization_config is damaged "
             f"({'.'.join(map(str, first['loc']))}: {first['msg']}); fetch config.json again"
         ) from None
 
 
-def find_packed(checkpoint: Checkpoint, quantization: Mapping[str, Any]) -> dict[str, Packed]:
-    description = check(checkpoint.name, quantization)
+def _find(description: _Description, checkpoint: Checkpoint) -> Iterator[tuple[str, StoredWeight]]:
     if description.format_version > 1:
         checkpoint.require_digests()
-    return {
-        name: _packed(checkpoint, name, group.scheme, torch.Size(group.shape))
-        for group in description.groups
-        for name in group.names
-    }
+    for group in description.groups:
+        for name in group.names:
+            yield name, _stored(checkpoint, name, group.scheme, torch.Size(group.shape))
 
 
-def _packed(checkpoint: Checkpoint, name: str, scheme: Scheme, shape: torch.Size) -> Packed:
+def _stored(checkpoint: Checkpoint, name: str, scheme: Scheme, shape: torch.Size) -> StoredWeight:
     format, (*rows, in_row) = get_format(scheme.weights), scales_shape(shape, scheme.group_size)
     dtype = format.scales_dtype(in_row)
     checkpoint.expect(name + CODES, ["U8"], (*shape[:-1], format.row_bytes(shape[-1])))
@@ -114,8 +91,8 @@ def _packed(checkpoint: Checkpoint, name: str, scheme: Scheme, shape: torch.Size
             f"{name} in {checkpoint.name} is {tag}, but config.json says {scheme}; restore config.json"
         )
     keys = (name + CODES, name + SCALES, name + LAYOUT, name)
-    return Packed(keys, scheme, shape, partial(_read, checkpoint, name, dtype))
+    return StoredWeight(keys, scheme, shape, partial(_read, checkpoint, name, dtype))
 
 
-def _read(checkpoint: Checkpoint, name: str, scales_dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def _read(checkpoint: Checkpoint, name: str, scales_dtype: torch.dtype) -> CodesAndScales:
     return checkpoint.as_stored(name + CODES), checkpoint.as_stored(name + SCALES).view(scales_dtype)

@@ -1,9 +1,10 @@
-"""Writes FP8 weights in the format of compressed-tensors, under the names of the model's own checkpoints."""
+"""Reads and writes compressed-tensors' FP8. An export has the names of the model's own checkpoints."""
 
 import copy
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
 
-from ...module_inject.config import Scheme
+from ...integrations.transformers.conversions import only_stacks
 from ...module_inject.layers import CODES, LAYOUT, SCALES, BatchedExperts, QuantizedLinear
 from ...module_inject.planning import Site, find_sites, tower_of
 from ...module_inject.sharding import whole_shape
-from ..stacking import only_stacks
-from .native import Tensors
+from ...ops.quant import GroupSize
+from .base import Finder, Tensors, Unsupported, Weights
+from .fp8 import block_size, find_weights
 
 METHOD = "compressed-tensors"
 FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
@@ -30,10 +32,36 @@ FUSED_WITH = {leaf: group[0] for group in FUSED for leaf in group}
 EXPERTS = ".experts."
 
 
-class Encoder:
-    """Making one checks that the model can be exported. It may be on the meta device."""
+def finder(quantization: Mapping[str, Any]) -> Finder:
+    if quantization.get("transform_config"):
+        raise Unsupported("transforms, which our layers do not apply")
+    if (quantization.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise Unsupported("sparse storage, which our layers do not have")
+    groups = list((quantization.get("config_groups") or {}).values())
+    if not all(isinstance(group, Mapping) and group.get("weights") for group in groups):
+        raise Unsupported("a group that does not describe its weights")
+    group_sizes = [_group_size(group["weights"]) for group in groups]
+    fp8_inputs = all(group.get("input_activations") for group in groups)
+    return partial(find_weights, group_sizes, "auto" if fp8_inputs else "unquantized")
 
-    def __init__(self, model: Any, weights: Mapping[str, tuple[Scheme, torch.Size]]) -> None:
+
+def _group_size(weights: Mapping[str, Any]) -> GroupSize:
+    kind, strategy = f"{weights.get('type')}{weights.get('num_bits')}", weights.get("strategy")
+    if kind != "float8":
+        raise Unsupported(f"{kind} weights, and of compressed-tensors only FP8 is read")
+    if not weights.get("symmetric", True):
+        raise Unsupported("zero points, which our FP8 does not have")
+    if weights.get("actorder") in ("group", "dynamic", True):
+        raise Unsupported("groups in activation order, where ours are runs of inputs")
+    if strategy == "block":
+        return block_size(weights.get("block_structure"))
+    if strategy not in ("tensor", "channel", "group"):
+        raise Unsupported(f"the strategy {strategy!r}, which we have no scales for")
+    return int(weights["group_size"]) if strategy == "group" else "row" if strategy == "channel" else "tensor"
+
+
+class Encoder:
+    def __init__(self, model: Any, weights: Weights) -> None:
         self.weights, self.model = weights, copy.copy(model)
         transforms = get_model_conversion_mapping(model, add_legacy=False)
         # The model's own, whichever its last checkpoint needed. Reversed, a PrefixChange adds a prefix.
@@ -55,11 +83,11 @@ class Encoder:
                     f"{METHOD} holds experts as Linear layers, but this model's checkpoints keep {name} "
                     "in one tensor; give the experts a null rule"
                 )
-        if len(rounds := {scheme.activations != "unquantized" for scheme, _ in weights.values()}) > 1:
+        if len(kinds := {scheme.activations != "unquantized" for scheme, _ in weights.values()}) > 1:
             raise ValueError(
                 f'the export to {METHOD} needs "activations": "unquantized" in all layers or none'
             )
-        self.rounds_inputs = rounds.pop()
+        self.fp8_inputs = kinds.pop()
         self._check_vllm_takes(sites)
         self.ignore = sorted(self._unquantized_matrices()) + self._patterns_to_ignore()
 
@@ -67,7 +95,7 @@ class Encoder:
         group = {
             "targets": ["Linear"],
             "weights": FP8 | {"strategy": "channel", "dynamic": False},
-            "input_activations": FP8 | {"strategy": "token", "dynamic": True} if self.rounds_inputs else None,
+            "input_activations": FP8 | {"strategy": "token", "dynamic": True} if self.fp8_inputs else None,
         }
         return {
             "quant_method": METHOD,
@@ -107,7 +135,7 @@ class Encoder:
                 continue
             if what := site.skip_reason or tower_of(self.model, site.name):
                 raise ValueError(f"vLLM would not read {site.name} ({what}) as quantized; remove its rule")
-            if is_expert and not self.rounds_inputs:
+            if is_expert and not self.fp8_inputs:
                 raise ValueError(
                     f"vLLM runs FP8 experts, such as {site.name}, only on FP8 activations; "
                     'remove "activations": "unquantized", or give the experts a null rule'

@@ -1,0 +1,54 @@
+"""What a checkpoint format provides: a way to find its quantized weights, and perhaps one to write them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from ...module_inject.config import Scheme
+from ...ops import QuantizedTensor
+from ..reader import Checkpoint
+
+Tensors = dict[str, torch.Tensor]
+CodesAndScales = tuple[torch.Tensor, torch.Tensor]
+Weights = Mapping[str, tuple[Scheme, torch.Size]]  # a model's quantized ones, by name
+
+FIRST_NAN_CODES = {"fp8_e4m3": 0x7F, "fp8_e5m2": 0x7C}  # or infinite ones
+CHUNK_ROWS = 1024  # bounds the temporaries of repacking
+
+
+class Unsupported(Exception):
+    """What a checkpoint has that we cannot hold exactly."""
+
+
+class StoredWeight(NamedTuple):
+    """A weight that a checkpoint holds quantized."""
+
+    keys: tuple[str, ...]  # of the tensors that hold it
+    scheme: Scheme
+    shape: torch.Size  # [out, in] or [experts, out, in]
+    codes_and_scales: Callable[[], CodesAndScales]  # reads them, in our layout
+
+    def read(self) -> QuantizedTensor:
+        codes, scales = self.codes_and_scales()
+        if not scales.isfinite().all():
+            raise ValueError(f"a scale of {self.keys[0]} holds a NaN or an infinity; repair the checkpoint")
+        nan = FIRST_NAN_CODES.get(self.scheme.weights)
+        if nan and codes.numel() and (codes & 0x7F).max() >= nan:
+            raise ValueError(f"{self.keys[0]} in the checkpoint holds a NaN or an infinity; repair it")
+        return QuantizedTensor(codes, scales, self.scheme.weights, self.shape, self.scheme.group_size)
+
+
+# Yields each quantized weight, by the key that it would have unquantized.
+Finder = Callable[[Checkpoint], Iterator[tuple[str, StoredWeight]]]
+
+
+class Encoder(Protocol):
+    """Turns a model's state dict into the checkpoint's tensors, a module at a time."""
+
+    def __init__(self, model: Any, weights: Weights) -> None:
+        """Refuses a model that the format cannot hold. It may be on the meta device."""
+
+    def quantization_config(self) -> dict[str, Any]: ...
+
+    def encode(self, tensors: Tensors) -> Tensors: ...
