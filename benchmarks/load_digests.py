@@ -5,6 +5,7 @@ python benchmarks/load_digests.py [--model NAME] [--weights fp8] [--runs 9]
 
 import argparse
 import gc
+import itertools
 import statistics
 import tempfile
 import time
@@ -41,10 +42,11 @@ if __name__ == "__main__":
             folder
         )
         load(folder, True)
-        pairs = [(load(folder, False), load(folder, True)) for _ in range(args.runs)]
-    for name in CLOCKS:
-        without, verified = (
-            statistics.median(run[name] for run in runs) for runs in zip(*pairs, strict=True)
-        )
-        added = verified / without - 1
-        print(f"{name} time: {without:.2f} s without digests, {verified:.2f} s with ({added:+.1%})")
+        runs: dict[bool, list[dict[str, float]]] = {False: [], True: []}
+        for index in range(args.runs):
+            for verifies in (False, True) if index % 2 else (True, False):
+                runs[verifies].append(load(folder, verifies))
+    for name, summary in itertools.product(CLOCKS, (min, statistics.median)):
+        without, verified = (summary(run[name] for run in runs[verifies]) for verifies in runs)
+        change = f"{without:.2f} s without digests, {verified:.2f} s with ({verified / without - 1:+.1%})"
+        print(f"{summary.__name__} {name} time: {change}")

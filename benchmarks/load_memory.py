@@ -13,8 +13,8 @@ from pathlib import Path
 from transformers import AutoConfig
 
 import narrowcast
-from narrowcast.checkpoint.meta import meta_model
 from narrowcast.checkpoint.reader import FLOATS
+from narrowcast.integrations.transformers.models import meta_model
 
 ALLOWANCE = 1e9
 

@@ -2,6 +2,8 @@
 
 import torch
 
+DTYPE_ANCHOR = "narrowcast_dtype"  # a parameter that is there only to tell ZeRO-3 the model's dtype
+
 
 def is_sharded(*parameters: torch.Tensor) -> bool:
     """Whether any of them is."""

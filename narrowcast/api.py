@@ -8,11 +8,11 @@ from torch import nn
 
 from . import engine
 from .injection import inject_model, run_pipeline
+from .integrations.deepspeed.zero import Sharder
+from .integrations.ranks import check_all_ranks_call, check_launched, count_ranks
 from .module_inject.layers import quantized_layers
 from .module_inject.planning import Memory, Placement, Report, check_fits, make_plan
 from .module_inject.settings import NO_CONFIG, ConfigSource, Settings, engine_dtype
-from .ranks import check_all_ranks_call, check_launched, count_ranks
-from .zero import Sharder
 
 
 def inject(model: nn.Module, config: ConfigSource) -> Report:
@@ -57,9 +57,8 @@ def from_pretrained(
     if not pretrained.quantization:
         plan = make_plan(pretrained.model, settings, pretrained.loader.schemes)
     dtype = settings.dtype or engine_dtype(trainers_config() or {})  # the Trainer has resolved an "auto"
-    run_pipeline(
-        plan, pretrained.loader, Sharder(plan.model, settings, dtype) if settings.stage == 3 else None
-    )
+    sink = Sharder(plan.model, settings, dtype) if settings.stage == 3 else None
+    run_pipeline(plan, pretrained.loader, sink)
     return plan.model
 
 

@@ -11,14 +11,15 @@ import torch
 from torch import nn
 
 from . import ops
-from .expert_parallelism import check_packed_experts
-from .injection import inject_model, planned_steps
+from .injection import inject_model
+from .integrations.deepspeed.moe import check_packed_experts
+from .integrations.ranks import check_launched
 from .integrations.transformers import has_transformers_generate
 from .module_inject.config import BLOCK, ConfigError, parse_block
 from .module_inject.expert_marks import mark_adapters
 from .module_inject.frozen import check_has_adapters, has_adapters, needs_adapters
 from .module_inject.layers import TrainedLayer, is_injected, quantized_layers
-from .module_inject.planning import storage_of
+from .module_inject.planning import planned_steps, storage_of
 from .module_inject.settings import (
     PRECISIONS,
     ConfigSource,
@@ -27,7 +28,6 @@ from .module_inject.settings import (
     setting,
     without_auto,
 )
-from .ranks import check_launched
 
 TRAINING_KEYS = ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps")
 

@@ -5,15 +5,21 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from .integrations.deepspeed.zero import (
+    Sharder,
+    check_libaio,
+    check_sharded,
+    mark_moe_blocks_as_leaves,
+    put_a_float_first,
+)
+from .integrations.ranks import check_all_ranks_call, check_launched
 from .module_inject.apply import Sink, Source, apply
 from .module_inject.auto_ep import check_not_replaced
 from .module_inject.config import ConfigError
 from .module_inject.layers import quantized_layers
-from .module_inject.planning import Plan, Report, Step, make_plan, unwrapped
+from .module_inject.planning import Plan, Report, make_plan, unwrapped
 from .module_inject.settings import Settings
 from .module_inject.sharding import is_sharded
-from .ranks import check_all_ranks_call, check_launched
-from .zero import Sharder, check_libaio, check_sharded, mark_moe_blocks_as_leaves, put_a_float_first
 
 
 def inject_model(model: nn.Module, settings: Settings) -> Report:
@@ -52,11 +58,6 @@ def run_pipeline(plan: Plan, source: Source | None = None, sink: Sink | None = N
     for module in model.modules():
         _adapt_transformers_model(module, report)
     return report
-
-
-def planned_steps(model: nn.Module, settings: Settings) -> list[Step]:
-    with unwrapped(model) as bare:
-        return make_plan(bare, settings).steps
 
 
 def describe_kv_cache(plan: Plan) -> tuple[str, ...]:

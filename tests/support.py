@@ -207,7 +207,7 @@ def save_word_tokenizer(folder):
 def assert_needs_every_rank(call):
     """Makes `call` on rank 0 alone, while the others wait in a barrier."""
     if torch.distributed.get_rank() == 0:
-        soon = mock.patch("narrowcast.ranks.RANK_0_TIMEOUT", timedelta(seconds=0.2))
+        soon = mock.patch("narrowcast.integrations.ranks.RANK_0_TIMEOUT", timedelta(seconds=0.2))
         with soon, pytest.raises(RuntimeError, match="call it on every rank"):
             call()
     torch.distributed.barrier()

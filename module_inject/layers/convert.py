@@ -6,7 +6,7 @@ Only its class changes, so its hooks, its other parameters and every reference t
 from torch import nn
 
 from ... import ops
-from ..sharding import whole_shape
+from ..sharding import DTYPE_ANCHOR, whole_shape
 from .activations import recognise_activation
 from .base import MixedIn, Original, QuantizedLayer, mix_in
 from .experts import QuantizedExperts, expert_weight_names
@@ -43,7 +43,7 @@ def dequantize_model(model: nn.Module) -> None:
     tied: dict[int, nn.Parameter] = {}  # by the id of the codes
     for module in model.modules():
         vars(module).pop(STORED_UNQUANTIZED, None)
-        module._parameters.pop("narrowcast_dtype", None)  # put there for ZeRO-3
+        module._parameters.pop(DTYPE_ANCHOR, None)
         if isinstance(module, QuantizedLayer):
             _dequantize_layer(module, tied)
         if isinstance(module, MixedIn):

@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 
 from ..layers import quantized_layers
+from ..settings import Settings
+from .plan import Step, make_plan
 
 
 @contextmanager
@@ -23,6 +25,11 @@ def unwrapped(model: Any) -> Iterator[nn.Module]:
     finally:
         for module, children in before:
             module._modules = children
+
+
+def planned_steps(model: nn.Module, settings: Settings) -> list[Step]:
+    with unwrapped(model) as bare:
+        return make_plan(bare, settings).steps
 
 
 def _innermost(module: Any) -> Any:

@@ -1,24 +1,16 @@
 """Turns a checkpoint's tensors into a model's, by transformers' own renamings and conversions."""
 
-import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
 
-from ..integrations.transformers.conversions import only_transposes
+from ..integrations.transformers.conversions import Input, Transforms, only_transposes
+from ..integrations.transformers.models import without_ignored
 from ..module_inject.planning import Site, find_sites, stored_view
 from .formats import Quantization
 from .formats.base import StoredWeight
@@ -33,19 +25,18 @@ class Conversion:
         self,
         model: Any,
         checkpoint: Checkpoint,
-        quantization: Quantization | None = None,
-        transforms: Sequence[Any] | None = None,
+        quantization: Quantization | None,
+        transforms: Transforms,
         may_lack: tuple[str, ...] = (),
     ) -> None:
-        """`transforms` default to the model's own. Tensors under the prefixes `may_lack` may be absent."""
-        self.model, self.checkpoint, self.may_lack = model, checkpoint, may_lack
+        """Tensors under the prefixes `may_lack` may be absent."""
+        self.model, self.checkpoint, self.transforms, self.may_lack = model, checkpoint, transforms, may_lack
         self.is_native = quantization is not None and quantization.format.is_state_dict
         self.parts = quantization.find_weights(checkpoint) if quantization else {}
         self.wanted: dict[str, torch.Tensor] = model.state_dict(keep_vars=True)
         # A recipe makes one or more of the model's tensors, and bears the name of the first.
-        self.inputs: dict[str, list[tuple[str, str | None]]] = defaultdict(list)  # key, converter's pattern
-        self.converters: dict[str, WeightConverter] = {}  # by pattern
-        unused = self._match_keys(get_model_conversion_mapping(model) if transforms is None else transforms)
+        self.inputs: dict[str, list[Input]] = defaultdict(list)
+        unused = self._match_keys()
         sites = {site.name: site for site in find_sites(model)} if self.parts else {}
         self.packed = {
             name: self._join(name, sites.get(name))
@@ -55,7 +46,7 @@ class Conversion:
         self.recipe_of = {
             name: recipe
             for recipe in self.inputs
-            for name in ([recipe] if recipe in self.packed else self._rehearse(recipe))
+            for name in ([recipe] if recipe in self.packed else self._dry_run(recipe))
         }
         self.made: dict[str, torch.Tensor] = {}
         self._check_complete(unused)
@@ -87,16 +78,12 @@ class Conversion:
                 setattr(self.model.get_submodule(path), attribute, nn.Parameter(self.wanted[name].detach()))
                 del self.model.all_tied_weights_keys[name]
 
-    def _match_keys(self, transforms: Sequence[Any]) -> set[str]:
+    def _match_keys(self) -> set[str]:
         """Fills in the recipes, and returns the keys that none takes."""
-        renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        converters = [each for each in transforms if isinstance(each, WeightConverter)]
-        self.converters = {pattern: each for each in converters for pattern in each.source_patterns}
-        prefix, unused = self.model.base_model_prefix, set()
+        unused = set()
         taken = {key for part in self.parts.values() for key in part.keys}
         keys = (self.checkpoint.headers.keys() - taken) | self.parts.keys()
-        for key in sorted(keys, key=dot_natural_key):  # expert 2 comes before expert 10
-            name, pattern = rename_source_key(key, renamings, converters, prefix, self.wanted)
+        for name, (key, pattern) in self.transforms.match(keys, self.wanted):
             if key in self.wanted and (self.is_native or name not in self.wanted):
                 name, pattern = key, None
             if name in self.wanted:
@@ -116,7 +103,7 @@ class Conversion:
         if plain := [key for key, _ in inputs if key not in self.parts]:
             raise ValueError(f"{where} is one tensor here, but {plain[0]} is unquantized; {USE_ORIGINAL}")
         key, pattern = inputs[0]
-        converter, needed = self.converters.get(pattern or ""), stored_view(site).shape
+        converter, needed = self.transforms.by_pattern.get(pattern or ""), stored_view(site).shape
         if converter and not only_transposes(converter):
             lists = [
                 [self.parts[k] for k, p in inputs if p == source] for source in converter.source_patterns
@@ -139,16 +126,9 @@ class Conversion:
 
     def _run(self, recipe: str, meta: bool) -> dict[str, torch.Tensor]:
         read = partial(self.checkpoint.read, dtype=self.wanted[recipe].dtype, meta=meta)
-        key, pattern = self.inputs[recipe][0]
-        if pattern is None:
-            return {recipe: read(key)}
-        converter: Any = copy.deepcopy(self.converters[pattern])
-        for key, pattern in self.inputs[recipe]:
-            converter.add_tensor(recipe, key, pattern, partial(read, key))
-        made = converter.convert(recipe, model=self.model, config=self.model.config)
-        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+        return self.transforms.run(recipe, self.inputs[recipe], read)
 
-    def _rehearse(self, recipe: str) -> list[str]:
+    def _dry_run(self, recipe: str) -> list[str]:
         """Runs a recipe without values, and returns the names of what it makes."""
         keys = [key for key, _ in self.inputs[recipe]]
         for key in keys:
@@ -183,9 +163,7 @@ class Conversion:
                 f"{self.checkpoint.name} lacks {len(missing)} of the model's tensors, such as {missing[0]}; "
                 "it is incomplete, or config.json is another model's"
             )
-        keys = SimpleNamespace(missing_keys=set(), unexpected_keys=unused)
-        self.model._adjust_missing_and_unexpected_keys(keys)  # drops those that the model is known to ignore
-        if unused := keys.unexpected_keys:
+        if unused := without_ignored(self.model, unused):
             message = (
                 f"the model has no use for {len(unused)} of the checkpoint's tensors, such as {min(unused)}"
             )

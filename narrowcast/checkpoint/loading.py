@@ -8,8 +8,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
 
+from ..integrations.transformers.conversions import Transforms
+from ..integrations.transformers.hub import HUB_OPTIONS, Repository
+from ..integrations.transformers.models import (
+    load_generation_config,
+    meta_model,
+    read_config,
+    take_quantization,
+)
 from ..module_inject.config import BLOCK, ConfigError, Scheme
 from ..module_inject.layers import STORED_UNQUANTIZED
 from ..module_inject.planning import Step, check_values, find_sites
@@ -17,9 +24,7 @@ from ..ops import QuantizedTensor
 from ..ops.runtime import FLOAT_DTYPES
 from .conversion import Conversion
 from .formats import Quantization
-from .meta import load_generation_config, meta_model, read_config, take_quantization
 from .reader import NO_PICKLES, WEIGHTS_KEY, Checkpoint
-from .source import HUB_OPTIONS, Source
 
 # Arguments of transformers' that cannot be honoured, and what serves in their place.
 REFUSED = {
@@ -56,30 +61,30 @@ class Pretrained:
             raise ValueError(f"use_safetensors is False, but {NO_PICKLES}")
         self._dtype, self._key_mapping = _parse_dtype(dtype or torch_dtype), key_mapping
         hub = {key: overrides.pop(key, None) for key in HUB_OPTIONS}
-        self.source = Source(name, bool(trust_remote_code), **hub)
-        self.config = read_config(self.source, **overrides)
+        self.repository = Repository(name, bool(trust_remote_code), **hub)
+        self.config = read_config(self.repository, **overrides)
         vars(self.config).pop(WEIGHTS_KEY, None)
         described = take_quantization(self.config)
-        self.quantization = Quantization(self.source.name, described) if described else None
+        self.quantization = Quantization(self.repository.name, described) if described else None
 
     def check_is_quantized(self) -> None:
         if not self.quantization:
             raise ConfigError(
-                f'{self.source.name} is not quantized; give a config with "{BLOCK}": {{"weights": "fp8"}}'
+                f'{self.repository.name} is not quantized; give a config with "{BLOCK}": {{"weights": "fp8"}}'
             )
 
     @cached_property
     def model(self) -> Any:
         """On the meta device."""
-        dtype = self._dtype or self.config.dtype or Checkpoint(self.source).first_float_dtype()
-        return meta_model(self.config, dtype, self.source)
+        dtype = self._dtype or self.config.dtype or Checkpoint(self.repository).first_float_dtype()
+        return meta_model(self.config, dtype, self.repository)
 
     @cached_property
     def loader(self) -> "Loader":
         """This downloads the weights."""
-        transforms = get_model_conversion_mapping(self.model, self._key_mapping)
-        loader = Loader(Conversion(self.model, Checkpoint(self.source), self.quantization, transforms))
-        load_generation_config(self.model, self.source)
+        transforms = Transforms.of(self.model, self._key_mapping)
+        loader = Loader(Conversion(self.model, Checkpoint(self.repository), self.quantization, transforms))
+        load_generation_config(self.model, self.repository)
         return loader
 
     @property

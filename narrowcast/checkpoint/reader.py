@@ -16,8 +16,8 @@ from transformers.utils import (
     WEIGHTS_NAME,
 )
 
+from ..integrations.transformers.hub import Repository
 from . import digests
-from .source import Source
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 DTYPES = FLOATS | {
@@ -50,9 +50,9 @@ class Header(NamedTuple):
 class Checkpoint:
     """Opening it reads the headers alone. It keeps no file open, so there may be any number."""
 
-    def __init__(self, source: Source, paths: Iterable[str] = ()) -> None:
+    def __init__(self, repository: Repository, paths: Iterable[str] = ()) -> None:
         """`paths` are its files, if transformers has found them already."""
-        self.source, self.name = source, source.name
+        self.repository, self.name = repository, repository.name
         self.headers: dict[str, Header] = {}  # by tensor
         for path in paths or [self._find_weights()]:
             if path.endswith(".json"):
@@ -116,7 +116,7 @@ class Checkpoint:
         return tensor
 
     def _find_weights(self) -> str:
-        find = self.source.find
+        find = self.repository.find
         config = find(CONFIG_NAME)
         named = config and json.loads(Path(config).read_bytes()).get(WEIGHTS_KEY)
         names = [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
@@ -131,10 +131,7 @@ class Checkpoint:
         if not os.path.isfile(path):
             raise FileNotFoundError(f"{self.name} lacks the shard {os.path.basename(path)}; fetch it again")
         try:
-            with (
-                safe_open(path, framework="pt", backend="pread"),
-                open(path, "rb") as file,
-            ):  # the first validates
+            with safe_open(path, "pt", backend="pread"), open(path, "rb") as file:  # the first validates
                 shard = Shard(path, _identity(file))
                 entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
                 start = file.tell()
@@ -152,7 +149,7 @@ class Checkpoint:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{index} is truncated or damaged ({error!r}); fetch it again") from None
         for shard in shards:
-            if (path := self.source.find(shard)) is None:
+            if (path := self.repository.find(shard)) is None:
                 raise FileNotFoundError(f"{self.name} lacks the shard {shard}; fetch it again")
             self._add_shard(path)
         if lost := sorted(shard_of.keys() - self.headers.keys()):

@@ -1,25 +1,20 @@
 """`save_pretrained` of a model that narrowcast has changed."""
 
-import copy
-import json
 import os
-import tempfile
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from huggingface_hub.serialization._base import parse_size_to_int
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
-from transformers.utils import GENERATION_CONFIG_NAME
 
+from ..integrations.ranks import check_all_ranks_call
+from ..integrations.transformers.conversions import under_checkpoint_names
+from ..integrations.transformers.hub import size_in_bytes
+from ..integrations.transformers.models import saved_config
 from ..module_inject.layers import CODES, LAYOUT, SCALES, StoringModule
-from ..module_inject.sharding import is_sharded, whole_shape
-from ..ranks import check_all_ranks_call
-from ..zero import DTYPE_ANCHOR
+from ..module_inject.sharding import DTYPE_ANCHOR, is_sharded, whole_shape
 from .directory import locked
 from .formats import FORMATS, encoder_of, native
 from .formats.base import Encoder, Tensors
@@ -54,28 +49,17 @@ def save_pretrained(
             stacklevel=3,
         )
         return
-    shard_bytes = parse_size_to_int(max_shard_size) if isinstance(max_shard_size, str) else max_shard_size
+    shard_bytes = size_in_bytes(max_shard_size)
     tensors = _saved_tensors(model) if state_dict is None else _taken_from(state_dict, _saved_tensors(model))
-    gathers = is_sharded(*tensors.values())  # those of a given state dict are whole
-    if gathers:
-        check_all_ranks_call("save_pretrained")
     modules = ({key: _whole(value) for key, value in own.items()} for own in by_module(tensors))
-
-    written = False
-    try:
+    with _on_all_ranks(modules) if is_sharded(*tensors.values()) else nullcontext():
         if model.should_save_on_this_rank(is_main_process):
             config, files = describe(model, encoder.quantization_config() if encoder else None)
             with locked(save_directory) as directory:
                 writer = Writer(directory, config, files, shard_bytes)
-                for own in (
-                    map(encoder.encode, modules) if encoder else _plain(model, modules, save_original_format)
-                ):
+                for own in _encoded(model, modules, encoder, save_original_format):
                     writer.add(own)
                 writer.commit()
-        written = True
-    finally:
-        if gathers:
-            _finish_together(modules, written)
 
 
 def save_gathered(
@@ -92,16 +76,11 @@ def save_gathered(
     Under ZeRO-3 it would write empty tensors, so they are gathered first.
     """
     if state_dict is None and is_sharded(*model.parameters()):
-        check_all_ranks_call("save_pretrained")
         tensors = _saved_tensors(model).items()
         gathered = ((key, _whole(tensor)) for key, tensor in tensors if not key.endswith((CODES, SCALES)))
-        written = False
-        try:
+        with _on_all_ranks(gathered):
             if model.should_save_on_this_rank(is_main_process):
                 stock(model, save_directory, is_main_process, dict(gathered), *args, **options)
-            written = True
-        finally:
-            _finish_together(gathered, written)
     else:
         stock(model, save_directory, is_main_process, state_dict, *args, **options)
 
@@ -124,19 +103,7 @@ def by_module(tensors: Tensors) -> Iterable[Tensors]:
 
 def describe(model: Any, quantization: dict[str, Any] | None) -> tuple[dict[str, Any], dict[str, bytes]]:
     """What config.json will hold, and the other files that the model needs, by their names."""
-    config = copy.deepcopy(model.config)
-    config.dtype, config.architectures = model.dtype, [type(model).__name__]
-    with tempfile.TemporaryDirectory() as folder:
-        if model.can_generate():
-            # Its save_pretrained would refuse settings that many checkpoints have.
-            model.generation_config.to_json_file(
-                Path(folder, GENERATION_CONFIG_NAME), keys_to_pop=["compile_config"]
-            )
-        for custom in (model, config):
-            if custom._auto_class is not None:
-                custom_object_save(custom, folder, config)
-        files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
-    described = json.loads(config.to_json_string())
+    described, files = saved_config(model)
     described.pop(WEIGHTS_KEY, None)
     return described | ({"quantization_config": quantization} if quantization else {}), files
 
@@ -171,12 +138,15 @@ def _encoder(model: Any, format: str | None, original_names: bool | None) -> Enc
     return encoder(model, weights)
 
 
-def _plain(model: Any, modules: Iterable[Tensors], original_names: bool | None) -> Iterable[Tensors]:
-    """The tensors as transformers saves them. Its conversions may join those of several modules."""
+def _encoded(
+    model: Any, modules: Iterable[Tensors], encoder: Encoder | None, original_names: bool | None
+) -> Iterable[Tensors]:
+    """Without an encoder, as transformers saves them. Its conversions may join those of several modules."""
+    if encoder:
+        return map(encoder.encode, modules)
     if original_names is False:
         return modules
-    whole = {key: tensor.detach() for own in modules for key, tensor in own.items()}
-    return by_module(revert_weight_conversion(model, whole))
+    return by_module(under_checkpoint_names(model, {k: t for own in modules for k, t in own.items()}))
 
 
 def _saved_tensors(model: Any) -> Tensors:
@@ -205,10 +175,17 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to("cpu", copy=True)
 
 
-def _finish_together(gathers: Iterator[object], written: bool) -> None:
+@contextmanager
+def _on_all_ranks(gathers: Iterator[object]) -> Iterator[None]:
     """Every rank takes part in every gather, even the writer after an error, and learns how it ended."""
-    deque(gathers, maxlen=0)
-    outcomes = [written] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(outcomes, written)
-    if written and not all(outcomes):
+    check_all_ranks_call("save_pretrained")
+    written = False
+    try:
+        yield
+        written = True
+    finally:
+        deque(gathers, maxlen=0)
+        outcomes = [written] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(outcomes, written)
+    if not all(outcomes):
         raise OSError(f"rank {outcomes.index(False)} could not write the checkpoint; see its error")

@@ -1,9 +1,9 @@
 """Stacks and transposes the quantized weights of experts, without changing a value."""
 
 from functools import partial
+from typing import Any
 
 import torch
-from transformers.core_model_loading import WeightConverter
 
 from ..integrations.transformers.conversions import only_stacks
 from ..ops.quant import BLOCK, Grouping, GroupSize, scales_of_rows
@@ -24,9 +24,7 @@ def transpose_experts(where: str, packed: StoredWeight) -> StoredWeight:
     return packed._replace(shape=torch.Size((experts, outputs, inputs)), codes_and_scales=read)
 
 
-def stack_experts(
-    where: str, converter: WeightConverter, projections: list[list[StoredWeight]]
-) -> StoredWeight:
+def stack_experts(where: str, converter: Any, projections: list[list[StoredWeight]]) -> StoredWeight:
     """`projections` has each expert's matrix of the gate and of the up projection, or of one alone."""
     parts = [part for projection in projections for part in projection]
     if not only_stacks(converter):

@@ -108,7 +108,7 @@ class Writer:
             save_file(self.waiting, self.directory.staging / f"shard{len(self.shards)}", metadata)
         except SafetensorError as error:
             raise OSError(f"cannot write to {self.directory.path}: {error}") from error
-        # The index leaves out the empty stand-ins, so that it lists exactly the state dict.
+        # The index leaves out the empty placeholders, so that it lists exactly the state dict.
         self.shards.append([k for k, t in self.waiting.items() if t.numel() or t.dtype != torch.uint8])
         self.waiting, self.waiting_bytes = {}, 0
 

@@ -73,11 +73,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_models(original: str, quantized: str | None) -> None:
-    from ..checkpoint import TOKENIZER_FILES, Pretrained
+    from ..checkpoint import Pretrained
+    from ..integrations.transformers.hub import TOKENIZER_FILES
 
     if (first := Pretrained(original)).quantization:
         raise ValueError(f"{original} is quantized; name the original as MODEL, and this one as --quantized")
-    if not any(map(first.source.find, TOKENIZER_FILES)):
+    if not any(map(first.repository.find, TOKENIZER_FILES)):
         raise ValueError(f"{original} has no tokenizer; save one into it")
     configs = [each.config.get_text_config() for each in (first, Pretrained(quantized or original))]
     for key in ("vocab_size", "hidden_size", "num_hidden_layers"):

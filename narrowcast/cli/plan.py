@@ -71,7 +71,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _plan(name: str, file: str | None) -> Plan:
-    from ..checkpoint import Pretrained, meta_model  # needs transformers, which is optional
+    from ..checkpoint import Pretrained  # these need transformers, which is optional
+    from ..integrations.transformers.models import meta_model
 
     settings, pretrained = Settings.parse(file or NO_CONFIG), Pretrained(name)
     if pretrained.quantization:

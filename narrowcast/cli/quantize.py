@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         if not make_plan(pretrained.model, settings, pretrained.schemes).steps:
             raise ConfigError('the config quantizes no weights; add "weights": "fp8"')
         plan = make_plan(pretrained.model, settings, pretrained.loader.schemes)
-        sink = LayerWriter(plan, encoder, directory, pretrained.source)
+        sink = LayerWriter(plan, encoder, directory, pretrained.repository)
         report = run_pipeline(plan, pretrained.loader, sink)
         sink.writer.commit()
     size = sink.writer.bytes

@@ -7,9 +7,9 @@ PATCHES = {
     "accelerate": f"{__name__}.accelerate",
     "deepspeed": f"{__name__}.deepspeed.engine",
     "peft": f"{__name__}.peft.patches",
-    "transformers.modeling_utils": "narrowcast.hf_saving",
+    "transformers.modeling_utils": f"{__name__}.transformers.saving",
     "transformers.trainer": f"{__name__}.transformers.trainer",
-    "transformers.quantizers.auto": "narrowcast.hf_quantizer",
+    "transformers.quantizers.auto": f"{__name__}.transformers.quantizer",
 }
 
 

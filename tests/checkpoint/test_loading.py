@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, Qwen3MoeForCausalLM
 
 import narrowcast
 from narrowcast.checkpoint.reader import Checkpoint
-from narrowcast.checkpoint.source import Source
+from narrowcast.integrations.transformers.hub import Repository
 from narrowcast.module_inject import apply
 from narrowcast.module_inject.planning import memory
 from support import FAMILIES, tiny_model
@@ -206,7 +206,7 @@ def test_a_damaged_or_missing_file_is_an_error_that_names_it(tmp_path):
 
 
 def test_a_file_that_is_replaced_while_it_is_read_is_an_error(folder):
-    checkpoint = Checkpoint(Source(folder))
+    checkpoint = Checkpoint(Repository(folder))
     os.utime(folder / "model.safetensors", (0, 0))
     with pytest.raises(OSError, match="changed while it was being read"):
         checkpoint.as_stored(QUERY)

@@ -1,7 +1,7 @@
 import pytest
 
-from narrowcast.checkpoint.meta import meta_model, read_config
-from narrowcast.checkpoint.source import Source
+from narrowcast.integrations.transformers.hub import Repository
+from narrowcast.integrations.transformers.models import meta_model, read_config
 from narrowcast.module_inject.planning.plan import make_plan
 from narrowcast.module_inject.settings import Settings
 from support import FAMILIES, tiny_model
@@ -16,13 +16,13 @@ def planned(model):
 def test_a_model_without_weights_gets_the_plan_of_the_loaded_one(family, tmp_path):
     tiny_model(family).save_pretrained(tmp_path)
     (tmp_path / "model.safetensors").unlink()
-    model = meta_model(read_config(Source(tmp_path)))
+    model = meta_model(read_config(Repository(tmp_path)))
     assert all(parameter.is_meta for parameter in model.parameters())
     assert planned(model) == planned(tiny_model(family))
 
 
 def test_experts_of_another_kind_are_noticed_without_their_weights(tmp_path, monkeypatch):
     tiny_model("llama4_text").save_pretrained(tmp_path)
-    model = meta_model(read_config(Source(tmp_path)))
+    model = meta_model(read_config(Repository(tmp_path)))
     monkeypatch.setattr(type(model.model.layers[0].feed_forward.experts), "forward", lambda self, x: x)
     assert "not a gated MLP" in planned(model)[1]["model.layers.0.feed_forward.experts.down_proj"]

@@ -232,13 +232,13 @@ def a_quantized_checkpoint_is_sharded_while_loading(folder):
     assert all(p.numel() == 0 for p in model.parameters())
     if RANK == 0 and RANKS > 1:
         with (
-            mock.patch("narrowcast.ranks.RANK_0_TIMEOUT", timedelta(seconds=0.2)),
+            mock.patch("narrowcast.integrations.ranks.RANK_0_TIMEOUT", timedelta(seconds=0.2)),
             pytest.raises(RuntimeError, match="only 1 called it; call it on every rank"),
         ):
             model.save_pretrained(folder / "alone")
         assert not (folder / "alone").exists()
         with (
-            mock.patch("narrowcast.ranks.RANK_0_TIMEOUT", timedelta(seconds=0.2)),
+            mock.patch("narrowcast.integrations.ranks.RANK_0_TIMEOUT", timedelta(seconds=0.2)),
             pytest.raises(RuntimeError, match="from_pretrained needs all"),
         ):
             narrowcast.from_pretrained(folder, config)

@@ -1,6 +1,5 @@
 """Reads and writes compressed-tensors' FP8. An export has the names of the model's own checkpoints."""
 
-import copy
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,10 +8,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
 
-from ...integrations.transformers.conversions import only_stacks
+from ...integrations.transformers.conversions import (
+    Transforms,
+    only_stacks,
+    under_checkpoint_names,
+    with_own_conversions,
+)
 from ...module_inject.layers import CODES, LAYOUT, SCALES, BatchedExperts, QuantizedLinear
 from ...module_inject.planning import Site, find_sites, tower_of
 from ...module_inject.sharding import whole_shape
@@ -62,11 +64,8 @@ def _group_size(weights: Mapping[str, Any]) -> GroupSize:
 
 class Encoder:
     def __init__(self, model: Any, weights: Weights) -> None:
-        self.weights, self.model = weights, copy.copy(model)
-        transforms = get_model_conversion_mapping(model, add_legacy=False)
-        # The model's own, whichever its last checkpoint needed. Reversed, a PrefixChange adds a prefix.
-        self.model._weight_conversions = [each for each in transforms if not isinstance(each, PrefixChange)]
-        if not all(only_stacks(each) for each in transforms if isinstance(each, WeightConverter)):
+        self.weights, self.model = weights, with_own_conversions(model)
+        if not all(map(only_stacks, Transforms.of(model).by_pattern.values())):
             raise ValueError(f"transformers rearranges this model's weights, so {METHOD} cannot hold them")
         # transformers would look for a Linear layer for each, even if they are unquantized.
         sites = list(find_sites(model))
@@ -110,9 +109,9 @@ class Encoder:
         for name in self.weights.keys() & {key.removesuffix(CODES) for key in tensors}:
             codes, scales, _ = (plain.pop(name + suffix) for suffix in (CODES, SCALES, LAYOUT))
             scales = scales.view(torch.float32).expand(*codes.shape[:-1], 1)
-            for key, part in self._original({name: codes}).items():
+            for key, part in under_checkpoint_names(self.model, {name: codes}).items():
                 result[key] = part.clone().view(torch.float8_e4m3fn)
-            for key, part in self._original({name: scales}).items():
+            for key, part in under_checkpoint_names(self.model, {name: scales}).items():
                 # transformers needs a Linear's scales in the model's dtype, and casts none that it renames.
                 dtype = self.model.dtype if codes.ndim == 2 and key != name else torch.float32
                 result[key + "_scale"] = part.reshape(-1, 1).to(dtype, copy=True)
@@ -120,7 +119,7 @@ class Encoder:
                     result[key + "_scale"].float(), part.reshape(-1, 1), rtol=2**-8, atol=0
                 ):
                     raise ValueError(f"the scales of {name} do not fit {dtype}; export the model in bf16")
-        return result | {key: part.clone() for key, part in self._original(plain).items()}
+        return result | {key: part.clone() for key, part in under_checkpoint_names(self.model, plain).items()}
 
     def _check_vllm_takes(self, sites: list[Site]) -> None:
         joined: dict[tuple[str, str], list[str]] = defaultdict(list)
@@ -164,12 +163,8 @@ class Encoder:
             patterns.append("re:.*[.]experts[.].*")
         return patterns
 
-    def _original(self, tensors: Tensors) -> Tensors:
-        result: Tensors = revert_weight_conversion(self.model, {k: t.detach() for k, t in tensors.items()})
-        return result
-
     def _blank_parts(self, name: str, shape: torch.Size) -> Tensors:
-        return self._original({name: torch.empty(shape, device="meta")})
+        return under_checkpoint_names(self.model, {name: torch.empty(shape, device="meta")})
 
     def _unquantized_matrices(self) -> set[str]:
         """Under both names, and with the routers, which are Linear layers to a server."""

@@ -15,8 +15,8 @@ from torch import nn
 from ...module_inject.config import BLOCK
 from ...module_inject.expert_marks import mark_adapters
 from ...module_inject.layers import StoringModule, check_tags, is_injected
-from ...ranks import check_all_ranks_call
 from ..patching import wrap
+from ..ranks import check_all_ranks_call
 from .moe import check_loaded_for_these_ranks
 
 Stock = Callable[..., Any]

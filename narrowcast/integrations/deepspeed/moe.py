@@ -1,4 +1,7 @@
-"""Renumbers the experts of `deepspeed.moe`: each rank counts its own from 0, and a file counts them all."""
+"""Packed experts and adapters in `deepspeed.moe`, which splits a layer's experts over ranks.
+
+Each rank numbers its own experts from 0, and an adapter's file numbers them all.
+"""
 
 import re
 from collections import defaultdict
@@ -8,12 +11,36 @@ import torch
 from torch import distributed, nn
 
 from ...module_inject.config import ConfigError
-from ...ranks import check_launched
+from ...module_inject.planning import planned_steps
+from ...module_inject.settings import Settings
+from ..ranks import check_launched
 
 Tensors = dict[str, torch.Tensor]
 EXPERTS = ".deepspeed_moe.experts.deepspeed_experts."
 EXPERT_KEY = re.compile(rf"(.*?){re.escape(EXPERTS)}(\d+)(\..*)")  # the layer, the expert and the rest
 LOADED_AS = "narrowcast_ep_rank"  # on a layer: the rank for which adapters were picked from a file
+
+
+def check_packed_experts(model: nn.Module, settings: Settings) -> None:
+    """Refuses the ZeRO stages that cannot train around experts which are packed, or are about to be."""
+    from deepspeed.moe.utils import is_moe_param
+
+    stage, has_moe = settings.stage, any("deepspeed_moe" in module._modules for module in model.modules())
+    if not has_moe or not stage or settings.block.training == "fp8":
+        return
+    sites = [site for step in planned_steps(model, settings) for site in step.sites]
+    if not (sites := [site for site in sites if EXPERTS in f".{site.name}"]):
+        return
+    replaced = {id(site.module._parameters.get(site.attribute)) for site in sites}  # if not yet packed
+    if not any(is_moe_param(p) and p.requires_grad and id(p) not in replaced for p in model.parameters()):
+        problem, stages = "needs something to train in the experts, such as biases or adapters", "0"
+    elif stage == 3:
+        problem, stages = "does not take deepspeed.moe", "0 or 1"
+    elif stage == 2 and split_layers(model):
+        problem, stages = "would load the first rank's frozen experts into every rank on resuming", "0 or 1"
+    else:
+        return
+    raise ConfigError(f'ZeRO stage {stage} {problem}; use stage {stages}, or "training": "fp8" up to stage 2')
 
 
 def split_layers(model: nn.Module) -> dict[str, Any]:

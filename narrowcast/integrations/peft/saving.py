@@ -13,8 +13,8 @@ from peft import get_peft_model_state_dict
 from torch import distributed, nn
 
 from ...module_inject.sharding import is_sharded, whole_shape
-from ...ranks import check_all_ranks_call
 from ..deepspeed.moe import all_experts, holds_split_experts, split_layers
+from ..ranks import check_all_ranks_call
 
 Tensors = dict[str, torch.Tensor]
 

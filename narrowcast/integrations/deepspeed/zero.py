@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .module_inject.config import ConfigError
-from .module_inject.layers import QuantizedExperts, make_sparse
-from .module_inject.settings import Settings, without_auto
-from .module_inject.sharding import is_sharded
+from ...module_inject.config import ConfigError
+from ...module_inject.layers import QuantizedExperts, make_sparse
+from ...module_inject.settings import Settings, without_auto
+from ...module_inject.sharding import DTYPE_ANCHOR, is_sharded
 
-DTYPE_ANCHOR = "narrowcast_dtype"
 OFFLOAD_MARK = "narrowcast_offload"  # on a parameter: the device that its shard was sent to
 
 
@@ -30,7 +29,7 @@ class Sharder:
         self.swapper, self.offload = None, settings.offload
         if self.offload == "nvme":
             check_libaio()
-            from .integrations.deepspeed.nvme import CodeSwapper
+            from .nvme import CodeSwapper
 
             mark_moe_blocks_as_leaves(model)
             self.swapper = CodeSwapper(model, config)

@@ -15,10 +15,10 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .injection import run_pipeline
-from .module_inject.config import BLOCK
-from .module_inject.planning import Site, make_plan, storage_of
-from .module_inject.settings import Settings
+from ...injection import run_pipeline
+from ...module_inject.config import BLOCK
+from ...module_inject.planning import Site, make_plan, storage_of
+from ...module_inject.settings import Settings
 
 NEW_HEADS = ("score.", "classifier.")  # which transformers initializes itself
 
@@ -40,7 +40,7 @@ class NarrowcastQuantizer(HfQuantizer):
         return True
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
-        from .checkpoint import Quantization
+        from ...checkpoint import Quantization
 
         given = self.quantization_config.to_dict()
         self.stored = Quantization("the checkpoint", given) if self.pre_quantized else None
@@ -77,15 +77,17 @@ class NarrowcastQuantizer(HfQuantizer):
 
     def update_weight_conversions(self, weight_conversions: Any, *_: Any) -> Any:
         """The first hook that sees `key_mapping`, and the last before the weights are read."""
-        from .checkpoint import Checkpoint, Conversion, Loader, Source
+        from ...checkpoint import Checkpoint, Conversion, Loader
+        from .conversions import Transforms
+        from .hub import Repository, check_one_commit
 
-        model, transforms = self.model, copy.deepcopy(weight_conversions)
-        self._check_one_revision()
+        model, transforms = self.model, Transforms(self.model, copy.deepcopy(weight_conversions))
+        check_one_commit(model.config, self.files)
         for name, source in model.all_tied_weights_keys.items():  # transformers ties only after loading
             path, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(path), attribute, model.get_parameter_or_buffer(source))
         with torch.device("cpu"):  # planning tries out some layers
-            checkpoint = Checkpoint(Source(model.config.name_or_path), self.files)
+            checkpoint = Checkpoint(Repository(model.config.name_or_path), self.files)
             conversion = Conversion(model, checkpoint, self.stored, transforms, may_lack=NEW_HEADS)
             self.loader = Loader(conversion)
             plan = make_plan(model, self.settings, self.loader.schemes)
@@ -93,13 +95,6 @@ class NarrowcastQuantizer(HfQuantizer):
             self.loader.leave_all_but({site.name for site in self.hidden})
         # Our checkpoints hold tensors as they are in memory, and a conversion must not run on them again.
         return [] if conversion.is_verbatim else weight_conversions
-
-    def _check_one_revision(self) -> None:
-        from transformers.utils.hub import extract_commit_hash
-
-        commits = {extract_commit_hash(file, None) for file in self.files}
-        if len({*commits, getattr(self.model.config, "_commit_hash", None)} - {None}) > 1:
-            raise OSError(f"{self.model.config.name_or_path} changed during the download; load it again")
 
     def _hide(self, sites: list[Site]) -> None:
         self.hidden, names = sites, {site.name for site in sites}
@@ -123,7 +118,7 @@ class NarrowcastQuantizer(HfQuantizer):
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         """Leaves the model as `narrowcast.from_pretrained` would, with no mark of transformers' on it."""
-        from .checkpoint import take_quantization
+        from .models import take_quantization
 
         self.remove_quantization_config(model)
         take_quantization(model.config)

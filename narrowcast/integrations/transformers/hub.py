@@ -1,12 +1,14 @@
 """Where a checkpoint's files come from: a directory, or one commit on the Hub."""
 
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.serialization._base import parse_size_to_int
 from transformers.utils import CONFIG_NAME
-from transformers.utils.hub import cached_file, extract_commit_hash
+from transformers.utils.hub import cached_file, extract_commit_hash, list_repo_templates
 
 HUB_OPTIONS: dict[str, Any] = {  # and their defaults
     **dict.fromkeys(("revision", "token", "cache_dir", "proxies")),
@@ -17,9 +19,14 @@ TOKENIZER_FILES = (
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
 )
+PROCESSOR_FILES = (
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("audio_tokenizer_config.json", "normalizer.json", "source.spm", "target.spm"),
+)
+TEMPLATES = "additional_chat_templates"
 
 
-class Source:
+class Repository:
     def __init__(self, name: str | os.PathLike[str], trust_remote_code: bool = False, **hub: Any) -> None:
         """`hub` has any of `HUB_OPTIONS`, which mean what they do to transformers."""
         self.name, self.trust_remote_code = os.fspath(name), trust_remote_code
@@ -45,3 +52,28 @@ class Source:
         if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
             raise ValueError(f"{self.name} names {file!r}, which is no file inside it; fetch it again")
         return cached_file(self.name, file, **self.hub, _raise_exceptions_for_missing_entries=False)
+
+    def companions(self) -> dict[str, bytes]:
+        """The tokenizer's and the processors' files, by their names."""
+        if self.directory:
+            templates = [path.stem for path in (self.directory / TEMPLATES).glob("*.jinja")]
+        else:
+            templates = list_repo_templates(self.name, local_files_only=False, revision=self.hub["revision"])
+        files = (
+            *TOKENIZER_FILES,
+            *PROCESSOR_FILES,
+            *(f"{TEMPLATES}/{name.removesuffix('.jinja')}.jinja" for name in templates),
+        )
+        return {file: Path(path).read_bytes() for file in files if (path := self.find(file))}
+
+
+def check_one_commit(config: Any, files: Iterable[str]) -> None:
+    """For files that transformers has downloaded itself, without pinning the revision."""
+    commits = {extract_commit_hash(file, None) for file in files}
+    if len({*commits, getattr(config, "_commit_hash", None)} - {None}) > 1:
+        raise OSError(f"{config.name_or_path} changed during the download; load it again")
+
+
+def size_in_bytes(size: int | str) -> int:
+    """From a number, or from text such as "2GB"."""
+    return parse_size_to_int(size) if isinstance(size, str) else size

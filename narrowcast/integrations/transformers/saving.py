@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers.modeling_utils import PreTrainedModel
 
-from .integrations.patching import wrap
-from .module_inject.layers import DEQUANTIZED, QuantizedLayer
+from ...module_inject.layers import DEQUANTIZED, QuantizedLayer
+from ..patching import wrap
 
 
 @wrap(PreTrainedModel, "save_pretrained")
@@ -17,7 +17,7 @@ def _save_pretrained(stock: Callable[..., Any], self: Any, *args: Any, **kwargs:
     layers = [m for m in self.modules() if isinstance(m, QuantizedLayer) or DEQUANTIZED in vars(m)]
     if not layers:
         return stock(self, *args, **kwargs)
-    from .checkpoint import save_gathered, save_pretrained
+    from ...checkpoint import save_gathered, save_pretrained
 
     saves_adapters = getattr(self, "_hf_peft_config_loaded", False)  # and nothing else
     if not saves_adapters and any(DEQUANTIZED in vars(layer) or layer.storage for layer in layers):
