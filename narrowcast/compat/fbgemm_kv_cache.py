@@ -22,7 +22,10 @@ def dequantize_fp8_cache(
     block_tables: torch.Tensor | None = None,
     page_size: int = 64,
 ) -> Pair:
-    """With `block_tables`, the cache is a pool, [1, pages x page_size, heads, row], and so is the result."""
+    """The keys and the values in bf16.
+
+    With `block_tables`, the cache is a pool, [1, pages x page_size, heads, row], and so is the result.
+    """
     return _dequantize(8, 1, (cache_K, cache_V), kv_seqlen, (qparam_k, qparam_v), block_tables, page_size)
 
 
@@ -34,6 +37,7 @@ def dequantize_int4_cache(
     qparam_k: torch.Tensor | None = None,
     qparam_v: torch.Tensor | None = None,
 ) -> Pair:
+    """The keys and the values in bf16."""
     if qparam_k is not None or qparam_v is not None:
         raise ValueError("as in FBGEMM on CUDA, an int4 cache has its scales in its rows; pass no qparam")
     groups = 1 if num_groups is None else num_groups
@@ -113,7 +117,7 @@ def _check_sequences(
 
 
 def _existing(lengths: torch.Tensor, tokens: int, table: torch.Tensor | None, page_size: int) -> torch.Tensor:
-    """[sequences or 1, tokens]"""
+    """A mask [sequences or 1, tokens] of the tokens that are within a sequence's length."""
     positions = torch.arange(tokens if table is None else table.shape[1] * page_size)
     if (lengths < 0).any() or (lengths > len(positions)).any():
         raise runtime.DeviceError.LENGTH_OUTSIDE_CACHE.error()

@@ -15,7 +15,7 @@ BY_MANTISSA_BITS = {3: "fp8_e4m3", 2: "fp8_e5m2"}
 
 
 class FP_Quantize:
-    """Like DeepSpeed's, it remembers the shape and the dtype of the last tensor that it quantized.
+    """A quantizer that, like DeepSpeed's, remembers the shape and the dtype of its last input.
 
     A packed tensor has DeepSpeed's shape, but holds all the codes and then all the scales, so that neither
     has to be picked out of it.
@@ -56,9 +56,8 @@ class FP_Quantize:
         if return_meta_tensor:
             self._last = q.codes.data_ptr()
             return q.codes.view(input.shape), self.scale
-        packed = q.codes.new_empty(
-            len(groups), q.codes.shape[1] + SCALE_BYTES
-        )  # no view, so that a slice shows
+        # It is no view, so that a slice of it can be recognised.
+        packed = q.codes.new_empty(len(groups), q.codes.shape[1] + SCALE_BYTES)
         torch.cat([q.codes.flatten(), self.scale.flatten()], out=packed.view(-1))
         self._last = packed.data_ptr()
         return packed
@@ -96,7 +95,7 @@ class FP_Quantize:
         return values if fp_out is None else fp_out.copy_(values)
 
     def get_scales(self) -> torch.Tensor:
-        """fp32 [groups, 1]"""
+        """The last input's scales, in fp32 [groups, 1]."""
         self._remembered()
         assert self.scale is not None
         return self.scale.view(torch.float32)
@@ -133,9 +132,10 @@ class FP_Quantize:
         codes, scales = (
             (flat[:code_bytes], flat[code_bytes:]) if scale is None else (flat, scale.to(flat.device))
         )
-        if slice_values % self.group_size or (len(codes), scales.nbytes) != (
-            code_bytes,
-            groups * SCALE_BYTES,
+        if (
+            slice_values % self.group_size
+            or len(codes) != code_bytes
+            or scales.nbytes != groups * SCALE_BYTES
         ):
             raise ValueError(
                 f"input_q does not hold {slices * slice_values} values in {format}; check q_bits, "
@@ -149,7 +149,7 @@ class FP_Quantize:
         )
 
     def _check_whole_and_ours(self, packed: torch.Tensor, scales: torch.Tensor) -> None:
-        """In a slice, and in DeepSpeed's layout, codes lie in the scales' place; half read as negative."""
+        """Refuses a slice and DeepSpeed's layout. There, codes read as scales, and half are negative."""
         base = packed._base
         is_slice = base is not None and base.shape[1:] == packed.shape[1:] != () and len(base) > len(packed)
         is_capturing = packed.is_cuda and torch.cuda.is_current_stream_capturing()

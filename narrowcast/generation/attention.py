@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
 
 from .kv_pool import PackedKV
 
@@ -18,6 +17,8 @@ UNCHECKED = "narrowcast_unchecked"  # for transformers' loop, which also passes 
 MAX_HEAD_BYTES = 512  # beyond which the kernel's blocks outgrow a small card's shared memory
 # The kernels take the first two. The mask already expresses the others, or they mean nothing to attention.
 KEYWORDS = ("scaling", "s_aux", "dropout", "is_causal", "position_ids", "sliding_window", "use_cache")
+
+_sdpa_mask = AttentionMaskInterface()["sdpa"]
 
 
 @torch.library.custom_op("narrowcast::unquantized_attention", mutates_args=())
@@ -80,7 +81,7 @@ def _checked_attention(
 
 def _mask(**arguments: Any) -> Any:
     """Always makes a mask. To find out that none is needed, transformers would read it on the host."""
-    return sdpa_mask(**arguments | {"allow_is_causal_skip": False})
+    return _sdpa_mask(**arguments | {"allow_is_causal_skip": False})
 
 
 for _name, _function in ((CHECKED, _checked_attention), (UNCHECKED, _attention)):

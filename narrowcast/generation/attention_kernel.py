@@ -13,7 +13,7 @@ from ..ops.runtime import multiprocessors
 
 KEYS_IN_BLOCK = 64
 MAX_SPLITS = 64
-SMALLEST_DOT = 16
+MIN_DOT_SIZE = 16
 
 
 def attend(
@@ -32,7 +32,7 @@ def attend(
     out = query.new_empty(batch, heads, value_dim)
     inputs, group = (query, keys, values, visible), heads // kv_heads
     sizes = group, key_dim, value_dim
-    tiles = [max(triton.next_power_of_2(size), SMALLEST_DOT) for size in sizes]
+    tiles = [max(triton.next_power_of_2(size), MIN_DOT_SIZE) for size in sizes]
     strides = [tensor.stride() for tensor in inputs]
     _attend[batch, kv_heads, splits](
         *inputs, *strides, sums, tops, totals, scale, length, *sizes, *tiles, KEYS_IN_BLOCK, num_stages=2

@@ -9,7 +9,7 @@ from torch import fx, nn
 
 from .fixed_cache import FixedLayer, FixedQuantizedLayer
 
-LONGEST_FUSED_SORT = 512
+MAX_FUSED_SORT = 512
 # Each kind of layer, in each model of the process, compiles for a few batch sizes before the batch turns
 # symbolic. A symbolic float would be a tensor on the host.
 DYNAMO_SETTINGS = {"recompile_limit": 64, "specialize_float": True}
@@ -60,7 +60,7 @@ def _topk(
     input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`torch.topk` as a sort, which Inductor fuses with the router's softmax where topk takes two kernels."""
-    if input.shape[dim] > LONGEST_FUSED_SORT:
+    if input.shape[dim] > MAX_FUSED_SORT:
         return torch.topk(input, k, dim, largest, sorted)
     values, indices = input.sort(dim=dim, descending=largest, stable=True)
     return values.narrow(dim, 0, k).contiguous(), indices.narrow(dim, 0, k).contiguous()

@@ -12,7 +12,7 @@ from .kv_pool import PackedKV, Pages
 
 
 class FixedLayer:
-    """What one layer gets in place of the whole cache, so that its compiled code serves every layer."""
+    """One layer's 16-bit keys and values. A layer gets only this, so its compiled code serves every layer."""
 
     def __init__(self, keys: torch.Tensor, values: torch.Tensor, slot: torch.Tensor) -> None:
         self.keys, self.values = keys, values  # [batch, heads, capacity, dim]
@@ -26,7 +26,7 @@ class FixedLayer:
 
 
 class FixedQuantizedLayer:
-    """The same for a quantized cache."""
+    """One layer's quantized keys and values."""
 
     def __init__(self, pages: Pages, starts: torch.Tensor, lengths: torch.Tensor) -> None:
         self.pages = pages
@@ -46,11 +46,11 @@ class FixedCache:
     def __init__(self, batch: int, capacity: int, device: torch.device) -> None:
         self.layers: list[Any] = []
         self.slot = torch.zeros(1, dtype=torch.int64, device=device)
-        self.unpadded = torch.ones(batch, capacity, dtype=torch.bool, device=device)
+        self.attention_mask = torch.ones(batch, capacity, dtype=torch.bool, device=device)
 
     @property
     def capacity(self) -> int:
-        return self.unpadded.shape[1]
+        return self.attention_mask.shape[1]
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +60,7 @@ class FixedCache:
         """Empties the prompt's cache into this one, a layer at a time so that both are never whole."""
         length = attention_mask.shape[1]
         self.slot.fill_(length)
-        self.unpadded.fill_(True)[:, :length] = attention_mask
+        self.attention_mask.fill_(True)[:, :length] = attention_mask
         for index in range(len(prefilled.layers)):
             self._take_layer(index, prefilled.layers.pop(0), length)
 
@@ -82,7 +82,7 @@ class FixedCache:
 
     def grow(self, capacity: int) -> None:
         more = capacity - self.capacity
-        self.unpadded = F.pad(self.unpadded, (0, more), value=True)
+        self.attention_mask = F.pad(self.attention_mask, (0, more), value=True)
         for layer in self.layers:
             layer.keys, layer.values = (F.pad(t, (0, 0, 0, more)) for t in (layer.keys, layer.values))
 
@@ -96,6 +96,8 @@ class FixedCache:
 
 
 class FixedQuantizedCache(FixedCache):
+    """A cache in FP8 or INT4."""
+
     def __init__(self, batch: int, capacity: int, device: torch.device) -> None:
         super().__init__(batch, capacity, device)
         self._starts, self._lengths = (torch.zeros(batch, dtype=torch.int32, device=device) for _ in range(2))
@@ -126,6 +128,6 @@ class FixedQuantizedCache(FixedCache):
             theirs.pages, theirs.length, theirs.is_initialized = mine.pages.resized(length), length, True
 
     def grow(self, capacity: int) -> None:
-        self.unpadded = F.pad(self.unpadded, (0, capacity - self.capacity), value=True)
+        self.attention_mask = F.pad(self.attention_mask, (0, capacity - self.capacity), value=True)
         for layer in self.layers:
             layer.pages = layer.pages.resized(capacity)

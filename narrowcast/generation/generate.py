@@ -22,7 +22,7 @@ from .kv_plan import KVPlan, plan_kv_cache
 from .loop import decode, length_limit
 from .runner import DecodeStep, capacity_for
 
-KEPT_SHARE = 1 / 16  # of the GPU's memory: a larger cache is freed when its call ends
+MAX_KEPT_SHARE = 1 / 16  # of the GPU's memory: a larger cache is freed when its call ends
 POSITIONAL = tuple(inspect.signature(GenerationMixin.generate).parameters)[2:]  # after the prompt
 
 
@@ -186,4 +186,4 @@ def _positions(model: Any) -> int:
 def _is_small(step: DecodeStep) -> bool:
     device = step.tokens.device
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-    return step.cache.nbytes <= max(KEPT_SHARE * memory, 2**28)
+    return step.cache.nbytes <= max(MAX_KEPT_SHARE * memory, 2**28)

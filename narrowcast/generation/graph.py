@@ -12,7 +12,7 @@ import torch
 
 from ..ops.runtime import capture_lock
 
-WAIT = "called a synchronizing"  # the start of PyTorch's warning
+SYNC_WARNING = "called a synchronizing"  # how PyTorch's begins
 
 # A graph's end can free its stream's cuBLAS workspace, so no two live graphs share a stream.
 _spare_streams: dict[int, list[torch.cuda.Stream]] = {}
@@ -29,7 +29,7 @@ def capture(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         with torch.cuda.stream(stream):
             try:
                 call()  # compiles, tunes and makes this stream's workspaces
-                _refuse_to_wait(call)
+                _check_no_sync(call)
             finally:
                 stream.synchronize()
             torch.cuda.empty_cache()  # a graph has its own pool, and cannot free the usual one
@@ -50,8 +50,8 @@ def capture(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
     return replay
 
 
-def _refuse_to_wait(call: Callable[[], object]) -> None:
-    """Runs `call`, and raises if it waits for the GPU.
+def _check_no_sync(call: Callable[[], object]) -> None:
+    """Runs `call`, and raises if it synchronizes with the GPU.
 
     CUDA would abort its capture, and leave PyTorch's allocator and random generator mid-capture. PyTorch's
     debug mode holds for all threads, so it only warns, and this thread's warnings are picked out.
@@ -60,14 +60,14 @@ def _refuse_to_wait(call: Callable[[], object]) -> None:
     show = warnings.showwarning
 
     def pick_out(message: Any, *args: Any, **kwargs: Any) -> None:
-        is_wait = str(message).startswith(WAIT)
+        is_wait = str(message).startswith(SYNC_WARNING)
         if threading.get_ident() == thread and is_wait:
             waits.append(str(message))
         elif not is_wait:
             show(message, *args, **kwargs)
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("always", WAIT)
+        warnings.filterwarnings("always", SYNC_WARNING)
         warnings.filterwarnings("ignore", "Synchronization debug mode")
         warnings.showwarning = pick_out
         torch.cuda.set_sync_debug_mode("warn")

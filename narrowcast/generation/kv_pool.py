@@ -92,7 +92,7 @@ class Pages:
 
 
 class PackedKV(NamedTuple):
-    """What attention gets in place of the keys, and of the values, when it reads the pool itself."""
+    """A handle on a pool, which attention gets in place of both the keys and the values."""
 
     pages: Pages
     lengths: torch.Tensor  # [batch], with the new token

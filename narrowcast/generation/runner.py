@@ -11,20 +11,20 @@ from ..ops.moe import in_order
 from . import graph
 from .fixed_cache import FixedCache
 
-GRANULE = 256  # of a cache's capacity, in tokens
+CAPACITY_MULTIPLE = 256  # tokens
 HEADROOM = 512  # the least room for new tokens, if that many may come
 
 
 def capacity_for(length: int, max_length: int) -> int:
     """The tokens that a cache makes room for. It grows by half, so an unreached limit takes no memory."""
     wanted = min(length + max(length // 2, HEADROOM), max(max_length, length + 1))
-    return -(-wanted // GRANULE) * GRANULE
+    return -(-wanted // CAPACITY_MULTIPLE) * CAPACITY_MULTIPLE
 
 
 class DecodeStep:
     def __init__(self, cache: FixedCache) -> None:
         self.cache = cache
-        self.tokens, self.positions = (cache.slot.new_zeros(len(cache.unpadded), 1) for _ in range(2))
+        self.tokens, self.positions = (cache.slot.new_zeros(len(cache.attention_mask), 1) for _ in range(2))
         self.model: Any = None  # a decode copy
         self._run: Callable[[], torch.Tensor] | None = None
         self._length = self._max_length = 0
@@ -73,6 +73,6 @@ def _stream_of(tensor: torch.Tensor) -> torch.cuda.Stream | None:
 
 
 def _forward(model: Any, tokens: torch.Tensor, positions: torch.Tensor, cache: FixedCache) -> torch.Tensor:
-    inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": cache.unpadded}
+    inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": cache.attention_mask}
     logits: torch.Tensor = model(**inputs, **{CACHE_KEY: cache}, use_cache=True, return_dict=True).logits
     return logits[:, -1]

@@ -1,6 +1,5 @@
 """The reasons why a call or a model cannot use a replayed step, or the quantized KV cache."""
 
-import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -100,9 +99,8 @@ def unsupported_step(model: Any, batch: int, inputs: Mapping[str, Any]) -> Itera
 
 
 def describe_trial(error: Exception) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
     summary = " ".join(str(error).split())[:400]
-    return f"a trial step raised {type(error).__name__} in {place.name}: {summary}"
+    return f"a trial step raised {type(error).__name__}: {summary}"
 
 
 def _unsupported_config(

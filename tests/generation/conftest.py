@@ -23,7 +23,7 @@ def preparations(monkeypatch):
 
 @pytest.fixture
 def small_caches(monkeypatch):
-    monkeypatch.setattr(runner, "GRANULE", 4)
+    monkeypatch.setattr(runner, "CAPACITY_MULTIPLE", 4)
     monkeypatch.setattr(runner, "HEADROOM", 4)
 
 
