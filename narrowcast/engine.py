@@ -35,14 +35,11 @@ _mode_locks = WeakKeyDictionary[nn.Module, Any]()  # by model, which may have se
 
 
 def settings_among(given: dict[str, Any]) -> Settings:
-    """`given` are the arguments of `deepspeed.initialize`, by name."""
+    """The settings in `given`, which are the arguments of `deepspeed.initialize` by name."""
     from_command_line = getattr(given.get("args"), "deepspeed_config", None)
-    source: Any = given.get("config") or given.get("config_params") or from_command_line
-    config = read_deepspeed_config(source)
-    others = (
-        other for other in (given.get("config_params"), from_command_line) if other and other is not source
-    )
-    if any(read_deepspeed_config(other) != config for other in others):
+    sources: list[Any] = [given.get("config"), given.get("config_params"), from_command_line]
+    config, *others = map(read_deepspeed_config, list(filter(None, sources)) or sources[:1])
+    if any(other != config for other in others):
         raise ConfigError("there are two different configs; give only one of config, config_params and args")
     return Settings(config, parse_block(config))
 
@@ -139,8 +136,8 @@ class Evaluator(nn.Module):
 
 
 def _running_engine(model: nn.Module, settings: Settings) -> Any:
-    """The engine that is training `model`, if it suits `config`. A second would double its hooks."""
-    from .integrations.deepspeed.engine import training_engine
+    """The engine that is training `model`, if it suits `settings`. A second would double its hooks."""
+    from .integrations.deepspeed.patches import training_engine
 
     if (engine := training_engine(model)) is None:
         return None
@@ -180,7 +177,7 @@ def _refuse_step(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def add_generate(engine: Any, model: Any, settings: Settings, replays: bool) -> None:
-    """Our own generator serves if its steps are to be replayed, or if the KV cache is quantized."""
+    """Gives `engine` a `generate`: ours if it `replays` or the KV cache is quantized, or else the model's."""
     if not hasattr(model, "generate"):
         return
     run, kv_cache = model.generate, settings.block.kv_cache

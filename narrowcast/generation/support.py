@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import DynamicCache
 
+from ..integrations.deepspeed.moe import moe_layers
 from ..integrations.peft import base_model
 from ..integrations.transformers import generation as hf
 from ..module_inject.layers import QuantizedExperts
@@ -72,6 +73,7 @@ def unsupported_model(model: Any) -> Iterator[str]:
     yield from (f"the model has its own {name}" for name in hf.overridden_methods(model))
     if nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks:
         yield "there is a global forward hook, which a replay would skip"
+    yield from (f"{name} is a deepspeed.moe layer, which routes on the host" for name in moe_layers(model))
     for name, module in model.named_modules():
         yield from (f"{name or 'the model'} {reason}" for reason in _unsupported_module(module))
 
@@ -120,8 +122,6 @@ def _unsupported_module(module: nn.Module) -> Iterator[str]:
     settings = vars(module)
     if module.training:
         yield "is in training mode"
-    if type(module).__module__.startswith("deepspeed.moe"):
-        yield "is a deepspeed.moe layer, which routes on the host"
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     if "forward" in settings or any(getattr(hook, "__module__", "") not in hf.IDLE_HOOKS for hook in hooks):
         yield "has a hook, which a replay would skip"

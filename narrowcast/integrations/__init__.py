@@ -5,7 +5,7 @@ from .patching import import_after
 # A library's module, and ours that patches it when it is imported.
 PATCHES = {
     "accelerate": f"{__name__}.accelerate",
-    "deepspeed": f"{__name__}.deepspeed.engine",
+    "deepspeed": f"{__name__}.deepspeed.patches",
     "peft": f"{__name__}.peft.patches",
     "transformers.modeling_utils": f"{__name__}.transformers.saving",
     "transformers.trainer": f"{__name__}.transformers.trainer",

@@ -22,10 +22,8 @@ def _prepare(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: 
 
 
 def _is_trained(model: nn.Module, args: tuple[Any, ...], known: tuple[Any, ...]) -> bool:
-    """A teacher or a reference model is prepared too, but no optimizer holds it."""
-    if any(
-        isinstance(arg, DummyOptim) for arg in args
-    ):  # which stands for the optimizer in DeepSpeed's config
+    """Whether an optimizer holds `model`. A teacher or a reference model is prepared too."""
+    if any(isinstance(arg, DummyOptim) for arg in args):  # a proxy for the optimizer in DeepSpeed's config
         return any(arg is model for arg in args)
     groups = (group for each in known if isinstance(each, optim.Optimizer) for group in each.param_groups)
     held = {id(parameter) for group in groups for parameter in group["params"]}

@@ -14,7 +14,7 @@ from ...ops.runtime import suggestion
 
 
 def check_engine_config(config: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
-    """`arguments` are `deepspeed.initialize`'s, by name. This starts the process group, as that would."""
+    """Checks `config` beside `deepspeed.initialize`'s `arguments`. Like that, it starts the process group."""
     deepspeed.init_distributed(
         deepspeed.get_accelerator().communication_backend_name(),
         **{key: arguments[key] for key in ("distributed_port", "dist_init_required") if key in arguments},
@@ -27,9 +27,7 @@ def check_engine_config(config: Mapping[str, Any], arguments: Mapping[str, Any])
 
 def _check(config: dict[str, Any], arguments: Mapping[str, Any]) -> None:
     has_mesh = arguments.get("mesh_param") or config.keys() & {"sequence_parallel_size", "compile"}
-    if has_mesh and config.pop(
-        "train_batch_size", None
-    ):  # the mesh, made later, says how many ranks share it
+    if has_mesh and config.pop("train_batch_size", None):  # the mesh, made later, says how it is shared
         config.setdefault("train_micro_batch_size_per_gpu", 1)
     parsed, accelerator = DeepSpeedConfig(config, arguments.get("mpu")), deepspeed.get_accelerator()
     stage, name = int(parsed.zero_optimization_stage), parsed.optimizer_name

@@ -25,8 +25,7 @@ def check_packed_experts(model: nn.Module, settings: Settings) -> None:
     """Refuses the ZeRO stages that cannot train around experts which are packed, or are about to be."""
     from deepspeed.moe.utils import is_moe_param
 
-    stage, has_moe = settings.stage, any("deepspeed_moe" in module._modules for module in model.modules())
-    if not has_moe or not stage or settings.block.training == "fp8":
+    if not (stage := settings.stage) or settings.block.training == "fp8" or not moe_layers(model):
         return
     sites = [site for step in planned_steps(model, settings) for site in step.sites]
     if not (sites := [site for site in sites if EXPERTS in f".{site.name}"]):
@@ -43,10 +42,13 @@ def check_packed_experts(model: nn.Module, settings: Settings) -> None:
     raise ConfigError(f'ZeRO stage {stage} {problem}; use stage {stages}, or "training": "fp8" up to stage 2')
 
 
+def moe_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if "deepspeed_moe" in module._modules}
+
+
 def split_layers(model: nn.Module) -> dict[str, Any]:
     """The MoE layers whose experts are split over ranks, by name."""
-    layers = ((name, module) for name, module in model.named_modules() if "deepspeed_moe" in module._modules)
-    return {name: layer for name, layer in layers if getattr(layer, "ep_size", 1) > 1}
+    return {name: layer for name, layer in moe_layers(model).items() if getattr(layer, "ep_size", 1) > 1}
 
 
 def holds_split_experts(model: nn.Module, tensors: Tensors) -> bool:
@@ -80,7 +82,7 @@ def own_experts(model: nn.Module, tensors: Tensors) -> Tensors:
 
 
 def check_loaded_for_these_ranks(model: nn.Module) -> None:
-    """For when the engine has made the expert groups."""
+    """Refuses adapters that were loaded for other experts than the engine's groups give this rank."""
     for name, layer in split_layers(model).items():
         if vars(layer).get(LOADED_AS, _ep_rank(layer)) != _ep_rank(layer):
             raise ConfigError(

@@ -20,10 +20,10 @@ from torch import distributed, nn, uint8
 
 
 class CodeSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
-    takes_the_next = False  # ZeRO asks by size alone, so whoever shards a parameter says whether it is codes
+    next_is_codes = False  # set by whoever shards a parameter, since ZeRO asks by size alone
 
     def __init__(self, model: nn.Module, config: Mapping[str, Any]) -> None:
-        """The model may be quantized or not, and its leaves must be marked."""
+        """Sizes the buffers for `model`, quantized or not, whose leaves are marked already."""
         parsed = DeepSpeedConfig(copy.deepcopy(config))
         offload = parsed.zero_config.offload_param
         # DeepSpeed asserts if a shard outgrows a buffer, or a leaf the number of buffers.
@@ -37,7 +37,7 @@ class CodeSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
         super().__init__(parsed, uint8)
 
     def swappable_tensor(self, param: Any = None, numel: int | None = None) -> bool:
-        holds_codes = self.takes_the_next if param is None else param.dtype == uint8
+        holds_codes = self.next_is_codes if param is None else param.dtype == uint8
         return holds_codes and bool(super().swappable_tensor(param, numel))
 
 

@@ -23,9 +23,8 @@ class Sharder:
 
         deepspeed.init_distributed()
         keys = settings.deepspeed.keys() & {"zero_optimization", "data_types", "aio"}
-        config = without_auto({key: settings.get(key) for key in keys}) | {
-            "train_micro_batch_size_per_gpu": 1
-        }
+        config = without_auto({key: settings.get(key) for key in keys})
+        config["train_micro_batch_size_per_gpu"] = 1
         self.swapper, self.offload = None, settings.offload
         if self.offload == "nvme":
             check_libaio()
@@ -59,11 +58,11 @@ class Sharder:
             if self.dtype and parameter.is_floating_point():
                 parameter.data = parameter.data.to(torch.float32 if id(parameter) in kept else self.dtype)
             if self.swapper:
-                self.swapper.takes_the_next = parameter.dtype == torch.uint8
+                self.swapper.next_is_codes = parameter.dtype == torch.uint8
             self.seed[0].convert_to_zero_parameters(param_list=[parameter])
             vars(parameter)[OFFLOAD_MARK] = self.offload
         if self.swapper:
-            self.swapper.takes_the_next = False
+            self.swapper.next_is_codes = False
         for buffer in layer.buffers():
             buffer.data = buffer.data.to(self.device)
 
@@ -76,7 +75,7 @@ def check_libaio() -> None:
 
 
 def check_sharded(model: nn.Module, settings: Settings) -> None:
-    """The engine takes a sharded model as it is, so it must suit the config already."""
+    """Refuses a sharded model that does not suit the config, since the engine takes it as it is."""
     advice = "give from_pretrained and the engine the same config"
     dtype, offload = settings.dtype, settings.offload
     if settings.stage != 3:
@@ -90,7 +89,7 @@ def check_sharded(model: nn.Module, settings: Settings) -> None:
 
 
 def mark_moe_blocks_as_leaves(model: nn.Module) -> None:
-    """A leaf is gathered whole, so all ranks ask for the same shards, whichever experts they then run."""
+    """Has each MoE block gathered whole, so that all ranks fetch the same shards for any routing."""
     from deepspeed.utils import set_z3_leaf_module
 
     for block in model.modules():
@@ -101,7 +100,7 @@ def mark_moe_blocks_as_leaves(model: nn.Module) -> None:
 
 
 def put_a_float_first(model: nn.Module, dtype: torch.dtype) -> None:
-    """ZeRO-3 takes the model's dtype from its first parameter, and refuses uint8."""
+    """Adds a first parameter of `dtype`. ZeRO-3 takes the model's dtype from it, and refuses uint8."""
     first = next(model.parameters())
     if not first.is_floating_point():
         anchor = nn.Parameter(torch.zeros(1, dtype=dtype, device=first.device), requires_grad=False)
