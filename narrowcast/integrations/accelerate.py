@@ -1,6 +1,5 @@
 """Refuses to train packed weights without adapters under accelerate, and so under the Trainer."""
 
-from collections.abc import Callable
 from typing import Any
 
 from accelerate import Accelerator
@@ -8,11 +7,11 @@ from accelerate.utils import DummyOptim
 from torch import nn, optim
 
 from ..module_inject.frozen import check_has_adapters, needs_adapters
-from .patching import wrap
+from .patching import Stock, wrap
 
 
 @wrap(Accelerator, "prepare")
-def _prepare(stock: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+def _prepare(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     known = (*args, *accelerator._models, *accelerator._optimizers)  # they may come in separate calls
     if any(isinstance(arg, nn.Module | optim.Optimizer) for arg in args):
         for model in known:

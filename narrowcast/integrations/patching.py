@@ -8,16 +8,22 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+Stock = Callable[..., Any]  # a library's own function
 
-def wrap(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replaces `owner.name` by the decorated function, which gets the original as its first argument."""
+
+def wrap(owner: object, name: str, when: Callable[[Any], bool] | None = None) -> Callable[[Stock], None]:
+    """Replaces `owner.name` by the decorated function, which gets the original as its first argument.
+
+    A method is replaced only for the objects that `when` accepts.
+    """
 
     def install(wrapper: Callable[..., Any]) -> None:
         stock = getattr(owner, name)
 
         @functools.wraps(stock)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(stock, *args, **kwargs)
+            applies = when is None or when(args[0])
+            return wrapper(stock, *args, **kwargs) if applies else stock(*args, **kwargs)
 
         setattr(owner, name, patched)
 

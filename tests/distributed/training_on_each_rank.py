@@ -241,7 +241,7 @@ def every_ranks_adapters_are_saved(engine, folder):
         assert_needs_every_rank(lambda: engine.module.save_pretrained(folder / "alone"))
 
     # A directory for each rank, as PEFT writes it when it knows nothing of the others.
-    with mock.patch("narrowcast.integrations.peft.saving.is_spread", return_value=False):
+    with mock.patch("narrowcast.integrations.peft.split_layers", return_value={}):
         engine.module.save_pretrained(folder / f"own{RANK}")
     fresh = NativeMoE(bias=False)
     narrowcast.inject(fresh, {"narrowcast": FROZEN})

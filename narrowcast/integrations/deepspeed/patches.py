@@ -1,7 +1,6 @@
 """Patches DeepSpeed's engine, whoever starts it, where it mishandles an injected model."""
 
 import weakref
-from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -14,12 +13,10 @@ from torch import nn
 
 from ...module_inject.config import BLOCK
 from ...module_inject.expert_marks import mark_adapters
-from ...module_inject.layers import StoringModule, check_tags, is_injected
-from ..patching import wrap
+from ...module_inject.layers import check_tags, is_injected
+from ..patching import Stock, wrap
 from ..ranks import check_all_ranks_call
 from .moe import check_loaded_for_these_ranks
-
-Stock = Callable[..., Any]
 
 _training_engines: weakref.WeakSet[Any] = weakref.WeakSet()  # a model's hooks keep its engine alive
 
@@ -50,18 +47,18 @@ def _configure_model(stock: Stock, engine: Any, model: nn.Module) -> None:
         if engine.zero_optimization_partition_weights() and _is_ours(engine):
             for leaf in filter(z3_leaf_module, model.modules()):
                 if any(parameter.requires_grad for parameter in leaf.parameters()):
-                    leaf.register_forward_pre_hook(_require_an_inputs_gradient)
+                    leaf.register_forward_pre_hook(_require_input_gradient)
 
 
-def _require_an_inputs_gradient(leaf: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """ZeRO-3 reduces a leaf's gradients when its inputs have theirs, which is too soon if none needs one."""
+def _require_input_gradient(leaf: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Makes one input need a gradient, or ZeRO-3 would reduce the leaf's gradients before they exist."""
     floats = [i for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.is_floating_point()]
     if not floats or not torch.is_grad_enabled() or any(inputs[i].requires_grad for i in floats):
         return inputs
     return tuple(x.detach().requires_grad_() if i == floats[0] else x for i, x in enumerate(inputs))
 
 
-@wrap(DeepSpeedEngine, "_cast_module_mixed_precision")
+@wrap(DeepSpeedEngine, "_cast_module_mixed_precision", when=_is_ours)
 def _cast(
     stock: Stock,
     engine: Any,
@@ -71,9 +68,7 @@ def _cast(
     pattern: Any = None,
     keeps_parameters: bool = False,
 ) -> None:
-    """Only DeepSpeed's optimizers need one dtype, so a router that they do not hold can stay fp32."""
-    if not _is_ours(engine):
-        return stock(engine, dtype, buffer_dtype, is_sharded, pattern, keeps_parameters)  # type: ignore[no-any-return]
+    """Leaves in fp32 the routers that DeepSpeed's optimizers, which need one dtype, do not hold."""
     trains = _trains(engine)
     named = tensors_to_keep_in_fp32(engine.module, pattern) if pattern else ()
     listed = [tensor for _, tensor, is_buffer in named if not is_buffer]
@@ -87,18 +82,16 @@ def _cast(
         parameter.data = value
 
 
-@wrap(DeepSpeedEngine, "_configure_bf16_optimizer")
+@wrap(DeepSpeedEngine, "_configure_bf16_optimizer", when=_is_ours)
 def _configure_bf16_optimizer(stock: Stock, engine: Any, optimizer: Any) -> Any:
-    """For inference DeepSpeed makes a dummy, which fails with expert groups and in `save_checkpoint`."""
-    return None if optimizer is None and _is_ours(engine) else stock(engine, optimizer)
+    """Makes none for inference, where DeepSpeed's dummy fails with expert groups and in `save_checkpoint`."""
+    return None if optimizer is None else stock(engine, optimizer)
 
 
-@wrap(DeepSpeedEngine, "_load_universal_checkpoint_buffers")
+@wrap(DeepSpeedEngine, "_load_universal_checkpoint_buffers", when=_is_ours)
 def _load_universal_buffers(stock: Stock, engine: Any, checkpoint: dict[str, Any]) -> Any:
-    """A packed layer lists its tags among its buffers so that they are saved, but holds no such tensors."""
+    """Checks the packed layers' tags and skips them. They are listed as buffers only to be saved."""
     model = engine.module
-    if not any(isinstance(module, StoringModule) for module in model.modules()):
-        return stock(engine, checkpoint)
     check_tags(model, checkpoint.get("module") or {})
     buffers = dict(model.named_buffers(remove_duplicate=False))
     names = [name for name in engine._get_buffer_names() if name in buffers]
@@ -106,13 +99,12 @@ def _load_universal_buffers(stock: Stock, engine: Any, checkpoint: dict[str, Any
 
 
 def _save(name: str, stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
-    if _is_ours(engine):
-        if engine.checkpoint_engine is None:
-            raise RuntimeError(f"under ZeRO-3, {name} needs an optimizer; call the model's save_pretrained")
-        if name == "save_checkpoint" or engine.zero_optimization_partition_weights():
-            check_all_ranks_call(name)
+    if engine.checkpoint_engine is None:
+        raise RuntimeError(f"under ZeRO-3, {name} needs an optimizer; call the model's save_pretrained")
+    if name == "save_checkpoint" or engine.zero_optimization_partition_weights():
+        check_all_ranks_call(name)
     return stock(engine, *args, **kwargs)
 
 
 for _name in ("save_checkpoint", "save_16bit_model"):
-    wrap(DeepSpeedEngine, _name)(partial(_save, _name))
+    wrap(DeepSpeedEngine, _name, when=_is_ours)(partial(_save, _name))

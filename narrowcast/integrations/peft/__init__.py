@@ -2,7 +2,17 @@
 
 from typing import Any
 
+from ...module_inject.layers import is_injected
+from ...module_inject.sharding import is_sharded
+from ..deepspeed.moe import split_layers
+
 
 def base_model(model: Any) -> Any:
     """The model inside a PEFT model. Any other is returned as it is."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_split_over_ranks(model: Any) -> bool:
+    """Whether it is an injected PEFT model of which a rank holds only a part."""
+    is_ours = base_model(model) is not model and is_injected(model)
+    return is_ours and (is_sharded(*model.parameters()) or bool(split_layers(model)))

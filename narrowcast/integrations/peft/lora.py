@@ -29,7 +29,7 @@ REFUSED_OPTIONS = {
 
 
 class ParamWrapper(stock.ParamWrapper):
-    """Hands the experts its two factors, where PEFT's adds their product to the weight.
+    """An adapter that hands the experts its factors A and B, where PEFT's adds BA to the weight.
 
     PEFT knows it by this name. Those of a layer's two weights are nested.
     """
@@ -58,12 +58,12 @@ class ParamWrapper(stock.ParamWrapper):
 
 
 def _dense(factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Casts and reorders in one pass, so that neither the product nor its gradient has to."""
+    """Casts and reorders in one pass, so that neither the GEMM nor its gradient has to."""
     return factor.to(dtype, copy=not factor.is_contiguous(), memory_format=torch.contiguous_format)
 
 
 class LoraModel(peft.LoraModel):
-    """What PEFT's tuner becomes on a quantized model."""
+    """PEFT's tuner for a quantized model."""
 
     def _cast_adapter_dtype(self, adapter_name: str, autocast_adapter_dtype: bool = True) -> None:
         # PEFT keeps adapters in fp32, and the engine casts them unless the model is sharded already.
@@ -128,8 +128,8 @@ def _check_merge(path: str, layer: Any, names: list[str], safe: bool) -> None:
 
 @contextmanager
 def adapting(tuner: Any, model: nn.Module, config: peft.PeftConfig) -> Iterator[None]:
-    """Inside, PEFT's `tuner` can add the adapter of `config` as it would to the original model."""
-    with undone_on_error(model), weights_on_show(model):
+    """Lets PEFT's `tuner` add the adapter of `config` as it would to the original model."""
+    with undone_on_error(model), _with_blank_weights(model):
         _check(model, config)
         yield
     if type(tuner) is peft.LoraModel:
@@ -141,7 +141,7 @@ def adapting(tuner: Any, model: nn.Module, config: peft.PeftConfig) -> Iterator[
 
 @contextmanager
 def undone_on_error(model: nn.Module) -> Iterator[None]:
-    """PEFT finds some mistakes only after it has wrapped layers and frozen the rest."""
+    """Restores `model` on an error, which PEFT may raise after it has wrapped layers and frozen the rest."""
     children = [(module, dict(module._modules)) for module in model.modules()]
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     had_adapters = "peft_config" in vars(model)
@@ -158,7 +158,7 @@ def undone_on_error(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def weights_on_show(model: nn.Module) -> Iterator[None]:
+def _with_blank_weights(model: nn.Module) -> Iterator[None]:
     """Gives the experts blank parameters in the old order, by which PEFT nests and names its wrappers."""
     layers = [module for module in model.modules() if isinstance(module, QuantizedExperts)]
     before = [(layer._parameters, layer.is_transposed) for layer in layers]
@@ -210,7 +210,7 @@ def _check(model: nn.Module, config: peft.PeftConfig) -> None:
 
 
 def _targeted(model: nn.Module, targets: Iterable[str]) -> Iterator[tuple[str, QuantizedLayer, str]]:
-    """What they name in quantized layers, by PEFT's rule: its full name, its layer and its name there."""
+    """The quantized layers' weights that PEFT matches to `targets`: full name, layer, and name there."""
     endings = tuple(f".{target}" for target in targets)
     for path, layer in model.named_modules():
         if isinstance(layer, QuantizedLayer):

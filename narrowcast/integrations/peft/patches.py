@@ -1,7 +1,6 @@
 """Sends PEFT's own functions through our checks and layers, and makes them save and load whole adapters."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from peft import PeftModel, peft_model
@@ -10,10 +9,8 @@ from torch import nn
 
 from ...module_inject.layers import is_injected, quantized_layers
 from ..deepspeed.moe import own_experts
-from ..patching import wrap
-from . import saving
-
-Stock = Callable[..., Any]
+from ..patching import Stock, wrap
+from . import is_split_over_ranks, saving
 
 
 @wrap(BaseTuner, "inject_adapter")
@@ -28,10 +25,8 @@ def _inject_adapter(
         return stock(tuner, model, adapter_name, *args, **kwargs)
 
 
-@wrap(PeftModel, "save_pretrained")
+@wrap(PeftModel, "save_pretrained", when=is_split_over_ranks)
 def _save_pretrained(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if not is_injected(model) or not saving.is_spread(model):
-        return stock(model, *args, **kwargs)
     call = inspect.signature(stock).bind(model, *args, **kwargs)
     call.apply_defaults()
     return saving.save_whole(stock, call)

@@ -13,10 +13,8 @@ from peft import get_peft_model_state_dict
 from torch import distributed, nn
 
 from ...module_inject.sharding import is_sharded, whole_shape
-from ..deepspeed.moe import all_experts, holds_split_experts, split_layers
+from ..deepspeed.moe import Tensors, all_experts, holds_split_experts, split_layers
 from ..ranks import check_all_ranks_call
-
-Tensors = dict[str, torch.Tensor]
 
 
 class Gathered(dict[str, Tensors]):
@@ -26,13 +24,9 @@ class Gathered(dict[str, Tensors]):
 _gathered_ahead: WeakKeyDictionary[nn.Module, Gathered] = WeakKeyDictionary()
 
 
-def is_spread(model: nn.Module) -> bool:
-    return is_sharded(*model.parameters()) or bool(split_layers(model))
-
-
 @contextmanager
 def gathered_ahead(model: Any, caller: str) -> Iterator[None]:
-    """Every rank enters. Inside, one rank alone can call `save_pretrained`, as the Trainer does."""
+    """Gathers on every rank, so that inside one alone can call `save_pretrained`, as the Trainer does."""
     files = _files(model, model.peft_config, {}, "auto")
     if _needs_all_ranks(model, files):
         check_all_ranks_call(caller)
@@ -87,12 +81,12 @@ def _files(model: Any, names: Iterable[str], given: Mapping[str, Any], embedding
 
 def _needs_all_ranks(model: nn.Module, files: dict[str, Tensors]) -> bool:
     return any(
-        holds_split_experts(model, file) or any(map(_is_absent, file.values())) for file in files.values()
+        holds_split_experts(model, file) or any(map(_is_shard, file.values())) for file in files.values()
     )
 
 
-def _is_absent(tensor: Any) -> bool:
-    """ZeRO-3 keeps small parameters whole, and the caller may have gathered others."""
+def _is_shard(tensor: Any) -> bool:
+    """Whether it is a shard. ZeRO-3 keeps small parameters whole, and the caller may have gathered others."""
     return is_sharded(tensor) and tensor.ds_status.name != "AVAILABLE"
 
 
@@ -104,7 +98,7 @@ def _gather(model: nn.Module, files: dict[str, Tensors]) -> Gathered:
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
     import deepspeed
 
-    with deepspeed.zero.GatheredParameters([tensor], enabled=_is_absent(tensor)):
+    with deepspeed.zero.GatheredParameters([tensor], enabled=_is_shard(tensor)):
         return tensor.detach().to("cpu", copy=True)
 
 

@@ -1,7 +1,6 @@
 """Makes the Trainer save whole adapters, and resume with every weight."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -9,22 +8,16 @@ from transformers.trainer import Trainer
 
 from ...module_inject.frozen import has_adapters
 from ...module_inject.layers import is_injected
-from ..patching import wrap
+from ..patching import Stock, wrap
+from ..peft import is_split_over_ranks
 
-Stock = Callable[..., Any]
 
-
-@wrap(Trainer, "save_model")
+@wrap(Trainer, "save_model", when=lambda trainer: is_split_over_ranks(trainer.model))
 def _save_model(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """The Trainer gathers only ZeRO-3's trainable parameters, and then saves on rank 0 alone."""
-    model = trainer.model
-    if not (hasattr(model, "get_base_model") and is_injected(model)):
-        return stock(trainer, *args, **kwargs)
-    from ..peft.saving import gathered_ahead, is_spread  # PEFT is optional
+    """Gathers first. The Trainer would gather only ZeRO-3's trainable parameters, and save on rank 0."""
+    from ..peft.saving import gathered_ahead  # PEFT is optional
 
-    if not is_spread(model):
-        return stock(trainer, *args, **kwargs)
-    with gathered_ahead(model, "Trainer.save_model"):
+    with gathered_ahead(trainer.model, "Trainer.save_model"):
         return stock(trainer, *args, **kwargs)
 
 
