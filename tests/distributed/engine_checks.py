@@ -98,6 +98,13 @@ def an_inference_engine_saves_and_loads(folder):
         narrowcast.init_inference(tiny_model(), FP8 | zero(3)).save_checkpoint(folder)
 
 
+def an_engine_without_a_block_is_deepspeeds_own(folder):
+    path = folder / f"beside_narrowcast_{RANK}.json"
+    path.write_text(json.dumps({"bf16": {"enabled": True}, "train_micro_batch_size_per_gpu": 1}))
+    engine, *_ = deepspeed.initialize(model=nn.Linear(4, 4), config=str(path))
+    assert type(engine.optimizer).__name__ == "BF16_Optimizer"  # of which ours would have none
+
+
 def a_plain_optimizer_goes_on_after_inference():
     def losses(with_inference):
         model = tiny_model(attention_dropout=0.1).to(DEVICE)
@@ -166,5 +173,6 @@ def main(folder):
     what_deepspeed_would_refuse_is_refused_before_the_model_changes()
     an_fp32_router_that_is_not_trained_stays_fp32(folder / "ernie")
     an_inference_engine_saves_and_loads(folder / "inference")
+    an_engine_without_a_block_is_deepspeeds_own(folder)
     a_plain_optimizer_goes_on_after_inference()
     models_with_one_nvme_path_keep_their_own_files(folder / "nvme")

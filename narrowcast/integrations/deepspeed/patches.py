@@ -28,7 +28,8 @@ def training_engine(model: nn.Module) -> Any:
 
 
 def _is_ours(engine: Any) -> bool:
-    return BLOCK in engine.config or is_injected(engine.module)
+    has_block = isinstance(engine.config, dict) and BLOCK in engine.config  # another's may be a path
+    return has_block or is_injected(engine.module)
 
 
 def _trains(engine: Any) -> bool:
