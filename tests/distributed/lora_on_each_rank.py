@@ -162,7 +162,7 @@ def a_universal_checkpoint_resumes_on_another_number_of_ranks(folder, stage):
     expected, _ = train_without_deepspeed(folder)
     assert [step(engine) for _ in range(STEPS - 2)] == pytest.approx(expected[2:], rel=BF16_ROUNDING)
     other = start_engine(folder, stage, narrowcast={"weights": "fp6_e2m3"}, **universal)
-    with pytest.raises(ValueError, match="the config that the checkpoint was made with"):
+    with pytest.raises(ValueError, match=r"saved as fp6_e3m2.*the model holds fp6_e2m3.*use the config"):
         other.load_checkpoint(folder / f"stage{stage}")
 
 

@@ -21,7 +21,7 @@ def test_lora_gives_one_processs_losses_and_resumes_on_every_rank(device, tmp_pa
 
     from deepspeed.checkpoint import ds_to_universal
 
-    for saved in tmp_path.glob("stage?/global_step2"):
+    for saved in tmp_path.glob("stage[123]/global_step2"):  # stage 0 has no shards to convert
         folders = ["--input_folder", str(saved), "--output_folder", f"{saved}_universal"]
         workers = ["--num_extract_workers", "1", "--num_merge_workers", "1"]
         with mock.patch("sys.argv", ["ds_to_universal", *folders, *workers]):
