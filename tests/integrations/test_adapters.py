@@ -140,9 +140,9 @@ def test_in_bf16_an_experts_adapter_is_within_rounding_of_exact_arithmetic(devic
     x, weights = torch.randn(40, 64).bfloat16(), torch.rand(40, 2).bfloat16()
     ids = torch.rand(40, 3).argsort()[:, :2].to(device)
     results = []
-    for twin in (model, stock):
-        experts = twin.get_base_model().model.layers[0].mlp.experts
-        y = experts(x.to(device, twin.dtype), ids, weights.to(device, twin.dtype))
+    for each in (model, stock):
+        experts = each.get_base_model().model.layers[0].mlp.experts
+        y = experts(x.to(device, each.dtype), ids, weights.to(device, each.dtype))
         y.sum().backward()
         results.append([y, *(p.grad for p in experts.parameters() if p.requires_grad)])
         assert not experts.lora_A.default.weight.grad.view(4, -1)[3].any()  # the expert without tokens
@@ -202,8 +202,8 @@ def test_adapters_are_added_combined_disabled_and_unloaded_as_usual(device, fami
     stock.save_pretrained(tmp_path)
     model.load_adapter(tmp_path / "other", "other")
     for active in ("other", ["default", "other"]):
-        for twin in (model, stock):
-            twin.base_model.set_adapter(active)
+        for each in (model, stock):
+            each.base_model.set_adapter(active)
         assert_same_logits(model, stock)
     assert_same_gradients(model, stock)
 
@@ -273,7 +273,7 @@ def test_a_safe_merge_looks_only_at_the_adapters_that_it_merges():
 
 
 def test_a_merged_model_can_be_quantized_again(device):
-    merged, expected = (twin.merge_and_unload() for twin in adapted_pair(device, "llama4_text"))
+    merged, expected = (each.merge_and_unload() for each in adapted_pair(device, "llama4_text"))
     for model in (merged, expected):
         narrowcast.inject(model, {"narrowcast": {"weights": "fp8"}})
     assert_unchanged(merged, snapshot(expected))
@@ -316,7 +316,7 @@ def test_in_bf16_generation_with_adapters_needs_no_fallback(hopper_or_cpu):
 @torch.no_grad()
 def test_an_adapted_model_can_be_copied_and_traced_whole(device):
     model, stock = adapted_pair(device)
-    experts, expected = (twin.get_base_model().model.layers[0].mlp for twin in (copy.deepcopy(model), stock))
+    experts, expected = (each.get_base_model().model.layers[0].mlp for each in (copy.deepcopy(model), stock))
     x = torch.randn(1, 5, 64, device=device)
     traced = torch.compile(experts, fullgraph=True, backend="eager")
     assert relative_error(traced(x), expected(x)) < FP32_ERROR
