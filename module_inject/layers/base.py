@@ -28,8 +28,13 @@ class QuantizedLayer(StoringModule):
         """Over the tensors in `held`, or else the layer's own, wherever they are."""
         scheme, shape, _, scales_dtype, _ = self.storage[name]
         held = held or self.host_tensors() or self._parameters  # faster than attribute lookups
-        codes, scales = held[name + CODES], held[name + SCALES].view(scales_dtype)
-        return ops.QuantizedTensor(codes, scales, scheme.weights, shape, scheme.group_size)
+        codes, words = held[name + CODES], held[name + SCALES]
+        if words.dtype != torch.int32:
+            raise RuntimeError(
+                f"{name}{SCALES} was cast to {words.dtype}, which loses its bits; "
+                "reload the model, and cast only the parameters that are floating-point"
+            )
+        return ops.QuantizedTensor(codes, words.view(scales_dtype), scheme.weights, shape, scheme.group_size)
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("storage", ()) or name in self._parameters:  # or shown to PEFT
@@ -53,7 +58,14 @@ class QuantizedLayer(StoringModule):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         self.read_dtype = fn(torch.empty(0, dtype=self.read_dtype)).dtype
-        return super()._apply(fn, recurse)
+
+        def keeping_integers(tensor: torch.Tensor) -> torch.Tensor:
+            """`model.type(dtype)`, unlike `model.to(dtype)`, would cast the codes and scales too."""
+            result = fn(tensor)
+            is_kept = tensor.is_floating_point() or result.dtype == tensor.dtype
+            return result if is_kept else tensor.to(result.device)
+
+        return super()._apply(keeping_integers, recurse)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={held.scheme} {list(held.shape)}" for name, held in self.storage.items())

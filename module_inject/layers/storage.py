@@ -98,6 +98,12 @@ def check_tags(model: nn.Module, state_dict: dict[str, Any], prefix: str = "", *
 
 
 def _check_entries(state_dict: dict[str, Any], key: str, held: Storage) -> None:
+    # With strict=False this would be dropped. Our checkpoints have an empty placeholder under this name.
+    if (values := state_dict.get(key)) is not None and values.numel():
+        raise ValueError(
+            f"the state dict has {key} unquantized, but the model holds it as {held.scheme}; "
+            "load it before injecting, or leave it out"
+        )
     for suffix, dtype in ((CODES, torch.uint8), (SCALES, torch.int32)):
         if (saved := state_dict.get(key + suffix)) is not None and saved.dtype != dtype:
             raise ValueError(

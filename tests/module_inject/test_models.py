@@ -68,11 +68,12 @@ def test_experts_in_bf16_stay_within_fp8_rounding_of_the_originals(device, famil
         nn.Module.half,
         nn.Module.float,
         lambda model: model.to(torch.bfloat16),
+        lambda model: model.type(torch.float32),
         copy.deepcopy,
         lambda model: pickle.loads(pickle.dumps(model)),
         lambda model: narrowcast.inject(model, FP8) and model,
     ],
-    ids=["half", "float", "to", "deepcopy", "pickle", "second inject"],
+    ids=["half", "float", "to", "type", "deepcopy", "pickle", "second inject"],
 )
 def test_codes_and_scales_survive(device, change):
     model = tiny_model().to(device)

@@ -90,6 +90,23 @@ def test_the_other_parameters_load_without_the_codes():
     assert torch.equal(model.plain.weight, weight)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_unquantized_values_for_a_packed_weight_are_refused_and_not_dropped(strict):
+    model = fresh_model()
+    before = snapshot(model)
+    with pytest.raises(ValueError, match=r"fp8\.weight unquantized.* load it before injecting"):
+        model.load_state_dict({"plain.weight": torch.randn(4), "fp8.weight": torch.randn(2, 64)}, strict)
+    assert_unchanged(model, before)
+
+
+def test_a_layer_whose_parameters_were_cast_one_by_one_refuses_to_run():
+    layer = fresh_model().fp8
+    for parameter in layer.parameters():
+        parameter.data = parameter.data.float()
+    with pytest.raises(RuntimeError, match=r"weight_scales was cast to torch\.float32"):
+        layer(torch.ones(1, 64))
+
+
 def test_codes_of_a_byte_each_need_their_tag_too():
     state = fresh_model().state_dict()
     del state["fp8.weight_layout"]
