@@ -42,20 +42,7 @@ class Directory:
         return {entry.name for entry in self.path.iterdir()} - {JOURNAL, STAGING}
 
     def saved(self) -> Saved | None:
-        config = _read_json(self.path / CONFIG_NAME)
-        interim = config.get(WEIGHTS_KEY)
-        index = _read_json(self.path / str(interim or SAFE_WEIGHTS_INDEX_NAME))
-        method = _section(config, "quantization_config").get("quant_method")
-        shards = set(map(str, _section(index, "weight_map").values()))
-        if record := _section(_section(index, "metadata"), RECORD_KEY):
-            is_ours = bool(config) and record.get("quant_method") == method
-        else:  # checkpoints from before the record; an export is known by how its index names the shards
-            is_export = method == "compressed-tensors" and all(map(UNRECORDED_SHARD.fullmatch, shards))
-            is_ours = method == "narrowcast" or (is_export and bool(shards))
-        if not is_ours:
-            return None
-        weights = {name for name in (*shards, interim) if name and Path(name).name == name}
-        return Saved(method, frozenset(weights), frozenset(record.get("files", [GENERATION_CONFIG_NAME])))
+        return _saved_in(self.path)
 
     def note(self, names: dict[str, bytes | None]) -> None:
         """Adds files to the journal: with their contents, unless no one else would use their names."""
@@ -124,6 +111,31 @@ def locked(path: str | os.PathLike[str]) -> Iterator[Directory]:
             if is_new:
                 with suppress(OSError):  # unless it is empty
                     path.rmdir()
+
+
+def storage_entries(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The entries of config.json that say how our checkpoint in `path` is stored; none if there is none."""
+    if not _saved_in(Path(path)):
+        return {}
+    config = _read_json(Path(path, CONFIG_NAME))
+    return {key: config[key] for key in ("quantization_config", WEIGHTS_KEY) if key in config}
+
+
+def _saved_in(path: Path) -> Saved | None:
+    config = _read_json(path / CONFIG_NAME)
+    interim = config.get(WEIGHTS_KEY)
+    index = _read_json(path / str(interim or SAFE_WEIGHTS_INDEX_NAME))
+    method = _section(config, "quantization_config").get("quant_method")
+    shards = set(map(str, _section(index, "weight_map").values()))
+    if record := _section(_section(index, "metadata"), RECORD_KEY):
+        is_ours = bool(config) and record.get("quant_method") == method
+    else:  # checkpoints from before the record; an export is known by how its index names the shards
+        is_export = method == "compressed-tensors" and all(map(UNRECORDED_SHARD.fullmatch, shards))
+        is_ours = method == "narrowcast" or (is_export and bool(shards))
+    if not is_ours:
+        return None
+    weights = {name for name in (*shards, interim) if name and Path(name).name == name}
+    return Saved(method, frozenset(weights), frozenset(record.get("files", [GENERATION_CONFIG_NAME])))
 
 
 @contextmanager

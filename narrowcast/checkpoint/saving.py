@@ -13,7 +13,7 @@ from ..integrations.ranks import check_all_ranks_call
 from ..integrations.transformers.conversions import under_checkpoint_names
 from ..integrations.transformers.hub import size_in_bytes
 from ..integrations.transformers.models import saved_config
-from ..module_inject.layers import CODES, LAYOUT, SCALES, StoringModule
+from ..module_inject.layers import CODES, LAYOUT, SCALES, StoringModule, check_tags
 from ..module_inject.sharding import DTYPE_ANCHOR, is_sharded, whole_shape
 from .directory import locked
 from .formats import FORMATS, encoder_of, native
@@ -23,6 +23,7 @@ from .writer import Writer
 
 SHARD_BYTES = 2 * 10**9
 IDLE_OPTIONS = {"save_peft_format", "token"}  # they concern adapters and uploads
+WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}  # a module's name inside one of PyTorch's wrappers
 
 
 def save_pretrained(
@@ -51,6 +52,7 @@ def save_pretrained(
         return
     shard_bytes = size_in_bytes(max_shard_size)
     tensors = _saved_tensors(model) if state_dict is None else _taken_from(state_dict, _saved_tensors(model))
+    check_tags(model, tensors)
     modules = ({key: _whole(value) for key, value in own.items()} for own in by_module(tensors))
     with _on_all_ranks(modules) if is_sharded(*tensors.values()) else nullcontext():
         if model.should_save_on_this_rank(is_main_process):
@@ -117,6 +119,12 @@ def _check(model: Any, options: Mapping[str, Any]) -> None:
         raise ValueError(
             "this model has adapters in it; save them through the PEFT model, or unload them first"
         )
+    for path, _ in model.named_modules():
+        if path.rpartition(".")[2] in WRAPPED:
+            raise ValueError(
+                f"a wrapper has renamed a layer to {path}, which could not be loaded; put the layer back, "
+                "and use its compile() or the model's gradient_checkpointing_enable(), which rename nothing"
+            )
 
 
 def _encoder(model: Any, format: str | None, original_names: bool | None) -> Encoder | None:

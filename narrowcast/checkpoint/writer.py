@@ -17,6 +17,7 @@ from transformers.utils import (
     WEIGHTS_NAME,
 )
 
+from ..ops.runtime import FLOAT_DTYPES
 from . import digests
 from .directory import RECORD_KEY, Directory
 from .reader import WEIGHTS_KEY
@@ -38,7 +39,10 @@ class Writer:
         self._check_nothing_is_lost()
 
     def add(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """They stay in one shard."""
+        """Adds tensors that stay in one shard."""
+        for key, tensor in tensors.items():  # loading would refuse it, and the old checkpoint would be gone
+            if tensor.dtype in FLOAT_DTYPES and tensor.numel() and tensor.detach().max().isnan():
+                raise ValueError(f"{key} holds a NaN, so nothing was saved; repair or reload the model")
         size = sum(tensor.nbytes for tensor in tensors.values())
         if self.waiting and self.waiting_bytes + size > self.shard_bytes:
             self._write_shard()

@@ -223,6 +223,13 @@ def test_an_adapters_directory_is_sent_to_load_adapter(tmp_path):
         narrowcast.from_pretrained(tmp_path, FP6)
 
 
+def test_an_adapter_beside_the_model_is_pointed_out(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.warns(UserWarning, match=r"also holds an adapter; call narrowcast\.load_adapter"):
+        narrowcast.from_pretrained(tmp_path, FP6)
+
+
 def test_an_unquantized_checkpoint_needs_a_config(folder):
     with pytest.raises(ValueError, match="not quantized; give a config"):
         narrowcast.from_pretrained(folder)

@@ -1,5 +1,6 @@
 import copy
 import cProfile
+import functools
 import json
 import os
 import random
@@ -13,6 +14,7 @@ import pytest
 import torch
 import xxhash
 from safetensors.torch import load, load_file, save_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
@@ -154,6 +156,43 @@ def test_a_save_that_is_refused_changes_nothing(options, complaint, saved):
     with pytest.raises((TypeError, ValueError), match=complaint):
         injected().save_pretrained(saved, **options)
     assert contents(saved) == before
+
+
+@pytest.mark.parametrize("wrapper", [functools.partial(torch.compile, backend="eager"), checkpoint_wrapper])
+def test_a_layer_that_a_wrapper_has_renamed_is_not_saved(wrapper, saved):
+    model, before = injected(), contents(saved)
+    model.model.layers[0] = wrapper(model.model.layers[0])
+    with pytest.raises(ValueError, match=r"a wrapper has renamed a layer to model\.layers\.0\._"):
+        model.save_pretrained(saved)
+    assert contents(saved) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [("model.norm.weight", "holds a NaN"), (QUERY + "_scales", r"cast to torch\.float32")],
+)
+def test_tensors_that_could_not_be_loaded_do_not_replace_a_checkpoint(name, complaint, saved):
+    model, before = injected(), contents(saved)
+    model.get_parameter(name).data = model.get_parameter(name).data * torch.nan
+    with pytest.raises(ValueError, match=f"{name} {complaint}"):
+        model.save_pretrained(saved, max_shard_size="20KB")
+    assert contents(saved) == before
+
+
+@pytest.mark.parametrize("format", ["narrowcast", "compressed-tensors"])
+def test_a_config_that_is_saved_alone_leaves_the_checkpoint_readable(format, tmp_path):
+    model = injected(block={"weights": "fp8"})
+    model.save_pretrained(tmp_path, format=format)
+    model.config.use_cache = False
+    model.config.save_pretrained(tmp_path)
+    loaded = narrowcast.from_pretrained(tmp_path)
+    assert_same(loaded, model)
+    assert not loaded.config.use_cache and not hasattr(model.config, "quantization_config")
+
+
+def test_a_stock_model_that_is_saved_over_ours_is_not_described_as_quantized(saved):
+    tiny_model().save_pretrained(saved)
+    assert "quantization_config" not in json.loads((saved / "config.json").read_text())
 
 
 def test_layers_that_a_checkpoint_leaves_unquantized_stay_so_unless_a_rule_covers_them(tmp_path):

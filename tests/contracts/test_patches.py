@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from deepspeed import DeepSpeedEngine
 from peft import PeftModel, peft_model
 from peft.tuners.tuners_utils import BaseTuner
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedConfig, PreTrainedModel, Trainer
 
 from narrowcast.integrations import patching
 from support import ROOT
@@ -34,6 +34,7 @@ PATCHED = {
     ),
     peft_model.get_peft_model_state_dict: "model state_dict adapter_name *",
     peft_model.set_peft_model_state_dict: "model peft_model_state_dict *",
+    PreTrainedConfig.save_pretrained: "self save_directory *",
     PreTrainedModel.save_pretrained: "self save_directory *",
     Trainer.save_model: "self *",
     Trainer._load_from_checkpoint: "self resume_from_checkpoint model",

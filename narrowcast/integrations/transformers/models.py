@@ -3,6 +3,7 @@
 import copy
 import json
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,6 +29,8 @@ def read_config(repository: Repository, **overrides: Any) -> Any:
     name, folder = repository.name, repository.directory
     if folder and (folder / ADAPTER_CONFIG_NAME).exists() and not (folder / CONFIG_NAME).exists():
         raise ValueError(f"{name} holds an adapter; load its model, then call narrowcast.load_adapter")
+    if repository.find(ADAPTER_CONFIG_NAME):  # which transformers would attach
+        warnings.warn(f"{name} also holds an adapter; call narrowcast.load_adapter to add it", stacklevel=4)
     chosen = {key: overrides.pop(key) for key in IMPLEMENTATIONS if key in overrides}
     options = repository.hub | {
         "trust_remote_code": repository.trust_remote_code,

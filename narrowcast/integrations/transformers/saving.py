@@ -3,17 +3,50 @@
 It is wrapped in the base class, since a model is not told when one of its parts is injected.
 """
 
+import copy
+import os
 from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
+from transformers.configuration_utils import PreTrainedConfig
 from transformers.modeling_utils import PreTrainedModel
 
 from ...module_inject.layers import DEQUANTIZED, QuantizedLayer
 from ..patching import wrap
 
+OUR_SHARDS = "model-????????-*.safetensors"
+
+_saves_weights = ContextVar("saves_weights", default=False)
+
+
+@wrap(PreTrainedConfig, "save_pretrained", when=lambda _: not _saves_weights.get())
+def _save_config(
+    stock: Callable[..., Any], self: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
+) -> Any:
+    """Keeps our checkpoint readable when a config alone is saved into it.
+
+    A model's config has no `quantization_config` in memory, and the weights cannot be read without one.
+    """
+    if any(Path(save_directory).glob(OUR_SHARDS)):  # others need not have what `checkpoint` imports
+        from ...checkpoint import storage_entries
+
+        self = copy.copy(self)
+        vars(self).update(storage_entries(save_directory))
+    return stock(self, save_directory, *args, **kwargs)
+
 
 @wrap(PreTrainedModel, "save_pretrained")
 def _save_pretrained(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    token = _saves_weights.set(True)
+    try:
+        return _save_model(stock, self, *args, **kwargs)
+    finally:
+        _saves_weights.reset(token)
+
+
+def _save_model(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     layers = [m for m in self.modules() if isinstance(m, QuantizedLayer) or DEQUANTIZED in vars(m)]
     if not layers:
         return stock(self, *args, **kwargs)
