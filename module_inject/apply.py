@@ -65,7 +65,10 @@ class Sink(Protocol):
 
 
 def apply(plan: Plan, source: Source | None = None, sink: Sink | None = None) -> Report:
-    """Without a source the weights are in the model already, and without a sink they stay there."""
+    """Carries out `plan`.
+
+    Without a source the weights are in the model already, and without a sink they stay there.
+    """
     model, block, experts = plan.model, plan.settings.block, plan.settings.auto_ep_experts
     steps = [step for step in plan.steps if storage_of(step.sites[0]) is None]
     packs = bool(steps) and block.training != "fp8"

@@ -47,7 +47,7 @@ def check_not_replaced(model: nn.Module) -> None:
 
 
 def watch_blocks(model: nn.Module, blocks: set[str]) -> None:
-    """And no others."""
+    """Watches the named MoE blocks, and no others, for the experts that AutoEP puts in."""
     for module in model.modules():
         for key in [key for key, hook in module._forward_pre_hooks.items() if isinstance(hook, _Hook)]:
             del module._forward_pre_hooks[key]

@@ -90,7 +90,7 @@ ParsedGroupSize = Annotated[GroupSize, BeforeValidator(_group_size)]
 
 
 class Rule(_Section, frozen=True):
-    """Some of a scheme's keys."""
+    """A partial scheme, which has only some of the keys."""
 
     EXAMPLE = '{"weights": "fp8"}'
 

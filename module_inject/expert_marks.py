@@ -18,7 +18,7 @@ def copy_marks(original: nn.Parameter, others: Iterable[nn.Parameter]) -> None:
 
 
 def mark_adapters(model: nn.Module) -> None:
-    """Each of PEFT's gets the marks of the layer that it wraps."""
+    """Gives each of PEFT's adapters the marks of the layer that it wraps."""
     for module in model.modules():
         base = module._modules.get("base_layer")
         if base is not None and (original := next(base.parameters(), None)) is not None:

@@ -16,7 +16,7 @@ def check_has_adapters(model: nn.Module) -> None:
 
 
 def needs_adapters(model: nn.Module) -> bool:
-    """Whether it was packed, and no config has said how it is to be trained."""
+    """Whether the model is packed, and no config has said how it is to be trained."""
     return any(layer.needs_adapters for layer in quantized_layers(model))
 
 

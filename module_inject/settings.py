@@ -80,7 +80,7 @@ class Settings:
 
     @property
     def may_autocast(self) -> bool:
-        """If so, fp32 weights need not mean fp32 activations."""
+        """Whether the engine may use autocast, so that fp32 weights need not mean fp32 activations."""
         return bool(self.get("torch_autocast.enabled")) or any(
             self.get(f"{key}.enabled") == "auto" for key in PRECISIONS
         )

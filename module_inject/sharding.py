@@ -6,7 +6,7 @@ DTYPE_ANCHOR = "narrowcast_dtype"  # a parameter that is there only to tell ZeRO
 
 
 def is_sharded(*parameters: torch.Tensor) -> bool:
-    """Whether any of them is."""
+    """Whether ZeRO-3 has sharded any of the tensors."""
     return any(hasattr(parameter, "ds_id") for parameter in parameters)
 
 

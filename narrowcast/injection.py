@@ -23,7 +23,7 @@ from .module_inject.sharding import is_sharded
 
 
 def inject_model(model: nn.Module, settings: Settings) -> Report:
-    """For a model that has its weights. An engine may have changed it already."""
+    """Injects a model that has its weights. An engine may have changed it already."""
     block = settings.block
     with unwrapped(model) as bare:
         if is_sharded(*bare.parameters()):

@@ -48,7 +48,7 @@ def hopper_or_cpu(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_without_faults():
+def seeded_and_without_device_errors():
     torch.manual_seed(0)
     yield
     ops.check_errors()

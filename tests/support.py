@@ -154,7 +154,7 @@ def quantized_names(model):
 
 
 def load_rounded_weights(plain, quantized):
-    """Gives the stock model `plain` the values that its quantized twin holds."""
+    """Gives the stock model `plain` the values that its quantized copy holds."""
     for name in quantized_names(quantized):
         path, _, attribute = name.rpartition(".")
         layer = quantized.get_submodule(path)

@@ -10,7 +10,10 @@ from ...ops.gemm import POLYNOMIALS, Activation, GatedActivation
 
 
 def recognise_activation(experts: nn.Module, own: Activation, width: int) -> GatedActivation | None:
-    """Its slope and its limit must be among the numbers that `experts` holds."""
+    """The kernels' activation that equals `own`, if there is one.
+
+    Its slope and its limit must be among the numbers that `experts` holds.
+    """
     # An activation may depend on any tensor but the weights and their biases, and that may change.
     tensors = (name for name, _ in (*experts.named_parameters(), *experts.named_buffers()))
     if width % 2 or any("_proj" not in name for name in tensors):

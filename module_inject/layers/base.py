@@ -25,7 +25,7 @@ class QuantizedLayer(StoringModule):
     needs_adapters = True  # to be trained, unless a config has said "training": "frozen"
 
     def quantized(self, name: str, held: Any = None) -> ops.QuantizedTensor:
-        """Over the tensors in `held`, or else the layer's own, wherever they are."""
+        """The packed weight `name`, over the tensors in `held` or else the layer's own."""
         scheme, shape, _, scales_dtype, _ = self.storage[name]
         held = held or self.host_tensors() or self._parameters  # faster than attribute lookups
         codes, words = held[name + CODES], held[name + SCALES]
@@ -60,7 +60,7 @@ class QuantizedLayer(StoringModule):
         self.read_dtype = fn(torch.empty(0, dtype=self.read_dtype)).dtype
 
         def keeping_integers(tensor: torch.Tensor) -> torch.Tensor:
-            """`model.type(dtype)`, unlike `model.to(dtype)`, would cast the codes and scales too."""
+            """Applies `fn`, but casts no codes or scales, as `model.type(dtype)` would."""
             result = fn(tensor)
             is_kept = tensor.is_floating_point() or result.dtype == tensor.dtype
             return result if is_kept else tensor.to(result.device)
@@ -77,7 +77,7 @@ def quantized_layers(model: nn.Module) -> list[QuantizedLayer]:
 
 
 class MixedIn(nn.Module):
-    """Put in front of a model's own class by `mix_in`."""
+    """A mixin that `mix_in` puts in front of a model's own class."""
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # Pickle cannot find a class that was made at run time, but it can find the two that it was made of.

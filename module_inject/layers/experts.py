@@ -18,7 +18,10 @@ Adapters = dict[str, LowRank] | None  # by the name of the weight that each adds
 
 
 class QuantizedExperts(QuantizedLayer, MixedIn):
-    """The model's own experts class supplies the activation. A weight may stay unquantized."""
+    """A layer's experts, with packed weights.
+
+    The model's own experts class supplies the activation. A weight may stay unquantized.
+    """
 
     act_fn: Activation
     _apply_gate: Activation
@@ -74,7 +77,7 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
 
 
 class RoutedExperts(QuantizedExperts):
-    """Called with the tokens and the router's choices."""
+    """Experts that are called with the tokens and the router's choices."""
 
     def forward(
         self,
@@ -87,7 +90,7 @@ class RoutedExperts(QuantizedExperts):
 
 
 class BatchedExperts(QuantizedExperts):
-    """Called with an equal number of rows for each expert, in order, as in Llama 4; or by a SparseBlock."""
+    """Experts that get equally many rows each, in order, as in Llama 4; or that a SparseBlock calls."""
 
     is_routed = False
 

@@ -74,7 +74,7 @@ def _end_step(*_: object) -> None:
 
 
 def _room(device: torch.device) -> float:
-    """In bytes, beyond the peak so far."""
+    """The bytes that may be used beyond the peak so far."""
     if device.type != "cuda":
         return float("inf")
     (free, total), reserved = torch.cuda.mem_get_info(device), torch.cuda.memory_reserved(device)

@@ -43,7 +43,7 @@ class HostExperts:
         self.slots = slots
 
     def watched_tensors(self) -> dict[str, torch.Tensor]:
-        """For a state dict: a write to one of these reaches the cache too."""
+        """The tensors for a state dict. A write to one of them reaches the cache too."""
         watcher = Watcher(after_write=self._refill_cache, before_use=self._wait_for_gpu)
         return {name: WatchedTensor.of(tensor, watcher) for name, tensor in self.tensors.items()}
 
@@ -68,7 +68,7 @@ class HostExperts:
             synchronize(self.device)
 
     def _refill_cache(self) -> None:
-        """In place, since a captured graph holds these addresses."""
+        """Refills the cache in place, since a captured graph holds its addresses."""
         with in_order(self.device), torch.inference_mode():  # in which the cache may have been made
             self._drop_copies()
             for name, shared in self._shared.items():

@@ -16,7 +16,10 @@ WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itrue
 
 
 class WeightProxy(torch.Tensor):
-    """Asking for its shape or dtype is free, computing with it dequantizes, and writing to it is an error."""
+    """A proxy for a packed weight.
+
+    Asking for its shape or dtype is free, computing with it dequantizes, and writing to it is an error.
+    """
 
     read: Callable[[], torch.Tensor]
 

@@ -1,5 +1,7 @@
-"""Llama 4's MoE block sends every token through every expert, scaled by a score that is mostly zero. This
-makes it send a token through its chosen experts alone."""
+"""Makes Llama 4's MoE block send a token through its chosen experts alone.
+
+transformers' sends every token through every expert, scaled by a score that is mostly zero.
+"""
 
 import copy
 

@@ -86,7 +86,10 @@ class StoringModule(nn.Module):
 
 
 def check_tags_before_loading(model: nn.Module) -> None:
-    """A layer's own check comes only after the modules before it have been overwritten."""
+    """Makes `load_state_dict` check every packed weight first.
+
+    A layer's own check comes only after the modules before it have been overwritten.
+    """
     model.register_load_state_dict_pre_hook(check_tags)
 
 

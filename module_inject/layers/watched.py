@@ -17,7 +17,7 @@ class Watcher(NamedTuple):
 
 
 class WatchedTensor(torch.Tensor):
-    """Its views and its `.data` are watched too. Its copies are plain tensors.
+    """A tensor that reports writes. Its views and its `.data` are watched too. Its copies are plain tensors.
 
     A write is known by the version counter, so it does not matter which function makes it.
     """

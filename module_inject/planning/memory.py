@@ -64,7 +64,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Budget:
-    """Bytes are one rank's. Traffic is for one token at batch 1."""
+    """The memory that one rank needs, and the traffic for one token at batch 1."""
 
     report: Report
     placement: Placement
@@ -121,7 +121,7 @@ class _Forecast(NamedTuple):
 
 
 def make_budget(plan: Plan, placement: Placement, memory: Memory) -> Budget:
-    """The plan's model is not yet quantized, and may be on the meta device."""
+    """Predicts the memory of a plan whose model is not yet quantized, and may be on the meta device."""
     return _place(_forecast(plan), plan.settings.block.offload_experts, placement, memory)
 
 
@@ -226,7 +226,7 @@ def _forecast(plan: Plan) -> _Forecast:
 
 
 def packed_bytes(shape: torch.Size, scheme: Scheme) -> tuple[int, int]:
-    """Of the codes, and of the scales."""
+    """The bytes of the codes, and those of the scales."""
     format, scales = get_format(scheme.weights), scales_shape(shape, scheme.group_size)
     codes = shape[:-1].numel() * format.row_bytes(shape[-1])
     return codes, math.prod(scales) * format.scales_dtype(scales[-1]).itemsize
@@ -282,7 +282,10 @@ def _largest_module(tensors: list[_Tensor]) -> int:
 
 
 def _host_memory(root: Path = Path("/")) -> int:
-    """All of it, with swap, since what others use now may be freed. A container may have less."""
+    """The host's memory in bytes.
+
+    All of it, with swap, since what others use now may be freed. A container may have less.
+    """
     fields = dict(line.split(":") for line in (root / "proc/meminfo").read_text().splitlines())
     memory, swap = (1024 * int(fields[key].split()[0]) for key in ("MemTotal", "SwapTotal"))
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroups 2 and 1

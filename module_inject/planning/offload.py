@@ -41,7 +41,10 @@ def keep_on_host(
 
 
 def make_caches(model: nn.Module, offload: Offload, device: torch.device) -> None:
-    """A cache to each layer: a shared one would lose each layer's experts just before its turn."""
+    """Gives each layer its own expert cache.
+
+    A shared one would lose a layer's experts just before its turn.
+    """
     layers = [m.on_host for m in model.modules() if isinstance(m, QuantizedExperts) and m.on_host is not None]
     if all(layer.slots is not None for layer in layers):
         # A kept graph holds the caches' addresses.
@@ -67,7 +70,7 @@ def make_caches(model: nn.Module, offload: Offload, device: torch.device) -> Non
 
 
 def auto_cache_bytes(free: int, total: int, other_weights: int, largest_layer: int) -> int:
-    """Two layers' experts are on the GPU at once in a prefill."""
+    """The cache's size under `"auto"`. Two layers' experts are on the GPU at once in a prefill."""
     reserve = max(RESERVE_BYTES, int(RESERVE_SHARE * total))
     return max(free - other_weights - 2 * largest_layer - reserve, 0)
 

@@ -41,7 +41,10 @@ class Plan:
 
 
 def make_plan(model: nn.Module, settings: Settings, stored: Mapping[str, Scheme] = {}) -> Plan:
-    """The model may be on the meta device: the weights' values are left to `check_values`."""
+    """Decides what happens to each weight.
+
+    The model may be on the meta device: the weights' values are left to `check_values`.
+    """
     block, device, dtype = settings.block, running_device(model), settings.dtype
     names_of = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):

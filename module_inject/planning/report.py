@@ -36,7 +36,7 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`print` it. The totals count all the model's parameters, the small ones too."""
+    """What injection did, which prints as a table. The totals count all parameters, the small ones too."""
 
     layers: tuple[Row, ...]
     bytes_before: int
@@ -72,7 +72,7 @@ class Report:
 
 
 def make_report(plan: Plan) -> Report:
-    """Of a plan that has been carried out."""
+    """The report of a plan that has been carried out."""
     tensors = dict(_named_tensors(plan.model))
     sizes = {name: whole_bytes(tensor) for name, tensor in tensors.items()}
     rows = {
@@ -105,7 +105,7 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def whole_bytes(parameter: torch.Tensor) -> int:
-    """Whether or not ZeRO-3 holds it in shards."""
+    """A parameter's full size, whether or not ZeRO-3 holds it in shards."""
     return getattr(parameter, "ds_numel", parameter.numel()) * parameter.element_size()
 
 

@@ -1,4 +1,4 @@
-"""Rules, routers and the head are found by name, and PEFT's wrappers change the names."""
+"""Takes PEFT's wrappers off for a while, since rules, routers and the head are found by name."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

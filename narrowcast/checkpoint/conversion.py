@@ -19,7 +19,10 @@ from .stacking import stack_experts, transpose_experts
 
 
 class Conversion:
-    """Making one checks, from the headers alone, that the checkpoint fills the whole of a meta model."""
+    """The recipe for each of a model's tensors from a checkpoint's.
+
+    Making one checks, from the headers alone, that the checkpoint fills the whole of a meta model.
+    """
 
     def __init__(
         self,
@@ -69,7 +72,7 @@ class Conversion:
                     self.checkpoint.as_stored(key)
 
     def untie_what_differs(self) -> None:
-        """As transformers does, when the checkpoint has other values under each name of a tied weight."""
+        """Unties a weight that the checkpoint has with other values under each name, as transformers does."""
         for name, source in list(self.model.all_tied_weights_keys.items()):
             if not {name, source} <= self.recipe_of.keys():
                 continue

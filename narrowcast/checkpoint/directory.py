@@ -33,7 +33,7 @@ class Saved(NamedTuple):
 
 
 class Directory:
-    """Made by `locked`."""
+    """A directory that `locked` holds for one save."""
 
     def __init__(self, path: Path, journal: IO[str]) -> None:
         self.path, self.staging, self._journal = path, path / STAGING, journal

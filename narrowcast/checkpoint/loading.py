@@ -75,13 +75,13 @@ class Pretrained:
 
     @cached_property
     def model(self) -> Any:
-        """On the meta device."""
+        """The model, on the meta device."""
         dtype = self._dtype or self.config.dtype or Checkpoint(self.repository).first_float_dtype()
         return meta_model(self.config, dtype, self.repository)
 
     @cached_property
     def loader(self) -> "Loader":
-        """This downloads the weights."""
+        """The pipeline's source. Making it downloads the weights."""
         transforms = Transforms.of(self.model, self._key_mapping)
         loader = Loader(Conversion(self.model, Checkpoint(self.repository), self.quantization, transforms))
         load_generation_config(self.model, self.repository)
@@ -89,7 +89,10 @@ class Pretrained:
 
     @property
     def schemes(self) -> dict[str, Scheme]:
-        """Of the weights that are stored quantized. Only the tensors' headers say which those are."""
+        """The schemes of the weights that are stored quantized.
+
+        Only the tensors' headers say which those are.
+        """
         return self.loader.schemes if self.quantization else {}
 
 

@@ -48,7 +48,10 @@ class Header(NamedTuple):
 
 
 class Checkpoint:
-    """Opening it reads the headers alone. It keeps no file open, so there may be any number."""
+    """A checkpoint's safetensors files.
+
+    Opening it reads the headers alone. It keeps no file open, so there may be any number.
+    """
 
     def __init__(self, repository: Repository, paths: Iterable[str] = ()) -> None:
         """`paths` are its files, if transformers has found them already."""

@@ -128,7 +128,7 @@ def _check(model: Any, options: Mapping[str, Any]) -> None:
 
 
 def _encoder(model: Any, format: str | None, original_names: bool | None) -> Encoder | None:
-    """None if no weight is packed."""
+    """The encoder of `format`, or None if no weight is packed."""
     weights = {
         f"{path}.{name}": (held.scheme, held.shape)
         for path, module in model.named_modules(remove_duplicate=False)
@@ -149,7 +149,10 @@ def _encoder(model: Any, format: str | None, original_names: bool | None) -> Enc
 def _encoded(
     model: Any, modules: Iterable[Tensors], encoder: Encoder | None, original_names: bool | None
 ) -> Iterable[Tensors]:
-    """Without an encoder, as transformers saves them. Its conversions may join those of several modules."""
+    """Each module's tensors as they are stored.
+
+    Without an encoder, as transformers saves them. Its conversions may join those of several modules.
+    """
     if encoder:
         return map(encoder.encode, modules)
     if original_names is False:

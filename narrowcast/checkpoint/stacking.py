@@ -12,7 +12,7 @@ from .reader import USE_ORIGINAL
 
 
 def transpose_experts(where: str, packed: StoredWeight) -> StoredWeight:
-    """From [experts, in, out], in FP8."""
+    """Transposes FP8 experts that are stored as [experts, in, out]."""
     if len(packed.shape) != 3 or packed.scheme.group_size not in (BLOCK, "tensor"):
         raise ValueError(f"{where} is transposed, and its scales run along its outputs; {USE_ORIGINAL}")
 
@@ -25,7 +25,10 @@ def transpose_experts(where: str, packed: StoredWeight) -> StoredWeight:
 
 
 def stack_experts(where: str, converter: Any, projections: list[list[StoredWeight]]) -> StoredWeight:
-    """`projections` has each expert's matrix of the gate and of the up projection, or of one alone."""
+    """Stacks the experts' matrices into one weight.
+
+    `projections` has each expert's matrix of the gate and of the up projection, or of one alone.
+    """
     parts = [part for projection in projections for part in projection]
     if not only_stacks(converter):
         raise ValueError(f"transformers rearranges {where} in a way that codes cannot follow; {USE_ORIGINAL}")

@@ -24,7 +24,10 @@ from .reader import WEIGHTS_KEY
 
 
 class Writer:
-    """Making one checks that the checkpoint would replace only what is ours to replace."""
+    """The writer of one checkpoint.
+
+    Making one checks that the checkpoint would replace only what is ours to replace.
+    """
 
     def __init__(
         self, directory: Directory, config: dict[str, Any], files: Mapping[str, bytes], shard_bytes: int

@@ -30,7 +30,10 @@ class MatmulsInFp32(TorchFunctionMode):
 def log_probabilities(
     model: nn.Module, windows: torch.Tensor, kv_cache: str | None = None
 ) -> Iterator[torch.Tensor]:
-    """Of each window's next tokens. With `kv_cache`, a token reads its past from a cache in that format."""
+    """The log-probabilities of each window's next tokens.
+
+    With `kv_cache`, a token reads its past from a cache in that format.
+    """
     for batch in windows.split(4):
         with MatmulsInFp32():
             logits = model(batch).logits if kv_cache is None else _logits_with_cache(model, batch, kv_cache)
@@ -47,7 +50,7 @@ def _logits_with_cache(model: Any, batch: torch.Tensor, format: str) -> torch.Te
 
 
 def divergence(given: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """In nats a token."""
+    """The KL divergence, in nats a token."""
     return F.kl_div(given, expected, reduction="batchmean", log_target=True)
 
 

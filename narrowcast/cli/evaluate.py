@@ -89,7 +89,7 @@ def _check_models(original: str, quantized: str | None) -> None:
 
 
 def _block_alone(path: str) -> dict[str, Any]:
-    """Without ZeRO, since this is one process."""
+    """The config's block without its ZeRO settings, since this is one process."""
     whole = read_deepspeed_config(path)
     block = parse_block(whole)
     if block.training == "fp8" or not (block.changes_weights or block.kv_cache):

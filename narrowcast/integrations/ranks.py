@@ -14,7 +14,10 @@ RANK_0_TIMEOUT, OTHERS_TIMEOUT = timedelta(seconds=45), timedelta(minutes=10)
 
 
 def check_launched() -> None:
-    """Without a launcher, DeepSpeed looks for MPI, and its error names only a missing mpi4py."""
+    """Refuses a process that no launcher has started.
+
+    Without a launcher, DeepSpeed looks for MPI, and its error names only a missing mpi4py.
+    """
     has_rank = torch.distributed.is_initialized() or any(name in os.environ for name in RANK_VARIABLES)
     if not has_rank and importlib.util.find_spec("mpi4py") is None:
         raise RuntimeError(
@@ -24,7 +27,7 @@ def check_launched() -> None:
 
 
 def count_ranks() -> tuple[int, int]:
-    """In all, and on this host, as the deepspeed launcher or torchrun gives them."""
+    """The number of ranks in all and on this host, as the deepspeed launcher or torchrun gives them."""
     started = torch.distributed.is_initialized()
     in_all = torch.distributed.get_world_size() if started else int(os.environ.get("WORLD_SIZE", 1))
     return in_all, int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)

@@ -11,7 +11,10 @@ from .layout import BITS, HEAD_SIZES, PAGE_TOKENS, RECENT_TOKENS, SPAN_BYTES, TI
 
 @dataclass(frozen=True, eq=False)
 class KVCache:
-    """Made by `contiguous` or `paged`. It holds no lengths, since all of a model's layers share them."""
+    """One layer's quantized KV cache.
+
+    Made by `contiguous` or `paged`. It holds no lengths, since all of a model's layers share them.
+    """
 
     format: str
     head_size: int
@@ -60,7 +63,7 @@ class KVCache:
 
     @property
     def capacity(self) -> int:
-        """Of a sequence, in tokens."""
+        """The most tokens that a sequence can hold."""
         return self.block_table.shape[1] * PAGE_TOKENS
 
     @property
@@ -85,7 +88,7 @@ class KVCache:
 
 
 def check_cache(cache: KVCache) -> None:
-    """Kernels trust these sizes."""
+    """Checks the cache's sizes, which the kernels trust."""
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must be a KVCache, not a {type(cache).__name__}")
     page_bytes, recent_bytes = _bytes_of_head(cache.format, cache.head_size)

@@ -43,7 +43,7 @@ def append(cache: KVCache, keys: torch.Tensor, values: torch.Tensor, starts: tor
 def dequantize(
     cache: KVCache, lengths: torch.Tensor, tokens: int, first: int = 0, window: int | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """In fp32. Tokens past a length, or before the window, are zero."""
+    """The keys and values in fp32. Tokens past a length, or before the window, are zero."""
     _check_lengths(cache, lengths)
     positions = torch.arange(first, first + tokens, device=cache.device).expand(cache.batch, -1)
     ages = lengths[:, None] - positions
@@ -134,7 +134,7 @@ def _rotated(cache: KVCache, x: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _hadamard(device: torch.device) -> torch.Tensor:
-    """With signs on both sides, without which an offset of all channels would become one outlier."""
+    """A Hadamard matrix with signs on both sides, or an offset of all channels would become one outlier."""
     dims = range(ROTATED)
     signs = [[(-1) ** (i & j ^ i & i >> 3 ^ j & j >> 3).bit_count() for j in dims] for i in dims]
     return torch.tensor(signs, dtype=torch.float32, device=device).mul(ROTATED**-0.5)

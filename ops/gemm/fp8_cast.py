@@ -36,7 +36,7 @@ class Transposed(NamedTuple):
 
 
 def cut_into_chunks(group_sizes: torch.Tensor | None, rows: int, device: torch.device) -> Chunks:
-    """Without sizes, all the rows are one group."""
+    """Cuts each group's rows into chunks. Without sizes, all the rows are one group."""
     groups = 1 if group_sizes is None else len(group_sizes)
     max_chunks = rows // CHUNK + groups
     if device.type == "cuda":
@@ -60,7 +60,7 @@ def cut_into_chunks(group_sizes: torch.Tensor | None, rows: int, device: torch.d
 
 
 def cast_rows(x: torch.Tensor, chunks: Chunks) -> tuple[Input, Transposed]:
-    """`x` is [rows, columns]. The codes of rows in no group hold anything."""
+    """Quantizes `x` [rows, columns] by rows and by columns. The codes of rows in no group hold anything."""
     shape = len(chunks.table), x.shape[1], CHUNK
     if x.is_cuda:
         transposed = Transposed(x.new_empty(shape, dtype=torch.uint8), _scales(x, chunks.groups, x.shape[1]))

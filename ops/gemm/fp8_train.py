@@ -66,7 +66,10 @@ class TrainedWeight(Weight):
 
 
 class _Fp8Gemm(torch.autograd.Function):
-    """For the backward pass it keeps a byte for each value of `x`, and of the weight if asked to."""
+    """The FP8 GEMM with its gradients.
+
+    For the backward pass it keeps a byte for each value of `x`, and of the weight if asked to.
+    """
 
     @staticmethod
     def forward(

@@ -32,13 +32,13 @@ class PackedWeight(Weight):
         return self.q.shape
 
     def plan(self, x: Input, m: int, activation: Activation | None = None, top_k: int = 0) -> GemmPlan:
-        """For `m` rows like those of `x`. With a `top_k`, they are unsorted slots."""
+        """The plan for `m` rows like those of `x`. With a `top_k`, they are unsorted slots."""
         q, scales_per_token = self.q, 0 if isinstance(x, torch.Tensor) else x.scales.shape[1]
         problem = q.format, q.group_size, q.shape, x.dtype, x.device, self.activations, self.fast_accum
         return plan_gemm(problem, m, self.kernel, q.scales.dtype, scales_per_token, activation, top_k)
 
     def check(self, x: Input) -> None:
-        """Kernels trust that `x` [M, K] fits the weight."""
+        """Checks that `x` [M, K] fits the weight, which the kernels trust."""
         q, (m, k) = self.q, x.shape
         check_quantized("q", q)
         check_device("x", x.device, q.codes.device)

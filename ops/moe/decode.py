@@ -22,7 +22,10 @@ def try_unsorted(
     down: PackedWeight,
     activation: GatedActivation,
 ) -> torch.Tensor | None:
-    """None if there are too many slots, or if either GEMM runs on a kernel that needs sorted rows."""
+    """Runs the layer without sorting its tokens.
+
+    None if there are too many slots, or if either GEMM runs on a kernel that needs sorted rows.
+    """
     (tokens, top_k), slots, (experts, width, intermediate) = ids.shape, ids.numel(), down.q.shape
     # Without the sort, an expert that two tokens chose is read twice.
     if not 0 < slots <= MAX_SLOTS or (tokens > 1 and 2 * slots > experts):

@@ -33,7 +33,7 @@ def copy_to_host(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def new_cache(
     on_host: Sequence[torch.Tensor], slots: int, device: torch.device
 ) -> tuple[list[torch.Tensor], torch.Tensor]:
-    """Its contents, which start as the first experts, and its state: counts, last uses and slots."""
+    """A cache's contents, which start as the first experts, and its state: counts, last uses and slots."""
     experts = torch.arange(len(on_host[0]), device="cpu")
     state = torch.cat([experts.new_zeros(COUNTS + len(experts)), experts.where(experts < slots, -1)])
     return [part[:slots].to(device, copy=True) for part in on_host], state.to(device)

@@ -29,7 +29,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def scales_shape(shape: Sequence[int], group_size: GroupSize) -> tuple[int, ...]:
-    """The scales have as many axes as the values."""
+    """The shape of the scales, which have as many axes as the values."""
     if len(shape) < (needed := 2 if isinstance(group_size, tuple) else 1):
         raise ValueError(
             f"group_size {group_size!r} needs {needed} or more axes, but the shape is {list(shape)}"

@@ -21,7 +21,7 @@ def split(words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def words_for_range(low: torch.Tensor, high: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """For groups of `dtype` that reach from `low` <= 0 to `high` >= 0."""
+    """The scale words for groups of `dtype` that reach from `low` <= 0 to `high` >= 0."""
     finite = low.isfinite() & high.isfinite()
     # The end codes lie up to 9% outside the range, and must not overflow the input's type.
     limit = float.fromhex("0x1.cp15" if dtype == torch.float16 else "0x1.cp127")

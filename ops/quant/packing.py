@@ -13,7 +13,7 @@ STRANDS, STRAND_CODES = 8, 4
 
 
 def is_in_blocks(format: Format, columns: int) -> bool:
-    """Other rows are a plain little-endian bit stream."""
+    """Whether a row is stored in interleaved blocks. Other rows are a plain little-endian bit stream."""
     return format.block_codes > 1 and columns % format.block_codes == 0
 
 

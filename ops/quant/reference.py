@@ -18,7 +18,7 @@ CHUNK_VALUES = 1 << 18  # rows are worked on in chunks whose temporaries stay in
 def quantize(
     x: torch.Tensor, format: Format, grouping: Grouping, search: bool, seed: int | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`x` is [rows, columns]. Rounds stochastically if there is a seed, else to the nearest even code."""
+    """Quantizes `x` [rows, columns]: stochastically if there is a seed, else to the nearest even code."""
     if isinstance(format, FloatFormat):
         scales = _scales(_largest_of_groups(x, grouping, torch.abs), format, x.dtype)
     else:
@@ -46,7 +46,7 @@ def quantize(
 def dequantize(
     codes: torch.Tensor, row_scales: torch.Tensor, format: Format, grouping: Grouping, out: torch.Tensor
 ) -> None:
-    """All three tensors are matrices of the same rows."""
+    """Dequantizes into `out`. All three tensors are matrices of the same rows."""
     for rows in _chunks(*out.shape):
         unpacked, scales = unpack(codes[rows], format, grouping.columns), row_scales[rows].float()
         if isinstance(format, FloatFormat):

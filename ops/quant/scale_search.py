@@ -9,7 +9,10 @@ CANDIDATES = 32  # one for each lane of a warp
 
 
 def best_scales(groups: torch.Tensor, usual: torch.Tensor, format: Format) -> torch.Tensor:
-    """`groups` is [rows, groups in a row, values]. `usual` and the result are stored scales."""
+    """Each group's scale with the least squared error.
+
+    `groups` is [rows, groups in a row, values]. `usual` and the result are stored scales.
+    """
     first, step = format.search_range
     stretches = usual.new_tensor([2 ** (first + i * step) for i in range(CANDIDATES)])[:, None, None]
     is_float = isinstance(format, FloatFormat)

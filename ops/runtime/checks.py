@@ -48,10 +48,13 @@ def needs_gradient(*tensors: object) -> bool:
 
 
 def full_precision() -> torch.autocast:
-    """For a reference on the CPU, whose fp32 matmuls autocast would round."""
+    """Turns autocast off for a reference on the CPU, whose fp32 matmuls it would round."""
     return torch.autocast("cpu", enabled=False)
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
-    """After Dynamo, only the tensors' class says so: `is_compiling` is true in every thread meanwhile."""
+    """Whether the compiler is tracing `tensor`.
+
+    After Dynamo, only the tensors' class says so: `is_compiling` is true in every thread meanwhile.
+    """
     return torch.compiler.is_dynamo_compiling() or type(tensor) not in (torch.Tensor, torch.nn.Parameter)

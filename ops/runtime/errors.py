@@ -14,7 +14,7 @@ from .capture import synchronize
 
 
 class DeviceError(Enum):
-    """In the order of DeviceError in csrc/common/types.h."""
+    """The errors that a kernel can flag, in the order of DeviceError in csrc/common/types.h."""
 
     NEGATIVE_GROUP_SIZE = ValueError, "group_sizes holds a negative size"
     GROUPS_EXCEED_ROWS = ValueError, "group_sizes sum to more than the rows of x; pass sizes, not offsets"

@@ -33,7 +33,7 @@ def launch(builder: type[CUDAOpBuilder], function: str, device: torch.device, *a
 
 
 def launch_all(device: torch.device, *calls: tuple[type[CUDAOpBuilder], str, tuple[object, ...]]) -> None:
-    """The stream is passed last."""
+    """Calls compiled ops in turn, each with the current stream as its last argument."""
     errors = error_flags()
     errors.raise_if_set()
     errors.devices.add(device.index)

@@ -112,10 +112,10 @@ def test_experts_in_host_memory_are_saved_and_can_be_loaded_to_either_place(devi
 
 def test_a_copy_and_a_base_model_save_their_own_weights(tmp_path):
     model = injected()
-    twin = copy.deepcopy(model)
-    twin.model.norm.weight.data.fill_(2)
-    twin.save_pretrained(tmp_path / "twin")
-    assert_same(narrowcast.from_pretrained(tmp_path / "twin"), twin)
+    clone = copy.deepcopy(model)
+    clone.model.norm.weight.data.fill_(2)
+    clone.save_pretrained(tmp_path / "clone")
+    assert_same(narrowcast.from_pretrained(tmp_path / "clone"), clone)
     model.model.save_pretrained(tmp_path / "base")
     assert torch.equal(AutoModel.from_pretrained(tmp_path / "base")(TOKENS)[0], model.model(TOKENS)[0])
 

@@ -116,9 +116,9 @@ def each_rank_keeps_its_own_deepspeed_moe_experts():
     stock = MoE(32, expert, num_experts=2 * RANKS, ep_size=RANKS, k=1, drop_tokens=False, use_rts=False)
     model = copy.deepcopy(stock)
     torch.manual_seed(RANK)
-    for original, twin in zip(*(m.deepspeed_moe.experts.parameters() for m in (stock, model)), strict=True):
-        twin.data.copy_(original.data.normal_(std=0.1))
-        vars(twin).update(vars(original))  # deepcopy drops DeepSpeed's marks
+    for original, clone in zip(*(m.deepspeed_moe.experts.parameters() for m in (stock, model)), strict=True):
+        clone.data.copy_(original.data.normal_(std=0.1))
+        vars(clone).update(vars(original))  # deepcopy drops DeepSpeed's marks
 
     config = {"train_micro_batch_size_per_gpu": 1, "narrowcast": {"weights": "fp6"}}
     narrowcast.inject(model, config)

@@ -164,7 +164,7 @@ def it_gives_the_single_process_losses_and_resumes(make_model, config, expected,
     return engine
 
 
-def a_nan_in_one_weights_product_skips_the_step(engine):
+def a_nan_in_one_weights_gemm_skips_the_step(engine):
     def spoil(gradient):
         gradient = gradient.clone()
         gradient[0, 0, 0] = torch.nan
@@ -201,7 +201,7 @@ def every_other_optimizer_path_counts_its_steps():
             engine = start(qwen(), config)
         train(engine, 3)
         if "fp16" in config:
-            a_nan_in_one_weights_product_skips_the_step(engine)
+            a_nan_in_one_weights_gemm_skips_the_step(engine)
             train(engine, 1)
         the_forward_pass_rounds_the_present_weights_for_both(engine)
 
@@ -353,7 +353,7 @@ def main(folder):
     for stage in range(4):
         engine = check(qwen, config_of(stage), qwens_losses(stage), 6, folder / f"zero{stage}")
         if stage == 2:
-            a_nan_in_one_weights_product_skips_the_step(engine)
+            a_nan_in_one_weights_gemm_skips_the_step(engine)
     every_other_optimizer_path_counts_its_steps()
     inference_packs_a_fresh_model_and_follows_a_trained_one()
     llama_4_trains_when_it_is_already_sharded_and_offloaded()

@@ -15,7 +15,7 @@ from support import relative_error, tiny_model
 pytestmark = pytest.mark.filterwarnings("error:narrowcast")
 
 # The prompt ends just before a page does. No new token gets old enough to be rounded, so that the kernel's
-# bf16 products cannot tip a code.
+# bf16 matmuls cannot tip a code.
 OPTIONS = {"max_new_tokens": 8, "min_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
 PROMPT = 60
 

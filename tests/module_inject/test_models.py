@@ -89,7 +89,7 @@ def test_codes_and_scales_survive(device, change):
     ).shape == (1, 4)
 
 
-def test_layers_of_awkward_depths_each_get_a_kernel_that_runs_them(device):
+def test_layers_of_awkward_k_each_get_a_kernel_that_runs_them(device):
     stock = nn.Sequential(
         nn.Linear(2048, 10944), nn.Linear(10944, 576), nn.Linear(576, 100), nn.Linear(100, 8)
     )

@@ -147,7 +147,7 @@ class Encoder:
                 )
 
     def _patterns_to_ignore(self) -> list[str]:
-        """For experts and towers, which vLLM looks up under names of its own."""
+        """The `ignore` patterns for experts and towers, which vLLM looks up under names of its own."""
         plain = [name for name in self._matrices() if name not in self.weights]
         towers = sorted(set(filter(None, (tower_of(self.model, name) for name in plain))))
         patterns = [f"re:(.*[.])?{tower}[.].*" for tower in towers]
@@ -167,7 +167,10 @@ class Encoder:
         return under_checkpoint_names(self.model, {name: torch.empty(shape, device="meta")})
 
     def _unquantized_matrices(self) -> set[str]:
-        """Under both names, and with the routers, which are Linear layers to a server."""
+        """The names of the matrices that stay in 16 bits.
+
+        Under both names, and with the routers, which are Linear layers to a server.
+        """
         names = set()
         for name, shape in self._matrices().items():
             if name not in self.weights:

@@ -68,12 +68,12 @@ class Repository:
 
 
 def check_one_commit(config: Any, files: Iterable[str]) -> None:
-    """For files that transformers has downloaded itself, without pinning the revision."""
+    """Refuses files of several commits, which transformers may download since it pins no revision."""
     commits = {extract_commit_hash(file, None) for file in files}
     if len({*commits, getattr(config, "_commit_hash", None)} - {None}) > 1:
         raise OSError(f"{config.name_or_path} changed during the download; load it again")
 
 
 def size_in_bytes(size: int | str) -> int:
-    """From a number, or from text such as "2GB"."""
+    """The bytes that a number, or text such as "2GB", stands for."""
     return parse_size_to_int(size) if isinstance(size, str) else size

@@ -25,7 +25,10 @@ IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 
 
 def read_config(repository: Repository, **overrides: Any) -> Any:
-    """`overrides` replace values of config.json, or choose among `IMPLEMENTATIONS`."""
+    """Reads the model's config.
+
+    `overrides` replace values of config.json, or choose among `IMPLEMENTATIONS`.
+    """
     name, folder = repository.name, repository.directory
     if folder and (folder / ADAPTER_CONFIG_NAME).exists() and not (folder / CONFIG_NAME).exists():
         raise ValueError(f"{name} holds an adapter; load its model, then call narrowcast.load_adapter")

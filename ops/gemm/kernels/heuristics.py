@@ -73,7 +73,10 @@ def mixed_input_tiling(problem: Problem, m: int) -> Fp8Tiling:
 
 
 def promoting_tiling(problem: Problem, m: int) -> Fp8Tiling:
-    """A consumer takes 64 of M. Three keep the tensor cores busier than two, if there are rows for them."""
+    """The tiling of `fp8_promoting`.
+
+    A consumer takes 64 of M. Three keep the tensor cores busier than two, if there are rows for them.
+    """
     costs = {consumers: _waves(problem, m, 64 * consumers, 128) * (consumers + 1.5) for consumers in (2, 3)}
     consumers = min(costs, key=costs.__getitem__)
     return _with_grid(problem, m, 64 * consumers, consumers, 128)

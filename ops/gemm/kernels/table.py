@@ -149,7 +149,7 @@ def plan_gemm(
     activation: GatedActivation | None,
     top_k: int,
 ) -> GemmPlan:
-    """`fields` are a Problem's, since making one takes as long as this look-up.
+    """The cached plan of a GEMM. `fields` are a Problem's, since making one takes as long as this look-up.
 
     `scales_per_token` is zero unless `x` is already quantized. With a `top_k`, each row is a slot.
     """

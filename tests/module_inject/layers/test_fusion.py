@@ -142,11 +142,11 @@ def test_a_compiled_block_passes_the_same_gradients(device, family):
     model = tiny_model(family, torch.float32).to(device)
     narrowcast.inject(model, FP8)
     block, x = moe_block(model), torch.randn(2, 5, 64, device=device, requires_grad=True)
-    twin = copy.deepcopy(block)
+    clone = copy.deepcopy(block)
 
     def gradients(forward, module):
         trainable = [x, *(p for p in module.parameters() if p.requires_grad)]
         return torch.autograd.grad(first(forward(x)).square().sum(), trainable)
 
-    given = gradients(torch.compile(twin, fullgraph=True, backend="aot_eager"), twin)
+    given = gradients(torch.compile(clone, fullgraph=True, backend="aot_eager"), clone)
     assert max(map(relative_error, given, gradients(block, block))) < 1e-5

@@ -15,7 +15,7 @@ from narrowcast.module_inject.planning.offload import auto_cache_bytes
 from support import FAMILIES, assert_unchanged, snapshot, tiny_model
 
 
-def twins(device, family="qwen3_moe", cache=0, **scheme):
+def both_models(device, family="qwen3_moe", cache=0, **scheme):
     """The same model with its experts on the device, and offloaded."""
     models, block = (tiny_model(family).to(device) for _ in range(2)), {"weights": "fp8"} | scheme
     for model, more in zip(models, ({}, {"offload_experts": {"gpu_cache_gb": cache}}), strict=True):
@@ -32,7 +32,7 @@ def assert_same_logits(given, expected):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("cache", [0, 5e-5, "1.5"])
 def test_offloading_changes_no_logit(device, family, cache):
-    resident, offloaded = twins(device, family, cache)
+    resident, offloaded = both_models(device, family, cache)
     assert not any("experts.down_proj_codes" in name for name, _ in offloaded.named_parameters())
     assert_same_logits(offloaded.to(device), resident)
 
@@ -49,14 +49,14 @@ def test_offloading_changes_no_logit(device, family, cache):
     ids=str,
 )
 def test_every_kind_of_scheme_can_be_offloaded(device, scheme):
-    resident, offloaded = twins(device, cache=2e-5, **scheme)
+    resident, offloaded = both_models(device, cache=2e-5, **scheme)
     assert_same_logits(offloaded, resident)
 
 
 @pytest.mark.filterwarnings("error:narrowcast")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_decoding_still_replays_and_gives_the_same_tokens(device, compiled):
-    resident, offloaded = twins(device, cache=4e-5)
+    resident, offloaded = both_models(device, cache=4e-5)
     options = {"max_new_tokens": 12, "min_new_tokens": 12, "disable_compile": not compiled}
     prompt = torch.arange(3, 23, device=device)[None]
     assert torch.equal(Generator(offloaded)(prompt, **options), Generator(resident)(prompt, **options))
@@ -78,14 +78,14 @@ def test_the_report_counts_the_experts_and_says_where_they_are():
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_has_experts_of_its_own(device, clone):
-    resident, offloaded = twins(device, cache=4e-5)
+    resident, offloaded = both_models(device, cache=4e-5)
     other = clone(offloaded)
     del offloaded
     assert_same_logits(other, resident)
 
 
 def test_state_dicts_pass_between_resident_and_offloaded_models(device):
-    resident, offloaded = twins(device, cache=4e-5)
+    resident, offloaded = both_models(device, cache=4e-5)
     torch.testing.assert_close(
         offloaded.state_dict(), resident.state_dict(), rtol=0, atol=0, check_device=False
     )
@@ -109,7 +109,7 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_to_a_state_dict_reaches_the_cache_and_the_kept_graph(device, write, mode):
     with mode():
-        resident, offloaded = twins(device, cache=1, group_size="tensor")
+        resident, offloaded = both_models(device, cache=1, group_size="tensor")
         states, prompt = (
             [m.state_dict() for m in (resident, offloaded)],
             torch.arange(3, 9, device=device)[None],
@@ -127,7 +127,7 @@ def test_a_write_to_a_state_dict_reaches_the_cache_and_the_kept_graph(device, wr
 
 
 def test_a_state_dict_of_offloaded_experts_is_saved_as_plain_tensors(device):
-    resident, offloaded = twins(device)
+    resident, offloaded = both_models(device)
     torch.save(offloaded.state_dict(), file := io.BytesIO())
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert {type(tensor) for tensor in saved.values()} == {torch.Tensor}
@@ -136,7 +136,7 @@ def test_a_state_dict_of_offloaded_experts_is_saved_as_plain_tensors(device):
 
 @pytest.mark.filterwarnings("error:narrowcast")
 def test_threads_on_streams_of_their_own_share_an_expert_cache(device):
-    resident, offloaded = twins(device, cache=4e-5)
+    resident, offloaded = both_models(device, cache=4e-5)
     prompts = [torch.randint(3, 128, (1, length), device=device) for length in (1, 2, 1, 40) * 10]
     options = {"max_new_tokens": 30, "min_new_tokens": 30, "disable_compile": True}
 
@@ -167,7 +167,7 @@ def test_auto_leaves_room_for_the_rest_for_two_layers_and_for_activations():
 def test_auto_caches_what_the_gpu_has_room_for(free, slots, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 2 * 10**10))
     torch.cuda.empty_cache()
-    resident, offloaded = twins("cuda", cache="auto")
+    resident, offloaded = both_models("cuda", cache="auto")
     assert offloaded.model.layers[0].mlp.experts.on_host.slots == slots
     assert_same_logits(offloaded, resident)
 
@@ -211,9 +211,9 @@ def test_a_host_without_room_loses_no_weight(monkeypatch):
 
 
 def test_a_later_config_may_offload_more_but_not_resize_the_cache_or_train():
-    _, model = twins("cpu", cache=1, rules={"re:.*down_proj": None})
+    _, model = both_models("cpu", cache=1, rules={"re:.*down_proj": None})
     narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "offload_experts": {"gpu_cache_gb": 1}}})
-    assert_same_logits(model, next(twins("cpu")))
+    assert_same_logits(model, next(both_models("cpu")))
     with pytest.warns(UserWarning, match="keeps its first gpu_cache_gb"):
         narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "offload_experts": {"gpu_cache_gb": 0}}})
     with pytest.raises(ValueError, match="reload it without offload_experts"):

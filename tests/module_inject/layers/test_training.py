@@ -35,7 +35,7 @@ def gradients(model, device):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def products():
+def gemm_calls():
     return mock.patch.object(fp8_train, "_gemm", wraps=fp8_train._gemm)
 
 
@@ -53,12 +53,12 @@ def test_the_layers_that_inference_packs_get_the_stock_models_gradients(hopper_o
     assert all("multiples of 16" in row.note for row in report.layers if row.name in odd)
     torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
-    with products() as product:
+    with gemm_calls() as gemm:
         given = gradients(model, hopper_or_cpu)
-    assert product.call_count == 2 * len(trained(report))  # forward, and the input's gradient
+    assert gemm.call_count == 2 * len(trained(report))  # forward, and the input's gradient
     expected = gradients(stock, hopper_or_cpu)
     assert given.keys() == expected.keys()
-    # Two E4M3 operands cost a product 4%, and a gradient has passed through up to twenty.
+    # Two E4M3 operands cost a GEMM 4%, and a gradient has passed through up to twenty.
     assert all(relative_error(given[name], expected[name]) < 0.04 * 20**0.5 for name in trained(report))
 
 
@@ -108,9 +108,9 @@ def test_rules_choose_the_layers_whatever_was_injected_before(hopper_or_cpu, key
     narrowcast.inject(model, FP8)
     names = trained(narrowcast.inject(model, block(**keys)))
     assert len(names) == count and all(name.endswith(ending) for name in names)
-    with products() as product:
+    with gemm_calls() as gemm:
         gradients(model, hopper_or_cpu)
-    assert product.call_count == 2 * count
+    assert gemm.call_count == 2 * count
 
 
 @pytest.mark.parametrize(
@@ -171,14 +171,16 @@ def test_the_model_saves_as_a_stock_one_and_loads_ready_to_train(hopper_or_cpu, 
     torch.testing.assert_close(stock.state_dict(), tiny_model(family).state_dict(), rtol=0, atol=0)
 
     narrowcast.inject(stock, FP8)
-    twins = narrowcast.from_pretrained(tmp_path, FP8), pickle.loads(pickle.dumps(stock))
+    others = narrowcast.from_pretrained(tmp_path, FP8), pickle.loads(pickle.dumps(stock))
     expected = gradients(stock.to(hopper_or_cpu), hopper_or_cpu)
-    for twin in twins:
-        torch.testing.assert_close(gradients(twin.to(hopper_or_cpu), hopper_or_cpu), expected, rtol=0, atol=0)
+    for other in others:
+        torch.testing.assert_close(
+            gradients(other.to(hopper_or_cpu), hopper_or_cpu), expected, rtol=0, atol=0
+        )
 
 
 @pytest.mark.parametrize(("stage", "note"), [(2, "once for both passes"), (3, "for each pass")])
-def test_the_plan_counts_whole_weights_and_says_how_often_they_are_rounded(
+def test_the_plan_counts_whole_weights_and_says_how_often_they_are_quantized(
     hopper_or_cpu, tmp_path, capsys, stage, note
 ):
     model = tiny_model()
@@ -212,7 +214,7 @@ class Run:
 
 
 @pytest.mark.parametrize(("steps", "casts"), [(0, (0, 1)), (2, (1, 0))])
-def test_the_forward_pass_rounds_for_both_after_an_optimizer_has_shown_itself(hopper_or_cpu, steps, casts):
+def test_the_forward_pass_quantizes_for_both_after_an_optimizer_has_shown_itself(hopper_or_cpu, steps, casts):
     run = Run(hopper_or_cpu, steps)
     run.layer(run.x)  # whose copy goes with its result
     assert [run.casts_in_each_pass() for _ in range(2)] == [casts] * 2
@@ -226,7 +228,7 @@ def test_passes_that_wait_for_their_backward_keep_one_copy_between_them(hopper_o
     assert run.casts_in_each_pass() == (1, 0)
 
 
-def test_without_room_every_pass_rounds_and_a_warning_says_so(hopper_or_cpu):
+def test_without_room_every_pass_quantizes_and_a_warning_says_so(hopper_or_cpu):
     with (
         mock.patch.object(fp8_weight_cache, "_room", return_value=100),
         pytest.warns(match="no room to keep 1 of 1"),

@@ -107,13 +107,14 @@ def test_weights_that_were_never_loaded_are_an_error():
 
 
 def test_routers_and_the_head_are_quantized_only_by_a_rule_that_names_them():
-    spared = {"model.layers.0.mlp.shared_expert_gate.weight", "lm_head.weight"}
+    skipped = {"model.layers.0.mlp.shared_expert_gate.weight", "lm_head.weight"}
     assert (
-        not spared
+        not skipped
         & schemes(tiny_model("qwen2_moe"), weights="fp8", rules={"model": {"weights": "fp6"}}).keys()
     )
     assert (
-        schemes(tiny_model("qwen2_moe"), rules={name: {"weights": "fp8"} for name in spared}).keys() == spared
+        schemes(tiny_model("qwen2_moe"), rules={name: {"weights": "fp8"} for name in skipped}).keys()
+        == skipped
     )
 
 

@@ -222,22 +222,22 @@ def decode_step(cache, both, query, lengths):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_step_replays_in_a_graph_at_other_lengths(format):
     cache, *_, lengths = filled("cuda", format, [60, 200], spare=10)
-    twin = replace(cache, pool=cache.pool.clone(), recent=cache.recent.clone())
+    clone = replace(cache, pool=cache.pool.clone(), recent=cache.recent.clone())
     both, query = torch.randn(2, 2, 2, 1, 64, device="cuda"), torch.randn(2, 4, 64, device="cuda")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = decode_step(cache, both, query, lengths)
     for _ in range(8):
         both.normal_(), graph.replay()
-        assert torch.equal(y, decode_step(twin, both, query, lengths))
+        assert torch.equal(y, decode_step(clone, both, query, lengths))
         lengths += 1
 
 
 def test_a_step_compiles_whole(device):
     cache, *_, lengths = filled(device, "int4", [60, 100], spare=1)
-    twin = replace(cache, pool=cache.pool.clone(), recent=cache.recent.clone())
+    clone = replace(cache, pool=cache.pool.clone(), recent=cache.recent.clone())
     both, query = torch.randn(2, 2, 2, 1, 64, device=device), torch.randn(2, 4, 64, device=device)
     y = torch.compile(decode_step, backend="aot_eager", fullgraph=True)(cache, both, query, lengths)
-    assert torch.equal(y, decode_step(twin, both, query, lengths)) and torch.equal(cache.pool, twin.pool)
+    assert torch.equal(y, decode_step(clone, both, query, lengths)) and torch.equal(cache.pool, clone.pool)
 
 
 @pytest.mark.parametrize(("format", "share"), [("fp8", 0.53), ("int4", 0.30)])

@@ -31,7 +31,7 @@ def step(x, values, sizes, gradient, **options):
 
 
 def expected_step(x, values, sizes, gradient):
-    """Each product's operands are rounded along the axis that it reduces."""
+    """Each GEMM's operands are quantized along the axis that it reduces."""
     of_values = [
         rounded(own_gradient.T) @ rounded(own_x.T).T
         for own_gradient, own_x in zip(*(t[: sum(sizes)].split(sizes) for t in (gradient, x)), strict=True)

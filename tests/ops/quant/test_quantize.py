@@ -129,8 +129,8 @@ def test_fp6_and_fp4_round_a_rows_several_scales_up_to_bf16(device, format, leng
 def test_a_rounded_scale_keeps_the_top_of_each_type_finite(
     device, format, group_size, columns, dtype, rounding
 ):
-    peaks = torch.linspace(0.95, 1, 200, dtype=torch.float64)[:, None] * torch.finfo(dtype).max
-    x = (peaks * torch.tensor([1, -1]).repeat(columns // 2)).to(dtype)
+    amaxes = torch.linspace(0.95, 1, 200, dtype=torch.float64)[:, None] * torch.finfo(dtype).max
+    x = (amaxes * torch.tensor([1, -1]).repeat(columns // 2)).to(dtype)
     q, on_cpu = (ops.quantize(x.to(where), format, group_size, rounding, seed=1) for where in (device, "cpu"))
 
     y = ops.dequantize(q, dtype).cpu()
@@ -214,8 +214,8 @@ def test_a_vector_takes_its_bits_and_its_default_scales(device, format, nbytes):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_extreme_rows_stay_finite_and_zero_stays_zero(device, format, group_size, dtype):
     pattern = torch.linspace(-1, 1, 640, dtype=torch.float64).index_fill(0, torch.arange(1, 640, 5), 0)
-    peaks = torch.tensor([0, 1e-30, torch.finfo(dtype).max, 1e-36, 1e-39], dtype=torch.float64)
-    x = (peaks[:, None] * pattern).to(dtype)
+    amaxes = torch.tensor([0, 1e-30, torch.finfo(dtype).max, 1e-36, 1e-39], dtype=torch.float64)
+    x = (amaxes[:, None] * pattern).to(dtype)
 
     q = ops.quantize(x.to(device), format, group_size)
     y = ops.dequantize(q, dtype).cpu()
@@ -361,10 +361,10 @@ def test_the_search_refuses_groups_that_span_rows(group_size):
 
 
 def test_the_search_keeps_extreme_rows_finite(device):
-    peaks = torch.tensor([0, 1e-30, torch.finfo(torch.bfloat16).max]).repeat_interleave(50)[:, None]
-    x = (peaks * torch.rand(150, 64).index_fill(1, torch.tensor(0), 1)).to(device, torch.bfloat16)
+    amaxes = torch.tensor([0, 1e-30, torch.finfo(torch.bfloat16).max]).repeat_interleave(50)[:, None]
+    x = (amaxes * torch.rand(150, 64).index_fill(1, torch.tensor(0), 1)).to(device, torch.bfloat16)
     y = ops.dequantize(quantize_with_searched_scales(x, "fp8"))
-    assert ((y.double() - x).abs() <= 0.07 * peaks.to(device)).all()
+    assert ((y.double() - x).abs() <= 0.07 * amaxes.to(device)).all()
 
 
 @pytest.mark.parametrize("shape", [(0, 64), (4, 0), (0, 3, 5)])

@@ -96,7 +96,7 @@ def test_ops_run_on_their_tensors_device_when_it_is_not_current():
     assert torch.cuda.current_device() == 0
 
 
-def test_a_fault_is_raised_once_by_the_next_op():
+def test_a_device_error_is_raised_once_by_the_next_op():
     q = ops.quantize(randn(4, 64), "fp8")
     y = ops.selective_dequantize(q, [1, 9])
     assert y[0].isfinite().all() and y[1].isnan().all()
