@@ -1,21 +1,28 @@
-"""Builds and loads every op, once for each version of its code."""
+"""Compiles, links and loads every op, once for each version of its code."""
 
-from concurrent.futures import ThreadPoolExecutor
-
-from narrowcast.op_builder.all_ops import ALL_OPS
+from narrowcast.op_builder.all_ops import ALL_OPS, QuantizerBuilder
 from narrowcast.op_builder.builder import CUDAOpBuilder
 
 ARCHITECTURES = (80, 89, 90, 100, 120)
 
 
-def build(op: type[CUDAOpBuilder]) -> str:
-    """For the oldest architecture that the op supports, and the newest if its code branches on that."""
+class Unoptimized(CUDAOpBuilder):
+    """Nothing built here is run, and the optimizer takes most of a GEMM's build."""
+
+    def nvcc_args(self) -> list[str]:
+        return [*super().nvcc_args(), "--Ofast-compile=max"]
+
+
+def architectures(op: type[CUDAOpBuilder]) -> list[int]:
+    """The oldest that the op supports, and the newest if its code branches on that."""
     targets = op(ARCHITECTURES)._targets()
-    branches = any(b"__CUDA_ARCH__" in path.read_bytes() for path in op(targets)._files())
-    chosen = sorted({targets[0], targets[-1 if branches else 0]})
-    op(chosen).load()
-    return f"{op.NAME}: {', '.join(f'sm_{sm}' for sm in chosen)}"
+    branching = {path.name for path in op(targets)._files() if b"__CUDA_ARCH__" in path.read_bytes()}
+    if op is not QuantizerBuilder:  # which uses every branch of that header
+        branching.discard("formats.cuh")
+    return sorted({targets[0], targets[-1 if branching else 0]})
 
 
-with ThreadPoolExecutor(2) as pool:
-    print(*pool.map(build, ALL_OPS), sep="\n")
+for op in ALL_OPS:
+    chosen = architectures(op)
+    type(op.__name__, (Unoptimized, op), {})(chosen).load()
+    print(f"{op.NAME}: {', '.join(f'sm_{sm}' for sm in chosen)}")

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -23,6 +25,10 @@ def pytest_configure(config):
         patch.setattr(runtime, "is_hopper", lambda device: False)
         patch.setenv("NARROWCAST_CACHE_DIR", str(cache_directory() / "sm80-ptx"))
         config.add_cleanup(patch.undo)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that has been imported
 
 
 def pytest_runtest_setup(item):

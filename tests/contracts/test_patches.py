@@ -43,7 +43,9 @@ PATCHED = {
 
 
 def test_these_are_all_the_patches():
-    functions = (item for item in gc.get_objects() if type(item) is FunctionType)
+    gc.unfreeze()  # get_objects leaves out what conftest.py has frozen
+    functions = [item for item in gc.get_objects() if type(item) is FunctionType]
+    gc.freeze()
     ours = {f for f in functions if f.__code__.co_filename == patching.__file__ and "__wrapped__" in vars(f)}
     assert ours == PATCHED.keys()
 

@@ -20,6 +20,7 @@ def launch(ranks, *command):
         "deepspeed.launcher.runner",
         f"--num_gpus={ranks}",
         f"--master_port={port}",
+        "tests/distributed/start_rank.py",
     ]
     paths = {"PYTHONPATH": [ROOT, ROOT / "tests"], "PATH": [os.path.dirname(sys.executable)]}
     env = os.environ | {

@@ -1,13 +1,8 @@
-import json
-import re
 import runpy
-import shutil
 from unittest import mock
 
-import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from support import ROOT, save_word_tokenizer, tiny_model
 from tests.distributed.test_launcher import launch
@@ -31,38 +26,9 @@ def test_lora_gives_one_processs_losses_and_resumes_on_every_rank(device, tmp_pa
     assert (tmp_path / "rank0.done").exists()
 
 
-@pytest.mark.parametrize(("example", "stage"), [("lora", 3), ("fp8_training", 2)])
-def test_the_example_learns_resumes_and_saves_for_the_stock_model(hopper_or_cpu, example, stage, tmp_path):
-    save_word_tokenizer(tmp_path / "model")
-    stock, tokens = tiny_model(), torch.arange(3, 19)[None]
-    stock.save_pretrained(tmp_path / "model")
-    untrained = stock(tokens, labels=tokens).loss
-    (tmp_path / "text").write_text(" ".join(f"w{token}" for token in tokens[0]))
-    config = json.loads((ROOT / f"examples/{example}.json").read_text())
-    config["optimizer"]["params"]["lr"] = 0.005
-    config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 10_000}
-    (tmp_path / "config").write_text(json.dumps(config))
-
-    def losses(output):
-        paths = {"deepspeed_config": "config", "model": "model", "text": "text", "output": output}
-        options = [f"--{option}={tmp_path / name}" for option, name in paths.items()]
-        printed = launch(
-            1, "examples/finetune.py", *options, "--steps=5", "--save_steps=3", "--window_tokens=16"
-        )
-        return re.findall(r"step \d: loss \S+", printed)
-
-    whole = losses("whole")
-    shutil.copytree(tmp_path / "whole/checkpoints", tmp_path / "resumed/checkpoints")
-    latest = tmp_path / "resumed/checkpoints/latest"
-    assert latest.read_text() == "global_step5"
-    latest.write_text("global_step3")
-    assert len(whole) == 5 and losses("resumed") == whole[3:]
-    if example == "lora":
-        trained = peft.PeftModel.from_pretrained(stock, tmp_path / "resumed", strict_adapter_check="error")
-    else:
-        trained = AutoModelForCausalLM.from_pretrained(tmp_path / "resumed")
-    assert trained(tokens, labels=tokens).loss < 0.8 * untrained
-    assert (tmp_path / "resumed/tokenizer.json").exists()
+def test_the_example_learns_resumes_and_saves_for_the_stock_model(hopper_or_cpu, tmp_path):
+    launch(1, "tests/distributed/run_finetune.py", tmp_path)
+    assert (tmp_path / "rank0.done").exists()
 
 
 @pytest.mark.parametrize(("window", "complaint"), [(4, "has only 3 tokens"), (2, "another kind of run")])
