@@ -241,7 +241,7 @@ def test_inductor_appends_to_the_pool_in_place(compiling):
     model = model_of("llama")
     generate = Generator(model, "int4")
     _, (code,) = run_and_get_code(assert_as_rounded, generate, model, prompts("cpu", 2, 61))
-    pool_and_recent = re.search(r"append_kv\.default\('int4', 64, (\w+), \w+, (\w+),", code).groups()
+    pool_and_recent = re.search(r"append_kv\.default\(.*'int4', 64, (\w+), \w+, (\w+)\)", code).groups()
     assert all(name.startswith("arg") for name in pool_and_recent)  # the graph's inputs, not its buffers
     assert "torch.uint8" not in code.partition("def call(")[2].partition("\ndef ")[0]
     assert "uint8_t" not in code
