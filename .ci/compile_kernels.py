@@ -12,6 +12,9 @@ class Unoptimized(CUDAOpBuilder):
     def nvcc_args(self) -> list[str]:
         return [*super().nvcc_args(), "--Ofast-compile=max"]
 
+    def cxx_args(self) -> list[str]:
+        return [*super().cxx_args(), "-O0"]
+
 
 def architectures(op: type[CUDAOpBuilder]) -> list[int]:
     """The oldest that the op supports, and the newest if its code branches on that."""

@@ -1,3 +1,5 @@
+import base64
+import json
 import os
 import socket
 import subprocess
@@ -10,18 +12,17 @@ import narrowcast
 from support import ROOT, save_word_tokenizer, tiny_model
 
 
-def launch(ranks, *command):
+def launch(ranks, *command, through_runner=False):
+    """The runner is the `deepspeed` command. On one host it only starts the launcher, after a slow import."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launcher = [
-        sys.executable,
-        "-m",
-        "deepspeed.launcher.runner",
-        f"--num_gpus={ranks}",
-        f"--master_port={port}",
-        "tests/distributed/start_rank.py",
-    ]
+    if through_runner:
+        launcher = ["deepspeed.launcher.runner", f"--num_gpus={ranks}"]
+    else:
+        world = base64.urlsafe_b64encode(json.dumps({"localhost": list(range(ranks))}).encode())
+        launcher = ["deepspeed.launcher.launch", f"--world_info={world.decode()}"]
+    launcher = [sys.executable, "-m", *launcher, f"--master_port={port}", "tests/distributed/start_rank.py"]
     paths = {"PYTHONPATH": [ROOT, ROOT / "tests"], "PATH": [os.path.dirname(sys.executable)]}
     env = os.environ | {
         key: os.pathsep.join([*map(str, first), os.environ.get(key, "")]) for key, first in paths.items()
@@ -61,7 +62,7 @@ def test_the_example_prints_the_report_and_the_injected_models_text(device, tmp_
     tokens = model.generate(torch.tensor([[5, 6, 7]], device=device), max_new_tokens=6)[0, 3:]
 
     options = ["--deepspeed_config", "examples/mixed.json", "--model", tmp_path, "--max_new_tokens=6"]
-    output = launch(1, "examples/generate.py", *options, "--prompt", "w5 w6 w7")
+    output = launch(1, "examples/generate.py", *options, "--prompt", "w5 w6 w7", through_runner=True)
 
     assert str(report) in output
     assert " ".join(f"w{token}" for token in tokens) in output
