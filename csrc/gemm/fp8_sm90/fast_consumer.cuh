@@ -9,7 +9,21 @@
 
 namespace narrowcast {
 
-template <typename Mainloop>
+// Which epilogue runs. Fixing it keeps a kernel under 64 KB of code, beyond which a call takes microseconds
+// longer.
+template <bool kGated, DType kDType>
+struct FixedOutput {
+  __device__ static bool gated(const Gemm&) { return kGated; }
+  __device__ static DType dtype(const Gemm&) { return kDType; }
+};
+
+// One kernel for all epilogues, which builds four times as fast.
+struct AnyOutput {
+  __device__ static bool gated(const Gemm& gemm) { return gemm.gated(); }
+  __device__ static DType dtype(const Gemm& gemm) { return gemm.dtype; }
+};
+
+template <typename Mainloop, typename Output = AnyOutput>
 class FastConsumer {
  public:
   static constexpr int kWarpgroups = 2, kRegisters = 216, kProducerRegisters = 72;
@@ -30,7 +44,7 @@ class FastConsumer {
     for (Tile tile; (tile = next_tile(shared_.tiles, mainloop_.pipeline)).m > 0;) {
       fetch_scales(tile);  // the multiplying hides the latency of these loads
       mainloop_.run(tile, sums_, weight_scales_);
-      !kRagged&& p_.gemm.gated() ? store<true>(tile) : store<false>(tile);
+      !kRagged&& Output::gated(p_.gemm) ? store<true>(tile) : store<false>(tile);
     }
   }
 
@@ -51,8 +65,8 @@ class FastConsumer {
 
   template <bool kGated>
   __device__ __forceinline__ void store(const Tile& tile) {
-    p_.gemm.dtype == DType::kBFloat16 ? store_as<DType::kBFloat16, kGated>(tile)
-                                      : store_as<DType::kFloat16, kGated>(tile);
+    Output::dtype(p_.gemm) == DType::kBFloat16 ? store_as<DType::kBFloat16, kGated>(tile)
+                                               : store_as<DType::kFloat16, kGated>(tile);
   }
 
   // The epilogue. The sums are [N, M], so stmatrix transposes them.
