@@ -56,6 +56,21 @@ class WideningWgmmaBuilder(CUDAOpBuilder):
     _HOPPER_ONLY = True
 
 
+class TransposedGemmBuilder(CUDAOpBuilder):
+    """The gradient of a GEMM's input, from packed weights."""
+
+    NAME = "transposed_gemm"
+    FOLDER = "gemm/transposed_sm90"
+    _HOPPER_ONLY = True
+
+
+class LoraBuilder(CUDAOpBuilder):
+    """LoRA's small GEMMs for experts, and their gradients."""
+
+    NAME = "lora"
+    FOLDER = "gemm/lora"
+
+
 class ExpertCacheBuilder(CUDAOpBuilder):
     """Fetches routed experts from pinned host memory, and caches them."""
 
@@ -85,6 +100,8 @@ ALL_OPS: tuple[type[CUDAOpBuilder], ...] = (
     Fp8CastBuilder,
     WideningGemmBuilder,
     WideningWgmmaBuilder,
+    TransposedGemmBuilder,
+    LoraBuilder,
     ExpertCacheBuilder,
     KVCacheBuilder,
     CompatBuilder,

@@ -7,6 +7,7 @@
 
 #include "common/codes.cuh"
 #include "common/dtype.cuh"
+#include "common/launch.cuh"
 
 namespace narrowcast {
 
@@ -37,6 +38,11 @@ class Dequantizer {
       if constexpr (kIsBFloat16) return {__hmul2(as_pair(both), power<kMissingBias - kLogUnit>())};
       first = __uint_as_float(both << 16), second = __uint_as_float(both & 0xffff0000);
     }
+    return prepare(first, second);
+  }
+
+  // The same from two fp32 scales.
+  __device__ static Scales prepare(float first, float second) {
     if constexpr (kHasZeroPoint<Format>) {
       const uint32_t low_halves = __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x5410);
       return {as_pair(pack_pair(kDType, first, second)), lift_integers(low_halves)};
@@ -48,16 +54,29 @@ class Dequantizer {
     }
   }
 
+  // The Scales of another lane, among each `width`.
+  __device__ static Scales from_lane(Scales scales, int lane, int width = 4) {
+    if constexpr (kScaled) scales.factors = __shfl_sync(kWholeWarp, scales.factors, lane, width);
+    if constexpr (kHasZeroPoint<Format>) scales.zeros = __shfl_sync(kWholeWarp, scales.zeros, lane, width);
+    return scales;
+  }
+
   // Unpacks the two FP8 codes in the low bytes of `codes`, or in the high.
   __device__ static CodePair unpack_fp8(uint32_t codes, bool high = false) {
     return {__byte_perm(codes, 0, high ? 0x4342 : 0x4140), 0};
   }
 
+  // Two codes of one row.
   __device__ static uint32_t convert(CodePair codes, const Scales& scales, int row) {
     const auto own = [=](Pair both) { return row ? Pair{both.y, both.y} : Pair{both.x, both.x}; };
+    return convert(codes, {own(scales.factors), own(scales.zeros)});
+  }
+
+  // A code of each row.
+  __device__ static uint32_t convert(CodePair codes, const Scales& scales) {
     Pair values;
     if constexpr (kHasZeroPoint<Format>) {
-      values = __hsub2(lift_integers(codes.halves >> codes.position), own(scales.zeros));
+      values = __hsub2(lift_integers(codes.halves >> codes.position), scales.zeros);
     } else {
       values = place(codes);
       if constexpr (kIsBFloat16 && !kScaled) values = __hmul2(values, power<kMissingBias - kLogUnit>());
@@ -65,7 +84,7 @@ class Dequantizer {
       if constexpr (!kIsBFloat16 && kScaled)
         values = __hmul2(values, power<kMissingBias - Format::kHighestExponent>());
     }
-    if constexpr (kScaled) values = __hmul2(values, own(scales.factors));
+    if constexpr (kScaled) values = __hmul2(values, scales.factors);
     // The compiler merges this addition with the multiplication before it.
     if constexpr (Format::kBits == 8) values = __hadd2(values, nan_if_reserved(place(codes)));
     return reinterpret_cast<const uint32_t&>(values);

@@ -91,8 +91,8 @@ inline TensorMap map_codes(const Gemm& gemm, int64_t row_bytes, int box_bytes, i
 // Zeroes the output's rows in no group. `threads` of every block call this. A row is a whole number of
 // Vectors.
 template <typename Vector>
-__device__ void zero_rows_from(int first_row, const Gemm& gemm, int thread, int threads) {
-  const int64_t row_vectors = gemm.output_n() / int(sizeof(Vector) / 2);
+__device__ void zero_rows_from(int first_row, const Gemm& gemm, int width, int thread, int threads) {
+  const int64_t row_vectors = width / int(sizeof(Vector) / 2);
 #pragma unroll 1
   for (int64_t i = first_row * row_vectors + blockIdx.x * threads + thread; i < gemm.m * row_vectors;
        i += gridDim.x * threads) {

@@ -3,10 +3,11 @@
 from . import fp8_train
 from .activations import POLYNOMIALS, Activation, GatedActivation, parse_activation
 from .api import grouped_gemm, linear, select_kernel
-from .dense import DenseWeight, LoraWeight, LowRank
+from .dense import DenseWeight
 from .fp8_train import TrainedWeight, unsupported_device, unsupported_shape
 from .inputs import Input
 from .kernels import KERNELS, KernelChoice, check_kernel_name, choose
+from .lora import LoraWeight, LowRank
 from .packed import PackedWeight
 from .plan import MAX_ROWS, Problem
 from .weight import Weight

@@ -103,7 +103,8 @@ __device__ void produce(const Parameters& p, Shared<Consumer::kWarpgroups>& shar
     if (producer == 0) shared.tiles[pipeline.index()] = {};
     pipeline.full().arrive();
   }
-  zero_rows_from<uint4>(schedule.rows_in_groups(), p.gemm, threadIdx.x % kWarpgroupSize, kWarpgroupSize);
+  zero_rows_from<uint4>(schedule.rows_in_groups(), p.gemm, p.gemm.output_n(), threadIdx.x % kWarpgroupSize,
+                        kWarpgroupSize);
 }
 
 }  // namespace narrowcast

@@ -61,7 +61,7 @@ __device__ void produce(const Parameters& p, Control& control, TileScheduler& ti
     task = {{}, 0, p.steps, 0, 1};
   }
   if (elect_one()) pipeline.full().arrive();
-  zero_rows_from<uint32_t>(tiles.rows_in_groups(), p.gemm, threadIdx.x, kWarpgroupSize);
+  zero_rows_from<uint32_t>(tiles.rows_in_groups(), p.gemm, p.gemm.output_n(), threadIdx.x, kWarpgroupSize);
 }
 
 }  // namespace narrowcast

@@ -63,9 +63,9 @@ class WeightReader {
   // Hands each lane of a quad the scales of the run with its number.
   __device__ void begin_step(int step, const ScaleLayout& layout) {
     const int column = step * kStep + lane_id() % kStepRuns * kRun;
-    step_ = from_lane(chunk_, column >> layout.log_columns);
+    step_ = Dequant::from_lane(chunk_, column >> layout.log_columns);
     if constexpr (Dequant::kBf16Scales) {
-      const auto low = from_lane(low_chunk_, column >> layout.log_columns);
+      const auto low = Dequant::from_lane(low_chunk_, column >> layout.log_columns);
       if (~column & layout.half_columns) step_ = low;
     }
   }
@@ -77,7 +77,7 @@ class WeightReader {
       load_matrices(row, first_bytes_);
       if constexpr (Format::kBits == 6) load_matrices(row + 32, third_bytes_);
     }
-    const auto scales = from_lane(step_, run);
+    const auto scales = Dequant::from_lane(step_, run);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int j = i / 2, row = i % 2;
@@ -96,12 +96,6 @@ class WeightReader {
   }
 
  private:
-  __device__ static Dequant::Scales from_lane(Dequant::Scales scales, int lane) {
-    if constexpr (Dequant::kScaled) scales.factors = __shfl_sync(kWholeWarp, scales.factors, lane, 4);
-    if constexpr (kHasZeroPoint<Format>) scales.zeros = __shfl_sync(kWholeWarp, scales.zeros, lane, 4);
-    return scales;
-  }
-
   uint32_t codes_, scales_;  // from the start of a stage
   uint32_t first_bytes_[4], third_bytes_[2];
   Dequant::Scales chunk_{}, low_chunk_{}, step_{};

@@ -45,13 +45,13 @@ class ParamWrapper(stock.ParamWrapper):
     def _factors(self, names: list[str], dtype: torch.dtype) -> LowRank:
         if len(names) > 1:
             a_parts, b_parts = zip(*(self._factors([name], dtype) for name in names), strict=True)
-            return LowRank(torch.cat(a_parts, 1), torch.cat(b_parts, 2))
+            return LowRank(torch.cat(a_parts, 1), torch.cat(b_parts, 1))
         (name,) = names
         a: Any = self.lora_A[name].weight
         b: Any = self.lora_B[name].weight
-        a, b = a.view(self.num_experts, -1, a.shape[1]), b.view(len(b), -1, self.num_experts).permute(2, 0, 1)
+        a, b = a.view(self.num_experts, -1, a.shape[1]), b.view(len(b), -1, self.num_experts).permute(2, 1, 0)
         if self._did_swap_in_out_features and self.get_base_layer().is_transposed:
-            a, b = b.mT, a.mT  # PEFT took the inputs for the outputs
+            a, b = b, a  # PEFT took the inputs for the outputs
         if self.scaling[name] != 1:
             a = a * self.scaling[name]
         return LowRank(_dense(a, dtype), _dense(b, dtype))

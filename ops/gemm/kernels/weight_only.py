@@ -7,6 +7,8 @@ from ..plan import Problem
 
 RUN = 32  # consecutive codes that must share a scale
 MAX_K = 2**23
+# Beyond this, dequantizing once into memory beats doing so for every tile, beside PyTorch's dense matmul.
+MAX_DENSE_M = 3072
 
 
 def unsupported_reason(problem: Problem) -> str | None:

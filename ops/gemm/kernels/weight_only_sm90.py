@@ -25,9 +25,8 @@ def max_unquantized_m(problem: Problem) -> int | None:
 
 
 def max_m(problem: Problem) -> int | None:
-    # Dequantizing once into memory beats doing so for every tile, but only beside PyTorch's dense matmul.
     limit = max_unquantized_m(problem)
-    return min(limit or 3072, 3072) if problem.groups == 1 else limit
+    return min(limit or weight_only.MAX_DENSE_M, weight_only.MAX_DENSE_M) if problem.groups == 1 else limit
 
 
 def run(plan: GemmPlan, operands: Operands) -> torch.Tensor:

@@ -54,9 +54,9 @@ def test_adapters_act_as_if_added_to_the_weights(device, rank, dtype):
     x, ids, weights = routed_tokens(device)
     frozen = [ops.quantize(torch.randn(shape, device=device) / 8, "fp6") for shape in SHAPES]
     options = {"device": device, "size": 0.2, "dtype": dtype}
-    adapters = [LowRank(leaf(e, rank, k, **options), leaf(e, n, rank, **options)) for e, n, k in SHAPES]
+    adapters = [LowRank(leaf(e, rank, k, **options), leaf(e, rank, n, **options)) for e, n, k in SHAPES]
     halves = [LoraWeight(PackedWeight(q, "unquantized"), ab) for q, ab in zip(frozen, adapters, strict=True)]
-    merged = [exact(q) + b.double() @ a.double() for q, (a, b) in zip(frozen, adapters, strict=True)]
+    merged = [exact(q) + b.double().mT @ a.double() for q, (a, b) in zip(frozen, adapters, strict=True)]
 
     y, inputs = (
         run_experts(x, Experts(*halves, GATES["silu"]), ids, weights),
@@ -96,10 +96,10 @@ def test_weights_of_different_kinds_make_one_layer_eager_or_compiled(device, kin
     halves, exact_halves, inputs = [], [], [x, weights]
     for kind, (e, n, k) in zip(kinds, SHAPES, strict=True):
         q = ops.quantize(torch.randn(e, n, k, device=device) / 8, "fp6")
-        values, a, b = (leaf(e, *shape, device=device, size=0.1) for shape in [(n, k), (8, k), (n, 8)])
+        values, a, b = (leaf(e, *shape, device=device, size=0.1) for shape in [(n, k), (8, k), (8, n)])
         halves.append(KINDS[kind](q, values, LowRank(a, b)))
         exact_halves.append(
-            values if kind == "dense" else exact(q) + (kind == "lora") * b.double() @ a.double()
+            values if kind == "dense" else exact(q) + (kind == "lora") * b.double().mT @ a.double()
         )
         inputs += {"packed": [], "dense": [values], "lora": [a, b]}[kind]
     arguments = x, Experts(*halves, GATES["silu"]), ids, weights
@@ -136,7 +136,8 @@ def test_a_compiled_gate_rounds_as_the_eager_one_does(device, name):
 @pytest.mark.parametrize("buffer_values", [2**20, 4 * 40 * 64])
 def test_a_grouped_inputs_gradient_is_right_in_chunks_too(device, monkeypatch, sizes, buffer_values):
     monkeypatch.setattr(dequantize_matmul, "GRADIENT_BUFFER_BYTES", 2 * buffer_values)
-    q, x = ops.quantize(torch.randn(4, 136, 64, device=device), "fp6"), leaf(35, 64, device=device)
+    # No kernel of ours takes groups of 16.
+    q, x = ops.quantize(torch.randn(4, 136, 64, device=device), "fp6", 16), leaf(35, 64, device=device)
     ops.grouped_gemm(x, q, torch.tensor(sizes, device=device)).sum().backward()
     assert_product_close(x.grad, loop_of_matmuls(exact(x.new_ones(35, 136)), exact(q).mT, sizes))
 

@@ -1,0 +1,107 @@
+// The backward GEMM of frozen weights, for Hopper: output = 16-bit tokens x quantized weights, not
+// transposed.
+//
+// The kernel is persistent, with one block to an SM. A tile is up to 128 of one group's M by 256 of K. Four
+// producer warps feed a pipeline to two warpgroups of consumers, which dequantize the weights in registers as
+// wgmma's A. It is bound by the tensor cores, or for small groups by the dequantizing.
+#include <algorithm>
+
+#include "gemm/transposed_sm90/consumer.cuh"
+#include "gemm/transposed_sm90/transposed.h"
+
+namespace narrowcast {
+namespace {
+
+constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
+
+// A warp for each consumer's scales, one for the codes and one for the tokens.
+template <typename Format>
+__device__ void load_stage(const Parameters& p, const Tile& tile, int first_n, int producer,
+                           Stage<Format>& stage, Barrier& full) {
+  if (producer < kConsumers) {
+    const int first_k = min(tile.first_n + producer * kConsumerK, p.gemm.k - 1);
+    load_scale_chunk(p.gemm, tile.group, first_n, first_k, shared_address(stage.scales[producer]));
+    full.expect_copies();
+    __syncwarp();
+    if (elect_one()) full.arrive();
+  } else if (producer == kConsumers) {
+    if (!elect_one()) return;
+    for (int i = 0; i < kConsumers; ++i)
+      p.codes.load(stage.codes[i],
+                   {(tile.first_n / kConsumerK + i) * Stage<Format>::kRowBytes, first_n, tile.group}, full);
+    full.arrive_expecting(sizeof(stage.codes));
+  } else if (elect_one()) {
+#pragma unroll 1
+    for (int m = 0; m < tile.m; m += kBoxM)
+      p.tokens.load(stage.tokens + m * TensorMap::kRowBytes, {first_n, tile.first_m + m, 0}, full);
+    full.arrive_expecting(round_up(tile.m, kBoxM) * TensorMap::kRowBytes);
+  }
+}
+
+template <typename Format>
+__device__ void produce(const Parameters& p, Shared<Format>& shared, int producer) {
+  Pipeline pipeline = shared.pipeline(p);
+  const auto load_tile = [&](const Tile& tile) {
+#pragma unroll 1
+    for (int step = 0; step < p.steps; ++step, pipeline.advance()) {
+      pipeline.wait_until_empty();
+      load_stage(p, tile, step * kStepN, producer, shared.stages[pipeline.index()], pipeline.full());
+      __syncwarp();
+    }
+  };
+  const int rows_in_groups = for_each_tile(p, load_tile);
+  zero_rows_from<uint4>(rows_in_groups, p.gemm, p.gemm.k, threadIdx.x % kWarpgroupSize, kWarpgroupSize);
+}
+
+template <typename Dequant>
+__global__ void __launch_bounds__(kThreads, 1) transposed_gemm_kernel(const __grid_constant__ Parameters p) {
+  extern __shared__ __align__(1024) uint8_t memory[];  // the swizzle repeats every 1024 bytes
+  auto& shared = *reinterpret_cast<Shared<typename Dequant::Format>*>(memory);
+  static_assert(sizeof(shared) <= kSharedBytes, "too many stages");
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
+  if (warp == 0) shared.barriers.init(kProducers, kConsumers * kWarpgroupSize);
+  __syncthreads();
+
+  if (warp >= 4 * kConsumers) {
+    shrink_registers<56>();
+    produce(p, shared, warp % kProducers);
+  } else {
+    grow_registers<224>();
+    Consumer<Dequant> consumer(p, shared, warp);
+    for_each_tile(p, [&](const Tile& tile) __attribute__((always_inline)) { consumer.run(tile); });
+  }
+}
+
+template <typename Format, DType kDType>
+void launch_transposed(const Gemm& gemm, int max_blocks, Stream stream) {
+  const auto kernel = transposed_gemm_kernel<Dequantizer<Format, kDType, true>>;
+  // First, because it gives a new thread the context that a TensorMap needs.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<Format>)));
+  const int64_t n = gemm.n, k = gemm.k;
+  const TileShape shape{kTileM, kConsumers * kConsumerK, ceil_div(gemm.k, kConsumers * kConsumerK)};
+  const Parameters parameters{map_codes(gemm, k * Format::kBits / 8, Stage<Format>::kRowBytes, kStepN, 1),
+                              {gemm.tokens, {{n, 2, kStepN}, {gemm.m, 2 * n, kBoxM}, {1, 2 * n * gemm.m}}},
+                              gemm,
+                              {gemm.group_sizes, gemm.groups, gemm.m, gemm.errors},
+                              shape,
+                              {kStages, sizeof(Stage<Format>)},
+                              ceil_div(gemm.n, kStepN)};
+  const int64_t max_tiles = int64_t(gemm.m / kTileM + gemm.groups) * shape.n_tiles;
+  launch(kernel, {std::min<int64_t>(max_tiles, max_blocks), kThreads, sizeof(Shared<Format>)}, stream,
+         parameters);
+}
+
+}  // namespace
+
+void transposed_gemm(const std::string& format, const Gemm& gemm, int max_blocks, Stream stream) {
+  with_format(format, [&]<typename Format>(Format) {
+    if constexpr (Format::kBits > 8) {
+      throw std::invalid_argument("the transposed kernel takes formats of at most 8 bits");
+    } else {
+      (gemm.dtype == DType::kBFloat16 ? launch_transposed<Format, DType::kBFloat16>
+                                      : launch_transposed<Format, DType::kFloat16>)(gemm, max_blocks, stream);
+    }
+  });
+}
+
+}  // namespace narrowcast
