@@ -7,13 +7,20 @@ import torch
 from torch._C import _is_alias_of  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-# These write to their first argument, and leave its version counter as it is.
 COLLECTIVES = {"broadcast", "all_reduce", "reduce", "recv", "irecv", "scatter"}
 
 
 class Watcher(NamedTuple):
     after_write: Callable[[], None]
     before_use: Callable[[], None] = lambda: None
+
+
+def _writes_unseen(function: Any) -> bool:
+    """Whether it may write to its first argument and leave the version counter as it is."""
+    name = function.__name__.partition(".")[0]
+    if name.startswith(("_foreach_", "_fused_", "_amp_foreach_")):  # on a GPU, one kernel for a whole list
+        return name.endswith("_")
+    return name in COLLECTIVES and "distributed" in function.__module__
 
 
 class WatchedTensor(torch.Tensor):
@@ -41,9 +48,9 @@ class WatchedTensor(torch.Tensor):
             for tensor, _ in versions:
                 tensor.watcher.before_use()
             result = function(*args, **kwargs or {})
-            receives = function.__name__ in COLLECTIVES and "distributed" in function.__module__
+            targets = tree_leaves(args[:1]) if _writes_unseen(function) else []
             for tensor, version in versions:
-                if tensor._version != version or (receives and tensor is args[0]):
+                if tensor._version != version or any(tensor is target for target in targets):
                     tensor.watcher.after_write()
             if function.__name__ in ("numpy", "__array__"):  # nobody would see a write to the array
                 result.flags.writeable = result.flags.owndata

@@ -155,6 +155,7 @@ WRITES = {
     "out= a view": lambda layer: torch.ones(16, out=layer.weight[0], device=layer.weight.device),
     "inplace=True": lambda layer: nn.functional.relu(layer.weight, inplace=True),
     "foreach": lambda layer: torch._foreach_zero_([layer.weight]),
+    "foreach of a view": lambda layer: torch.ops.aten._foreach_mul_.Scalar([layer.weight[1]], 2),
     "an operator": lambda layer: torch.ops.aten.zero_.default(layer.weight),
     "a new tensor": lambda layer: setattr(layer, "weight", torch.ones(4, 16)),
     "a new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(4, 16))),
