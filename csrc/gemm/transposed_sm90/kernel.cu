@@ -14,13 +14,24 @@ namespace {
 
 constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
 
+__device__ void load_scales(const Gemm& gemm, int group, int first_n, int first_k,
+                            float (&chunks)[kStepN][kScaleChunkWords]) {
+  const int log_columns = gemm.scale_layout.log_columns, word = first_k >> log_columns;
+  if (1 << log_columns < kConsumerK)
+    return load_scale_chunk(gemm, group, first_n, first_k, shared_address(chunks));
+  // A row's one word is enough. Filling its whole chunk would take longer than the stage's multiplying.
+  for (int row = lane_id(); row < kStepN; row += kWarpSize)
+    copy_4_bytes(shared_address(&chunks[row][word % kScaleChunkWords]),
+                 gemm.scales_of(group, min(first_n + row, gemm.n - 1)) + word);
+}
+
 // A warp for each consumer's scales, one for the codes and one for the tokens.
 template <typename Format>
 __device__ void load_stage(const Parameters& p, const Tile& tile, int first_n, int producer,
                            Stage<Format>& stage, Barrier& full) {
   if (producer < kConsumers) {
-    const int first_k = min(tile.first_n + producer * kConsumerK, p.gemm.k - 1);
-    load_scale_chunk(p.gemm, tile.group, first_n, first_k, shared_address(stage.scales[producer]));
+    load_scales(p.gemm, tile.group, first_n, min(tile.first_n + producer * kConsumerK, p.gemm.k - 1),
+                stage.scales[producer]);
     full.expect_copies();
     __syncwarp();
     if (elect_one()) full.arrive();

@@ -7,11 +7,13 @@ import torch
 
 from ....op_builder.all_ops import TransposedGemmBuilder
 from ... import runtime
-from ...quant import QuantizedTensor
+from ...quant import QuantizedTensor, ceil_div
 from ...runtime import aligned, integers, launch, multiprocessors
 from ..plan import Problem
 from . import dequantize_matmul, weight_only
 from .launcher import gemm_sizes
+
+TILE_M, TILE_K = 128, 256
 
 
 def input_gradient(
@@ -40,6 +42,8 @@ def _sizes(fields: tuple[Any, ...], m: int, scales_dtype: torch.dtype) -> tuple[
         or problem.shape[-2] % 8
     ):
         return None
-    if not (m and all(problem.shape)) or (problem.groups == 1 and m > weight_only.MAX_DENSE_M):
+    tiles = ceil_div(m, TILE_M) * ceil_div(problem.shape[-1], TILE_K)
+    suits_a_linear = 3 * tiles >= multiprocessors(problem.device) and m <= weight_only.MAX_DENSE_M
+    if not (m and all(problem.shape)) or (len(problem.shape) == 2 and not suits_a_linear):
         return None
     return gemm_sizes(problem, m, scales_dtype, scales_per_token=0)

@@ -33,11 +33,13 @@ def weights(device, *shape):
 def test_each_weight_reaches_its_place_in_the_gradient(direct, format, dtype):
     for group_size in ("row", "tensor", 32, 64, 128, 256, (128, 128)):
         for k in (64, 704, 1024):
-            q = ops.quantize(weights(direct, 200, k), format, group_size)
-            given = input_gradient(torch.eye(200, device=direct, dtype=dtype), q, None)
+            q = ops.quantize(weights(direct, 1, 200, k), format, group_size)
+            given = input_gradient(
+                torch.eye(200, device=direct, dtype=dtype), q, torch.tensor([200], device=direct)
+            )
             # The scale is rounded, and so is its product with the code.
             torch.testing.assert_close(
-                given.double(), exact(q), rtol=1.01 * torch.finfo(dtype).eps, atol=1e-6
+                given.double(), exact(q)[0], rtol=1.01 * torch.finfo(dtype).eps, atol=1e-6
             )
 
 
@@ -49,6 +51,17 @@ def test_groups_of_every_size_get_their_gradient_and_trailing_rows_zero(direct, 
     gradient[sum(sizes) :] = math.nan
     given = input_gradient(gradient, q, torch.tensor(sizes, device=direct))
     assert_product_close(given, loop_of_matmuls(exact(gradient), exact(q).mT, sizes))
+
+
+@pytest.mark.parametrize("format", ["fp6", "fp4"])
+def test_a_linear_layer_gets_its_inputs_gradient(direct, format):
+    q, gradient = (
+        ops.quantize(weights(direct, 136, 2048), format),
+        torch.randn(1000, 136, device=direct).bfloat16(),
+    )
+    x = gradient.new_ones(1000, 2048).requires_grad_()
+    ops.linear(x, q).backward(gradient)
+    assert_product_close(x.grad, exact(gradient) @ exact(q))
 
 
 @pytest.mark.parametrize("rank", [1, 8, 20, 64, 72])
