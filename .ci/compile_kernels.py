@@ -1,5 +1,7 @@
 """Compiles, links and loads every op, once for each version of its code."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from narrowcast.op_builder.all_ops import ALL_OPS, QuantizerBuilder
 from narrowcast.op_builder.builder import CUDAOpBuilder
 
@@ -25,7 +27,11 @@ def architectures(op: type[CUDAOpBuilder]) -> list[int]:
     return sorted({targets[0], targets[-1 if branching else 0]})
 
 
-for op in ALL_OPS:
+def build(op: type[CUDAOpBuilder]) -> str:
     chosen = architectures(op)
     type(op.__name__, (Unoptimized, op), {})(chosen).load()
-    print(f"{op.NAME}: {', '.join(f'sm_{sm}' for sm in chosen)}")
+    return f"{op.NAME}: {', '.join(f'sm_{sm}' for sm in chosen)}"
+
+
+with ThreadPoolExecutor(2) as pool:  # so that no core waits for an op's last file
+    print(*pool.map(build, ALL_OPS), sep="\n")
