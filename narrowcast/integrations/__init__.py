@@ -7,6 +7,7 @@ PATCHES = {
     "accelerate": f"{__name__}.accelerate",
     "deepspeed": f"{__name__}.deepspeed.patches",
     "peft": f"{__name__}.peft.patches",
+    "torch.optim.swa_utils": f"{__name__}.averaging",
     "transformers.modeling_utils": f"{__name__}.transformers.saving",
     "transformers.trainer": f"{__name__}.transformers.trainer",
     "transformers.quantizers.auto": f"{__name__}.transformers.quantizer",

@@ -12,6 +12,7 @@ from accelerate import Accelerator
 from deepspeed import DeepSpeedEngine
 from peft import PeftModel, peft_model
 from peft.tuners.tuners_utils import BaseTuner
+from torch.optim.swa_utils import AveragedModel
 from transformers import PreTrainedConfig, PreTrainedModel, Trainer
 
 from narrowcast.integrations import patching
@@ -19,6 +20,7 @@ from support import ROOT
 
 # Each function's parameters. Its wrapper passes on those after a * unseen.
 PATCHED = {
+    AveragedModel.update_parameters: "self model",
     Accelerator.prepare: "self args *",
     DeepSpeedEngine._configure_distributed_model: "self model",
     DeepSpeedEngine._cast_module_mixed_precision: (

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 from torch import nn
+from torch.optim import swa_utils
 
 import narrowcast
 from support import FAMILIES, load_rounded_weights, quantized_names, relative_error, tiny_model
@@ -208,6 +209,18 @@ def test_lora_adapters_stay_trainable_and_are_not_lost_in_a_merge():
         plain = model(tokens).logits
     merged = model.merge_and_unload()(tokens).logits
     assert (merged - adapted).norm() < 0.2 * (plain - adapted).norm()
+
+
+@pytest.mark.parametrize("average", [None, swa_utils.get_ema_multi_avg_fn(0.5)], ids=["swa", "ema"])
+def test_a_running_average_leaves_packed_weights_as_they_are(device, average):
+    layer, x = nn.Linear(64, 16, device=device), torch.randn(3, 64, device=device)
+    narrowcast.inject(layer, FP8)
+    averaged, before = swa_utils.AveragedModel(layer, multi_avg_fn=average), layer(x)
+    averaged.update_parameters(layer)
+    layer.bias.data += 2
+    averaged.update_parameters(layer)
+    assert torch.equal(averaged.module.weight_scales, layer.weight_scales)
+    torch.testing.assert_close(averaged(x), before + 1)
 
 
 def test_autocast_sets_a_layers_dtype(device):
