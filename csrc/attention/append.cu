@@ -102,7 +102,8 @@ __global__ void __launch_bounds__(kThreads)
 
   auto& recent = RecentTokens<Tile>::of(cache, row.sequence, row.head);
   if (row.token == 0 && row.side == kKeys && lane_id() == 0) recent.extend(start, tokens.value);
-  if (row.token + kRecentTokens >= tokens.value) {
+  const bool is_recent = row.token + kRecentTokens >= tokens.value;
+  if (is_recent) {
     uint8_t* const tile = recent.tile_of(position);
 #pragma unroll
     for (int i = 0; i < 2 * Tile::kDims / kRotated; ++i) {
@@ -117,6 +118,8 @@ __global__ void __launch_bounds__(kThreads)
   } else {
     store_fp8<Tile>(pairs, tile, row.side, token);
   }
+  if (is_recent && lane_id() == 0)  // which wrote what the tag is made of
+    recent.tags[row.side][position % kRecentTokens] = Tile::tag_of(tile, row.side, token);
 }
 
 }  // namespace

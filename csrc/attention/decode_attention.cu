@@ -95,7 +95,8 @@ __global__ void __launch_bounds__(kThreads, Tile::kDims > 128 ? 2 : 4)
 
   const int length = checked_length(cache, sequence), begin = max(length - args.window, 0);
   auto& recent = RecentTokens<Tile>::of(cache, sequence, head);
-  const int first_recent = recent.first_of(length), packed_end = begin < first_recent ? first_recent : 0;
+  const int first_recent = recent.first_of(cache, sequence, head, length),
+            packed_end = begin < first_recent ? first_recent : 0;
   const int first = (begin / kPageTokens + split) * kPageTokens + warp * kTileTokens,
             stride = args.splits * kPageTokens;
   const auto is_seen = [&](int token, int end) {

@@ -51,7 +51,9 @@ __global__ void __launch_bounds__(kThreads, 4)
     length = 0;
   }
   auto& recent = RecentTokens<Tile>::of(cache, sequence, head);
-  const int first_recent = recent.first_of(length), dim = threadIdx.x % kLanes * kPiece;
+  const bool is_near_the_end = start + kPageTokens > length - kRecentTokens;
+  const int first_recent = is_near_the_end ? recent.first_of(cache, sequence, head, length) : length;
+  const int dim = threadIdx.x % kLanes * kPiece;
   __syncthreads();
 
 #pragma unroll

@@ -41,31 +41,15 @@ struct Tile {
     return 2 * kCodeBytes + ((side * kGroups + group) * kTileTokens + token) * sizeof(uint32_t);
   }
 
+  // A packed token's first scale and first two bytes of codes, by which it can be told from another.
+  __device__ static uint32_t tag_of(const uint8_t* tile, int side, int token) {
+    const uint32_t codes = tile[code_at(side, token, 0)] | tile[code_at(side, token, 1)] << 8;
+    return reinterpret_cast<const uint32_t&>(tile[scale_at(side, 0, token)]) ^ codes << 16;
+  }
+
   __device__ static uint8_t* find(const Cache& cache, int64_t page, int head, uint32_t token) {
     const int64_t first = (page * cache.heads + head) * (kPageTokens / kTileTokens);
     return cache.pool + (first + token % kPageTokens / kTileTokens) * kBytes;
-  }
-};
-
-// The last tokens that were appended to one head of a sequence, token i in slot i % kRecentTokens. A sequence
-// may have fewer, if it has borrowed pages or been shortened.
-template <typename Tile>
-struct alignas(16) RecentTokens {
-  uint8_t tiles[kRecentTokens / kTileTokens][Tile::Recent::kBytes];
-  int begin, end;
-
-  __device__ static RecentTokens& of(const Cache& cache, int sequence, int head) {
-    return reinterpret_cast<RecentTokens*>(cache.recent)[int64_t(sequence) * cache.heads + head];
-  }
-
-  __device__ uint8_t* tile_of(uint32_t token) { return tiles[token % kRecentTokens / kTileTokens]; }
-
-  // The tokens from here up to `length` are to be read from the tiles.
-  __device__ int first_of(int length) const { return length <= end ? min(begin, length) : length; }
-
-  __device__ void extend(int start, int tokens) {
-    begin = max(begin <= start && start <= end ? begin : start, start + tokens - kRecentTokens);
-    end = start + tokens;
   }
 };
 
@@ -96,6 +80,44 @@ __device__ inline bool check_page(const Cache& cache, int64_t page) {
   if (!inside) cache.errors[kPageOutsidePool] = 1;
   return inside;
 }
+
+// The last tokens that were appended to one head of a sequence, token i in slot i % kRecentTokens. A sequence
+// may have fewer, if it has borrowed pages, been shortened, or taken over the row of another, which the tags
+// show.
+template <typename Tile>
+struct alignas(16) RecentTokens {
+  uint8_t tiles[kRecentTokens / kTileTokens][Tile::Recent::kBytes];
+  uint32_t tags[2][kRecentTokens];  // of each side
+  int begin, end;
+
+  __device__ static RecentTokens& of(const Cache& cache, int sequence, int head) {
+    return reinterpret_cast<RecentTokens*>(cache.recent)[int64_t(sequence) * cache.heads + head];
+  }
+
+  __device__ uint8_t* tile_of(uint32_t token) { return tiles[token % kRecentTokens / kTileTokens]; }
+
+  // The tokens from here up to `length` are to be read from the tiles. A whole warp calls this, a lane to a
+  // token.
+  __device__ int first_of(const Cache& cache, int sequence, int head, int length) const {
+    static_assert(kRecentTokens == kWarpSize);
+    const int token = length - kRecentTokens + lane_id();
+    const int64_t page = token >= 0 ? page_of(cache, sequence, token) : -1;
+    bool is_ours = page >= 0 && page < cache.pages;
+    if (is_ours) {
+      const uint8_t* const tile = Tile::find(cache, page, head, token);
+#pragma unroll
+      for (int side = kKeys; side <= kValues; ++side)
+        is_ours &= tags[side][token % kRecentTokens] == Tile::tag_of(tile, side, token % kTileTokens);
+    }
+    const int first_ours = length - __clz(__ballot_sync(kWholeWarp, !is_ours));
+    return length <= end ? max(min(begin, length), first_ours) : length;
+  }
+
+  __device__ void extend(int start, int tokens) {
+    begin = max(begin <= start && start <= end ? begin : start, start + tokens - kRecentTokens);
+    end = start + tokens;
+  }
+};
 
 // A step of a Hadamard transform, between lanes.
 __device__ inline float butterfly(float own, int distance) {

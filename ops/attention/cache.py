@@ -6,7 +6,7 @@ import torch
 
 from ..quant import ceil_div
 from ..runtime import INDEX_DTYPES, check_tensor, suggestion
-from .layout import BITS, HEAD_SIZES, PAGE_TOKENS, RECENT_TOKENS, SPAN_BYTES, TILE_TOKENS, Tile
+from .layout import BITS, HEAD_SIZES, PAGE_TOKENS, RECENT_TOKENS, SPAN_BYTES, TAG_BYTES, TILE_TOKENS, Tile
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,9 +104,8 @@ def check_cache(cache: KVCache) -> None:
 
 def _bytes_of_head(format: str, head_size: int) -> tuple[int, int]:
     page, recent = Tile(BITS[format], head_size), Tile(16, head_size)
-    return page.nbytes * (PAGE_TOKENS // TILE_TOKENS), recent.nbytes * (
-        RECENT_TOKENS // TILE_TOKENS
-    ) + SPAN_BYTES
+    recent_bytes = recent.nbytes * (RECENT_TOKENS // TILE_TOKENS) + TAG_BYTES + SPAN_BYTES
+    return page.nbytes * (PAGE_TOKENS // TILE_TOKENS), recent_bytes
 
 
 def _check_sizes(**sizes: int) -> None:

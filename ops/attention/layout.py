@@ -7,7 +7,8 @@ import torch
 
 TILE_TOKENS, PAGE_TOKENS = 16, 64
 RECENT_TOKENS = 32  # that are also kept in 16 bits
-SPAN_BYTES = 16  # after them: the positions that they begin and end at, as int32
+TAG_BYTES = 2 * RECENT_TOKENS * 4  # after them: a word for each side and token, made of its packed bytes
+SPAN_BYTES = 16  # and then the positions that they begin and end at, as int32
 ROTATED = 64  # values that int4 rotates together, and that then share a scale and a shift
 HEAD_SIZES = (64, 128, 256)
 BITS = {"fp8": 8, "int4": 4}

@@ -15,6 +15,7 @@ from .layout import (
     RECENT_TOKENS,
     ROTATED,
     SPAN_BYTES,
+    TAG_BYTES,
     TILE_TOKENS,
     VALUES,
     Tile,
@@ -34,6 +35,7 @@ def append(cache: KVCache, keys: torch.Tensor, values: torch.Tensor, starts: tor
         cache.pool.view(-1)[_packed_bytes(cache, side, pages, positions)] = rows
         whole = x[:, :, last].bfloat16().contiguous().view(torch.uint8)
         cache.recent.view(-1)[_recent_bytes(cache, side, positions[:, last])] = whole
+        cache.recent.view(-1)[_tag_bytes(cache, side, positions[:, last])] = _tags(cache, rows[:, :, last])
     (begins, ends), starts = _spans(cache), starts[:, None]
     kept = torch.where((begins <= starts) & (starts <= ends), begins, starts)
     ends[:] = starts + keys.shape[2]
@@ -48,8 +50,10 @@ def dequantize(
     positions = torch.arange(first, first + tokens, device=cache.device).expand(cache.batch, -1)
     ages = lengths[:, None] - positions
     wanted = (ages > 0) & (ages <= (window or cache.capacity))
-    (begins, ends), pages = _spans(cache), _pages(cache, positions, wanted)
-    is_recent = (positions[:, None] >= begins[..., None]) & (lengths[:, None] <= ends)[..., None]
+    pages, is_recent = (
+        _pages(cache, positions, wanted),
+        positions[:, None] >= _first_recent(cache, lengths)[..., None],
+    )
 
     def read(side: int) -> torch.Tensor:
         packed = _decode(cache, cache.pool.view(-1)[_packed_bytes(cache, side, pages, positions)])
@@ -95,6 +99,35 @@ def _spans(cache: KVCache) -> tuple[torch.Tensor, torch.Tensor]:
     """Views, [batch, heads]: the positions that the recent tokens begin and end at."""
     words = cache.recent[..., -SPAN_BYTES:].view(torch.int32)
     return words[..., 0], words[..., 1]
+
+
+def _first_recent(cache: KVCache, lengths: torch.Tensor) -> torch.Tensor:
+    """[batch, heads]: from where the recent tokens are those that the sequence has in its pages."""
+    lengths = lengths[:, None]
+    last = lengths + torch.arange(-RECENT_TOKENS, 0, device=cache.device)
+    pages = cache.block_table.gather(1, last.clamp(min=0) // PAGE_TOKENS).long()
+    inside = (pages >= 0) & (pages < len(cache.pool))
+    is_ours = inside[:, None]
+    for side in (KEYS, VALUES):
+        rows = cache.pool.view(-1)[_packed_bytes(cache, side, pages * inside, last)]
+        is_ours = is_ours & (cache.recent.view(-1)[_tag_bytes(cache, side, last)] == _tags(cache, rows)).all(
+            -1
+        )
+    (begins, ends), first_ours = _spans(cache), torch.where(is_ours, 0, last[:, None] + 1).amax(-1)
+    return torch.where(lengths <= ends, begins.maximum(first_ours), lengths)
+
+
+def _tags(cache: KVCache, rows: torch.Tensor) -> torch.Tensor:
+    """Each packed token's first scale and first two bytes of codes, in four bytes."""
+    code_bytes = cache.head_size * BITS[cache.format] // 8
+    return rows[..., code_bytes : code_bytes + 4] ^ F.pad(rows[..., :2], (2, 0))
+
+
+def _tag_bytes(cache: KVCache, side: int, positions: torch.Tensor) -> torch.Tensor:
+    ends = torch.arange(1, cache.batch * cache.heads + 1, device=cache.device) * cache.recent.shape[2]
+    firsts = ends.view(cache.batch, cache.heads, 1) - SPAN_BYTES - TAG_BYTES
+    words = side * RECENT_TOKENS + positions[:, None] % RECENT_TOKENS
+    return (firsts + 4 * words)[..., None] + torch.arange(4, device=cache.device)
 
 
 def _pages(cache: KVCache, positions: torch.Tensor, wanted: torch.Tensor | None = None) -> torch.Tensor:

@@ -133,6 +133,23 @@ def test_a_sequence_may_borrow_pages_or_be_shortened(device, format, lengths, wh
     assert relative_error(ops.decode_attention(query, cache, ints(lengths, device)), expected) < 0.007
 
 
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("appended", [0, 3])
+def test_a_sequence_that_moves_to_another_row_reads_none_of_that_rows_tokens(device, format, appended):
+    cache, keys, values, lengths = filled(device, format, [100, 90], spare=3)
+    cache.block_table.copy_(cache.block_table.flip(0))
+    new = torch.randn(2, 1, 2, appended, 64, device=device).bfloat16()
+    ops.append_kv(cache[:1], *new, lengths[1:])
+
+    both, length = torch.cat([torch.stack([keys, values])[:, 1:, :, :90], new], 3), lengths[1:] + appended
+    stored = torch.stack(ops.dequantize_kv(cache[:1], length, 90 + appended, torch.float32))
+    errors = ((stored - both).square().sum((0, 1, 2, 4)) / both.float().square().sum((0, 1, 2, 4))).sqrt()
+    assert (errors < 1.5 * FORMATS[format]).all() and (errors < 0.005).sum() == appended
+    query = torch.randn(1, 4, 64, device=device)
+    expected = attention(query, *stored, torch.ones(1, 90 + appended, device=device), 1 / 8)
+    assert relative_error(ops.decode_attention(query, cache[:1], length), expected) < 0.007
+
+
 def test_int4_keeps_the_small_channels_of_a_key_with_an_outlier(device):
     keys = torch.randn(1, 1, 96, 64, device=device)
     keys[..., 5] += 60
