@@ -126,7 +126,7 @@ def relative_error(given, expected):
     return ((given.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-300)).item()
 
 
-def assert_product_close(given, expected):
+def assert_matmul_close(given, expected):
     """Row by row, so that one wrong row cannot hide. Rounding operands and result to bf16 costs 0.3%."""
     assert given.shape == expected.shape
     errors, norms = (given.double() - expected).norm(dim=-1), expected.norm(dim=-1)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from narrowcast import compat, ops
-from support import assert_product_close, loop_of_matmuls
+from support import assert_matmul_close, loop_of_matmuls
 
 listed, cat = compat.f8f8bf16_rowwise_grouped, compat.f8f8bf16_rowwise_grouped_cat
 stacked, padded = compat.f8f8bf16_rowwise_grouped_stacked, compat.f8f8bf16_rowwise_grouped_dynamic
@@ -54,7 +54,7 @@ def padded_oracle(XQ, WQ, x_scale, w_scale, zero_start_index_M):
 
 def assert_result(y, expected):
     assert y.dtype == torch.bfloat16 and y.is_contiguous()
-    assert_product_close(y, expected.double())
+    assert_matmul_close(y, expected.double())
 
 
 def fill_with_nan(codes, scales):

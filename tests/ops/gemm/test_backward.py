@@ -8,7 +8,7 @@ import torch
 from narrowcast import ops
 from narrowcast.ops.gemm import LoraWeight, LowRank, PackedWeight
 from narrowcast.ops.gemm.kernels import dequantize_matmul, input_gradient
-from support import assert_product_close, exact, loop_of_matmuls, relative_error
+from support import assert_matmul_close, exact, loop_of_matmuls, relative_error
 
 FORMATS = ["fp8", "fp8_e5m2", "fp6", "fp6_e2m3", "fp4", "int4"]
 every_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -50,7 +50,7 @@ def test_groups_of_every_size_get_their_gradient_and_trailing_rows_zero(direct, 
     gradient = torch.randn(sum(sizes) + 9, 456, device=direct).bfloat16()
     gradient[sum(sizes) :] = math.nan
     given = input_gradient(gradient, q, torch.tensor(sizes, device=direct))
-    assert_product_close(given, loop_of_matmuls(exact(gradient), exact(q).mT, sizes))
+    assert_matmul_close(given, loop_of_matmuls(exact(gradient), exact(q).mT, sizes))
 
 
 @pytest.mark.parametrize("format", ["fp6", "fp4"])
@@ -61,7 +61,7 @@ def test_a_linear_layer_gets_its_inputs_gradient(direct, format):
     )
     x = gradient.new_ones(1000, 2048).requires_grad_()
     ops.linear(x, q).backward(gradient)
-    assert_product_close(x.grad, exact(gradient) @ exact(q))
+    assert_matmul_close(x.grad, exact(gradient) @ exact(q))
 
 
 @pytest.mark.parametrize("rank", [1, 8, 20, 64, 72])

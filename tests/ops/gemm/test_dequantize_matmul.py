@@ -6,7 +6,7 @@ import torch
 from narrowcast import ops
 from narrowcast.ops.gemm.kernels import dequantize_matmul
 from narrowcast.ops.gemm.plan import Operands
-from support import assert_product_close, exact, loop_of_matmuls
+from support import assert_matmul_close, exact, loop_of_matmuls
 
 SCHEMES = [
     ("fp8", "row"),
@@ -58,8 +58,8 @@ def test_a_dense_weight_is_multiplied_within_the_buffer(device, monkeypatch, buf
     limit_buffer(monkeypatch, fitting * k)
     q = uneven_weight((n, k), scheme, device)
     x, bias = torch.randn(5, k).bfloat16().to(device), 30 * torch.randn(n).bfloat16().to(device)
-    assert_product_close(multiply(x, q), exact(x) @ exact(q).T)
-    assert_product_close(multiply(x, q, bias=bias), exact(x) @ exact(q).T + bias)
+    assert_matmul_close(multiply(x, q), exact(x) @ exact(q).T)
+    assert_matmul_close(multiply(x, q, bias=bias), exact(x) @ exact(q).T + bias)
     assert max(shape.numel() for shape in buffers) <= fitting * k
 
 
@@ -76,7 +76,7 @@ def test_experts_are_multiplied_within_the_buffer(
     q = uneven_weight((len(sizes), n, k), scheme, device)
     x = torch.randn(rows, k).bfloat16().to(device)
     y = multiply(x, q, torch.tensor(sizes, device=device))
-    assert_product_close(y, loop_of_matmuls(exact(x), exact(q), sizes))
+    assert_matmul_close(y, loop_of_matmuls(exact(x), exact(q), sizes))
     assert max(shape.numel() for shape in buffers) <= experts_read * fitting * k
     assert sum(shape.numel() for shape in buffers) == experts_read * n * k
 
@@ -89,7 +89,7 @@ def test_the_gradient_of_a_dense_input_is_found_within_the_buffer(device, monkey
     y, gradient = ops.linear(x, q), torch.randn(7, 1001).to(device, dtype)
     buffers.clear()
     y.backward(gradient)
-    assert_product_close(x.grad, exact(gradient) @ exact(q))
+    assert_matmul_close(x.grad, exact(gradient) @ exact(q))
     assert max(shape.numel() for shape in buffers) <= 16 * 96
 
 
@@ -121,7 +121,7 @@ def test_chunks_replay_in_a_graph_with_other_group_sizes(monkeypatch, scheme, ro
         y = multiply(x, q, sizes)
     sizes.copy_(torch.tensor([0, 0, 0, 1, 1]))
     graph.replay()
-    assert_product_close(y, loop_of_matmuls(exact(x), exact(q), sizes.tolist()))
+    assert_matmul_close(y, loop_of_matmuls(exact(x), exact(q), sizes.tolist()))
 
 
 @pytest.mark.gpu

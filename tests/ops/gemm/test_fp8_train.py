@@ -8,7 +8,7 @@ from narrowcast import ops
 from narrowcast.ops.gemm import TrainedWeight
 from narrowcast.ops.gemm.fp8_cast import CHUNK, cast_matrices, cast_rows, cut_into_chunks
 from narrowcast.ops.gemm.kernels import fp8_sm90, heuristics
-from support import assert_product_close, exact, loop_of_matmuls, relative_error
+from support import assert_matmul_close, exact, loop_of_matmuls, relative_error
 
 SIZES = [[1, 7, 8, 17], [5, 0, 17, 0], [0, 0], [0, 300, 128, 129], [3] * 70]
 
@@ -79,7 +79,7 @@ def check_step(device, sizes, n, k, transposed=False, kept=None, dtype=torch.bfl
     stored = values.mT.contiguous() if transposed else values
     y, of_x, of_values = step(x, stored, sizes, gradient, transposed=transposed, kept=kept)
     for given, wanted in zip((y, of_x, of_values.mT if transposed else of_values), expected, strict=True):
-        assert_product_close(given, wanted)  # which allows no error in a row of zeros
+        assert_matmul_close(given, wanted)  # which allows no error in a row of zeros
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)

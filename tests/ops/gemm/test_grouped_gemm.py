@@ -14,7 +14,7 @@ from narrowcast.ops.gemm.plan import Operands
 from support import (
     STOCK_GATES,
     as_the_kernel_sees,
-    assert_product_close,
+    assert_matmul_close,
     assert_rows_within_rounding,
     exact,
     loop_of_matmuls,
@@ -47,7 +47,7 @@ def operands(device, rows, experts, n=72, k=160, format="fp8", dtype=torch.bfloa
 
 
 def assert_equals_loop(y, x, q, sizes):
-    assert_product_close(y, loop_of_matmuls(*as_the_kernel_sees(x, q), sizes))
+    assert_matmul_close(y, loop_of_matmuls(*as_the_kernel_sees(x, q), sizes))
 
 
 @every_kernel
@@ -138,7 +138,7 @@ def test_every_tiling_gives_the_same_result(promotes, tile_m, consumers, group_s
     y = run_tiled(kernel, Fp8Tiling(tile_m, consumers, *blocks), job, GATES.get(gate))
 
     expected = loop_of_matmuls(exact(x), exact(q), sizes, bias)
-    assert_product_close(y, STOCK_GATES[gate](expected) if gate else expected)
+    assert_matmul_close(y, STOCK_GATES[gate](expected) if gate else expected)
     assert y is job.out and guarded[:64].isnan().all() and guarded[-64:].isnan().all()
 
 
@@ -151,7 +151,7 @@ def test_block_scales_are_used_as_a_checkpoint_has_them(device, rows):
     weights = codes.double() * scales.repeat_interleave(128, 1).repeat_interleave(128, 2)[:, :200, :400]
     x = ops.quantize(torch.randn(rows, 400, device=device) * torch.arange(400, device=device), "fp8", 128)
     y = ops.grouped_gemm(x, q, torch.tensor([rows - 1, 1], device=device))
-    assert_product_close(y, loop_of_matmuls(exact(x), weights, [rows - 1, 1]))
+    assert_matmul_close(y, loop_of_matmuls(exact(x), weights, [rows - 1, 1]))
 
 
 def test_group_sizes_that_change_before_the_backward_pass_are_noticed(device):
@@ -178,7 +178,7 @@ def test_quantized_rows_are_used_as_they_are(device, x_scheme):
     x = ops.quantize(x, *x_scheme)
     y = ops.grouped_gemm(x, q, torch.tensor([9, 1, 20], device=device))
     assert y.dtype == torch.bfloat16
-    assert_product_close(y, loop_of_matmuls(exact(x), exact(q), [9, 1, 20]))
+    assert_matmul_close(y, loop_of_matmuls(exact(x), exact(q), [9, 1, 20]))
 
 
 @every_kernel
@@ -216,7 +216,7 @@ def test_views_give_what_contiguous_tensors_give(device, format, dtype):
     odd = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
     for view in (x.T.contiguous().T, torch.cat([x, x], dim=1)[:, :160], odd):
         for out in (None, x.new_empty(72, 33).T, x.new_empty(33 * 72 + 1)[1:].view(33, 72)):
-            assert_product_close(ops.grouped_gemm(view, q, sizes, out), expected.double())
+            assert_matmul_close(ops.grouped_gemm(view, q, sizes, out), expected.double())
 
 
 def test_a_callers_codes_may_start_at_an_odd_address(device):
@@ -236,7 +236,7 @@ def test_the_input_gets_its_gradient(device, format, dtype):
     copy = x.double().requires_grad_()
     ops.grouped_gemm(x.requires_grad_(), q, torch.tensor([1, 7, 8, 17], device=device)).sum().backward()
     loop_of_matmuls(copy, exact(q), [1, 7, 8, 17]).sum().backward()
-    assert_product_close(x.grad, copy.grad)
+    assert_matmul_close(x.grad, copy.grad)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from narrowcast import ops
 from narrowcast.ops.gemm.kernels.table import KERNELS
-from support import as_the_kernel_sees, assert_product_close, exact
+from support import as_the_kernel_sees, assert_matmul_close, exact
 
 
 @pytest.mark.parametrize(
@@ -21,14 +21,14 @@ def test_linear_equals_a_matmul_with_the_dequantized_weight(device, scheme, dtyp
         x = torch.randn(shape, device=device).to(dtype)
         y = ops.linear(x, q, bias, activations=activations)
         assert y.dtype == dtype
-        assert_product_close(y, F.linear(*as_the_kernel_sees(x, q, activations=activations)) + bias)
+        assert_matmul_close(y, F.linear(*as_the_kernel_sees(x, q, activations=activations)) + bias)
 
 
 @pytest.mark.parametrize("rows", [1, 100])
 def test_tiny_weights_times_huge_inputs_stay_finite(device, rows):
     x = torch.full((rows, 64), torch.finfo(torch.bfloat16).max, device=device, dtype=torch.bfloat16)
     q = ops.quantize(torch.tensor([0.0, 1e-30], device=device).repeat(4)[:, None].expand(8, 64), "fp8")
-    assert_product_close(ops.linear(x, q), exact(x) @ exact(q).T)
+    assert_matmul_close(ops.linear(x, q), exact(x) @ exact(q).T)
 
 
 def test_the_input_and_the_bias_get_their_gradients(device):
@@ -39,8 +39,8 @@ def test_the_input_and_the_bias_get_their_gradients(device):
     )
     gradient = torch.randn(2, 5, 64, device=device, dtype=torch.bfloat16)
     ops.linear(x, q, bias).backward(gradient)
-    assert_product_close(x.grad, gradient.double() @ exact(q))
-    assert_product_close(bias.grad, gradient.double().sum((0, 1)))
+    assert_matmul_close(x.grad, gradient.double() @ exact(q))
+    assert_matmul_close(bias.grad, gradient.double().sum((0, 1)))
 
 
 @pytest.mark.hopper
@@ -128,7 +128,7 @@ def test_every_kernel_passes_gradients_and_gives_the_same_result_with_them(kerne
     y = ops.linear(x, q, kernel=kernel)
     y.backward(gradient := torch.randn_like(y))
     assert torch.equal(y, ops.linear(x.detach(), q, kernel=kernel))
-    assert_product_close(x.grad, gradient.double() @ exact(q))
+    assert_matmul_close(x.grad, gradient.double() @ exact(q))
 
 
 def test_one_compiled_function_takes_weights_of_several_group_sizes(device):

@@ -13,7 +13,7 @@ from narrowcast.ops.gemm.inputs import InputLayout, QuantizedInput, dequantize_i
 from narrowcast.ops.gemm.kernels.heuristics import Fp8Tiling
 from narrowcast.ops.gemm.kernels.mixed_input import as_multiplied
 from narrowcast.ops.gemm.plan import Operands
-from support import STOCK_GATES, assert_product_close, exact, loop_of_matmuls, relative_error, run_tiled
+from support import STOCK_GATES, assert_matmul_close, exact, loop_of_matmuls, relative_error, run_tiled
 
 FORMATS = ["fp6", "fp6_e2m3", "fp4", "int4"]
 DEFAULT_SCHEMES = [("fp6", "row"), ("fp6_e2m3", 64), ("fp4", 32), ("int4", 128)]
@@ -67,7 +67,7 @@ def test_scales_may_be_zero_or_far_apart_along_a_row(hopper_or_cpu, format, grou
     rows = torch.stack([sizes.roll(shift) for shift in range(8)] + [0 * sizes] * 8).repeat_interleave(128, 1)
     q = ops.quantize(weights(hopper_or_cpu, 16, 1024) * rows, format, group_size)
     x = ops.quantize(torch.randn(200, 1024, device=hopper_or_cpu), "fp8")
-    assert_product_close(ops.linear(x, q), exact(x) @ as_multiplied(q).double().T)
+    assert_matmul_close(ops.linear(x, q), exact(x) @ as_multiplied(q).double().T)
 
 
 @pytest.mark.parametrize(("format", "group_size"), DEFAULT_SCHEMES, ids=str)
@@ -97,7 +97,7 @@ def test_every_tiling_gives_the_same_result(format, group_size, tiling, k, gate)
     y = run_tiled("mixed_input", Fp8Tiling(*tiling), operands, GATES.get(gate))
 
     expected = loop_of_matmuls(exact(x), as_multiplied(q).double(), sizes, bias)
-    assert_product_close(y, STOCK_GATES[gate](expected) if gate else expected)
+    assert_matmul_close(y, STOCK_GATES[gate](expected) if gate else expected)
     assert y is operands.out and guarded[:64].isnan().all() and guarded[-64:].isnan().all()
 
 
@@ -116,11 +116,11 @@ def test_auto_switches_to_fp8_activations_at_the_same_rows_on_both_devices(hoppe
     x = torch.randn(limit + 1, 256, device=hopper_or_cpu).bfloat16()
     sizes = [limit + 1, 0]
     y = ops.grouped_gemm(x[:limit], q, torch.tensor([limit, 0], device=x.device))
-    assert_product_close(y, exact(x[:limit]) @ exact(q)[0].T)
+    assert_matmul_close(y, exact(x[:limit]) @ exact(q)[0].T)
     y = ops.grouped_gemm(x, q, torch.tensor(sizes, device=x.device), activations="unquantized")
-    assert_product_close(y, exact(x) @ exact(q)[0].T)
+    assert_matmul_close(y, exact(x) @ exact(q)[0].T)
     y = ops.grouped_gemm(x, q, torch.tensor(sizes, device=x.device))
-    assert_product_close(y, exact(ops.quantize(x, "fp8")) @ as_multiplied(q)[0].double().T)
+    assert_matmul_close(y, exact(ops.quantize(x, "fp8")) @ as_multiplied(q)[0].double().T)
 
 
 @pytest.mark.parametrize(("format", "group_size"), DEFAULT_SCHEMES, ids=str)

@@ -6,7 +6,7 @@ from narrowcast.ops.gemm import DenseWeight, LoraWeight, LowRank, PackedWeight, 
 from narrowcast.ops.gemm.activations import GATES, activate
 from narrowcast.ops.gemm.kernels import dequantize_matmul
 from narrowcast.ops.moe import Experts, run_experts
-from support import STOCK_GATES, assert_product_close, exact, loop_of_matmuls, relative_error
+from support import STOCK_GATES, assert_matmul_close, exact, loop_of_matmuls, relative_error
 
 EXPERTS, HIDDEN, INTERMEDIATE, IDLE = 5, 128, 64, 2
 SHAPES = (EXPERTS, 2 * INTERMEDIATE, HIDDEN), (EXPERTS, HIDDEN, INTERMEDIATE)
@@ -139,7 +139,7 @@ def test_a_grouped_inputs_gradient_is_right_in_chunks_too(device, monkeypatch, s
     # No kernel of ours takes groups of 16.
     q, x = ops.quantize(torch.randn(4, 136, 64, device=device), "fp6", 16), leaf(35, 64, device=device)
     ops.grouped_gemm(x, q, torch.tensor(sizes, device=device)).sum().backward()
-    assert_product_close(x.grad, loop_of_matmuls(exact(x.new_ones(35, 136)), exact(q).mT, sizes))
+    assert_matmul_close(x.grad, loop_of_matmuls(exact(x.new_ones(35, 136)), exact(q).mT, sizes))
 
 
 @pytest.mark.parametrize("sizes", [[1, 7, 8, 17], [5, 0, 17, 0]], ids=str)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from narrowcast import ops
-from support import as_the_kernel_sees, assert_product_close, exact
+from support import as_the_kernel_sees, assert_matmul_close, exact
 
 pytestmark = pytest.mark.gpu
 
@@ -92,7 +92,7 @@ def test_a_kernel_can_be_a_threads_first_cuda_call(kernel):
 def test_ops_run_on_their_tensors_device_when_it_is_not_current():
     x = randn(128, 128, device="cuda:1")
     q = ops.quantize(x, "fp8")
-    assert_product_close(ops.linear(x, q), F.linear(*as_the_kernel_sees(x, q)))
+    assert_matmul_close(ops.linear(x, q), F.linear(*as_the_kernel_sees(x, q)))
     assert torch.cuda.current_device() == 0
 
 
@@ -116,7 +116,7 @@ def test_the_last_of_64_large_experts_is_right(scheme):
     assert torch.equal(ops.selective_dequantize(q, [63])[0], ops.dequantize(last))
     x = randn(20, 4096)
     y = ops.grouped_gemm(x, q, torch.tensor([0] * 63 + [20], device="cuda"))
-    assert_product_close(y, as_the_kernel_sees(x, q)[0] @ exact(last).T)
+    assert_matmul_close(y, as_the_kernel_sees(x, q)[0] @ exact(last).T)
 
 
 @pytest.mark.large
