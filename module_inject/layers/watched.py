@@ -17,7 +17,7 @@ class Watcher(NamedTuple):
 
 def _writes_unseen(function: Any) -> bool:
     """Whether it may write to its first argument and leave the version counter as it is."""
-    name = function.__name__.partition(".")[0]
+    name: str = function.__name__.partition(".")[0]
     if name.startswith(("_foreach_", "_fused_", "_amp_foreach_")):  # on a GPU, one kernel for a whole list
         return name.endswith("_")
     return name in COLLECTIVES and "distributed" in function.__module__
