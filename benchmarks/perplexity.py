@@ -18,12 +18,11 @@ from narrowcast.module_inject.quantizers import round_to_nearest
 from tables import print_header, print_row
 
 BLOCKS = [
-    {"weights": "fp8", "activations": "unquantized"},
-    {"weights": "fp8", "activations": "fp8"},
-    {"weights": "fp6"},
-    {"weights": "fp6_e2m3"},
-    {"weights": "fp4"},
-    {"weights": "int4"},
+    *(
+        {"weights": format, "activations": activations}
+        for format in ("fp8", "fp6_e2m3", "fp6", "fp4", "int4")
+        for activations in ("unquantized", "fp8")
+    ),
     {"weights": "fp8_e5m2"},
 ]
 
