@@ -33,10 +33,10 @@ class AllMatmulsInFp32(TorchDispatchMode):
         return function(*upcast, **kwargs or {}).bfloat16()
 
 
-def adapted_model(name: str, weights: str, device: str) -> Any:
+def adapted_model(name: str, weights: str, activations: str, device: str) -> Any:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, attn_implementation="eager")
     if weights != "bf16":
-        narrowcast.inject(model, {"narrowcast": {"weights": weights}})
+        narrowcast.inject(model, {"narrowcast": {"weights": weights, "activations": activations}})
     config = peft.LoraConfig(
         r=8,
         lora_alpha=16,
@@ -74,6 +74,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="its first half is for training, its second is held out")
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--weights", nargs="+", default=["fp8", "fp6"])
+    parser.add_argument("--activations", choices=["unquantized", "fp8"], default="unquantized")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--batch", type=int, default=4, help="windows in a step")
     parser.add_argument("--held-out", type=int, default=24, help="windows")
@@ -91,7 +92,7 @@ def main() -> None:
     print_header("weights", "held-out loss before", "after", "fall", "share of bf16's fall")
     falls = {}
     for weights in ("bf16", *args.weights):
-        model = adapted_model(args.model, weights, device)
+        model = adapted_model(args.model, weights, args.activations, device)
         with AllMatmulsInFp32() if device == "cpu" else nullcontext():
             before = held_out_loss(model, held_out)
             train(model, batches, args.rate)
