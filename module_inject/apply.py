@@ -22,6 +22,7 @@ from .layers import (
     CODES,
     SCALES,
     Storage,
+    call_flat_experts,
     check_tags_before_loading,
     convert,
     make_sparse,
@@ -100,6 +101,7 @@ def apply(plan: Plan, source: Source | None = None, sink: Sink | None = None) ->
     if block.offload_experts:
         make_caches(model, block.offload_experts, plan.device)
     make_sparse(model)
+    call_flat_experts(model)
     if packs:
         check_tags_before_loading(model)
     for layer in quantized_layers(model):

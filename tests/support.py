@@ -159,7 +159,7 @@ def load_rounded_weights(plain, quantized):
         path, _, attribute = name.rpartition(".")
         layer = quantized.get_submodule(path)
         weight = ops.dequantize(layer.quantized(attribute), torch.float32)
-        plain.get_parameter(name).data.copy_(weight.mT if layer.is_transposed else weight)
+        plain.get_parameter(name).data.copy_(layer.as_original(attribute, weight))
     return plain
 
 

@@ -1,11 +1,11 @@
 """The quantized layers, how they store their weights, and how a layer is converted."""
 
-from .base import QuantizedLayer, quantized_layers
+from .base import Adapters, QuantizedLayer, quantized_layers
 from .convert import DEQUANTIZED, STORED_UNQUANTIZED, convert, dequantize_model
-from .experts import Adapters, BatchedExperts, QuantizedExperts, RoutedExperts, expert_weight_names
+from .experts import BatchedExperts, QuantizedExperts, RoutedExperts, expert_weight_names
 from .fp8_weight_cache import trained_weight
 from .host_experts import HostExperts
-from .linear import QuantizedLinear
+from .linear import GroupedLinear, LinearLike, QuantizedLinear
 from .sparse_block import make_sparse
 from .storage import (
     CODES,
@@ -19,3 +19,4 @@ from .storage import (
     read_tag,
 )
 from .trained import TrainedLayer, TrainedLinear, is_injected, start_training, stop_training
+from .unfused_experts import FlatExperts, IdentityExperts, UnfusedExperts, call_flat_experts

@@ -7,8 +7,11 @@ import torch
 from torch import nn
 
 from ... import ops
+from ...ops.gemm import LowRank
 from .proxy import WeightProxy, refuse_write
 from .storage import CODES, SCALES, StoringModule
+
+Adapters = dict[str, LowRank] | None  # by the name of the weight that each adds to
 
 
 class Original(NamedTuple):
@@ -20,7 +23,7 @@ class Original(NamedTuple):
 
 class QuantizedLayer(StoringModule):
     original: Original
-    is_transposed: bool  # whether the original weights were [experts, in, out]
+    is_transposed: bool  # whether the original weights had their output axis last
     read_dtype: torch.dtype  # what the original weights would be by now
     needs_adapters = True  # to be trained, unless a config has said "training": "frozen"
 
@@ -36,6 +39,10 @@ class QuantizedLayer(StoringModule):
             )
         return ops.QuantizedTensor(codes, words.view(scales_dtype), scheme.weights, shape, scheme.group_size)
 
+    def as_original(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        """The weight `name`, given as it is stored, in the shape that the model gave it."""
+        return weight.mT if self.is_transposed else weight
+
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("storage", ()) or name in self._parameters:  # or shown to PEFT
             return super().__getattr__(name)
@@ -44,11 +51,9 @@ class QuantizedLayer(StoringModule):
 
         # Some models look at a layer's weight, and some multiply by it and never call the layer.
         def read() -> torch.Tensor:
-            weight = ops.dequantize(self.quantized(name).to(device), self.read_dtype)
-            return weight.mT if self.is_transposed else weight
+            return self.as_original(name, ops.dequantize(self.quantized(name).to(device), self.read_dtype))
 
-        *experts, outputs, inputs = self.storage[name].shape
-        shape = torch.Size((*experts, inputs, outputs) if self.is_transposed else (*experts, outputs, inputs))
+        shape = self.as_original(name, torch.empty(self.storage[name].shape, device="meta")).shape
         return WeightProxy.of(read, shape, self.read_dtype, device)
 
     def __setattr__(self, name: str, value: Any) -> None:

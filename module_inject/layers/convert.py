@@ -9,9 +9,10 @@ from ... import ops
 from ..sharding import DTYPE_ANCHOR, whole_shape
 from .activations import recognise_activation
 from .base import MixedIn, Original, QuantizedLayer, mix_in
-from .experts import QuantizedExperts, expert_weight_names
+from .experts import QuantizedExperts
 from .storage import CODES
 
+PROBE_WIDTH = 64  # for an activation that works on any width
 STORED_UNQUANTIZED = "narrowcast_unquantized"  # on a module: the weights that a quantized checkpoint left so
 DEQUANTIZED = "narrowcast_dequantized"  # on a layer whose weights keep their quantization error
 
@@ -26,8 +27,9 @@ def convert(module: nn.Module, kind: type[QuantizedLayer], transposed: bool) -> 
             module.__class__ = kind
         module.__dict__.update(storage={}, is_transposed=transposed, original=original)
         if isinstance(module, QuantizedExperts):
-            module.weight_names = expert_weight_names(module)
-            width = whole_shape(module.get_parameter(module.weight_names[0]))[2 if transposed else 1]
+            module.weight_names = module.weight_names_of(module)
+            up = whole_shape(module.get_parameter(module.weight_names[0]))
+            width = up[2 if transposed else 1] if len(up) == 3 else PROBE_WIDTH
             module.up_outputs, module.fused_activation = (
                 width,
                 recognise_activation(module, module._activation, width),
@@ -57,7 +59,7 @@ def _dequantize_layer(layer: QuantizedLayer, tied: dict[int, nn.Parameter]) -> N
     for name in layer.storage:
         if (key := id(held[name + CODES])) not in tied:
             weight = ops.dequantize(layer.quantized(name).to(getattr(layer, name).device), layer.read_dtype)
-            tied[key] = nn.Parameter(weight.mT.contiguous() if layer.is_transposed else weight, False)
+            tied[key] = nn.Parameter(layer.as_original(name, weight).contiguous(), False)
         held[name] = tied[key]
     layer._parameters = {name: held[name] for name in layer.original.parameter_names}  # type: ignore[misc]
     vars(layer)[DEQUANTIZED] = True

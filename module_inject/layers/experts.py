@@ -5,16 +5,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...ops.gemm import Activation, DenseWeight, GatedActivation, LoraWeight, LowRank, PackedWeight, Weight
+from ...ops.gemm import Activation, DenseWeight, GatedActivation, LoraWeight, PackedWeight, Weight
 from ...ops.moe import Experts, run_experts
 from .activations import recognise_activation
 from .base import (
+    Adapters,
     MixedIn,
     QuantizedLayer,
     autocast_input,
 )
-
-Adapters = dict[str, LowRank] | None  # by the name of the weight that each adds to
 
 
 class QuantizedExperts(QuantizedLayer, MixedIn):
@@ -26,9 +25,13 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
     act_fn: Activation
     _apply_gate: Activation
     fused_activation: GatedActivation | None  # the same function, if the kernels have it
-    weight_names: tuple[str, str]
+    weight_names: tuple[str, ...]
     up_outputs: int  # the width of the activation's input
     activation_attributes: frozenset[str] = frozenset()  # the names of what the activation may depend on
+
+    @classmethod
+    def weight_names_of(cls, module: nn.Module) -> tuple[str, ...]:
+        return expert_weight_names(module)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

@@ -1,17 +1,38 @@
-"""The quantized Linear layer."""
+"""The quantized Linear layers."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 
 from ... import ops
-from .base import (
-    QuantizedLayer,
-    autocast_input,
-)
+from ...ops.gemm import LoraWeight, PackedWeight, Weight
+from .base import Adapters, MixedIn, QuantizedLayer, autocast_input
 
 
-class QuantizedLinear(QuantizedLayer, nn.Linear):
+class LinearLayer(QuantizedLayer):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         q, scheme = self.quantized("weight"), self.storage["weight"].scheme
-        x = autocast_input(input)
-        return ops.linear(x, q, self.bias, activations=scheme.activations, kernel=scheme.kernel)
+        x, bias = autocast_input(input), getattr(self, "bias", None)
+        return ops.linear(x, q, bias, activations=scheme.activations, kernel=scheme.kernel)
+
+
+class QuantizedLinear(LinearLayer, nn.Linear):
+    pass
+
+
+class LinearLike(LinearLayer, MixedIn):
+    """A layer of another class that computes what a Linear does, such as GPT-2's Conv1D."""
+
+
+class GroupedLinear(QuantizedLayer, MixedIn):
+    """One weight of experts, called with rows sorted by expert and their counts, as in JetMoE and Aria."""
+
+    def forward(
+        self, inputs: torch.Tensor, expert_size: Sequence[int] | torch.Tensor, adapters: Adapters = None
+    ) -> torch.Tensor:
+        scheme = self.storage["weight"].scheme
+        weight: Weight = PackedWeight(self.quantized("weight"), scheme.activations, scheme.kernel)
+        if adapters:
+            weight = LoraWeight(weight, adapters["weight"])
+        return weight.matmul(autocast_input(inputs), torch.as_tensor(expert_size, device=inputs.device))

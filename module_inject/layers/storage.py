@@ -105,7 +105,7 @@ def _check_entries(state_dict: dict[str, Any], key: str, held: Storage) -> None:
     if (values := state_dict.get(key)) is not None and values.numel():
         raise ValueError(
             f"the state dict has {key} unquantized, but the model holds it as {held.scheme}; "
-            "load it before injecting, or leave it out"
+            "load it before injecting, give that weight a null rule, or leave it out"
         )
     for suffix, dtype in ((CODES, torch.uint8), (SCALES, torch.int32)):
         if (saved := state_dict.get(key + suffix)) is not None and saved.dtype != dtype:

@@ -4,11 +4,16 @@ import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
 from torch import nn
 
 from ..layers import (
     STORED_UNQUANTIZED,
     BatchedExperts,
+    FlatExperts,
+    GroupedLinear,
+    IdentityExperts,
+    LinearLike,
     QuantizedExperts,
     QuantizedLayer,
     QuantizedLinear,
@@ -17,6 +22,7 @@ from ..layers import (
     expert_weight_names,
 )
 from ..sharding import whole_shape
+from .formulas import calls_flat_experts, has_identity_experts, is_grouped_linear, is_linear
 from .probes import probe_experts
 
 ROUTER_CLASSES = ("Router", "Gate", "Gating")  # endings of their names
@@ -26,6 +32,8 @@ TOWERS = (
     *("vision_tower", "visual", "vision_model", "vision_encoder", "image_tower", "embed_vision"),
     *("audio_tower", "audio_encoder", "speech_encoder", "embed_audio", "multi_modal_projector", "connector"),
 )
+PLAIN_LINEARS = (nn.Linear, TrainedLinear, QuantizedLinear)
+MAX_FLAT_EXPERTS = 1024
 REWRITTEN = "an adapter rewrites its weights"
 
 
@@ -40,6 +48,7 @@ class Site:
     skip_reason: str | None = None  # why only a rule that names it directly quantizes it
     unsupported_reason: str | None = None  # why nothing does
     needs_rule: str | None = None  # why the block's own scheme does not; any rule that covers it does
+    flat_experts: int = 0  # how many experts lie along the rows of a 2-D weight
 
     @property
     def attribute(self) -> str:
@@ -81,26 +90,41 @@ def _find_sites(model: nn.Module) -> Iterator[Site]:
         prefix = f"{name}." if name else ""
         parent_name, _, leaf = name.rpartition(".")
         parent = modules[parent_name]
-        if isinstance(module, nn.Linear):
+        if linear := _as_linear(module):
             is_head = module is head or leaf in HEADS
-            is_router = _is_router(name, module, parent, parent_name in beside_experts)
+            is_router = _is_router(name, module, parent, parent_name in beside_experts, linear[1])
             skip_reason = "output head" if is_head else "router" if is_router else None
             unsupported_reason = (
-                "adapter" if module in adapters else _linear_unsupported_reason(module, parent)
+                "adapter" if module in adapters else _linear_unsupported_reason(module, parent, linear[0])
             )
             yield Site(
                 f"{prefix}weight",
                 module,
-                QuantizedLinear,
+                *linear,
                 skip_reason=skip_reason,
                 unsupported_reason=unsupported_reason,
             )
+        elif (transposed := _grouped_orientation(module)) is not None:
+            unsupported_reason = REWRITTEN if hasattr(parent, "adapter_layer_names") else _wrapped(module)
+            yield Site(
+                f"{prefix}weight", module, GroupedLinear, transposed, unsupported_reason=unsupported_reason
+            )
+        elif count := _flat_expert_count(module, parent):
+            names = module.weight_names if isinstance(module, FlatExperts) else tuple(module._parameters)
+            for weight in names:
+                yield Site(
+                    prefix + weight,
+                    module,
+                    FlatExperts,
+                    transposed=weight == names[-1],
+                    unsupported_reason=_wrapped(module) or _wrapped(parent),
+                    flat_experts=count,
+                )
         elif isinstance(module, QuantizedExperts):
             for weight in expert_weight_names(module):
                 yield Site(prefix + weight, module, type(module), module.is_transposed)
         elif (transposed := _expert_orientation(module)) is not None:
-            arguments = len(inspect.signature(module.forward).parameters)
-            kind = BatchedExperts if arguments == 1 else RoutedExperts
+            kind = _experts_kind(module)
             unsupported_reason = _wrapped(module) or _experts_unsupported_reason(
                 module, parent, kind, transposed
             )
@@ -108,25 +132,86 @@ def _find_sites(model: nn.Module) -> Iterator[Site]:
                 yield Site(prefix + weight, module, kind, transposed, unsupported_reason=unsupported_reason)
 
 
-def _is_router(name: str, linear: nn.Linear, parent: nn.Module, beside_experts: bool) -> bool:
+def _weight_axes(module: nn.Module) -> int:
+    weight = module._parameters.get("weight")
+    return 0 if weight is None or nn.parameter.is_lazy(weight) else len(whole_shape(weight))
+
+
+def _as_linear(module: nn.Module) -> tuple[type[QuantizedLayer], bool] | None:
+    """The kind of layer that a Linear, or the like of one, becomes, and whether its weight is [in, out]."""
+    if isinstance(module, LinearLike):
+        return LinearLike, module.is_transposed
+    is_known = type(module) in PLAIN_LINEARS or isinstance(module, nn.Embedding)
+    if not is_known and _weight_axes(module) == 2:
+        for transposed in (False, True):
+            if is_linear(module, transposed):
+                return LinearLike, transposed
+    return (QuantizedLinear, False) if isinstance(module, nn.Linear) else None
+
+
+def _grouped_orientation(module: nn.Module) -> bool | None:
+    """Whether its weight is [experts, in, out], or None if it is not a grouped Linear."""
+    if isinstance(module, GroupedLinear):
+        return module.is_transposed
+    if _weight_axes(module) != 3:
+        return None
+    ways = ((False, list), (False, torch.tensor), (True, list), (True, torch.tensor))
+    return next(
+        (transposed for transposed, kind in ways if is_grouped_linear(module, transposed, kind)), None
+    )
+
+
+def _flat_expert_count(module: nn.Module, parent: nn.Module) -> int:
+    """How many experts it holds in three matrices that its parent slices, as DBRX does, or else 0."""
+    if isinstance(module, FlatExperts):
+        return module.expert_count
+    if len(module._parameters) != 3 or parent._parameters or list(parent.children()) != [module]:
+        return 0
+    shapes = [whole_shape(weight) for weight in module.parameters()]
+    if len(shapes) != 3 or len(set(shapes)) != 1 or len(shapes[0]) != 2:
+        return 0
+    numbers = sorted({n for n in vars(parent).values() if type(n) is int and 0 < n <= MAX_FLAT_EXPERTS})
+    return next((n for n in numbers if shapes[0][0] % n == 0 and calls_flat_experts(parent, n)), 0)
+
+
+def _experts_kind(module: nn.Module) -> type[QuantizedExperts]:
+    if len(inspect.signature(module.forward).parameters) == 1:
+        return BatchedExperts
+    up, down = (whole_shape(module.get_parameter(name))[0] for name in expert_weight_names(module))
+    return IdentityExperts if up > down and has_identity_experts(module) else RoutedExperts
+
+
+def _is_router(
+    name: str, linear: nn.Module, parent: nn.Module, beside_experts: bool, transposed: bool
+) -> bool:
     parts = name.split(".")
     classes = (type(linear).__name__, type(parent).__name__)
     if "router" in parts or any(class_name.endswith(ROUTER_CLASSES) for class_name in classes):
         return True
     # Elsewhere, a layer called "gate" is part of a gated MLP.
-    return beside_experts and (parts[-1] in ("gate", "coefficient") or linear.out_features == 1)
+    return beside_experts and (parts[-1] in ("gate", "coefficient") or _outputs(linear, transposed) == 1)
+
+
+def _outputs(linear: nn.Module, transposed: bool) -> int:
+    if isinstance(linear, nn.Linear):
+        return linear.out_features
+    if isinstance(linear, LinearLike):
+        return linear.storage["weight"].shape[0]
+    return whole_shape(linear.get_parameter("weight"))[1 if transposed else 0]
 
 
 def _wrapped(module: nn.Module) -> str | None:
     return "its forward is replaced, as device_map does" if "forward" in vars(module) else None
 
 
-def _linear_unsupported_reason(linear: nn.Linear, parent: nn.Module) -> str | None:
-    if isinstance(linear, QuantizedLinear):
+def _linear_unsupported_reason(
+    linear: nn.Module, parent: nn.Module, kind: type[QuantizedLayer]
+) -> str | None:
+    if isinstance(linear, QuantizedLayer):
         return None
     if isinstance(parent, nn.MultiheadAttention):
         return "MultiheadAttention reads the weight itself"
-    if type(linear) not in (nn.Linear, TrainedLinear):
+    if kind is not LinearLike and type(linear) not in PLAIN_LINEARS:
         return f"{type(linear).__name__} is not a plain Linear"
     return _wrapped(linear) or (None if "weight" in linear._parameters else "its weight is computed")
 
@@ -147,6 +232,8 @@ def _experts_unsupported_reason(
     up, down = map(module.get_parameter, expert_weight_names(module))
     if hasattr(parent, "adapter_layer_names"):
         return REWRITTEN
+    if kind is IdentityExperts:
+        return None  # it has been probed
     if whole_shape(up)[0] != whole_shape(down)[0]:
         return "its weights differ in their number of experts"
     if hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated"):

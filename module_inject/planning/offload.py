@@ -8,7 +8,7 @@ from torch import nn
 
 from ...ops.moe import MAX_EXPERTS
 from ..config import ConfigError, Offload
-from ..layers import HostExperts, QuantizedExperts, StoringModule
+from ..layers import HostExperts, QuantizedExperts, StoringModule, UnfusedExperts
 from .plan import Step, storage_of, stored_view
 
 # Left for activations and the KV cache: this much, or this share of the GPU if that is more.
@@ -24,6 +24,11 @@ def check_offload(steps: list[Step]) -> None:
     if not sites:
         raise ConfigError("offload_experts is set, but the config quantizes no 3-D expert weights; remove it")
     for site in sites:
+        if issubclass(site.kind, UnfusedExperts):
+            raise ConfigError(
+                f"offload_experts cannot take {site.name}, since {site.kind.unfused_reason}; "
+                "offload with ZeRO-3 instead"
+            )
         if storage_of(site) and site.module.on_host is None:
             raise ConfigError(f"{site.name} is already quantized without offload_experts; reload the model")
         if not storage_of(site) and not 0 < len(stored_view(site)) <= MAX_EXPERTS:

@@ -11,7 +11,7 @@ from torch import nn
 from ...ops.gemm import KernelChoice, Problem, choose, unsupported_device, unsupported_shape
 from ...ops.runtime import FLOAT_DTYPES
 from ..config import BLOCK, TRAINED_SCHEME, Block, ConfigError, Rule, Scheme
-from ..layers import CODES, QuantizedLayer, Storage
+from ..layers import CODES, GroupedLinear, LinearLike, QuantizedLayer, Storage, UnfusedExperts
 from ..settings import Settings
 from ..sharding import is_sharded, whole_shape
 from .discovery import ROUTER_CLASSES, Site, find_sites
@@ -142,6 +142,8 @@ def _training_unsupported_reason(site: Site) -> str | None:
             f'{site.name} is already quantized, so "training": "fp8" cannot train it; '
             "reload the model with this config, or train adapters"
         )
+    if issubclass(site.kind, LinearLike | GroupedLinear | UnfusedExperts):
+        return f"does not take a {type(site.module).__name__}"
     return unsupported_shape(whole_shape(site.module.get_parameter(site.attribute)))
 
 
@@ -170,6 +172,8 @@ def storage_of(site: Site) -> Storage | None:
 def stored_view(site: Site) -> torch.Tensor:
     """The unquantized weight, with its input axis last."""
     weight = site.module.get_parameter(site.attribute).detach()
+    if site.flat_experts:
+        weight = weight.unflatten(0, (site.flat_experts, -1))
     return weight.mT if site.transposed else weight
 
 

@@ -15,7 +15,7 @@ from rich.text import Text
 from torch import nn
 
 from ...ops.gemm import KERNELS
-from ..layers import CODES, SCALES, BatchedExperts, QuantizedExperts, StoringModule
+from ..layers import CODES, SCALES, BatchedExperts, QuantizedExperts, StoringModule, UnfusedExperts
 from .plan import Plan, Step, storage_of
 
 MAX_UNFOLDED_ROWS = 40
@@ -150,6 +150,8 @@ def _quantized_row(step: Step, sizes: dict[str, int]) -> Row:
 def _why_not_fused(layer: nn.Module) -> list[str]:
     if not isinstance(layer, QuantizedExperts):
         return []
+    if isinstance(layer, UnfusedExperts):
+        return [f"not fused: {layer.unfused_reason}"]
     if isinstance(layer, BatchedExperts) and not layer.is_routed:
         return ["not fused: its block does its own routing"]
     if layer.fused_activation is None:

@@ -116,7 +116,7 @@ class Conversion:
             packed = self.parts[key]
             # Our format and MXFP4 are always [out, in]. Other FP8 lies as the unquantized checkpoint would.
             if not self.is_native and packed.scheme.weights == "fp8_e4m3" and (converter or site.transposed):
-                if site.transposed and needed[1] == needed[2]:
+                if site.transposed and needed[-2] == needed[-1]:
                     raise ValueError(f"{where} is square, and nothing says which way it lies; {USE_ORIGINAL}")
                 if packed.shape != needed:
                     packed = transpose_experts(where, packed)

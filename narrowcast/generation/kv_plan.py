@@ -14,6 +14,7 @@ from ..integrations.peft import base_model
 from ..integrations.transformers import has_transformers_generate
 from ..integrations.transformers.generation import CACHE_KEY
 from ..module_inject.config import ConfigError
+from ..module_inject.layers import GroupedLinear, LinearLike
 from ..module_inject.sharding import whole_shape
 from ..ops.attention import BITS, HEAD_SIZES, TILE_TOKENS, Tile
 from . import compiler, support
@@ -164,3 +165,5 @@ def _drop_weights(module: nn.Module) -> None:
                 held[name] = torch.zeros((), dtype=dtype, device="cpu").expand(whole_shape(tensor))
     if isinstance(module, nn.Linear):
         state["forward"] = lambda x: x.new_zeros(*x.shape[:-1], module.out_features)
+    elif isinstance(module, LinearLike | GroupedLinear):
+        state["forward"] = lambda x, *_, **__: x.new_zeros(*x.shape[:-1], module.storage["weight"].shape[-2])

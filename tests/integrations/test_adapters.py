@@ -362,7 +362,7 @@ def test_a_learned_prompt_needs_no_layer_of_ours():
         (lora(layer_replication=[(0, 2), (0, 1)]), "layer_replication cannot"),
         (lora(modules_to_save=["mlp"]), "layers.0.mlp, which is quantized"),
         (lora(target_parameters=["q_proj.weight"]), "name a Linear layer in target_modules"),
-        (lora(target_parameters=["experts.down_proj_bias"]), "only the experts' two weights"),
+        (lora(target_parameters=["experts.down_proj_bias"]), "only the experts' weights"),
         (lora(lora_dropout=0.1), "lora_dropout"),
         (lora(target_modules=["o_proj", "input_layernorm"]), "not supported"),
         (peft.IA3Config(target_modules=["o_proj"], feedforward_modules=[]), "not a IA3Config"),

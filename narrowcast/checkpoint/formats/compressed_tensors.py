@@ -15,7 +15,16 @@ from ...integrations.transformers.conversions import (
     under_checkpoint_names,
     with_own_conversions,
 )
-from ...module_inject.layers import CODES, LAYOUT, SCALES, BatchedExperts, QuantizedLinear
+from ...module_inject.layers import (
+    CODES,
+    LAYOUT,
+    SCALES,
+    BatchedExperts,
+    GroupedLinear,
+    LinearLike,
+    QuantizedExperts,
+    UnfusedExperts,
+)
 from ...module_inject.planning import Site, find_sites, tower_of
 from ...module_inject.sharding import whole_shape
 from ...ops.quant import GroupSize
@@ -71,6 +80,12 @@ class Encoder:
         sites = list(find_sites(model))
         if any(issubclass(site.kind, BatchedExperts) for site in sites):
             raise ValueError(f"experts like Llama 4's cannot be exported to {METHOD}; save in our own format")
+        for site in sites:
+            if site.name in weights and issubclass(site.kind, LinearLike | GroupedLinear | UnfusedExperts):
+                raise ValueError(
+                    f"{site.name} is in a kind of layer that cannot be exported to {METHOD}; "
+                    "give it a null rule, or save in our own format"
+                )
         for name, (scheme, shape) in weights.items():
             if scheme.weights != "fp8_e4m3" or scheme.group_size not in ("row", "tensor"):
                 raise ValueError(
@@ -125,7 +140,7 @@ class Encoder:
         joined: dict[tuple[str, str], list[str]] = defaultdict(list)
         for site in sites:
             path, _, leaf = site.name.removesuffix(".weight").rpartition(".")
-            is_expert = site.kind is not QuantizedLinear or EXPERTS in site.name
+            is_expert = issubclass(site.kind, QuantizedExperts) or EXPERTS in site.name
             if is_expert:
                 joined[path.partition(EXPERTS)[0], "experts"].append(site.name)
             elif leaf in FUSED_WITH:

@@ -16,7 +16,13 @@ from torch import nn
 
 from ... import ops
 from ...module_inject.expert_marks import mark_adapters
-from ...module_inject.layers import Adapters, QuantizedExperts, QuantizedLayer, dequantize_model
+from ...module_inject.layers import (
+    Adapters,
+    GroupedLinear,
+    QuantizedExperts,
+    QuantizedLayer,
+    dequantize_model,
+)
 from ...module_inject.sharding import is_sharded
 from ...ops.gemm import LowRank
 
@@ -26,6 +32,7 @@ REFUSED_OPTIONS = {
     "kasa_config": "it rewrites the weights",
     "layer_replication": "it copies the layers",
 }
+GROUPED = QuantizedExperts | GroupedLinear  # the layers that take their adapters as an argument
 
 
 class ParamWrapper(stock.ParamWrapper):
@@ -113,7 +120,7 @@ def _check_merge(path: str, layer: Any, names: list[str], safe: bool) -> None:
         weight = ops.dequantize(
             base.quantized(attribute).to(getattr(base, attribute).device), base.read_dtype
         )
-        weight = weight.mT if base.is_transposed else weight
+        weight = base.as_original(attribute, weight)
     else:
         weight = getattr(base, attribute, None)  # attention has none of its own
     merged = (
@@ -135,7 +142,7 @@ def adapting(tuner: Any, model: nn.Module, config: peft.PeftConfig) -> Iterator[
     if type(tuner) is peft.LoraModel:
         tuner.__class__ = LoraModel
     for module in model.modules():
-        if type(module) is stock.ParamWrapper and isinstance(module.get_base_layer(), QuantizedExperts):
+        if type(module) is stock.ParamWrapper and isinstance(module.get_base_layer(), GROUPED):
             module.__class__ = ParamWrapper
 
 
@@ -160,7 +167,7 @@ def undone_on_error(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def _with_blank_weights(model: nn.Module) -> Iterator[None]:
     """Gives the experts blank parameters in the old order, by which PEFT nests and names its wrappers."""
-    layers = [module for module in model.modules() if isinstance(module, QuantizedExperts)]
+    layers = [module for module in model.modules() if isinstance(module, GROUPED)]
     before = [(layer._parameters, layer.is_transposed) for layer in layers]
     for layer in layers:
         shown = {name: _as_parameter(layer, name) for name in layer.original.parameter_names}
@@ -172,7 +179,7 @@ def _with_blank_weights(model: nn.Module) -> Iterator[None]:
             layer._parameters, layer.is_transposed = parameters, transposed
 
 
-def _as_parameter(layer: QuantizedExperts, name: str) -> nn.Parameter | None:
+def _as_parameter(layer: QuantizedLayer, name: str) -> nn.Parameter | None:
     if name not in layer.storage:
         return layer._parameters[name]
     weight = getattr(layer, name)
@@ -199,10 +206,11 @@ def _check(model: nn.Module, config: peft.PeftConfig) -> None:
     config = copy.deepcopy(config)
     convert_peft_config_for_transformers(config, model, None)  # turns some target modules into parameters
     for full_name, layer, name in _targeted(model, config.target_parameters or ()):
-        if not isinstance(layer, QuantizedExperts) or name not in layer.weight_names:
+        weights = layer.weight_names if isinstance(layer, QuantizedExperts) else layer.storage
+        if not isinstance(layer, GROUPED) or name not in weights:
             raise ValueError(
                 f"target_parameters names {full_name}, but of quantized layers it can name only the experts' "
-                "two weights; name a Linear layer in target_modules"
+                "weights; name a Linear layer in target_modules"
             )
         for option in ("lora_bias", "lora_dropout"):
             if getattr(config, option):
