@@ -31,6 +31,7 @@ HEADS = ("lm_head", "score", "classifier")
 TOWERS = (
     *("vision_tower", "visual", "vision_model", "vision_encoder", "image_tower", "embed_vision"),
     *("audio_tower", "audio_encoder", "speech_encoder", "embed_audio", "multi_modal_projector", "connector"),
+    *("projector", "layerwise_projectors", "spatial_projectors", "resampler_model", "embed_tokens_extend"),
 )
 PLAIN_LINEARS = (nn.Linear, TrainedLinear, QuantizedLinear)
 MAX_FLAT_EXPERTS = 1024
@@ -68,9 +69,12 @@ def find_sites(model: nn.Module) -> Iterator[Site]:
 
 def tower_of(model: nn.Module, name: str) -> str | None:
     """The name of the tower or projector that holds a weight, in a model that also has a language model."""
-    if not hasattr(getattr(model, "config", None), "text_config"):
-        return None
-    return next((part for part in name.split(".") if part in TOWERS), None)
+    config = getattr(model, "config", None)
+    has_text_config = hasattr(config, "text_config")
+    # Elsewhere, an "encoder" reads text.
+    towers = (*TOWERS, "encoder") if has_text_config and hasattr(config, "encoder_config") else TOWERS
+    tower = next((part for part in name.split(".") if part in towers), None)
+    return tower if has_text_config or hasattr(model, "generate") else None
 
 
 def _find_sites(model: nn.Module) -> Iterator[Site]:
