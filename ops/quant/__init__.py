@@ -21,4 +21,5 @@ from .grouping import (
 )
 from .packing import pack
 from .reference import scales_of_rows
+from .slicing import Slicing
 from .tensor import QuantizedTensor

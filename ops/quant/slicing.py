@@ -1,0 +1,112 @@
+"""Cuts a tensor into equal shards and joins them again. A quantized one keeps every value."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from .formats import FORMATS
+from .grouping import GroupSize, scales_shape
+from .packing import is_in_blocks, pack, unpack
+from .tensor import QuantizedTensor
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """`count` equal shards along `axis`.
+
+    An axis may consist of `sections`, such as the gate's rows and the up projection's. Each is cut alike.
+    """
+
+    axis: int
+    count: int
+    sections: int = 1
+
+    def shard_shape(self, whole: Sequence[int]) -> torch.Size:
+        return torch.Size(size // self.count if i == self.axis else size for i, size in enumerate(whole))
+
+    def whole_shape(self, shard: Sequence[int]) -> torch.Size:
+        return torch.Size(size * self.count if i == self.axis else size for i, size in enumerate(shard))
+
+    def unsupported_reason(self, shape: Sequence[int], group_size: GroupSize | None = None) -> str | None:
+        """Why a tensor of `shape`, with a scale for each `group_size` if it is quantized, cannot be cut."""
+        length = shape[self.axis] // self.sections
+        if shape[self.axis] % (self.sections * self.count):
+            return f"{length} does not divide by {self.count}"
+        if group_size is None or self._shards_per_scale(shape, group_size):
+            return None
+        return f"{length} / {self.count} is no multiple of the {self._extent(shape, group_size)} in a group"
+
+    def take(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
+        """A copy of the shard `index`."""
+        shard = torch.unflatten(tensor, self.axis, (self.sections, self.count, -1)).select(
+            self.axis + 1, index
+        )
+        return shard.clone(memory_format=torch.contiguous_format).flatten(self.axis, self.axis + 1)
+
+    def join(self, shards: Sequence[torch.Tensor]) -> torch.Tensor:
+        in_sections = [shard.unflatten(self.axis, (self.sections, -1)) for shard in shards]
+        return torch.stack(in_sections, self.axis + 1).flatten(self.axis, self.axis + 2)
+
+    def take_quantized(self, q: QuantizedTensor, index: int) -> QuantizedTensor:
+        if reason := self.unsupported_reason(q.shape, q.group_size):
+            raise ValueError(f"{q} cannot be cut along axis {self.axis}: {reason}")
+        shape, format = self.shard_shape(q.shape), FORMATS[q.format]
+        if self._cuts_bytes(q.shape, q.format):
+            codes = self.take(q.codes, index)
+        else:
+            codes = _packed(self.take(_unpacked(q), index), q.format)
+        sharing = self._shards_per_scale(q.shape, q.group_size)
+        scales = self._of_scales(sharing).take(q.scales, index // sharing)
+        return replace(q, codes=codes, scales=scales.to(format.scales_dtype(scales.shape[-1])), shape=shape)
+
+    def join_quantized(self, shards: Sequence[QuantizedTensor]) -> QuantizedTensor:
+        """The tensor from which `take_quantized` made `shards`."""
+        first = shards[0]
+        shape, format = self.whole_shape(first.shape), FORMATS[first.format]
+        if self._cuts_bytes(shape, first.format):
+            codes = self.join([q.codes for q in shards])
+        else:
+            codes = _packed(self.join([_unpacked(q) for q in shards]), first.format)
+        sharing = self._shards_per_scale(shape, first.group_size)
+        scales = self._of_scales(sharing).join([q.scales for q in shards[::sharing]])
+        return replace(
+            first, codes=codes, scales=scales.to(format.scales_dtype(scales.shape[-1])), shape=shape
+        )
+
+    def _extent(self, shape: Sequence[int], group_size: GroupSize) -> int:
+        """How many values along the axis share a scale."""
+        if isinstance(group_size, str):
+            return shape[self.axis] if group_size == "tensor" or self.axis == len(shape) - 1 else 1
+        last = group_size if isinstance(group_size, tuple) else (group_size,)
+        return ((1,) * (len(shape) - len(last)) + last)[self.axis]
+
+    def _shards_per_scale(self, shape: Sequence[int], group_size: GroupSize) -> int:
+        """How many neighbouring shards have the same scales, or 0 if a group would straddle two unevenly."""
+        if scales_shape(shape, group_size)[self.axis] == 1:
+            return self.count
+        length, extent = shape[self.axis] // (self.sections * self.count), self._extent(shape, group_size)
+        if length % extent == 0:
+            return 1
+        lies_in_a_group = self.sections == 1 and extent % length == 0 and shape[self.axis] % extent == 0
+        return extent // length if lies_in_a_group else 0
+
+    def _of_scales(self, sharing: int) -> "Slicing":
+        return self if sharing == 1 else Slicing(self.axis, self.count // sharing)
+
+    def _cuts_bytes(self, shape: Sequence[int], format: str) -> bool:
+        """Whether a shard's codes are a slice of the bytes. A row's bit order depends on its length."""
+        if self.axis < len(shape) - 1:
+            return True
+        spec, length = FORMATS[format], shape[-1] // (self.sections * self.count)
+        return is_in_blocks(spec, length) or (
+            not is_in_blocks(spec, shape[-1]) and length * spec.bits % 8 == 0
+        )
+
+
+def _unpacked(q: QuantizedTensor) -> torch.Tensor:
+    return unpack(q.codes.flatten(0, -2), FORMATS[q.format], q.shape[-1]).reshape(q.shape)
+
+
+def _packed(codes: torch.Tensor, format: str) -> torch.Tensor:
+    return pack(codes.flatten(0, -2), FORMATS[format]).contiguous().view(*codes.shape[:-1], -1)
