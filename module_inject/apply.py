@@ -153,7 +153,7 @@ def _warn_of_surprises(plan: Plan) -> None:
         advice = "reload the model to change it"
         warnings.warn(f"{unmet} is already quantized under another scheme; {advice}", stacklevel=5)
     if adapted := next((name for name, why in plan.left_alone.items() if why == REWRITTEN), None):
-        advice = "inject first, and then call narrowcast.get_peft_model"
+        advice = 'to quantize it, remove "training": "fp8"'
         warnings.warn(f"{adapted} stays unquantized, since {REWRITTEN}; {advice}", stacklevel=5)
     unknown = {name: whole_bytes(model.get_parameter(name)) for name in plan.unsupported}
     share = sum(unknown.values()) / max(sum(map(whole_bytes, model.parameters())), 1)

@@ -2,8 +2,10 @@
 
 import copy
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from difflib import get_close_matches
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
@@ -30,7 +32,9 @@ from .module_inject.settings import (
 )
 
 TRAINING_KEYS = ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps")
+MISSPELT = 0.8  # how like the block's name a key must be to count as an attempt at it
 
+_is_prepared = ContextVar("is_prepared", default=False)  # while `start` calls DeepSpeed
 _mode_locks = WeakKeyDictionary[nn.Module, Any]()  # by model, which may have several engines
 
 
@@ -48,11 +52,52 @@ def start(given: dict[str, Any], settings: Settings) -> tuple[Any, Any, Any, Any
     """Checks, injects, and calls `deepspeed.initialize` with the arguments `given`."""
     import deepspeed
 
+    # DeepSpeed gets the config as it was read here, and refuses to be given it twice.
+    if getattr(given.get("args"), "deepspeed_config", None) is not None:
+        given["args"] = copy.copy(given["args"])
+        given["args"].deepspeed_config = None
+    given["config"] = settings.deepspeed
+    _prepare(given, settings)
+    token = _is_prepared.set(True)
+    try:
+        engine, optimizer, loader, scheduler = deepspeed.initialize(**given)
+    finally:
+        _is_prepared.reset(token)
+    _finish(engine, given, settings)
+    return engine, optimizer, loader, scheduler
+
+
+def construct(stock: Callable[..., None], engine: Any, given: dict[str, Any]) -> None:
+    """Runs `stock`, the constructor of an engine that anyone may have started, and honours its block."""
+    if _is_prepared.get() or (settings := _engines_settings(given.get("config"), given["model"])) is None:
+        return stock(engine, **given)
+    _prepare(given, settings)
+    stock(engine, **given)
+    _finish(engine, given, settings)
+    add_generate(engine, given["model"], settings, replays=False)
+
+
+def _engines_settings(config: Any, model: nn.Module) -> Settings | None:
+    """None for an engine that does not concern us. A packed model needs no block."""
+    if not isinstance(config, dict):  # which deepspeed.initialize makes of any config
+        return None
+    if BLOCK in config or get_close_matches(BLOCK, [str(key).lower() for key in config], cutoff=MISSPELT):
+        return Settings.parse(config)
+    if quantized_layers(model):
+        return Settings.parse(config | {BLOCK: {} if needs_adapters(model) else {"training": "frozen"}})
+    return None
+
+
+def _trains(given: dict[str, Any], settings: Settings) -> bool:
+    return given.get("optimizer") is not None or "optimizer" in settings.deepspeed
+
+
+def _prepare(given: dict[str, Any], settings: Settings) -> None:
+    """Checks, injects, and takes what is frozen out of the optimizer or the parameters in `given`."""
     from .integrations.deepspeed.config import check_engine_config
 
     model, optimizer = given["model"], given.get("optimizer")
-    config, block = settings.deepspeed, settings.block
-    trains = optimizer is not None or "optimizer" in config
+    block, trains = settings.block, _trains(given, settings)
     if trains and block.training is None and (block.changes_weights or quantized_layers(model)):
         check_has_adapters(model)
     if trains and not any(parameter.requires_grad for parameter in model.parameters()):
@@ -66,26 +111,23 @@ def start(given: dict[str, Any], settings: Settings) -> tuple[Any, Any, Any, Any
     if isinstance(optimizer, torch.optim.Optimizer):
         _check_scheduled_groups(optimizer, model, settings)
     check_launched()
-    check_engine_config(config, given)
+    check_engine_config(settings.deepspeed, given)
 
     before = {id(parameter) for parameter in model.parameters()}
     inject_model(model, settings)
     replaced = before - {id(parameter) for parameter in model.parameters()}
     if isinstance(optimizer, torch.optim.Optimizer):
-        optimizer.param_groups[:] = _trainable(optimizer.param_groups, replaced)
+        groups = optimizer.param_groups  # one that was empty stays, since a scheduler may count on it
+        groups[:] = [group for group in groups if not group["params"] or _trainable([group], replaced)]
     elif trains:
         given["model_parameters"] = _trainable(given.get("model_parameters") or model.parameters(), replaced)
-    # DeepSpeed gets the config as it was read here, and refuses to be given it twice.
-    if getattr(given.get("args"), "deepspeed_config", None) is not None:
-        given["args"] = copy.copy(given["args"])
-        given["args"].deepspeed_config = None
-    given["config"] = config
-    engine, optimizer, loader, scheduler = deepspeed.initialize(**given)
-    for layer in quantized_layers(model):  # DeepSpeed casts parameters without telling their modules
+
+
+def _finish(engine: Any, given: dict[str, Any], settings: Settings) -> None:
+    for layer in quantized_layers(given["model"]):  # DeepSpeed casts parameters without telling their modules
         layer.read_dtype = settings.dtype or layer.read_dtype
-    if not trains:
+    if not _trains(given, settings):
         engine.step = _refuse_step  # DeepSpeed's stops at an assertion
-    return engine, optimizer, loader, scheduler
 
 
 def start_inference(model: nn.Module, settings: Settings) -> Any:
@@ -162,7 +204,7 @@ def _check_scheduled_groups(optimizer: torch.optim.Optimizer, model: nn.Module, 
     if "initial_lr" not in optimizer.param_groups[0]:
         return
     replaced = {id(parameter) for parameter in _weights_to_pack(model, settings)}
-    if not all(_trainable(group["params"], replaced) for group in optimizer.param_groups):
+    if any(group["params"] and not _trainable(group["params"], replaced) for group in optimizer.param_groups):
         raise ValueError(
             "a parameter group holds only quantized or frozen weights, and a scheduler counts on it; "
             "call narrowcast.inject before making the optimizer, and leave those out"

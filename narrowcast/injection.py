@@ -16,16 +16,18 @@ from .integrations.ranks import check_all_ranks_call, check_launched
 from .module_inject.apply import Sink, Source, apply
 from .module_inject.auto_ep import check_not_replaced
 from .module_inject.config import ConfigError
+from .module_inject.frozen import has_adapters
 from .module_inject.layers import quantized_layers
-from .module_inject.planning import Plan, Report, make_plan, unwrapped
+from .module_inject.planning import Plan, Report, make_plan, storage_of, unwrapped
 from .module_inject.settings import Settings
 from .module_inject.sharding import is_sharded
 
 
 def inject_model(model: nn.Module, settings: Settings) -> Report:
     """Injects a model that has its weights. An engine may have changed it already."""
-    block = settings.block
-    with unwrapped(model) as bare:
+    block, modules = settings.block, dict(model.named_modules())
+    is_adapted = block.training != "fp8" and has_adapters(model)
+    with unwrapped(model, settings) as bare:
         if is_sharded(*bare.parameters()):
             if not quantized_layers(bare) and block.training != "fp8" and block.changes_weights:
                 raise ConfigError(
@@ -35,7 +37,14 @@ def inject_model(model: nn.Module, settings: Settings) -> Report:
             check_sharded(bare, settings)
         if block.training == "fp8":
             check_not_replaced(bare)
-        return run_pipeline(make_plan(bare, settings))
+        plan = make_plan(bare, settings)
+        to_pack = [site for step in plan.steps for site in step.sites if storage_of(site) is None]
+        if not (is_adapted and to_pack):
+            return run_pipeline(plan)
+        from .integrations.peft.lora import quantizing_under_adapters  # PEFT is optional
+
+        with quantizing_under_adapters(modules, to_pack):
+            return run_pipeline(plan)
 
 
 def run_pipeline(plan: Plan, source: Source | None = None, sink: Sink | None = None) -> Report:

@@ -6,15 +6,16 @@ from typing import Any
 
 from torch import nn
 
-from ..layers import quantized_layers
+from ..frozen import has_adapters
 from ..settings import Settings
 from .plan import Step, make_plan
 
 
 @contextmanager
-def unwrapped(model: Any) -> Iterator[nn.Module]:
-    """A model that got adapters after it was quantized, as it was before. Any other is left as it is."""
-    if not quantized_layers(model):
+def unwrapped(model: Any, settings: Settings) -> Iterator[nn.Module]:
+    """The model as it was before it got adapters. For training in FP8 it is left as it is."""
+    # There PEFT's own wrapper goes on rewriting the experts' weights, so planning must see it.
+    if settings.block.training == "fp8" or not has_adapters(model):
         yield model
         return
     before = [(module, module._modules) for module in model.modules()]
@@ -28,7 +29,7 @@ def unwrapped(model: Any) -> Iterator[nn.Module]:
 
 
 def planned_steps(model: nn.Module, settings: Settings) -> list[Step]:
-    with unwrapped(model) as bare:
+    with unwrapped(model, settings) as bare:
         return make_plan(bare, settings).steps
 
 
@@ -36,6 +37,4 @@ def _innermost(module: Any) -> Any:
     if not hasattr(module, "adapter_layer_names"):
         return module
     inner = [module._modules[name] for name in ("base_layer", "original_module") if name in module._modules]
-    bare = _innermost(inner[0]) if inner else module
-    # PEFT's own wrapper rewrites its layer's weights, so planning must see it and leave them alone.
-    return module if hasattr(module, "parameter_name") and not getattr(bare, "storage", None) else bare
+    return _innermost(inner[0]) if inner else module

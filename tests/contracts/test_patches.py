@@ -10,10 +10,11 @@ from types import FunctionType
 import pytest
 from accelerate import Accelerator
 from deepspeed import DeepSpeedEngine
+from deepspeed.inference.config import DeepSpeedInferenceConfig
 from peft import PeftModel, peft_model
 from peft.tuners.tuners_utils import BaseTuner
 from torch.optim.swa_utils import AveragedModel
-from transformers import PreTrainedConfig, PreTrainedModel, Trainer
+from transformers import PreTrainedConfig, PreTrainedModel, Trainer, modeling_utils
 
 from narrowcast.integrations import patching
 from support import ROOT
@@ -22,6 +23,8 @@ from support import ROOT
 PATCHED = {
     AveragedModel.update_parameters: "self model",
     Accelerator.prepare: "self args *",
+    DeepSpeedEngine.__init__: "self args model optimizer model_parameters * mpu * config * mesh_device *",
+    DeepSpeedInferenceConfig.__init__: "self * data",
     DeepSpeedEngine._configure_distributed_model: "self model",
     DeepSpeedEngine._cast_module_mixed_precision: (
         "self param_dtype buffer_dtype is_zero_init_model keep_pattern keep_params"
@@ -36,6 +39,7 @@ PATCHED = {
     ),
     peft_model.get_peft_model_state_dict: "model state_dict adapter_name *",
     peft_model.set_peft_model_state_dict: "model peft_model_state_dict *",
+    modeling_utils.get_hf_quantizer: "config quantization_config *",
     PreTrainedConfig.save_pretrained: "self save_directory *",
     PreTrainedModel.save_pretrained: "self save_directory *",
     Trainer.save_model: "self *",

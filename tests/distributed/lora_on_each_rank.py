@@ -1,4 +1,7 @@
-"""Run by test_lora_launcher.py under the deepspeed launcher, with a folder that holds a tiny model."""
+"""LoRA under the deepspeed launcher, given a folder that holds a tiny model.
+
+scripts_on_each_rank.py calls `main`. As a script, this resumes from the universal checkpoints of that run.
+"""
 
 import os
 import sys
@@ -249,9 +252,6 @@ def main(folder):
 if __name__ == "__main__":
     folder = Path(sys.argv[-1])
     deepspeed.init_distributed()
-    if "universal" in sys.argv:
-        for stage in (1, 2, 3):
-            a_universal_checkpoint_resumes_on_another_number_of_ranks(folder, stage)
-    else:
-        main(folder)
+    for stage in (1, 2, 3):
+        a_universal_checkpoint_resumes_on_another_number_of_ranks(folder, stage)
     finish_rank(folder, RANK)

@@ -11,7 +11,7 @@ from tests.distributed.test_launcher import launch
 def test_lora_gives_one_processs_losses_and_resumes_on_every_rank(device, tmp_path):
     ranks = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
     tiny_model().save_pretrained(tmp_path / "model")
-    launch(ranks, "tests/distributed/lora_on_each_rank.py", tmp_path)
+    launch(ranks, "tests/distributed/scripts_on_each_rank.py", tmp_path)
     assert len(list(tmp_path.glob("*.done"))) == ranks
 
     from deepspeed.checkpoint import ds_to_universal
@@ -22,7 +22,7 @@ def test_lora_gives_one_processs_losses_and_resumes_on_every_rank(device, tmp_pa
         with mock.patch("sys.argv", ["ds_to_universal", *folders, *workers]):
             ds_to_universal.main(ds_to_universal.parse_arguments())
     (tmp_path / "rank0.done").unlink()
-    launch(1, "tests/distributed/lora_on_each_rank.py", "universal", tmp_path)
+    launch(1, "tests/distributed/lora_on_each_rank.py", tmp_path)
     assert (tmp_path / "rank0.done").exists()
 
 

@@ -407,13 +407,42 @@ def test_a_model_that_is_unquantized_or_adapted_already_is_told_what_to_call():
         narrowcast.get_peft_model(adapted_pair("cpu")[0], lora())
 
 
-def test_experts_under_stock_adapters_are_left_alone_with_a_warning_however_often_injected():
-    lora = peft.LoraConfig(
-        target_modules=["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"]
-    )
-    model, tokens, logits = peft.get_peft_model(tiny_model(), lora), torch.arange(3, 9)[None], []
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
+def test_a_model_is_quantized_under_the_adapters_that_it_has(device, family):
+    expected, _ = adapted_pair(device, family)
+    model = tiny_model(family, torch.float32).to(device)
+    torch.manual_seed(1)
+    model = peft.get_peft_model(model, lora()).eval()
     for _ in range(2):
-        with pytest.warns(UserWarning, match="inject first"):
-            narrowcast.inject(model, {"narrowcast": {"weights": "fp8"}})
-        logits.append(model(tokens).logits)
-    assert torch.equal(*logits)
+        narrowcast.inject(model, {"narrowcast": {"activations": "unquantized", **FP6}})
+        torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+        assert torch.equal(logits(model), logits(expected))
+    assert_same_gradients(model, expected)
+    assert torch.equal(logits(model.merge_and_unload().eval()), logits(expected.merge_and_unload().eval()))
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"use_dora": True, "target_parameters": None}, "use_dora"),
+        ({"modules_to_save": ["q_proj"]}, "null rule"),
+        ({"target_parameters": ["q_proj.weight"]}, "only the experts'"),
+        ({}, "unmerge_adapter"),
+    ],
+)
+def test_adapters_that_cannot_run_on_quantized_weights_are_refused_before_quantizing(options, complaint):
+    model = peft.get_peft_model(tiny_model(), lora(**options))
+    if not options:
+        model.merge_adapter()
+    before = snapshot(model)
+    with pytest.raises(ValueError, match=complaint):
+        narrowcast.inject(model, {"narrowcast": FP6})
+    assert_unchanged(model, before)
+
+
+def test_training_in_fp8_leaves_experts_under_adapters_alone_with_a_warning():
+    model = peft.get_peft_model(tiny_model(), lora())
+    before = logits(model)
+    with pytest.warns(UserWarning, match="an adapter rewrites its weights"):
+        narrowcast.inject(model, {"narrowcast": {"training": "fp8"}})
+    assert 0 < relative_error(logits(model), before) < 0.2

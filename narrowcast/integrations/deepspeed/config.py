@@ -26,7 +26,8 @@ def check_engine_config(config: Mapping[str, Any], arguments: Mapping[str, Any])
 
 
 def _check(config: dict[str, Any], arguments: Mapping[str, Any]) -> None:
-    has_mesh = arguments.get("mesh_param") or config.keys() & {"sequence_parallel_size", "compile"}
+    mesh = arguments.get("mesh_param") or arguments.get("mesh_device")
+    has_mesh = mesh or config.keys() & {"sequence_parallel_size", "compile"}
     if has_mesh and config.pop("train_batch_size", None):  # the mesh, made later, says how it is shared
         config.setdefault("train_micro_batch_size_per_gpu", 1)
     parsed, accelerator = DeepSpeedConfig(config, arguments.get("mpu")), deepspeed.get_accelerator()

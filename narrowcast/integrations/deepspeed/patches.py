@@ -1,17 +1,20 @@
-"""Patches DeepSpeed's engine, whoever starts it, where it mishandles an injected model."""
+"""Makes DeepSpeed's engine honour the block and handle an injected model, whoever starts it."""
 
+import inspect
 import weakref
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from deepspeed.inference.config import DeepSpeedInferenceConfig
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.keep_in_fp32 import tensors_to_keep_in_fp32
 from deepspeed.utils import z3_leaf_module
 from torch import nn
 
-from ...module_inject.config import BLOCK
+from ...engine import construct
+from ...module_inject.config import BLOCK, ConfigError
 from ...module_inject.expert_marks import mark_adapters
 from ...module_inject.layers import check_tags, is_injected
 from ..patching import Stock, wrap
@@ -34,6 +37,24 @@ def _is_ours(engine: Any) -> bool:
 
 def _trains(engine: Any) -> bool:
     return engine.client_optimizer is not None or engine.optimizer_name() is not None
+
+
+# Constructors are wrapped, since a script may have taken `initialize` out of DeepSpeed before importing us.
+@wrap(DeepSpeedEngine, "__init__")
+def _construct_engine(stock: Stock, engine: Any, /, *args: Any, **kwargs: Any) -> None:
+    given = inspect.signature(stock).bind(engine, *args, **kwargs).arguments
+    del given["self"]
+    construct(stock, engine, given)
+
+
+@wrap(DeepSpeedInferenceConfig, "__init__")
+def _construct_inference_config(stock: Stock, /, *args: Any, **keys: Any) -> None:
+    if BLOCK in keys:
+        raise ConfigError(
+            f"deepspeed.init_inference cannot run a {BLOCK} block; "
+            "call narrowcast.init_inference(model, config=config)"
+        )
+    stock(*args, **keys)
 
 
 @wrap(DeepSpeedEngine, "_configure_distributed_model")

@@ -4,13 +4,14 @@ A quantized Linear needs nothing, since PEFT only calls it.
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import peft
 import torch
 from peft.tuners.lora import layer as stock
+from peft.utils import ModulesToSaveWrapper
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import nn
 
@@ -23,6 +24,7 @@ from ...module_inject.layers import (
     QuantizedLayer,
     dequantize_model,
 )
+from ...module_inject.planning import Site
 from ...module_inject.sharding import is_sharded
 from ...ops.gemm import LowRank
 
@@ -139,10 +141,39 @@ def adapting(tuner: Any, model: nn.Module, config: peft.PeftConfig) -> Iterator[
     with undone_on_error(model), _with_blank_weights(model):
         _check(model, config)
         yield
-    if type(tuner) is peft.LoraModel:
-        tuner.__class__ = LoraModel
-    for module in model.modules():
-        if type(module) is stock.ParamWrapper and isinstance(module.get_base_layer(), GROUPED):
+    _take_over((tuner, *model.modules()))
+
+
+@contextmanager
+def quantizing_under_adapters(modules: Mapping[str, Any], sites: Iterable[Site]) -> Iterator[None]:
+    """Lets the weights at `sites` be quantized under the adapters that are among a model's `modules`."""
+    kinds = {site.module: site.kind for site in sites}
+    for path, module in modules.items():
+        for config in vars(module).get("peft_config", {}).values():
+            if not config.is_prompt_learning:
+                _check_method(config)
+        if isinstance(module, ModulesToSaveWrapper) and kinds.keys() & set(module.original_module.modules()):
+            raise ValueError(
+                f"modules_to_save trains {path}, which would be quantized; give it a null rule, or an adapter"
+            )
+        if isinstance(module, stock.LoraLayer) and (base := module.get_base_layer()) in kinds:
+            if module.merged:
+                raise ValueError(
+                    f"an adapter is merged into {path}; call unmerge_adapter or merge_and_unload"
+                )
+            targets = _targets(base, kinds[base])
+            if isinstance(module, stock.ParamWrapper) and module.parameter_name not in targets:
+                raise _bad_target(f"{path}.{module.parameter_name}")
+    yield
+    _take_over(modules.values())
+
+
+def _take_over(modules: Iterable[Any]) -> None:
+    """Gives PEFT's tuner, and its wrappers of quantized experts, our classes."""
+    for module in modules:
+        if type(module) is peft.LoraModel:
+            module.__class__ = LoraModel
+        elif type(module) is stock.ParamWrapper and isinstance(module.get_base_layer(), GROUPED):
             module.__class__ = ParamWrapper
 
 
@@ -186,12 +217,30 @@ def _as_parameter(layer: QuantizedLayer, name: str) -> nn.Parameter | None:
     return nn.Parameter(torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape), False)
 
 
-def _check(model: nn.Module, config: peft.PeftConfig) -> None:
+def _check_method(config: peft.PeftConfig) -> None:
     if not isinstance(config, peft.LoraConfig) or config.peft_type != peft.PeftType.LORA:
         raise TypeError(f"narrowcast's adapters need a peft.LoraConfig, not a {type(config).__name__}")
     for option, reason in REFUSED_OPTIONS.items():
         if getattr(config, option):
             raise ValueError(f"{option} cannot be used on a quantized model, since {reason}; leave it unset")
+
+
+def _targets(layer: nn.Module, kind: type[QuantizedLayer]) -> tuple[str, ...]:
+    """The parameters that `target_parameters` may name in a layer that is, or will be, of that `kind`."""
+    if issubclass(kind, QuantizedExperts):
+        return layer.weight_names if isinstance(layer, QuantizedExperts) else kind.weight_names_of(layer)
+    return ("weight",) if issubclass(kind, GroupedLinear) else ()
+
+
+def _bad_target(name: str) -> ValueError:
+    return ValueError(
+        f"target_parameters names {name}, but of quantized layers it can name only the experts' "
+        "weights; name a Linear layer in target_modules"
+    )
+
+
+def _check(model: nn.Module, config: Any) -> None:
+    _check_method(config)
     if str(config.init_lora_weights).lower().startswith(INITS_FROM_THE_WEIGHT):
         raise ValueError(
             f"init_lora_weights={config.init_lora_weights!r} needs the unquantized weights; "
@@ -206,12 +255,8 @@ def _check(model: nn.Module, config: peft.PeftConfig) -> None:
     config = copy.deepcopy(config)
     convert_peft_config_for_transformers(config, model, None)  # turns some target modules into parameters
     for full_name, layer, name in _targeted(model, config.target_parameters or ()):
-        weights = layer.weight_names if isinstance(layer, QuantizedExperts) else layer.storage
-        if not isinstance(layer, GROUPED) or name not in weights:
-            raise ValueError(
-                f"target_parameters names {full_name}, but of quantized layers it can name only the experts' "
-                "weights; name a Linear layer in target_modules"
-            )
+        if name not in _targets(layer, type(layer)):
+            raise _bad_target(full_name)
         for option in ("lora_bias", "lora_dropout"):
             if getattr(config, option):
                 raise ValueError(f"adapters on experts have no {option}; leave it unset to adapt {full_name}")

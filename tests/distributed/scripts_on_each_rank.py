@@ -1,0 +1,94 @@
+"""Run by test_lora_launcher.py: stock scripts before and after `import narrowcast`, then LoRA's checks."""
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import deepspeed
+import pytest
+import stock_scripts as stock
+import torch
+
+FOLDER, RANK = Path(sys.argv[-1]), int(os.environ["RANK"])
+PACKED = {"narrowcast": {"weights": "fp6"}}
+
+
+def config_of(stage, block=()):
+    zero = {"stage": stage, "reduce_bucket_size": 10_000, "stage3_param_persistence_threshold": 0}
+    batch = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1, "gradient_clipping": 0.0}
+    return {"bf16": {"enabled": True}, "zero_optimization": zero, **batch, **dict(block)}
+
+
+def adapted():
+    return stock.with_lora(stock.load(FOLDER))
+
+
+def losses_without_a_block():
+    return [
+        stock.with_deepspeed(partial(stock.load, FOLDER), config_of(2))[1],
+        stock.with_the_trainer(adapted, config_of(3), FOLDER / "no_block")[1],
+    ]
+
+
+assert "narrowcast" not in sys.modules
+WITHOUT_NARROWCAST = losses_without_a_block()
+
+import lora_on_each_rank  # noqa: E402
+
+import narrowcast  # noqa: E402
+from narrowcast.module_inject.layers import TrainedLayer  # noqa: E402
+from support import assert_unchanged, finish_rank, quantized_names, snapshot  # noqa: E402
+
+
+def explicitly_adapted():
+    return stock.with_lora(narrowcast.from_pretrained(FOLDER / "model", PACKED))
+
+
+def assert_trained_alike(run, expected):
+    (model, losses), (explicit, explicit_losses) = run, expected
+    assert quantized_names(model) == quantized_names(explicit)
+    assert any("experts" in name for name in quantized_names(model))
+    assert losses == explicit_losses and losses[1] < losses[0]
+
+
+def the_block_alone_gives_the_losses_of_the_explicit_calls():
+    for stage in (2, 3):
+        config, output = partial(config_of, stage, PACKED), FOLDER / f"block{stage}"
+        expected = stock.with_the_trainer(explicitly_adapted, config(), FOLDER / f"explicit{stage}")
+        assert_trained_alike(stock.with_the_trainer(adapted, config(), output), expected)
+        resume = str(output / "checkpoint-1")
+        assert_trained_alike(stock.with_the_trainer(adapted, config(), output, True, resume), expected)
+
+        expected = stock.with_deepspeed(explicitly_adapted, config_of(stage))  # a packed model needs no block
+        assert_trained_alike(stock.with_accelerate(adapted, config()), expected)
+    assert_trained_alike(stock.with_deepspeed(adapted, config()), expected)
+
+
+def the_block_alone_trains_in_fp8():
+    config = config_of(2, {"narrowcast": {"training": "fp8"}})
+    model, losses = stock.with_deepspeed(partial(stock.load, FOLDER), config)
+    assert isinstance(model.model.layers[0].mlp.experts, TrainedLayer)
+    assert losses != WITHOUT_NARROWCAST[0] and losses == pytest.approx(WITHOUT_NARROWCAST[0], rel=0.05)
+
+
+def a_block_that_cannot_be_honoured_is_refused():
+    model = stock.load(FOLDER)
+    before = snapshot(model)
+    with pytest.raises(ValueError, match="Add adapters"):
+        stock.with_deepspeed(lambda: model, config_of(2, PACKED))
+    with pytest.raises(ValueError, match="did you mean it by 'narowcast'"):
+        stock.with_deepspeed(lambda: model, config_of(2, {"narowcast": {"weights": "fp6"}}))
+    with pytest.raises(ValueError, match=r"call narrowcast\.init_inference"):
+        deepspeed.init_inference(model, dict(PACKED))
+    assert_unchanged(model, before)
+
+
+assert losses_without_a_block() == WITHOUT_NARROWCAST
+the_block_alone_gives_the_losses_of_the_explicit_calls()
+if stock.ON_CPU or torch.cuda.get_device_capability()[0] == 9:
+    the_block_alone_trains_in_fp8()
+stock.forget_the_last_config()
+a_block_that_cannot_be_honoured_is_refused()
+lora_on_each_rank.main(FOLDER)
+finish_rank(FOLDER, RANK)
