@@ -16,6 +16,7 @@ from . import ops
 from .injection import inject_model
 from .integrations.deepspeed.moe import check_packed_experts
 from .integrations.ranks import check_launched
+from .integrations.script import report_engine
 from .integrations.transformers import has_transformers_generate
 from .module_inject.config import BLOCK, ConfigError, parse_block
 from .module_inject.expert_marks import mark_adapters
@@ -69,7 +70,10 @@ def start(given: dict[str, Any], settings: Settings) -> tuple[Any, Any, Any, Any
 
 def construct(stock: Callable[..., None], engine: Any, given: dict[str, Any]) -> None:
     """Runs `stock`, the constructor of an engine that anyone may have started, and honours its block."""
-    if _is_prepared.get() or (settings := _engines_settings(given.get("config"), given["model"])) is None:
+    if _is_prepared.get():
+        return stock(engine, **given)
+    if (settings := _engines_settings(given.get("config"), given["model"])) is None:
+        report_engine(None)
         return stock(engine, **given)
     _prepare(given, settings)
     stock(engine, **given)
@@ -114,7 +118,7 @@ def _prepare(given: dict[str, Any], settings: Settings) -> None:
     check_engine_config(settings.deepspeed, given)
 
     before = {id(parameter) for parameter in model.parameters()}
-    inject_model(model, settings)
+    report_engine(inject_model(model, settings))
     replaced = before - {id(parameter) for parameter in model.parameters()}
     if isinstance(optimizer, torch.optim.Optimizer):
         groups = optimizer.param_groups  # one that was empty stays, since a scheduler may count on it

@@ -1,9 +1,14 @@
 """Run by test_lora_launcher.py: stock scripts before and after `import narrowcast`, then LoRA's checks."""
 
+import io
+import json
 import os
+import runpy
 import sys
+from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import deepspeed
 import pytest
@@ -52,6 +57,18 @@ def assert_trained_alike(run, expected):
     assert losses == explicit_losses and losses[1] < losses[0]
 
 
+def a_script_without_the_import_gives_those_losses(option, config, expected):
+    (path := FOLDER / f"config{RANK}.json").write_text(json.dumps(config))
+    command = ["run.py", f"--local_rank={RANK}", stock.__file__, str(FOLDER), option, str(path)]
+    with mock.patch.multiple(sys, argv=command, path=sys.path[:]), redirect_stderr(io.StringIO()) as output:
+        runpy.run_module("narrowcast.run", run_name="__main__")
+    dtypes, losses = json.loads((FOLDER / f"program{RANK}.json").read_text())
+    assert losses == expected
+    assert ("torch.uint8" in dtypes) == (option == "--deepspeed")  # or else it was quantized by its engine
+    reports = [line for line in output.getvalue().splitlines() if line.startswith("narrowcast: ")]
+    assert len(reports) == (RANK == 0) and all("12 fp6_e3m2/" in line for line in reports), reports
+
+
 def the_block_alone_gives_the_losses_of_the_explicit_calls():
     for stage in (2, 3):
         config, output = partial(config_of, stage, PACKED), FOLDER / f"block{stage}"
@@ -59,6 +76,8 @@ def the_block_alone_gives_the_losses_of_the_explicit_calls():
         assert_trained_alike(stock.with_the_trainer(adapted, config(), output), expected)
         resume = str(output / "checkpoint-1")
         assert_trained_alike(stock.with_the_trainer(adapted, config(), output, True, resume), expected)
+        option = "--deepspeed" if stage == 2 else "--unusual_option"
+        a_script_without_the_import_gives_those_losses(option, config(), expected[1])
 
         expected = stock.with_deepspeed(explicitly_adapted, config_of(stage))  # a packed model needs no block
         assert_trained_alike(stock.with_accelerate(adapted, config()), expected)

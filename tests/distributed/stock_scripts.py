@@ -1,4 +1,11 @@
-"""Ordinary training scripts, which know nothing of narrowcast. Each returns its model and its losses."""
+"""Ordinary training scripts, which know nothing of narrowcast. Each returns its model and its losses.
+
+As a program, it loads its model before it reads its config, as most do.
+"""
+
+import argparse
+import json
+from pathlib import Path
 
 import deepspeed
 import peft
@@ -66,3 +73,16 @@ def with_the_trainer(make_model, config, output, loads_first=False, resume=None)
     trainer.train(resume_from_checkpoint=resume)
     deepspeed.comm.barrier()
     return trainer.model, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--local_rank", type=int, required=True)
+    parser.add_argument("--deepspeed", "--unusual_option")
+    options = parser.parse_args()
+    forget_the_last_config()
+    model = load(options.folder)
+    loaded = sorted({str(parameter.dtype) for parameter in model.parameters()})
+    _, losses = with_the_trainer(lambda: with_lora(model), options.deepspeed, options.folder / "program")
+    (options.folder / f"program{options.local_rank}.json").write_text(json.dumps([loaded, losses]))

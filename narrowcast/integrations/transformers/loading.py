@@ -7,6 +7,7 @@ from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_z
 
 from ...module_inject.config import BLOCK
 from ...module_inject.settings import Settings
+from .. import script
 from ..patching import Stock, wrap
 
 
@@ -20,8 +21,11 @@ def _get_quantizer(stock: Stock, config: Any, quantization_config: Any, *args: A
 
 
 def _packing_config() -> dict[str, Any] | None:
-    # ZeRO-3 would shard the model as it loads, and the engine could then no longer quantize it.
-    config: dict[str, Any] | None = deepspeed_config() if is_deepspeed_zero3_enabled() else None
+    config: dict[str, Any] | None = deepspeed_config()
+    if script.current is not None:
+        config = config or script.current.config
+    elif not is_deepspeed_zero3_enabled():  # which would shard the model before its engine could quantize it
+        return None
     if config is None or BLOCK not in config:
         return None
     block = Settings.parse(config).block
