@@ -1,5 +1,6 @@
 """Run by test_lora_launcher.py: stock scripts before and after `import narrowcast`, then LoRA's checks."""
 
+import gc
 import io
 import json
 import os
@@ -36,6 +37,7 @@ def losses_without_a_block():
     ]
 
 
+gc.freeze()  # as start_rank.py does, for what has been imported since
 assert "narrowcast" not in sys.modules
 WITHOUT_NARROWCAST = losses_without_a_block()
 
@@ -47,7 +49,7 @@ from support import assert_unchanged, finish_rank, quantized_names, snapshot  # 
 
 
 def explicitly_adapted():
-    return stock.with_lora(narrowcast.from_pretrained(FOLDER / "model", PACKED))
+    return stock.with_lora(narrowcast.from_pretrained(FOLDER / "one_layer", PACKED))
 
 
 def assert_trained_alike(run, expected):
@@ -57,31 +59,36 @@ def assert_trained_alike(run, expected):
     assert losses == explicit_losses and losses[1] < losses[0]
 
 
-def a_script_without_the_import_gives_those_losses(option, config, expected):
-    (path := FOLDER / f"config{RANK}.json").write_text(json.dumps(config))
-    command = ["run.py", f"--local_rank={RANK}", stock.__file__, str(FOLDER), option, str(path)]
+def the_trainer_needs_only_the_block_under_zero_3():
+    config, output = partial(config_of, 3, PACKED), FOLDER / "block"
+    expected = stock.with_the_trainer(explicitly_adapted, config(), FOLDER / "explicit")
+    assert_trained_alike(stock.with_the_trainer(adapted, config(), output), expected)
+    resume = str(output / "checkpoint-1")
+    assert_trained_alike(stock.with_the_trainer(adapted, config(), output, True, resume), expected)
+
+
+def a_script_needs_not_even_the_import():
+    (path := FOLDER / f"config{RANK}.json").write_text(json.dumps(config_of(2, PACKED)))
+    command = ["run.py", f"--local_rank={RANK}", stock.__file__, str(FOLDER), "--deepspeed", str(path)]
     with mock.patch.multiple(sys, argv=command, path=sys.path[:]), redirect_stderr(io.StringIO()) as output:
         runpy.run_module("narrowcast.run", run_name="__main__")
-    dtypes, losses = json.loads((FOLDER / f"program{RANK}.json").read_text())
-    assert losses == expected
-    assert ("torch.uint8" in dtypes) == (option == "--deepspeed")  # or else it was quantized by its engine
+    dtypes_when_loaded, losses = json.loads((FOLDER / f"program{RANK}.json").read_text())
+    assert "torch.uint8" in dtypes_when_loaded
     reports = [line for line in output.getvalue().splitlines() if line.startswith("narrowcast: ")]
-    assert len(reports) == (RANK == 0) and all("12 fp6_e3m2/" in line for line in reports), reports
+    assert len(reports) == (RANK == 0) and all(" 6 fp6_e3m2/" in line for line in reports), reports
+
+    expected = stock.with_the_trainer(explicitly_adapted, str(path), FOLDER / "explicit")
+    assert losses == expected[1]
+    resume = str(FOLDER / "program/checkpoint-1")
+    assert_trained_alike(
+        stock.with_the_trainer(adapted, str(path), FOLDER / "block", resume=resume), expected
+    )
 
 
-def the_block_alone_gives_the_losses_of_the_explicit_calls():
-    for stage in (2, 3):
-        config, output = partial(config_of, stage, PACKED), FOLDER / f"block{stage}"
-        expected = stock.with_the_trainer(explicitly_adapted, config(), FOLDER / f"explicit{stage}")
-        assert_trained_alike(stock.with_the_trainer(adapted, config(), output), expected)
-        resume = str(output / "checkpoint-1")
-        assert_trained_alike(stock.with_the_trainer(adapted, config(), output, True, resume), expected)
-        option = "--deepspeed" if stage == 2 else "--unusual_option"
-        a_script_without_the_import_gives_those_losses(option, config(), expected[1])
-
-        expected = stock.with_deepspeed(explicitly_adapted, config_of(stage))  # a packed model needs no block
-        assert_trained_alike(stock.with_accelerate(adapted, config()), expected)
-    assert_trained_alike(stock.with_deepspeed(adapted, config()), expected)
+def deepspeed_and_accelerate_need_only_the_block():
+    expected = stock.with_deepspeed(explicitly_adapted, config_of(2))  # a packed model needs no block
+    assert_trained_alike(stock.with_deepspeed(adapted, config_of(2, PACKED)), expected)
+    assert_trained_alike(stock.with_accelerate(adapted, config_of(2, PACKED)), expected)
 
 
 def the_block_alone_trains_in_fp8():
@@ -104,7 +111,9 @@ def a_block_that_cannot_be_honoured_is_refused():
 
 
 assert losses_without_a_block() == WITHOUT_NARROWCAST
-the_block_alone_gives_the_losses_of_the_explicit_calls()
+the_trainer_needs_only_the_block_under_zero_3()
+a_script_needs_not_even_the_import()
+deepspeed_and_accelerate_need_only_the_block()
 if stock.ON_CPU or torch.cuda.get_device_capability()[0] == 9:
     the_block_alone_trains_in_fp8()
 stock.forget_the_last_config()

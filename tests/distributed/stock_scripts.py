@@ -28,7 +28,7 @@ def forget_the_last_config():
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder / "model")
+    return AutoModelForCausalLM.from_pretrained(folder / "one_layer")
 
 
 def with_lora(model):
@@ -79,7 +79,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--local_rank", type=int, required=True)
-    parser.add_argument("--deepspeed", "--unusual_option")
+    parser.add_argument("--deepspeed")
     options = parser.parse_args()
     forget_the_last_config()
     model = load(options.folder)

@@ -11,6 +11,7 @@ from tests.distributed.test_launcher import launch
 def test_lora_gives_one_processs_losses_and_resumes_on_every_rank(device, tmp_path):
     ranks = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
     tiny_model().save_pretrained(tmp_path / "model")
+    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path / "one_layer")
     launch(ranks, "tests/distributed/scripts_on_each_rank.py", tmp_path)
     assert len(list(tmp_path.glob("*.done"))) == ranks
 
