@@ -9,7 +9,7 @@ from torch import nn
 from . import engine
 from .injection import inject_model, run_pipeline
 from .integrations.deepspeed.zero import Sharder
-from .integrations.ranks import check_all_ranks_call, check_launched, count_ranks
+from .integrations.ranks import check_all_ranks_call, count_ranks, start_alone_if_not_launched
 from .module_inject.layers import quantized_layers
 from .module_inject.planning import Memory, Placement, Report, check_fits, make_plan
 from .module_inject.settings import NO_CONFIG, ConfigSource, Settings, engine_dtype
@@ -45,7 +45,7 @@ def from_pretrained(
     if settings.stage == 3:  # before the download, which takes longer on some hosts
         import deepspeed
 
-        check_launched()
+        start_alone_if_not_launched()
         deepspeed.init_distributed()  # which under MPI is what finds the ranks
         check_all_ranks_call("from_pretrained")
     pretrained = Pretrained(name_or_dir, **kwargs)

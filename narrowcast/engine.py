@@ -15,9 +15,9 @@ from torch import nn
 from . import ops
 from .injection import inject_model
 from .integrations.deepspeed.moe import check_packed_experts
-from .integrations.ranks import check_launched
+from .integrations.ranks import start_alone_if_not_launched
 from .integrations.script import report_engine
-from .integrations.transformers import has_transformers_generate
+from .integrations.transformers import EngineConfig, has_transformers_generate
 from .module_inject.config import BLOCK, ConfigError, parse_block
 from .module_inject.expert_marks import mark_adapters
 from .module_inject.frozen import check_has_adapters, has_adapters, needs_adapters
@@ -114,7 +114,7 @@ def _prepare(given: dict[str, Any], settings: Settings) -> None:
         check_packed_experts(model, settings)
     if isinstance(optimizer, torch.optim.Optimizer):
         _check_scheduled_groups(optimizer, model, settings)
-    check_launched()
+    start_alone_if_not_launched()
     check_engine_config(settings.deepspeed, given)
 
     before = {id(parameter) for parameter in model.parameters()}
@@ -139,8 +139,11 @@ def start_inference(model: nn.Module, settings: Settings) -> Any:
     if needs_adapters(model) and not has_adapters(model):  # so nothing can train it
         model.requires_grad_(False)
     if any(parameter.requires_grad for parameter in model.parameters()):
-        return Evaluator(engine)
-    engine.eval()
+        engine = Evaluator(engine)
+    else:
+        engine.eval()
+    if hasattr(model, "config"):
+        engine.config = EngineConfig(engine.config, model)
     return engine
 
 

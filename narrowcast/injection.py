@@ -12,7 +12,7 @@ from .integrations.deepspeed.zero import (
     mark_moe_blocks_as_leaves,
     put_a_float_first,
 )
-from .integrations.ranks import check_all_ranks_call, check_launched
+from .integrations.ranks import check_all_ranks_call, start_alone_if_not_launched
 from .module_inject.apply import Sink, Source, apply
 from .module_inject.auto_ep import check_not_replaced
 from .module_inject.config import ConfigError
@@ -53,7 +53,7 @@ def run_pipeline(plan: Plan, source: Source | None = None, sink: Sink | None = N
     shards_to_nvme = settings.offload == "nvme" and sink is None and not is_sharded(*model.parameters())
     if shards_to_nvme:
         check_libaio()
-        check_launched()
+        start_alone_if_not_launched()
         check_all_ranks_call("inject")
     kv_cache = describe_kv_cache(plan)  # first, since it may refuse the model
 

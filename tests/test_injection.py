@@ -37,7 +37,8 @@ def test_a_scheduler_that_counts_on_a_quantized_parameter_group_is_refused(monke
     assert_unchanged(model, before)
 
 
-def test_what_needs_a_launcher_says_so_and_changes_nothing(tmp_path, monkeypatch):
+def test_one_of_several_processes_without_a_rank_is_told_so_and_changes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     model, config = tiny_model(), {"narrowcast": {"weights": "fp8"}}
     model.save_pretrained(tmp_path)

@@ -10,6 +10,7 @@ PATCHES = (
     ("torch.optim.swa_utils", "averaging"),
     ("transformers.modeling_utils", "transformers.loading"),
     ("transformers.modeling_utils", "transformers.saving"),
+    ("transformers.pipelines.base", "transformers.pipelines"),
     ("transformers.trainer", "transformers.trainer"),
     ("transformers.quantizers.auto", "transformers.quantizer"),
 )

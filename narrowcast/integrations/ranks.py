@@ -1,4 +1,4 @@
-"""What the launcher says of the ranks, and whether all of them take part in a call."""
+"""What the launcher says of the ranks, if there is one, and whether all of them take part in a call."""
 
 import importlib.util
 import os
@@ -9,21 +9,32 @@ from typing import Any
 import torch
 
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK")
+SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")  # by which a process is one of several
 # How long a rank waits for the rest. Rank 0 is often late, since scripts give it work of its own.
 RANK_0_TIMEOUT, OTHERS_TIMEOUT = timedelta(seconds=45), timedelta(minutes=10)
 
 
-def check_launched() -> None:
-    """Refuses a process that no launcher has started.
-
-    Without a launcher, DeepSpeed looks for MPI, and its error names only a missing mpi4py.
-    """
+def start_alone_if_not_launched() -> None:
+    """Makes a process that no launcher has started a group of one, where DeepSpeed would demand mpi4py."""
     has_rank = torch.distributed.is_initialized() or any(name in os.environ for name in RANK_VARIABLES)
-    if not has_rank and importlib.util.find_spec("mpi4py") is None:
-        raise RuntimeError(
-            "DeepSpeed's engines and ZeRO-3 need a launcher, even for one process; start the script with "
-            "`deepspeed script.py` or torchrun. After narrowcast.inject, the model itself runs without one"
-        )
+    if has_rank or importlib.util.find_spec("mpi4py"):
+        return
+    for name in SIZE_VARIABLES:
+        if (size := os.environ.get(name, "1")) != "1":
+            raise RuntimeError(
+                f"{name} is {size}, but this process has no RANK; start the script with "
+                f"`deepspeed script.py` or torchrun, or install mpi4py. To run alone, unset {name}"
+            )
+    import deepspeed
+
+    accelerator = deepspeed.get_accelerator()
+    os.environ.setdefault("LOCAL_RANK", str(accelerator.current_device()))  # DeepSpeed's choice of device
+    os.unsetenv("LOCAL_RANK")  # for child processes, which would take it for a launcher's
+    # A store in memory needs no port, which another notebook might hold.
+    dist: Any = torch.distributed
+    dist.init_process_group(
+        accelerator.communication_backend_name(), store=dist.HashStore(), rank=0, world_size=1
+    )
 
 
 def count_ranks() -> tuple[int, int]:

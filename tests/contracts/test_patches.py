@@ -14,7 +14,7 @@ from deepspeed.inference.config import DeepSpeedInferenceConfig
 from peft import PeftModel, peft_model
 from peft.tuners.tuners_utils import BaseTuner
 from torch.optim.swa_utils import AveragedModel
-from transformers import PreTrainedConfig, PreTrainedModel, Trainer, modeling_utils
+from transformers import Pipeline, PreTrainedConfig, PreTrainedModel, Trainer, modeling_utils
 
 from narrowcast.integrations import patching
 from support import ROOT
@@ -40,6 +40,7 @@ PATCHED = {
     peft_model.get_peft_model_state_dict: "model state_dict adapter_name *",
     peft_model.set_peft_model_state_dict: "model peft_model_state_dict *",
     modeling_utils.get_hf_quantizer: "config quantization_config *",
+    Pipeline.check_model_type: "self supported_models",
     PreTrainedConfig.save_pretrained: "self save_directory *",
     PreTrainedModel.save_pretrained: "self save_directory *",
     Trainer.save_model: "self *",

@@ -1,4 +1,4 @@
-"""Run by test_launcher.py: every Python example in the manual, a page at a time, on a tiny model."""
+"""Run by test_launcher.py without a launcher: every Python example in the manual, on a tiny model."""
 
 import json
 import os
@@ -6,10 +6,12 @@ import re
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import deepspeed
 import peft
 import torch
+import transformers
 from transformers import AutoTokenizer
 
 import narrowcast
@@ -32,3 +34,14 @@ for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
             exec(compile(example, page.name, "exec"), scope)
             print("ran an example of", page.name)
+
+# A pipeline generates through the engine, whether or not the model can be trained.
+tokenizer, sharded = AutoTokenizer.from_pretrained(GRANITE), CONFIG | {"zero_optimization": {"stage": 3}}
+for config in (sharded, CONFIG | {"narrowcast": {"kv_cache": "fp8"}}):
+    engine = narrowcast.init_inference(narrowcast.from_pretrained(GRANITE, config), config)
+    tokens = engine.generate(**inputs, max_new_tokens=3)[0]
+    with mock.patch("transformers.pipelines.base.logger") as logger:
+        pipeline = transformers.pipeline("text-generation", model=engine, tokenizer=tokenizer)
+    (result,) = pipeline("w5 w6 w7", max_new_tokens=3, do_sample=False, return_tensors=True)
+    assert pipeline.model is engine and not logger.error.called
+    assert result["generated_token_ids"] == tokens.tolist()

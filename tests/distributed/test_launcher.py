@@ -13,16 +13,26 @@ from support import ROOT, save_word_tokenizer, tiny_model
 
 
 def launch(ranks, *command, through_runner=False):
-    """The runner is the `deepspeed` command. On one host it only starts the launcher, after a slow import."""
+    """The runner is the `deepspeed` command. On one host it only starts the launcher, after a slow import.
+
+    With `ranks=None`, the script runs under plain Python.
+    """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    if through_runner:
-        launcher = ["deepspeed.launcher.runner", f"--num_gpus={ranks}"]
+    if ranks is None:
+        launcher = []
+    elif through_runner:
+        launcher = ["-m", "deepspeed.launcher.runner", f"--num_gpus={ranks}", f"--master_port={port}"]
     else:
         world = base64.urlsafe_b64encode(json.dumps({"localhost": list(range(ranks))}).encode())
-        launcher = ["deepspeed.launcher.launch", f"--world_info={world.decode()}"]
-    launcher = [sys.executable, "-m", *launcher, f"--master_port={port}", "tests/distributed/start_rank.py"]
+        launcher = [
+            "-m",
+            "deepspeed.launcher.launch",
+            f"--world_info={world.decode()}",
+            f"--master_port={port}",
+        ]
+    launcher = [sys.executable, *launcher, "tests/distributed/start_rank.py"]
     paths = {"PYTHONPATH": [ROOT, ROOT / "tests"], "PATH": [os.path.dirname(sys.executable)]}
     env = os.environ | {
         key: os.pathsep.join([*map(str, first), os.environ.get(key, "")]) for key, first in paths.items()
@@ -68,7 +78,7 @@ def test_the_example_prints_the_report_and_the_injected_models_text(device, tmp_
     assert " ".join(f"w{token}" for token in tokens) in output
 
 
-def test_the_manuals_examples_run(tmp_path):
+def test_the_manuals_examples_run_without_a_launcher(tmp_path):
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    output = launch(1, "tests/distributed/run_the_manual.py", tmp_path)
+    output = launch(None, "tests/distributed/run_the_manual.py", tmp_path)
     assert output.count("ran an example") == sum(page.read_text().count("```python") for page in pages) > 0

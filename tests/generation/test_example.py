@@ -15,7 +15,7 @@ def test_the_examples_prompt_does_not_change_with_the_date(tmp_path):
     options = [f"--deepspeed_config={ROOT}/examples/fp8.json", f"--model={tmp_path}", "--prompt=w5"]
     with (
         mock.patch("sys.argv", ["generate.py", *options, "--max_new_tokens=1"]),
-        mock.patch("narrowcast.init_inference", return_value=model),  # which needs a launcher
+        mock.patch("narrowcast.init_inference", return_value=model),  # which would start a process group
         mock.patch("torch.distributed.destroy_process_group"),
         mock.patch.object(model, "generate", wraps=model.generate) as generate,
     ):

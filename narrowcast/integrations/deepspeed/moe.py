@@ -13,7 +13,7 @@ from torch import distributed, nn
 from ...module_inject.config import ConfigError
 from ...module_inject.planning import planned_steps
 from ...module_inject.settings import Settings
-from ..ranks import check_launched
+from ..ranks import start_alone_if_not_launched
 
 Tensors = dict[str, torch.Tensor]
 EXPERTS = ".deepspeed_moe.experts.deepspeed_experts."
@@ -103,7 +103,7 @@ def _take_experts(model: nn.Module, tensors: Tensors) -> dict[tuple[str, Any], d
 def _ep_rank(layer: Any) -> int:
     if (group := layer.deepspeed_moe.ep_group) is not None:
         return distributed.get_rank(group)
-    check_launched()
+    start_alone_if_not_launched()
     import deepspeed
 
     deepspeed.init_distributed()
