@@ -86,6 +86,10 @@ def test_it_is_quantized_takes_an_adapter_and_merges_into_its_own_class(device, 
     assert [bool(p.grad.any()) for p in model.parameters() if p.requires_grad] == [True] * 2 * len(names)
     assert relative_error(adapted, plain) > 0.01
 
+    adapted_first = peft.get_peft_model(copy.deepcopy(stock), lora)
+    peft.set_peft_model_state_dict(adapted_first, peft.get_peft_model_state_dict(model))
+    assert torch.equal(logits(injected(adapted_first)), adapted)
+
     unadapted = copy.deepcopy(model).merge_and_unload(adapter_names=[])
     assert [type(module) for module in unadapted.modules()] == [type(module) for module in stock.modules()]
     assert relative_error(logits(unadapted), plain) < 1e-4
