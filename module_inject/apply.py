@@ -20,6 +20,7 @@ from .config import ConfigError
 from .expert_marks import copy_marks
 from .layers import (
     CODES,
+    PERM,
     SCALES,
     Storage,
     call_flat_experts,
@@ -176,13 +177,15 @@ def _pack(plan: Plan, step: Step, stored: ops.QuantizedTensor | None) -> None:
     storage = Storage(step.scheme, q.shape, weight.dtype, q.scales.dtype, error)
     packed = _frozen_parameters(q if to_host or original.is_meta else q.to(original.device), original)
     # Before the layer changes, since the host may have no room.
-    on_host = {suffix: copy_to_host(p.data, plan.device) for suffix, p in packed.items() if to_host}
+    on_host = {
+        suffix: copy_to_host(packed[suffix].data, plan.device) for suffix in (CODES, SCALES) if to_host
+    }
     for site in step.sites:
         layer = convert(site.module, site.kind, site.transposed)
         if site.attribute not in layer.storage:  # a module may be in the model twice
             delattr(layer, site.attribute)
             for suffix, parameter in packed.items():
-                if to_host:
+                if suffix in on_host:
                     keep_on_host(layer, site.attribute + suffix, on_host[suffix], q.shape[0], plan.device)
                 else:
                     layer.register_parameter(site.attribute + suffix, parameter)
@@ -192,5 +195,7 @@ def _pack(plan: Plan, step: Step, stored: ops.QuantizedTensor | None) -> None:
 
 def _frozen_parameters(q: ops.QuantizedTensor, original: nn.Parameter) -> dict[str, nn.Parameter]:
     packed = {CODES: nn.Parameter(q.codes, False), SCALES: nn.Parameter(q.scales.view(torch.int32), False)}
+    if q.perm is not None:
+        packed[PERM] = nn.Parameter(q.perm, False)
     copy_marks(original, packed.values())
     return packed

@@ -30,7 +30,7 @@ def _lower(value: object) -> object:
 def _weight_format(name: str) -> str:
     format = get_format(name)
     if format.bits > 8:
-        raise ValueError(f"{name} exists in the quantizer only; layers take fp8, fp6, fp4 or int4")
+        raise ValueError(f"{name} exists in the quantizer only; layers take fp8, fp6, fp4, nvfp4 or int4")
     return format.name
 
 
@@ -105,12 +105,17 @@ class Scheme(Rule, frozen=True):
 
     weights: WeightFormat
     group_size: ParsedGroupSize
+    act_order: bool = False  # GPTQ's activation order, which only a checkpoint can have
+
+    def has_format_of(self, other: "Scheme") -> bool:
+        """Whether a weight that is stored so is what `other` asks for."""
+        return (self.weights, self.group_size) == (other.weights, other.group_size)
 
     def __str__(self) -> str:
         groups = (
             "x".join(map(str, self.group_size)) if isinstance(self.group_size, tuple) else self.group_size
         )
-        return f"{self.weights}/{groups}"
+        return f"{self.weights}/{groups}{'/act_order' * self.act_order}"
 
 
 TRAINED_SCHEME = Scheme(weights="fp8", group_size="row", activations="fp8")
@@ -123,6 +128,7 @@ class Block(Rule, frozen=True):
     training: Annotated[Literal["frozen", "fp8"], BeforeValidator(_lower)] | None = None
     offload_experts: Offload | None = None
     kv_cache: Annotated[Literal["fp8", "int4"], BeforeValidator(_lower)] | None = None
+    requantize: bool = False
 
     @property
     def changes_weights(self) -> bool:
@@ -140,6 +146,12 @@ class Block(Rule, frozen=True):
         return Scheme(**keys) if keys["weights"] else None
 
     @pydantic.model_validator(mode="after")
+    def _formats_take_their_group_sizes(self) -> "Block":
+        for scheme in filter(None, map(self.scheme, (Rule(), *self.rules.values()))):
+            FORMATS[scheme.weights].check_group_size(scheme.group_size)
+        return self
+
+    @pydantic.model_validator(mode="after")
     def _offloads_only_for_inference(self) -> "Block":
         if self.offload_experts and self.training:
             raise ValueError("training would keep every layer's experts on the GPU; remove offload_experts")
@@ -151,7 +163,7 @@ class Block(Rule, frozen=True):
             return self
         schemes = {"the block": self} | {f"the rule {key!r}": rule for key, rule in self.rules.items()}
         for owner, scheme in schemes.items():
-            for key, value in TRAINED_SCHEME if scheme else ():
+            for key, value in TRAINED_SCHEME.model_dump(exclude={"act_order"}).items() if scheme else ():
                 if (given := getattr(scheme, key)) not in (None, "auto", value):
                     raise ValueError(
                         f'"training": "fp8" needs "{key}": "{value}", but {owner} has {given!r}; '

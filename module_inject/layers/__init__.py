@@ -11,6 +11,7 @@ from .storage import (
     CODES,
     LAYOUT,
     LAYOUT_VERSION,
+    PERM,
     SCALES,
     Storage,
     StoringModule,

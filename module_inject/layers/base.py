@@ -9,7 +9,7 @@ from torch import nn
 from ... import ops
 from ...ops.gemm import LowRank
 from .proxy import WeightProxy, refuse_write
-from .storage import CODES, SCALES, StoringModule
+from .storage import CODES, PERM, SCALES, StoringModule
 
 Adapters = dict[str, LowRank] | None  # by the name of the weight that each adds to
 
@@ -37,7 +37,8 @@ class QuantizedLayer(StoringModule):
                 f"{name}{SCALES} was cast to {words.dtype}, which loses its bits; "
                 "reload the model, and cast only the parameters that are floating-point"
             )
-        return ops.QuantizedTensor(codes, words.view(scales_dtype), scheme.weights, shape, scheme.group_size)
+        scales, perm = words.view(scales_dtype), self._parameters[name + PERM] if scheme.act_order else None
+        return ops.QuantizedTensor(codes, scales, scheme.weights, shape, scheme.group_size, perm)
 
     def as_original(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         """The weight `name`, given as it is stored, in the shape that the model gave it."""

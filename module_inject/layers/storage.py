@@ -1,7 +1,7 @@
 """How a layer holds a quantized weight, in memory and in a state dict.
 
 A weight `w` becomes two frozen parameters, `w_codes` (uint8) and `w_scales` (their bits, as int32): ZeRO
-shards only parameters, and no cast touches integers.
+shards only parameters, and no cast touches integers. One in activation order has a third, `w_perm` (int32).
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from torch import nn
 from ..config import Scheme
 from .host_experts import HostExperts
 
-CODES, SCALES, LAYOUT = "_codes", "_scales", "_layout"
+CODES, SCALES, PERM, LAYOUT = "_codes", "_scales", "_perm", "_layout"
 LAYOUT_VERSION = 3  # of the codes' bit order and the scales' type in a state dict
 
 
@@ -107,7 +107,7 @@ def _check_entries(state_dict: dict[str, Any], key: str, held: Storage) -> None:
             f"the state dict has {key} unquantized, but the model holds it as {held.scheme}; "
             "load it before injecting, give that weight a null rule, or leave it out"
         )
-    for suffix, dtype in ((CODES, torch.uint8), (SCALES, torch.int32)):
+    for suffix, dtype in ((CODES, torch.uint8), (SCALES, torch.int32), (PERM, torch.int32)):
         if (saved := state_dict.get(key + suffix)) is not None and saved.dtype != dtype:
             raise ValueError(
                 f"the state dict has {key}{suffix} cast to {saved.dtype}, which loses its bits; "

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ...ops.moe import MAX_EXPERTS
-from ...ops.quant import ceil_div, get_format, scales_shape
+from ...ops.quant import ceil_div, get_format
 from ..config import Block, ConfigError, Offload, Scheme
 from ..layers import QuantizedExperts
 from ..settings import Settings
@@ -226,10 +226,12 @@ def _forecast(plan: Plan) -> _Forecast:
 
 
 def packed_bytes(shape: torch.Size, scheme: Scheme) -> tuple[int, int]:
-    """The bytes of the codes, and those of the scales."""
-    format, scales = get_format(scheme.weights), scales_shape(shape, scheme.group_size)
+    """The bytes of the codes, and those of the scales with any activation order."""
+    format = get_format(scheme.weights)
+    scales, dtype = format.stored_scales(shape, scheme.group_size)
     codes = shape[:-1].numel() * format.row_bytes(shape[-1])
-    return codes, math.prod(scales) * format.scales_dtype(scales[-1]).itemsize
+    perm = 4 * shape[:-2].numel() * shape[-1] * scheme.act_order
+    return codes, math.prod(scales) * dtype.itemsize + perm
 
 
 def _routed_experts(model: nn.Module) -> float:

@@ -80,7 +80,8 @@ def make_plan(model: nn.Module, settings: Settings, stored: Mapping[str, Scheme]
                 steps.append(_training_step(tied, settings, device))
         elif held:
             kernels = _kernels(site.name, held.scheme, held.shape, dtype or held.dtype, device)
-            unmet = wanted if isinstance(wanted, Scheme) and wanted != held.scheme else None
+            as_asked = held.scheme.model_copy(update={"act_order": False})
+            unmet = wanted if isinstance(wanted, Scheme) and wanted != as_asked else None
             steps.append(Step(tied, held.scheme, kernels, unmet))
         elif isinstance(wanted, Scheme):
             if is_sharded(site.module.get_parameter(site.attribute)):
@@ -113,20 +114,23 @@ def running_device(model: nn.Module) -> torch.device:
 
 
 def _keep(name: str, stored: Scheme, wanted: Scheme | str, block: Block) -> Scheme:
-    """The scheme of a weight that a checkpoint holds quantized. The block may only say how to run it."""
+    """The scheme of a weight that a checkpoint holds quantized. Only "requantize" changes its format."""
     if block.training == "fp8":
         raise ConfigError(
             'the checkpoint is already quantized, so "training": "fp8" cannot train it; '
             "load the unquantized one, or train adapters"
         )
-    if isinstance(wanted, str) and not wanted.startswith("rule "):
+    if isinstance(wanted, str) and (block.requantize or not wanted.startswith("rule ")):
         keys = block.model_fields_set & {"activations", "kernel"}
         return stored.model_copy(update={key: getattr(block, key) for key in keys})
-    if isinstance(wanted, str) or str(wanted) != str(stored):
+    if isinstance(wanted, Scheme) and stored.has_format_of(wanted):
+        return wanted.model_copy(update={"act_order": stored.act_order})
+    if isinstance(wanted, str) or not block.requantize:
         asked = f"its {wanted} leaves it alone" if isinstance(wanted, str) else f"it asks for {wanted}"
         raise ConfigError(
             f"the config contradicts the checkpoint: {name} is stored as {stored}, but {asked}. "
-            f'A {BLOCK} block without "weights" and "rules" takes the checkpoint as it is'
+            f'A {BLOCK} block without "weights" and "rules" takes the checkpoint as it is, '
+            'and "requantize": true in it replaces the stored schemes with those that it names'
         )
     return wanted
 

@@ -15,7 +15,7 @@ from rich.text import Text
 from torch import nn
 
 from ...ops.gemm import KERNELS
-from ..layers import CODES, SCALES, BatchedExperts, QuantizedExperts, StoringModule, UnfusedExperts
+from ..layers import CODES, PERM, SCALES, BatchedExperts, QuantizedExperts, StoringModule, UnfusedExperts
 from .plan import Plan, Step, storage_of
 
 MAX_UNFOLDED_ROWS = 40
@@ -138,7 +138,7 @@ def _quantized_row(step: Step, sizes: dict[str, int]) -> Row:
     return Row(
         name=site.name,
         bytes_before=held.shape.numel() * held.dtype.itemsize,
-        bytes_after=sizes[site.name + CODES] + sizes[site.name + SCALES],
+        bytes_after=sizes[site.name + CODES] + sizes[site.name + SCALES] + sizes.get(site.name + PERM, 0),
         scheme=str(held.scheme),
         activations=last.activations,
         kernel=last.name,

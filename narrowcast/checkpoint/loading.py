@@ -19,8 +19,8 @@ from ..integrations.transformers.models import (
 )
 from ..module_inject.config import BLOCK, ConfigError, Scheme
 from ..module_inject.layers import STORED_UNQUANTIZED
-from ..module_inject.planning import Step, check_values, find_sites
-from ..ops import QuantizedTensor
+from ..module_inject.planning import Step, check_values, find_sites, stored_view
+from ..ops import QuantizedTensor, dequantize
 from ..ops.runtime import FLOAT_DTYPES
 from .conversion import Conversion
 from .formats import Quantization
@@ -119,9 +119,14 @@ class Loader:
     def load_weight(self, step: Step) -> QuantizedTensor | None:
         names = [site.name for site in step.sites]
         self._done.update(names)
-        if packed := next(filter(None, map(self._conversion.packed.get, names)), None):
+        packed = next(filter(None, map(self._conversion.packed.get, names)), None)
+        if packed and packed.scheme.has_format_of(step.scheme):
             return packed.read()
-        check_values(names[0], self._read(names))
+        if packed:  # to be requantized, so its values take the original's place
+            blank = self._model.get_parameter(names[0])
+            value = self._put(names, torch.empty_like(blank, device="cpu"))
+            stored_view(step.sites[0]).copy_(dequantize(packed.read(), value.dtype))
+        check_values(names[0], value if packed else self._read(names))
         return None
 
     def load_rest(self, layer: nn.Module) -> None:
@@ -137,7 +142,10 @@ class Loader:
         self._conversion.verify(self._conversion.inputs.keys() - weights)
 
     def _read(self, names: list[str]) -> torch.Tensor:
-        value = self._conversion.read(next(name for name in names if name in self._conversion.recipe_of))
+        stored = next(name for name in names if name in self._conversion.recipe_of)
+        return self._put(names, self._conversion.read(stored))
+
+    def _put(self, names: list[str], value: torch.Tensor) -> torch.Tensor:
         parameter = nn.Parameter(value, requires_grad=value.is_floating_point())
         for name in names:
             module, attribute = self._holder(name), name.rpartition(".")[2]

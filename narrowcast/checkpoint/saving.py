@@ -13,7 +13,7 @@ from ..integrations.ranks import check_all_ranks_call
 from ..integrations.transformers.conversions import under_checkpoint_names
 from ..integrations.transformers.hub import size_in_bytes
 from ..integrations.transformers.models import saved_config
-from ..module_inject.layers import CODES, LAYOUT, SCALES, StoringModule, check_tags
+from ..module_inject.layers import CODES, LAYOUT, PERM, SCALES, StoringModule, check_tags
 from ..module_inject.sharding import DTYPE_ANCHOR, is_sharded, whole_shape
 from .directory import locked
 from .formats import FORMATS, encoder_of, native
@@ -79,7 +79,9 @@ def save_gathered(
     """
     if state_dict is None and is_sharded(*model.parameters()):
         tensors = _saved_tensors(model).items()
-        gathered = ((key, _whole(tensor)) for key, tensor in tensors if not key.endswith((CODES, SCALES)))
+        gathered = (
+            (key, _whole(tensor)) for key, tensor in tensors if not key.endswith((CODES, SCALES, PERM))
+        )
         with _on_all_ranks(gathered):
             if model.should_save_on_this_rank(is_main_process):
                 stock(model, save_directory, is_main_process, dict(gathered), *args, **options)

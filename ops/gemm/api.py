@@ -94,9 +94,10 @@ def _checked_rows(
         return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), math.prod(x.shape[-1:]))
     check_quantized("x", x)
     m, k = shape = torch.Size((math.prod(x.shape[:-1]), x.shape[-1]))
-    if x.format != "fp8_e4m3" or not (has_row_scales(x.group_size, k) or x.group_size == BLOCK[1]):
+    kernels_read_it = x.format == "fp8_e4m3" and (has_row_scales(x.group_size, k) or x.group_size == BLOCK[1])
+    if not kernels_read_it or weight.q.perm is not None:
         weight.activations = "unquantized"  # quantizing again would add error
         return dequantize(x, dtype).view(shape)
     scales = x.scales.view(m, x.scales.shape[-1])
     weight.activations, weight.fast_accum = "fp8", weight.fast_accum and scales.shape[1] == 1
-    return QuantizedInput(x.codes.view(shape), scales, x.format, shape, x.group_size, dtype)
+    return QuantizedInput(x.codes.view(shape), scales, x.format, shape, x.group_size, dtype=dtype)

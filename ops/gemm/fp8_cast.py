@@ -94,7 +94,7 @@ def _scales(x: torch.Tensor, *shape: int) -> torch.Tensor:
 
 def _empty_like(x: torch.Tensor) -> QuantizedInput:
     codes = x.new_empty(x.shape, dtype=torch.uint8)
-    return QuantizedInput(codes, _scales(x, *x.shape[:-1], 1), "fp8_e4m3", x.shape, "row", x.dtype)
+    return QuantizedInput(codes, _scales(x, *x.shape[:-1], 1), "fp8_e4m3", x.shape, "row", dtype=x.dtype)
 
 
 def _launch(

@@ -70,6 +70,18 @@ def add_bias(y: torch.Tensor, bias: torch.Tensor, group_sizes: torch.Tensor | No
     """Adds `bias` [N], or each group's row of [groups, N]."""
     if group_sizes is None:
         return y + bias.to(y.dtype)
-    rows = torch.arange(y.shape[0], device=y.device)
-    groups = torch.searchsorted(group_sizes.cumsum(0), rows, right=True)  # past the last, for rows in none
-    return y + F.pad(bias.to(y.dtype), (0, 0, 0, 1))[groups]
+    return y + F.pad(bias.to(y.dtype), (0, 0, 0, 1))[group_of_rows(y.shape[0], group_sizes)]
+
+
+def group_of_rows(rows: int, group_sizes: torch.Tensor) -> torch.Tensor:
+    """The group of each row, which is past the last for a row in none."""
+    return torch.searchsorted(
+        group_sizes.cumsum(0), torch.arange(rows, device=group_sizes.device), right=True
+    )
+
+
+def perm_of_rows(x: torch.Tensor, perm: torch.Tensor, group_sizes: torch.Tensor | None) -> torch.Tensor:
+    """A weight's activation order as an index into `x` [M, K], in which each row has its own group's."""
+    if group_sizes is None:
+        return perm.expand_as(x)
+    return perm[group_of_rows(len(x), group_sizes).clamp_(max=len(perm) - 1)]

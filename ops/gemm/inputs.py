@@ -17,7 +17,7 @@ INTERLEAVE = 128  # codes; see quantize_interleaved in csrc/quantize/quantize.h
 class QuantizedInput(QuantizedTensor):
     """x [M, K] in E4M3, with a scale per row or per 128 values."""
 
-    dtype: torch.dtype  # of a GEMM's output
+    dtype: torch.dtype = torch.bfloat16  # of a GEMM's output
     interleaved: bool = False  # padded and reordered for the mixed-input kernel
 
 
@@ -56,4 +56,4 @@ def _quantize_interleaved(x: torch.Tensor) -> QuantizedInput:
     scales, amax_limit = x.new_empty(m, 1, dtype=torch.float32), FORMATS["fp8_e4m3"].amax_limit(1, x.dtype)
     tensors = *typed(x), codes.data_ptr(), scales.data_ptr()
     launch(QuantizerBuilder, "quantize_interleaved", x.device, m, k, *tensors, amax_limit)
-    return QuantizedInput(codes, scales, "fp8_e4m3", x.shape, "row", x.dtype, interleaved=True)
+    return QuantizedInput(codes, scales, "fp8_e4m3", x.shape, "row", dtype=x.dtype, interleaved=True)

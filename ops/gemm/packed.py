@@ -69,9 +69,9 @@ class PackedWeight(Weight):
         return self.plan(x, x.shape[0], activation).run(Operands(x, self.q, group_sizes, bias))
 
     def prepare_input(self, x: Input, m: int) -> Input:
-        """`x` in FP8, if a GEMM of `m` copies of its rows would quantize them."""
+        """`x` in FP8, if a GEMM of `m` copies of its rows would quantize them, and not permute them first."""
         layout = self.plan(x, m).input_layout
-        return x if layout is None else quantize_input(x, layout)
+        return x if layout is None or self.q.perm is not None else quantize_input(x, layout)
 
 
 def _save(ctx: Any, x: Input, bias: object, group_sizes: torch.Tensor | None, weight: PackedWeight) -> None:

@@ -4,7 +4,7 @@ A GEMM multiplies x [M, K] by a weight [N, K], or each group of x's rows by one 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from ...op_builder.builder import CUDAOpBuilder
 from ..quant import FORMATS, GroupSize, QuantizedTensor
 from .activations import GatedActivation
-from .groups import add_bias
+from .groups import add_bias, perm_of_rows
 from .inputs import Input, InputLayout, quantize_input
 
 MAX_ROWS = 2**30
@@ -74,8 +74,12 @@ class GemmPlan(NamedTuple):
     sizes: tuple[object, ...] = ()  # GemmSizes in csrc/gemm/bindings.h
 
     def run(self, operands: Operands) -> torch.Tensor:
-        """Runs the kernel, and in PyTorch whatever its epilogue cannot do."""
-        x, _, group_sizes, bias, _ = operands
+        """Runs the kernel, and in PyTorch the permuting of `x` and whatever its epilogue cannot do."""
+        x, weight, group_sizes, bias, _ = operands
+        if weight.perm is not None:
+            assert isinstance(x, torch.Tensor)
+            x = x.gather(1, perm_of_rows(x, weight.perm, group_sizes))
+            operands = Operands(x, replace(weight, perm=None), *operands[2:])
         if self.input_layout is not None:
             operands = Operands(quantize_input(x, self.input_layout), *operands[1:])
         if bias is None or group_sizes is None or self.kernel.epilogue_multiple:

@@ -24,11 +24,13 @@ def try_unsorted(
 ) -> torch.Tensor | None:
     """Runs the layer without sorting its tokens.
 
-    None if there are too many slots, or if either GEMM runs on a kernel that needs sorted rows.
+    None if there are too many slots, or if either GEMM's kernel or activation order needs sorted rows.
     """
     (tokens, top_k), slots, (experts, width, intermediate) = ids.shape, ids.numel(), down.q.shape
     # Without the sort, an expert that two tokens chose is read twice.
     if not 0 < slots <= MAX_SLOTS or (tokens > 1 and 2 * slots > experts):
+        return None
+    if up.q.perm is not None or down.q.perm is not None:
         return None
     up_plan, down_plan = up.plan(x, slots, activation, slots // x.shape[0]), down.plan(x, slots, None, 1)
     if not (up_plan.kernel.builder is down_plan.kernel.builder is WideningGemmBuilder):

@@ -1,6 +1,6 @@
 """The formats, the quantized tensor, and quantizing and dequantizing it."""
 
-from . import int4
+from . import int4, nvfp4
 from .api import (
     check_quantized,
     dequantize,
@@ -19,7 +19,7 @@ from .grouping import (
     parse_group_size,
     scales_shape,
 )
-from .packing import pack
+from .packing import pack, unpack
 from .reference import scales_of_rows
 from .slicing import Slicing
 from .tensor import QuantizedTensor

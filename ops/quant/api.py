@@ -1,5 +1,8 @@
 """Quantize, dequantize and selective dequantize."""
 
+import math
+from dataclasses import replace
+
 import torch
 
 from ...op_builder.all_ops import QuantizerBuilder
@@ -16,7 +19,7 @@ from ..runtime import (
 )
 from . import reference
 from .formats import FORMATS, Format, get_format
-from .grouping import Grouping, GroupSize, parse_group_size, scales_shape
+from .grouping import Grouping, GroupSize, parse_group_size
 from .tensor import QuantizedTensor
 
 ROUNDINGS = ("nearest", "stochastic")
@@ -47,6 +50,8 @@ def quantize_with_searched_scales(
     """Of 32 scales around each group's usual one, takes that with the least squared error."""
     if not lies_along_a_row(group_size):
         raise ValueError(f'the search needs a group_size of "row" or a number, not {group_size!r}')
+    if get_format(format).name == "nvfp4":
+        raise ValueError("the search does not take nvfp4, whose scales have only 8 bits; use quantize")
     return _quantize(x, get_format(format), group_size, search=True)
 
 
@@ -57,22 +62,25 @@ def lies_along_a_row(group_size: GroupSize | None) -> bool:
 def _quantize(
     x: torch.Tensor, format: Format, group_size: GroupSize, search: bool = False, seed: int | None = None
 ) -> QuantizedTensor:
-    shape_of_scales = scales_shape(x.shape, group_size)
+    format.check_group_size(group_size)
+    shape_of_scales, scales_dtype = format.stored_scales(x.shape, group_size)
     shape_of_codes = (*x.shape[:-1], format.row_bytes(x.shape[-1]))
     grouping, in_row = Grouping.of(x.shape, group_size), shape_of_scales[-1]
 
     if x.numel() == 0:
         codes = x.new_empty(shape_of_codes, dtype=torch.uint8)
-        scales = x.new_ones(shape_of_scales, dtype=format.scales_dtype(in_row))
-    elif x.is_cuda:
+        scales = x.new_ones(shape_of_scales, dtype=scales_dtype)
+    elif x.is_cuda and format.in_cuda:
         x = x.contiguous()
         codes = x.new_empty(shape_of_codes, dtype=torch.uint8)
-        scales = x.new_empty(shape_of_scales, dtype=format.scales_dtype(in_row))
+        scales = x.new_empty(shape_of_scales, dtype=scales_dtype)
         tensors = (*typed(x), codes.data_ptr(), *typed(scales))
         rule = (format.rounds_scales(in_row), format.amax_limit(in_row, x.dtype))
         method = (search, format.search_range, seed is not None, seed or 0)
         launch(QuantizerBuilder, "quantize", x.device, format.name, grouping, *tensors, *rule, *method)
     else:
+        if format.name == "nvfp4" and x.ndim > 2:  # each matrix has its own global scale
+            grouping = grouping._replace(matrix_rows=x.shape[-2])
         codes, scales = reference.quantize(
             x.detach().reshape(-1, x.shape[-1]), format, grouping, search, seed
         )
@@ -131,8 +139,14 @@ def _stochastic_seed(rounding: str, seed: int | None) -> int | None:
 def _dequantize(q: QuantizedTensor, indexes: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:
     if out.numel() == 0:
         return out
+    if q.perm is not None:
+        perm = q.perm if indexes is None or q.perm.ndim == 1 else q.perm[indexes % q.shape[0]]
+        stored = _dequantize(replace(q, perm=None), indexes, torch.empty_like(out))
+        rows = (perm.shape[:-1].numel(), -1, q.shape[-1])
+        out.view(rows).scatter_(2, perm.view(rows).long().expand_as(out.view(rows)), stored.view(rows))
+        return out
     grouping = Grouping.of(q.shape, q.group_size)
-    if out.is_cuda:
+    if out.is_cuda and FORMATS[q.format].in_cuda:
         tensors = (q.codes.data_ptr(), *typed(q.scales), *typed(out))
         count, slices = (1, 1) if indexes is None else (len(indexes), q.shape[0])
         selection = (*integers(indexes), count, slices, runtime.error_flags().address)
@@ -144,4 +158,7 @@ def _dequantize(q: QuantizedTensor, indexes: torch.Tensor | None, out: torch.Ten
         codes, scales = (tensor.index_select(0, indexes % q.shape[0]) for tensor in (codes, scales))
     codes, scales, values = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (codes, scales, out))
     reference.dequantize(codes, scales, FORMATS[q.format], grouping, values)
+    if indexes is not None and out.is_cuda:  # the host has not checked them, and only a kernel can set a flag
+        is_outside = (indexes < -q.shape[0]) | (indexes >= q.shape[0])
+        out.view(len(indexes), -1).masked_fill_(is_outside[:, None], math.nan)
     return out

@@ -1,12 +1,15 @@
-"""The weight formats. csrc/common/formats.cuh is the same in CUDA."""
+"""The weight formats. csrc/common/formats.cuh has the same in CUDA, but for NVFP4."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 
 from ..runtime import suggestion
+from . import nvfp4
+from .grouping import GroupSize, scales_shape
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Format:
     torch_dtype: torch.dtype | None = field(default=None, kw_only=True)
     # (first, step): the search's candidate i is the usual scale x 2^(first + i x step)
     search_range: tuple[float, float] = field(default=(0, 1 / 32), kw_only=True)
+    in_cuda: bool = field(default=True, kw_only=True)  # whether our kernels read and write it
 
     @property
     def block_codes(self) -> int:
@@ -36,6 +40,16 @@ class Format:
         """The GEMM kernels copy scales in aligned 4-byte words, so a row of bf16 must fill whole ones."""
         in_pairs = self.rounds_scales(scales_in_row) and scales_in_row % 2 == 0
         return torch.bfloat16 if in_pairs else torch.float32
+
+    def stored_scales(
+        self, shape: Sequence[int], group_size: GroupSize
+    ) -> tuple[tuple[int, ...], torch.dtype]:
+        """The shape and the dtype of a quantized tensor's `scales`."""
+        scales = scales_shape(shape, group_size)
+        return scales, self.scales_dtype(scales[-1])
+
+    def check_group_size(self, group_size: GroupSize) -> None:
+        """Most formats take any."""
 
     def amax_limit(self, scales_in_row: int, dtype: torch.dtype) -> float:
         """A float format's scale is for a magnitude up to this, so values of `dtype` dequantize finitely."""
@@ -77,6 +91,26 @@ class FloatFormat(Format):
         return max(filter(math.isfinite, self.values))
 
 
+@dataclass(frozen=True)
+class Nvfp4Format(FloatFormat):
+    """FP4 with two levels of scales; see nvfp4.py."""
+
+    def scales_dtype(self, scales_in_row: int) -> torch.dtype:
+        return torch.uint8
+
+    def stored_scales(
+        self, shape: Sequence[int], group_size: GroupSize
+    ) -> tuple[tuple[int, ...], torch.dtype]:
+        *rows, groups = scales_shape(shape, group_size)
+        return (*rows, groups + -groups % 4 + 4), torch.uint8
+
+    def check_group_size(self, group_size: GroupSize) -> None:
+        if group_size != nvfp4.GROUP_SIZE:
+            raise ValueError(
+                f"group_size is {group_size!r}, but nvfp4 has groups of {nvfp4.GROUP_SIZE}; fp4 takes any"
+            )
+
+
 FORMATS = {
     format.name: format
     for format in (
@@ -85,6 +119,7 @@ FORMATS = {
         FloatFormat("fp6_e3m2", 6, 2),
         FloatFormat("fp6_e2m3", 6, 3, default_group_size=64, search_range=(-1 / 32, 1 / 64)),
         FloatFormat("fp4_e2m1", 4, 1, default_group_size=32, search_range=(-1 / 4, 1 / 32)),
+        Nvfp4Format("nvfp4", 4, 1, default_group_size=nvfp4.GROUP_SIZE, in_cuda=False),
         FloatFormat("fp12_e4m7", 12, 7),
         Format("int4", 4, default_group_size=128, search_range=(-3 / 8, 1 / 64)),
     )

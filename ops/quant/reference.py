@@ -6,36 +6,39 @@ from functools import cache
 
 import torch
 
-from . import int4
-from .formats import FloatFormat, Format, up_to_bf16
+from . import int4, nvfp4
+from .formats import FloatFormat, Format, Nvfp4Format, up_to_bf16
 from .grouping import Grouping
 from .packing import cut_into_runs, pack, unpack
 from .scale_search import best_scales
 
 CHUNK_VALUES = 1 << 18  # rows are worked on in chunks whose temporaries stay in cache
+GPU_CHUNK_VALUES = 1 << 24  # there, launches cost more
 
 
 def quantize(
     x: torch.Tensor, format: Format, grouping: Grouping, search: bool, seed: int | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Quantizes `x` [rows, columns]: stochastically if there is a seed, else to the nearest even code."""
-    if isinstance(format, FloatFormat):
+    if isinstance(format, Nvfp4Format):
+        scales = nvfp4.scales_for_amax(_largest_of_groups(x, grouping, torch.abs), x.dtype)
+    elif isinstance(format, FloatFormat):
         scales = _scales(_largest_of_groups(x, grouping, torch.abs), format, x.dtype)
     else:
         low = -_largest_of_groups(x, grouping, torch.neg).clamp_(min=0)
         high = _largest_of_groups(x, grouping, torch.positive).clamp_(min=0)
         scales = int4.words_for_range(low, high, x.dtype)
     if search:
-        for rows in _chunks(*x.shape):
+        for rows in _chunks(x):
             groups = cut_into_runs(x[rows], grouping.group_columns)
             scales[0, rows] = best_scales(groups, scales[0, rows], format)
     row_scales = scales_of_rows(scales, grouping)
     codes = x.new_empty((grouping.rows, format.row_bytes(grouping.columns)), dtype=torch.uint8)
-    for rows in _chunks(grouping.rows, grouping.columns):
+    for rows in _chunks(x):
         values = x[rows].float()
         randoms = None if seed is None else _randoms(seed, rows.start * grouping.columns, values)
         if isinstance(format, FloatFormat):
-            scaled = values / _per_column(row_scales[rows], grouping)
+            scaled = values / _per_column(_in_fp32(row_scales[rows], format, grouping), grouping)
             codes[rows] = pack(_encode(scaled.nan_to_num_(nan=0.0), format, randoms), format)
         else:
             steps, zeros = (_per_column(part, grouping) for part in int4.split(row_scales[rows]))
@@ -47,8 +50,11 @@ def dequantize(
     codes: torch.Tensor, row_scales: torch.Tensor, format: Format, grouping: Grouping, out: torch.Tensor
 ) -> None:
     """Dequantizes into `out`. All three tensors are matrices of the same rows."""
-    for rows in _chunks(*out.shape):
-        unpacked, scales = unpack(codes[rows], format, grouping.columns), row_scales[rows].float()
+    for rows in _chunks(out):
+        unpacked, scales = (
+            unpack(codes[rows], format, grouping.columns),
+            _in_fp32(row_scales[rows], format, grouping),
+        )
         if isinstance(format, FloatFormat):
             values = _value_table(format, codes.device).index_select(0, unpacked.flatten()).view_as(unpacked)
         else:
@@ -65,9 +71,13 @@ def scales_of_rows(scales: torch.Tensor, grouping: Grouping) -> torch.Tensor:
     return stacked.flatten(0, 1)
 
 
-def _chunks(rows: int, columns: int) -> list[slice]:
-    step = max(CHUNK_VALUES // columns, 1)
-    return [slice(start, start + step) for start in range(0, rows, step)]
+def _chunks(x: torch.Tensor) -> list[slice]:
+    step = max((GPU_CHUNK_VALUES if x.is_cuda else CHUNK_VALUES) // x.shape[1], 1)
+    return [slice(start, start + step) for start in range(0, len(x), step)]
+
+
+def _in_fp32(stored: torch.Tensor, format: Format, grouping: Grouping) -> torch.Tensor:
+    return nvfp4.group_scales(stored, grouping.columns) if isinstance(format, Nvfp4Format) else stored.float()
 
 
 def _per_column(row_scales: torch.Tensor, grouping: Grouping) -> torch.Tensor:
@@ -80,7 +90,7 @@ def _largest_of_groups(
     x: torch.Tensor, grouping: Grouping, measure: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor:
     """[matrices, groups down, groups across]. A short group counts as filled up with zeros."""
-    chunks = (measure(x[rows].float()) for rows in _chunks(*x.shape))
+    chunks = (measure(x[rows].float()) for rows in _chunks(x))
     in_rows = torch.cat([cut_into_runs(chunk, grouping.group_columns).amax(-1) for chunk in chunks])
     down = in_rows.unflatten(0, (-1, grouping.matrix_rows)).mT
     return cut_into_runs(down, grouping.group_rows).amax(-1).mT.contiguous()

@@ -17,6 +17,10 @@ class QuantizedTensor:
     `codes` is contiguous uint8, `[..., bytes per row]`. `scales` is contiguous, with as many axes,
     in fp32 or bf16 as `Format.scales_dtype` says.
     In int4, value = (code - zero) x scale, and `scales` holds both; `int4.split` parts them.
+    In nvfp4, `scales` is the bytes of both levels of scales; `nvfp4.split` parts them.
+
+    A weight in GPTQ's activation order has a `perm`, int32 `[in]` or `[experts, in]`: its column `j` of codes
+    multiplies input `perm[j]`. The ops undo that, so its values are still those of the original columns.
     """
 
     codes: torch.Tensor
@@ -24,6 +28,7 @@ class QuantizedTensor:
     format: str
     shape: torch.Size
     group_size: GroupSize
+    perm: torch.Tensor | None = None
 
     @classmethod
     def from_codes(
@@ -58,11 +63,12 @@ class QuantizedTensor:
 
     @property
     def nbytes(self) -> int:
-        return self.codes.nbytes + self.scales.nbytes
+        return self.codes.nbytes + self.scales.nbytes + (0 if self.perm is None else self.perm.nbytes)
 
     def to(self, device: torch.device | str) -> "QuantizedTensor":
         device = torch.device(device)  # a dtype would corrupt the codes
-        return replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
+        perm = None if self.perm is None else self.perm.to(device)
+        return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), perm=perm)
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.format}/{self.group_size}, {list(self.shape)}, {self.device})"

@@ -7,10 +7,11 @@ import torch
 
 from ...module_inject.config import Scheme
 from ...ops import QuantizedTensor
+from ...ops.quant import nvfp4
 from ..reader import Checkpoint
 
 Tensors = dict[str, torch.Tensor]
-CodesAndScales = tuple[torch.Tensor, torch.Tensor]
+CodesAndScales = tuple[torch.Tensor, ...]  # and then the perm, of a weight in activation order
 Weights = Mapping[str, tuple[Scheme, torch.Size]]  # a model's quantized ones, by name
 
 FIRST_NAN_CODES = {"fp8_e4m3": 0x7F, "fp8_e5m2": 0x7C}  # or infinite ones
@@ -30,13 +31,18 @@ class StoredWeight(NamedTuple):
     codes_and_scales: Callable[[], CodesAndScales]  # reads them, in our layout
 
     def read(self) -> QuantizedTensor:
-        codes, scales = self.codes_and_scales()
-        if not scales.isfinite().all():
+        codes, scales, *perm = self.codes_and_scales()
+        values = nvfp4.group_scales(scales, self.shape[-1]) if self.scheme.weights == "nvfp4" else scales
+        if not values.isfinite().all():
             raise ValueError(f"a scale of {self.keys[0]} holds a NaN or an infinity; repair the checkpoint")
         nan = FIRST_NAN_CODES.get(self.scheme.weights)
         if nan and codes.numel() and (codes & 0x7F).max() >= nan:
             raise ValueError(f"{self.keys[0]} in the checkpoint holds a NaN or an infinity; repair it")
-        return QuantizedTensor(codes, scales, self.scheme.weights, self.shape, self.scheme.group_size)
+        if perm and (perm[0].sort().values != torch.arange(self.shape[-1], device="cpu")).any():
+            raise ValueError(
+                f"the activation order of {self.keys[0]} is no permutation; repair the checkpoint"
+            )
+        return QuantizedTensor(codes, scales, self.scheme.weights, self.shape, self.scheme.group_size, *perm)
 
 
 # Yields each quantized weight, by the key that it would have unquantized.

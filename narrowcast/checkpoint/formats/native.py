@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from ...module_inject.config import Scheme
-from ...module_inject.layers import CODES, LAYOUT, LAYOUT_VERSION, SCALES, read_tag
-from ...ops.quant import get_format, scales_shape
+from ...module_inject.layers import CODES, LAYOUT, LAYOUT_VERSION, PERM, SCALES, read_tag
+from ...ops.quant import get_format
 from ..reader import Checkpoint
 from .base import CodesAndScales, Finder, StoredWeight, Tensors, Weights
 
@@ -41,7 +41,7 @@ class Encoder:
         for name, (scheme, shape) in self.weights.items():
             alike[scheme.model_copy(update={"kernel": "auto"}), shape].append(name)
         groups = [
-            {"scheme": scheme.model_dump(exclude={"kernel"}), "shape": list(shape), "names": names}
+            {"scheme": _described(scheme), "shape": list(shape), "names": names}
             for (scheme, shape), names in alike.items()
         ]
         versions = {"format_version": FORMAT_VERSION, "layout": LAYOUT_VERSION}
@@ -51,6 +51,10 @@ class Encoder:
         # Another loader would only warn of a weight that is missing, but stops at one of the wrong shape.
         names = self.weights.keys() & {key.removesuffix(CODES) for key in tensors}
         return tensors | {name: torch.empty(0, dtype=torch.uint8) for name in names}
+
+
+def _described(scheme: Scheme) -> dict[str, Any]:
+    return scheme.model_dump(exclude={"kernel"} if scheme.act_order else {"kernel", "act_order"})
 
 
 def finder(quantization: Mapping[str, Any]) -> Finder:
@@ -79,8 +83,8 @@ def _find(description: _Description, checkpoint: Checkpoint) -> Iterator[tuple[s
 
 
 def _stored(checkpoint: Checkpoint, name: str, scheme: Scheme, shape: torch.Size) -> StoredWeight:
-    format, (*rows, in_row) = get_format(scheme.weights), scales_shape(shape, scheme.group_size)
-    dtype = format.scales_dtype(in_row)
+    format = get_format(scheme.weights)
+    (*rows, in_row), dtype = format.stored_scales(shape, scheme.group_size)
     checkpoint.expect(name + CODES, ["U8"], (*shape[:-1], format.row_bytes(shape[-1])))
     checkpoint.expect(name + SCALES, ["I32"], (*rows, in_row * dtype.itemsize // 4))
     checkpoint.expect(name + LAYOUT, ["U8"])
@@ -90,9 +94,13 @@ def _stored(checkpoint: Checkpoint, name: str, scheme: Scheme, shape: torch.Size
         raise ValueError(
             f"{name} in {checkpoint.name} is {tag}, but config.json says {scheme}; restore config.json"
         )
-    keys = (name + CODES, name + SCALES, name + LAYOUT, name)
-    return StoredWeight(keys, scheme, shape, partial(_read, checkpoint, name, dtype))
+    keys = [name + CODES, name + SCALES]
+    if scheme.act_order:
+        keys.append(name + PERM)
+        checkpoint.expect(name + PERM, ["I32"], (*shape[:-2], shape[-1]))
+    return StoredWeight((*keys, name + LAYOUT, name), scheme, shape, partial(_read, checkpoint, keys, dtype))
 
 
-def _read(checkpoint: Checkpoint, name: str, scales_dtype: torch.dtype) -> CodesAndScales:
-    return checkpoint.as_stored(name + CODES), checkpoint.as_stored(name + SCALES).view(scales_dtype)
+def _read(checkpoint: Checkpoint, keys: list[str], scales_dtype: torch.dtype) -> CodesAndScales:
+    codes, scales, *perm = map(checkpoint.as_stored, keys)
+    return codes, scales.view(scales_dtype), *perm

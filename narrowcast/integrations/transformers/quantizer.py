@@ -104,7 +104,9 @@ class NarrowcastQuantizer(HfQuantizer):
             vars(site.module)[site.attribute], site.module._parameters[site.attribute] = blank, None
 
         def is_hidden(key: str) -> bool:
-            parts = re.sub("_(codes|scales|layout)$", "", key).split(".")  # it may have a prefix more or less
+            parts = re.sub("_(codes|scales|perm|layout)$", "", key).split(
+                "."
+            )  # it may have a prefix more or less
             ends = (".".join(parts[start:]) for start in range(len(parts)))
             return any(end in names or f"{self.model.base_model_prefix}.{end}" in names for end in ends)
 

@@ -1,5 +1,6 @@
 """The gradient of a GEMM's input, `gradient @ weight`, by the kernel in csrc/gemm/transposed_sm90."""
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +10,7 @@ from ....op_builder.all_ops import TransposedGemmBuilder
 from ... import runtime
 from ...quant import QuantizedTensor, ceil_div
 from ...runtime import aligned, integers, launch, multiprocessors
+from ..groups import perm_of_rows
 from ..plan import Problem
 from . import dequantize_matmul, weight_only
 from .launcher import gemm_sizes
@@ -20,6 +22,11 @@ def input_gradient(
     gradient: torch.Tensor, weight: QuantizedTensor, group_sizes: torch.Tensor | None
 ) -> torch.Tensor:
     """Reads the packed weight directly where it can, and otherwise dequantizes it a chunk at a time."""
+    if weight.perm is not None:
+        stored = input_gradient(gradient, replace(weight, perm=None), group_sizes)
+        return stored.new_empty(stored.shape).scatter_(
+            1, perm_of_rows(stored, weight.perm, group_sizes), stored
+        )
     fields = weight.format, weight.group_size, weight.shape, gradient.dtype, gradient.device, "unquantized"
     sizes = _sizes(fields, gradient.shape[0], weight.scales.dtype)
     if sizes is None:

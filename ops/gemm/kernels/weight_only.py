@@ -19,6 +19,8 @@ def unsupported_reason(problem: Problem) -> str | None:
 
 def unsupported_weight(problem: Problem) -> str | None:
     k, group_size = problem.shape[-1], problem.group_size
+    if not FORMATS[problem.format].in_cuda:
+        return f"does not read {problem.format}, which PyTorch dequantizes for each call"
     if problem.bits > 8:
         return "needs weights of at most 8 bits"
     if isinstance(group_size, int) and group_size < k and (group_size < RUN or group_size.bit_count() > 1):

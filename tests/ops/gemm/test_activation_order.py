@@ -1,0 +1,66 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from narrowcast import ops
+from support import STOCK_GATES, assert_matmul_close, loop_of_matmuls, relative_error
+
+
+def in_activation_order(*shape, device):
+    """A weight whose columns are stored shuffled, and its values."""
+    q = ops.quantize(torch.randn(shape, device=device) / 8, "int4", 32)
+    perm = torch.rand(*shape[:-2], shape[-1], device=device).argsort()
+    stored = ops.dequantize(q, torch.float32)
+    return replace(q, perm=perm.int()), stored.take_along_dim(perm.argsort().unsqueeze(-2), -1).double()
+
+
+@pytest.mark.parametrize("shape", [(8, 64), (3, 8, 64)])
+def test_dequantizing_restores_the_order_of_the_columns(shape, device):
+    q, values = in_activation_order(*shape, device=device)
+    assert torch.equal(ops.dequantize(q.to("cpu").to(device), torch.float32).double(), values)
+    indexes = torch.tensor([[2, -1], [0, 2]], device=device)
+    assert torch.equal(ops.selective_dequantize(q, indexes, torch.float32).double(), values[indexes])
+
+
+@pytest.mark.parametrize("sizes", [None, [4, 0, 3]])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gemm_and_its_gradient_use_the_original_columns(sizes, compiled, device):
+    q, values = in_activation_order(*([3] if sizes else []), 32, 64, device=device)
+    x = torch.randn(9, 64, device=device).bfloat16().requires_grad_()
+    exact, gradient = x.detach().double().requires_grad_(), torch.randn(9, 32, device=device).bfloat16()
+    gemm, rest = (ops.grouped_gemm, [torch.tensor(sizes, device=device)]) if sizes else (ops.linear, [])
+    y = (torch.compile(gemm, backend="aot_eager", fullgraph=True) if compiled else gemm)(x, q, *rest)
+    expected = loop_of_matmuls(exact, values, sizes) if sizes else exact @ values.T
+    y.backward(gradient)
+    expected.backward(gradient.double())
+    assert_matmul_close(y.detach(), expected.detach())
+    assert_matmul_close(x.grad, exact.grad)
+
+
+def test_an_input_that_is_already_quantized_is_permuted_too(device):
+    q, values = in_activation_order(32, 64, device=device)
+    x = ops.quantize(torch.randn(5, 64, device=device), "fp8")
+    assert_matmul_close(ops.linear(x, q), ops.dequantize(x, torch.float32).double() @ values.T)
+
+
+@pytest.mark.parametrize(("tokens", "activations", "error"), [(1, "auto", 0.01), (9, "fp8", 0.1)])
+def test_each_expert_of_a_layer_has_its_own_order(tokens, activations, error, device):
+    (gate_up, first), (down, second) = (in_activation_order(4, n, 64, device=device) for n in (128, 64))
+    x, weights = torch.randn(tokens, 64, device=device).bfloat16(), torch.rand(tokens, 2, device=device)
+    ids = torch.rand(tokens, 4, device=device).argsort()[:, :2]
+    hidden = STOCK_GATES["silu"](torch.einsum("tk,tenk->ten", x.double(), first[ids]))
+    expected = torch.einsum("tek,tenk,te->tn", hidden, second[ids], weights.double())
+    assert relative_error(ops.moe(x, gate_up, down, ids, weights, activations=activations), expected) < error
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_with_other_group_sizes():
+    q, values = in_activation_order(3, 32, 64, device="cuda")
+    x, sizes = torch.randn(9, 64, device="cuda").bfloat16(), torch.tensor([4, 0, 3], device="cuda")
+    ops.grouped_gemm(x, q, sizes)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = ops.grouped_gemm(x, q, sizes)
+    sizes.copy_(torch.tensor([1, 6, 2]))
+    graph.replay()
+    assert_matmul_close(y, loop_of_matmuls(x.double(), values, [1, 6, 2]))

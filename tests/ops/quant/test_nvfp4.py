@@ -1,0 +1,72 @@
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from narrowcast import ops
+from narrowcast.ops import runtime
+from narrowcast.ops.gemm import Problem, choose
+from narrowcast.ops.quant import nvfp4
+from support import assert_matmul_close, loop_of_matmuls
+
+
+def rounded_by_numpy(matrix):
+    """The definition in docs/formats.md."""
+    padded = np.pad(matrix.numpy(), ((0, 0), (0, -matrix.shape[1] % 16))).reshape(len(matrix), -1, 16)
+    wanted = np.abs(padded).max(-1, keepdims=True) / np.float32(6)
+    global_scale = np.float32(2 ** math.ceil(math.log2(wanted.max() / 448)))
+    scales = np.maximum(wanted / global_scale, 2**-9).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    codes = np.clip(padded / (scales * global_scale), -6, 6).astype(ml_dtypes.float4_e2m1fn)
+    return torch.from_numpy(codes.astype(np.float32) * scales * global_scale).flatten(1)[:, : matrix.shape[1]]
+
+
+@pytest.mark.parametrize("columns", [128, 96, 21])
+def test_each_matrix_is_rounded_as_defined_and_to_bf16_numbers(columns, device):
+    x = torch.randn(3, 8, columns) * torch.tensor([1, 1e-20, 1e20])[:, None, None]
+    x *= torch.logspace(-7, 0, 8)[:, None]  # down past the smallest scale
+    q, expected = ops.quantize(x.to(device), "nvfp4"), torch.stack([rounded_by_numpy(each) for each in x])
+    assert torch.equal(ops.dequantize(q, torch.float32).cpu(), expected)
+    assert torch.equal(ops.selective_dequantize(q, torch.tensor([2, -3])).float().cpu(), expected[[2, 0]])
+
+
+def test_a_weight_takes_four_and_a_half_bits_and_a_word_for_each_row():
+    assert ops.quantize(torch.randn(8, 1024), "nvfp4").nbytes == 8 * (1024 * 4.5 / 8 + 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_only_the_groups_of_a_nan_or_an_infinity_are_not_finite(dtype, device):
+    x = torch.zeros(2, 2, 32, dtype=dtype, device=device)
+    x[0, 0, 0], x[0, 0, 16], x[0, 1, 0] = math.nan, -math.inf, torch.finfo(dtype).max
+    values = ops.dequantize(ops.quantize(x, "nvfp4"), dtype)
+    assert values[0, 0].isnan().all() and values[0, 1].isfinite().all() and not values[1].any()
+
+
+def test_a_negative_global_scale_divides(device):
+    scales, factor = torch.arange(8, 120, device=device).byte().view(torch.float8_e4m3fn), torch.tensor(0.37)
+    stored = nvfp4.join(scales.expand(2, -1), torch.stack([factor, -factor])[:, None].to(device))
+    expected = torch.stack([scales.cpu().float() * factor, scales.cpu().float() / factor])
+    assert torch.equal(nvfp4.group_scales(stored, 112 * 16).cpu(), expected)
+
+
+def test_another_group_size_is_refused():
+    with pytest.raises(ValueError, match="nvfp4 has groups of 16"):
+        ops.quantize(torch.randn(4, 64), "nvfp4", 32)
+
+
+def test_a_gemm_multiplies_by_its_values(device):
+    q = ops.quantize(torch.randn(3, 32, 64, device=device), "nvfp4")
+    x, sizes = torch.randn(9, 64, device=device).bfloat16(), [4, 0, 5]
+    expected = loop_of_matmuls(x.double(), ops.dequantize(q).double(), sizes)
+    assert_matmul_close(ops.grouped_gemm(x, q, torch.tensor(sizes, device=device)), expected)
+
+
+@pytest.mark.parametrize("shape", [(4096, 4096), (8, 1024, 2048)])
+def test_on_hopper_the_table_leaves_it_to_pytorch_and_says_why(shape, monkeypatch):
+    monkeypatch.setattr(runtime, "is_hopper", lambda device: True)
+    problem = Problem("nvfp4", 16, shape, torch.bfloat16, torch.device("cuda"), "auto")
+    choice = choose.__wrapped__(problem, 1, "auto")
+    assert (choice.name, choice.activations, choice.most_rows) == ("dequantize_matmul", "unquantized", None)
+    for kernel in ("widening_mma", "widening_wgmma", "mixed_input"):
+        assert "does not read nvfp4" in choice.passed_over[kernel]
