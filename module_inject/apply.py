@@ -5,6 +5,7 @@ It goes a weight at a time, so that the original and the result are never both w
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -47,7 +48,7 @@ from .planning import (
     whole_bytes,
 )
 from .progress import with_progress
-from .quantizers import quantize_weight, relative_error
+from .quantizers import Batches, Calibrator, quantize_weight, relative_error
 
 
 class Source(Protocol):
@@ -59,6 +60,9 @@ class Source(Protocol):
     def load_rest(self, layer: nn.Module) -> None:
         """Puts the layer's other tensors into it."""
 
+    def peek(self, names: list[str]) -> torch.Tensor | ops.QuantizedTensor:
+        """Returns the tensor that has these names, and leaves the model as it is."""
+
 
 class Sink(Protocol):
     """What takes each finished layer, such as ZeRO-3 or a file."""
@@ -66,7 +70,9 @@ class Sink(Protocol):
     def add(self, layer: nn.Module) -> None: ...
 
 
-def apply(plan: Plan, source: Source | None = None, sink: Sink | None = None) -> Report:
+def apply(
+    plan: Plan, source: Source | None = None, sink: Sink | None = None, calibration: Batches | None = None
+) -> Report:
     """Carries out `plan`.
 
     Without a source the weights are in the model already, and without a sink they stay there.
@@ -83,6 +89,11 @@ def apply(plan: Plan, source: Source | None = None, sink: Sink | None = None) ->
     if packs and source is None:  # training needs no values yet, and they may be sharded
         for step in steps:
             check_values(step.sites[0].name, stored_view(step.sites[0]))
+    calibrator = (
+        None if calibration is None else Calibrator(plan, calibration, source.peek if source else None)
+    )
+    if calibrator and source is None:  # a model that is being loaded needs no such care
+        calibrator.run_to_the_end()
 
     stop_training(model)
     for layer, own_steps in with_progress(_by_layer(model, steps), "loading" if source else "quantizing"):
@@ -92,7 +103,7 @@ def apply(plan: Plan, source: Source | None = None, sink: Sink | None = None) ->
                 for site in step.sites:
                     start_training(site.module, site.attribute, site.kind, site.transposed)
             else:
-                _pack(plan, step, stored)
+                _pack(plan, step, stored, calibrator)
         if source:
             source.load_rest(layer)
         if sink:
@@ -107,7 +118,7 @@ def apply(plan: Plan, source: Source | None = None, sink: Sink | None = None) ->
         check_tags_before_loading(model)
     for layer in quantized_layers(model):
         layer.needs_adapters &= block.training is None
-    return make_report(plan)
+    return replace(make_report(plan), calibration=calibrator.summary if calibrator else None)
 
 
 def _by_layer(model: nn.Module, steps: list[Step]) -> list[tuple[nn.Module, list[Step]]]:
@@ -163,7 +174,7 @@ def _warn_of_surprises(plan: Plan) -> None:
         warnings.warn(f"{share:.0%} of the model stays unquantized: {reason}", stacklevel=5)
 
 
-def _pack(plan: Plan, step: Step, stored: ops.QuantizedTensor | None) -> None:
+def _pack(plan: Plan, step: Step, stored: ops.QuantizedTensor | None, calibrator: Calibrator | None) -> None:
     """Replaces a weight by its codes and scales."""
     first, to_host = step.sites[0], bool(plan.settings.block.offload_experts) and is_offloaded(step)
     original = first.module.get_parameter(first.attribute)
@@ -172,7 +183,7 @@ def _pack(plan: Plan, step: Step, stored: ops.QuantizedTensor | None) -> None:
         q, error = stored, None
     else:
         weight = (weight if weight.is_cuda else weight.to(plan.device)).contiguous()
-        q = quantize_weight(weight, step.scheme)
+        q = calibrator.take(step).to(weight.device) if calibrator else quantize_weight(weight, step.scheme)
         error = relative_error(weight, q)
     storage = Storage(step.scheme, q.shape, weight.dtype, q.scales.dtype, error)
     packed = _frozen_parameters(q if to_host or original.is_meta else q.to(original.device), original)

@@ -12,22 +12,28 @@ from .integrations.deepspeed.zero import Sharder
 from .integrations.ranks import check_all_ranks_call, count_ranks, start_alone_if_not_launched
 from .module_inject.layers import quantized_layers
 from .module_inject.planning import Memory, Placement, Report, check_fits, make_plan
+from .module_inject.quantizers import Batches, checked_batches
 from .module_inject.settings import NO_CONFIG, ConfigSource, Settings, engine_dtype
 
 
-def inject(model: nn.Module, config: ConfigSource) -> Report:
+def inject(model: nn.Module, config: ConfigSource, *, calibration: Batches | None = None) -> Report:
     """Quantizes `model` in place, as the `narrowcast` block of the DeepSpeed `config` says.
 
     On an error in the config or the weights, the model is unchanged. Weights that are already quantized
     stay as they are. With `"training": "fp8"` no weight changes: the layers quantize as they multiply.
+    `calibration` is batches of tokens, or dicts of the model's inputs, on which its outputs are kept close.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    return inject_model(model, Settings.parse(config))
+    return inject_model(model, Settings.parse(config), calibration)
 
 
 def from_pretrained(
-    name_or_dir: str | os.PathLike[str], config: ConfigSource | None = None, **kwargs: Any
+    name_or_dir: str | os.PathLike[str],
+    config: ConfigSource | None = None,
+    *,
+    calibration: Batches | None = None,
+    **kwargs: Any,
 ) -> Any:
     """Loads a checkpoint's own model class from safetensors, quantized as the DeepSpeed `config` says.
 
@@ -51,6 +57,7 @@ def from_pretrained(
     pretrained = Pretrained(name_or_dir, **kwargs)
     if config is None:
         pretrained.check_is_quantized()
+    batches = None if calibration is None else checked_batches(calibration, pretrained.model)
     # This plan finds the config's errors before the download, which may then untie weights.
     plan = make_plan(pretrained.model, settings, pretrained.schemes)
     check_fits(plan, Placement.of(settings, *count_ranks()), Memory.detect(plan.device))
@@ -58,7 +65,7 @@ def from_pretrained(
         plan = make_plan(pretrained.model, settings, pretrained.loader.schemes)
     dtype = settings.dtype or engine_dtype(trainers_config() or {})  # the Trainer has resolved an "auto"
     sink = Sharder(plan.model, settings, dtype) if settings.stage == 3 else None
-    run_pipeline(plan, pretrained.loader, sink)
+    run_pipeline(plan, pretrained.loader, sink, batches)
     return plan.model
 
 

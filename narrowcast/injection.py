@@ -19,11 +19,12 @@ from .module_inject.config import ConfigError
 from .module_inject.frozen import has_adapters
 from .module_inject.layers import quantized_layers
 from .module_inject.planning import Plan, Report, make_plan, storage_of, unwrapped
+from .module_inject.quantizers import Batches
 from .module_inject.settings import Settings
 from .module_inject.sharding import is_sharded
 
 
-def inject_model(model: nn.Module, settings: Settings) -> Report:
+def inject_model(model: nn.Module, settings: Settings, calibration: Batches | None = None) -> Report:
     """Injects a model that has its weights. An engine may have changed it already."""
     block, modules = settings.block, dict(model.named_modules())
     is_adapted = block.training != "fp8" and has_adapters(model)
@@ -40,14 +41,16 @@ def inject_model(model: nn.Module, settings: Settings) -> Report:
         plan = make_plan(bare, settings)
         to_pack = [site for step in plan.steps for site in step.sites if storage_of(site) is None]
         if not (is_adapted and to_pack):
-            return run_pipeline(plan)
+            return run_pipeline(plan, calibration=calibration)
         from .integrations.peft.lora import quantizing_under_adapters  # PEFT is optional
 
         with quantizing_under_adapters(modules, to_pack):
-            return run_pipeline(plan)
+            return run_pipeline(plan, calibration=calibration)
 
 
-def run_pipeline(plan: Plan, source: Source | None = None, sink: Sink | None = None) -> Report:
+def run_pipeline(
+    plan: Plan, source: Source | None = None, sink: Sink | None = None, calibration: Batches | None = None
+) -> Report:
     model, settings = plan.model, plan.settings
     # The engine would shard with a swapper of its own.
     shards_to_nvme = settings.offload == "nvme" and sink is None and not is_sharded(*model.parameters())
@@ -57,7 +60,7 @@ def run_pipeline(plan: Plan, source: Source | None = None, sink: Sink | None = N
         check_all_ranks_call("inject")
     kv_cache = describe_kv_cache(plan)  # first, since it may refuse the model
 
-    report = replace(apply(plan, source, sink), kv_cache=kv_cache)
+    report = replace(apply(plan, source, sink, calibration), kv_cache=kv_cache)
 
     if settings.stage == 3:
         put_a_float_first(model, settings.dtype or torch.float32)

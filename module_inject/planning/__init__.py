@@ -14,5 +14,5 @@ from .memory import (
 )
 from .offload import check_offload, is_offloaded, keep_on_host, make_caches
 from .plan import Plan, Step, check_values, make_plan, running_device, storage_of, stored_view
-from .report import Report, make_report, size_text, whole_bytes
+from .report import Calibration, Report, make_report, size_text, whole_bytes
 from .unwrapped import planned_steps, unwrapped

@@ -173,9 +173,9 @@ def storage_of(site: Site) -> Storage | None:
     return site.module.storage.get(site.attribute) if isinstance(site.module, QuantizedLayer) else None
 
 
-def stored_view(site: Site) -> torch.Tensor:
-    """The unquantized weight, with its input axis last."""
-    weight = site.module.get_parameter(site.attribute).detach()
+def stored_view(site: Site, like_weight: torch.Tensor | None = None) -> torch.Tensor:
+    """The unquantized weight, or another tensor of its shape, with its input axis last."""
+    weight = site.module.get_parameter(site.attribute).detach() if like_weight is None else like_weight
     if site.flat_experts:
         weight = weight.unflatten(0, (site.flat_experts, -1))
     return weight.mT if site.transposed else weight

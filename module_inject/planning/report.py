@@ -34,6 +34,21 @@ class Row:
     note: str = ""  # why the weight was left alone, or why it has no faster kernel
 
 
+@dataclass(frozen=True)
+class Calibration:
+    tokens: int
+    matrices: int  # a Linear layer has one, and a weight of experts one for each
+    uncalibrated: dict[str, int]  # how many of a weight's matrices were rounded to nearest, if any
+    min_tokens: int
+
+    def __str__(self) -> str:
+        count = sum(self.uncalibrated.values())
+        return (
+            f"calibrated on {self.tokens} tokens; {count} of {self.matrices} matrices "
+            f"were rounded to nearest, for want of {self.min_tokens} tokens or of usable inputs"
+        )
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What injection did, which prints as a table. The totals count all parameters, the small ones too."""
@@ -43,6 +58,7 @@ class Report:
     bytes_after: int
     device: torch.device
     kv_cache: tuple[str, ...] = ()  # a line for each kind of layer
+    calibration: Calibration | None = None
 
     def __rich__(self) -> Group:
         before, after = self.bytes_before, self.bytes_after
@@ -63,7 +79,8 @@ class Report:
             cells = (row.name, row.scheme, row.activations, row.kernel, *sizes, *[error] * measured)
             table.add_row(*(Text(cell or "-") for cell in cells), Text(marks.get(row.note, row.note)))
         footnotes = (f"{mark} {note}" for note, mark in marks.items())
-        return Group(table, *map(Text, (*footnotes, *self.kv_cache)))
+        calibration = [str(self.calibration)] if self.calibration else []
+        return Group(table, *map(Text, (*footnotes, *calibration, *self.kv_cache)))
 
     def __repr__(self) -> str:
         text = io.StringIO()

@@ -1,3 +1,6 @@
-"""The ways to choose a weight's codes and scales."""
+"""The ways to choose a weight's format, codes and scales."""
 
+from .calibrated import Calibrator
+from .replay import Batches, checked_batches
 from .round_to_nearest import quantize_weight, relative_error
+from .streamed import Reader

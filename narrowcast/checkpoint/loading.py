@@ -24,6 +24,7 @@ from ..ops import QuantizedTensor, dequantize
 from ..ops.runtime import FLOAT_DTYPES
 from .conversion import Conversion
 from .formats import Quantization
+from .formats.base import StoredWeight
 from .reader import NO_PICKLES, WEIGHTS_KEY, Checkpoint
 
 # Arguments of transformers' that cannot be honoured, and what serves in their place.
@@ -119,7 +120,7 @@ class Loader:
     def load_weight(self, step: Step) -> QuantizedTensor | None:
         names = [site.name for site in step.sites]
         self._done.update(names)
-        packed = next(filter(None, map(self._conversion.packed.get, names)), None)
+        packed = self._packed(names)
         if packed and packed.scheme.has_format_of(step.scheme):
             return packed.read()
         if packed:  # to be requantized, so its values take the original's place
@@ -136,10 +137,18 @@ class Loader:
                     self._done.update(names)
                     self._read(names)
 
+    def peek(self, names: list[str]) -> torch.Tensor | QuantizedTensor:
+        if packed := self._packed(names):
+            return packed.read()
+        return self._conversion.read(next(name for name in names if name in self._conversion.recipe_of))
+
     def leave_all_but(self, weights: Collection[str]) -> None:
         """Another loader is going to read the other tensors, so this only checks their digests."""
         self._tensors_of.clear()
         self._conversion.verify(self._conversion.inputs.keys() - weights)
+
+    def _packed(self, names: list[str]) -> StoredWeight | None:
+        return next(filter(None, map(self._conversion.packed.get, names)), None)
 
     def _read(self, names: list[str]) -> torch.Tensor:
         stored = next(name for name in names if name in self._conversion.recipe_of)

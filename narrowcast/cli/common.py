@@ -1,9 +1,20 @@
 """What several commands share."""
 
 import argparse
+from typing import Any
 
 
 def count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
     return int(text)
+
+
+def load_tokenizer(repository: Any) -> Any:
+    from transformers import AutoTokenizer  # which is optional
+
+    from ..integrations.transformers.hub import TOKENIZER_FILES
+
+    if not any(map(repository.find, TOKENIZER_FILES)):
+        raise ValueError(f"{repository.name} has no tokenizer; save one into it")
+    return AutoTokenizer.from_pretrained(repository.name)

@@ -10,6 +10,7 @@ from .api import (
     selective_dequantize,
 )
 from .formats import FORMATS, get_format, up_to_bf16
+from .gptq import quantize_with_hessians
 from .grouping import (
     BLOCK,
     Grouping,

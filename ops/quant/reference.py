@@ -29,17 +29,17 @@ def quantize(
         high = _largest_of_groups(x, grouping, torch.positive).clamp_(min=0)
         scales = int4.words_for_range(low, high, x.dtype)
     if search:
-        for rows in _chunks(x):
+        for rows in row_chunks(x):
             groups = cut_into_runs(x[rows], grouping.group_columns)
             scales[0, rows] = best_scales(groups, scales[0, rows], format)
     row_scales = scales_of_rows(scales, grouping)
     codes = x.new_empty((grouping.rows, format.row_bytes(grouping.columns)), dtype=torch.uint8)
-    for rows in _chunks(x):
+    for rows in row_chunks(x):
         values = x[rows].float()
         randoms = None if seed is None else _randoms(seed, rows.start * grouping.columns, values)
         if isinstance(format, FloatFormat):
             scaled = values / _per_column(_in_fp32(row_scales[rows], format, grouping), grouping)
-            codes[rows] = pack(_encode(scaled.nan_to_num_(nan=0.0), format, randoms), format)
+            codes[rows] = pack(encode(scaled.nan_to_num_(nan=0.0), format, randoms), format)
         else:
             steps, zeros = (_per_column(part, grouping) for part in int4.split(row_scales[rows]))
             codes[rows] = pack(int4.encode((values / steps).nan_to_num_(nan=0.0), zeros, randoms), format)
@@ -50,7 +50,7 @@ def dequantize(
     codes: torch.Tensor, row_scales: torch.Tensor, format: Format, grouping: Grouping, out: torch.Tensor
 ) -> None:
     """Dequantizes into `out`. All three tensors are matrices of the same rows."""
-    for rows in _chunks(out):
+    for rows in row_chunks(out):
         unpacked, scales = (
             unpack(codes[rows], format, grouping.columns),
             _in_fp32(row_scales[rows], format, grouping),
@@ -71,7 +71,7 @@ def scales_of_rows(scales: torch.Tensor, grouping: Grouping) -> torch.Tensor:
     return stacked.flatten(0, 1)
 
 
-def _chunks(x: torch.Tensor) -> list[slice]:
+def row_chunks(x: torch.Tensor) -> list[slice]:
     step = max((GPU_CHUNK_VALUES if x.is_cuda else CHUNK_VALUES) // x.shape[1], 1)
     return [slice(start, start + step) for start in range(0, len(x), step)]
 
@@ -90,7 +90,7 @@ def _largest_of_groups(
     x: torch.Tensor, grouping: Grouping, measure: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor:
     """[matrices, groups down, groups across]. A short group counts as filled up with zeros."""
-    chunks = (measure(x[rows].float()) for rows in _chunks(x))
+    chunks = (measure(x[rows].float()) for rows in row_chunks(x))
     in_rows = torch.cat([cut_into_runs(chunk, grouping.group_columns).amax(-1) for chunk in chunks])
     down = in_rows.unflatten(0, (-1, grouping.matrix_rows)).mT
     return cut_into_runs(down, grouping.group_rows).amax(-1).mT.contiguous()
@@ -104,7 +104,7 @@ def _scales(largest: torch.Tensor, format: FloatFormat, dtype: torch.dtype) -> t
     return torch.where(largest.isfinite(), scales, math.nan)
 
 
-def _encode(scaled: torch.Tensor, format: FloatFormat, randoms: torch.Tensor | None) -> torch.Tensor:
+def encode(scaled: torch.Tensor, format: FloatFormat, randoms: torch.Tensor | None) -> torch.Tensor:
     magnitude = scaled.abs().clamp_(max=format.largest)
     exponent = ((magnitude.view(torch.int32) >> 23) - 127).clamp_(min=format.lowest_exponent)
     steps = magnitude * ((127 + format.mantissa_bits - exponent) << 23).view(torch.float32)

@@ -1,0 +1,94 @@
+"""Reads the file of `--calibration`, and cuts it into batches of tokens."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Document = str | list[dict[str, Any]]  # text, or a chat's messages
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+EXPECTED = 'give each line as {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}'
+BATCH_TOKENS = 4096
+# Of a long file, only a sample is tokenized: pieces of this size, with this much for each token wanted.
+PIECE_CHARACTERS, CHARACTERS_A_TOKEN = 1 << 16, 64
+
+
+def read_documents(path: Path) -> list[Document]:
+    """A file is JSON Lines if it is named so, or if it starts with a JSON object's first key."""
+    text = read_text(path)
+    if path.suffix.lower() in JSON_SUFFIXES or text.lstrip().startswith('{"'):
+        lines = enumerate(text.split("\n"), 1)
+        documents = [_parse(line, f"line {number} of {path}") for number, line in lines if line.strip()]
+    else:
+        documents = [text]
+    if not (documents := [each for each in documents if not isinstance(each, str) or each.strip()]):
+        raise ValueError(f"{path} is empty; give text like that which the model will read")
+    return documents
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with its byte-order mark, with any line endings."""
+    data = path.read_bytes()
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path} is not text in UTF-8 (at byte {error.start}); unpack or convert it"
+        ) from None
+    if "\0" in text:
+        raise ValueError(f"{path} is binary; give text in UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse(line: str, where: str) -> Document:
+    try:
+        record = json.loads(line)
+        json.dumps(record, ensure_ascii=False).encode()  # no tokenizer takes half a surrogate pair
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{where} is not JSON ({getattr(error, 'msg', error)}); {EXPECTED}") from None
+    document = record.get("messages") or record.get("text") if isinstance(record, dict) else record
+    if isinstance(document, str):
+        return document
+    if not (document and isinstance(document, list) and all(map(_is_message, document))):
+        raise ValueError(f"{where} has neither text nor messages; {EXPECTED}")
+    return document
+
+
+def _is_message(message: object) -> bool:
+    return (
+        isinstance(message, dict) and "role" in message and bool(message.keys() & {"content", "tool_calls"})
+    )
+
+
+def make_batches(
+    documents: list[Document], tokenizer: Any, max_tokens: int, length: int
+) -> list[torch.Tensor]:
+    """Windows of `length` tokens. They are spread evenly over the documents, as are those of each batch."""
+    texts = [each if isinstance(each, str) else _as_text(each, tokenizer) for each in documents]
+    pieces = [t[i : i + PIECE_CHARACTERS] for t in texts for i in range(0, len(t), PIECE_CHARACTERS)]
+    pieces = pieces[:: max(sum(map(len, pieces)) // (CHARACTERS_A_TOKEN * max_tokens), 1)]
+    encoded = tokenizer(pieces, add_special_tokens=False, verbose=False).input_ids
+    tokens = torch.tensor([token for piece in encoded for token in piece], dtype=torch.int64)
+    # A model that is used to a first token of its own gets one in each window.
+    start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
+    if (length := min(min(length, max_tokens) - len(start), len(tokens))) < 1:
+        raise ValueError("there are no tokens to calibrate on; give more text, or allow more tokens")
+    windows = tokens.unfold(0, length, length)
+    windows = torch.cat([tokens.new_tensor(start).expand(len(windows), -1), windows], 1)
+    count = min(len(windows), max_tokens // windows.shape[1])
+    windows = windows[torch.arange(count) * len(windows) // count]
+    batches = -(-count // max(BATCH_TOKENS // windows.shape[1], 1))
+    return [windows[i::batches].contiguous() for i in range(batches)]
+
+
+def _as_text(messages: list[dict[str, Any]], tokenizer: Any) -> str:
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+    except Exception as error:  # a template may raise anything
+        raise ValueError(
+            f"the tokenizer cannot lay out a chat for calibration ({error}); give it as text"
+        ) from error

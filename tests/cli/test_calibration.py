@@ -1,0 +1,96 @@
+import json
+import re
+from unittest import mock
+
+import pytest
+import torch
+from tokenizers import processors
+from transformers import AutoTokenizer
+
+import narrowcast
+from narrowcast.checkpoint import Pretrained
+from narrowcast.cli import calibration_file, main
+from narrowcast.cli.calibration_file import make_batches, read_documents
+from support import save_word_tokenizer, tiny_model
+
+TOKENS = torch.randint(3, 19, (512,), generator=torch.Generator().manual_seed(0))
+INT4 = {"narrowcast": {"weights": "int4"}}
+
+
+def words(tokens):
+    return " ".join(f"w{token}" for token in tokens)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calibration")
+    tiny_model(hidden_size=128, moe_intermediate_size=64).save_pretrained(folder / "model")
+    save_word_tokenizer(folder / "model")
+    (folder / "text.txt").write_text(words(TOKENS.tolist()))
+    (folder / "int4.json").write_text(json.dumps(INT4))
+    return folder
+
+
+@pytest.fixture
+def tokenizer(folder):
+    return AutoTokenizer.from_pretrained(folder / "model")
+
+
+def quantize(folder, output, *options, file="text.txt"):
+    options = "--calibration", folder / file, "--window-tokens", 64, "--json", *options
+    return main(["quantize", *map(str, (folder / "model", output, *options))])
+
+
+def test_the_command_writes_what_calibrating_in_python_gives(folder, device, tmp_path, capsys):
+    assert quantize(folder, tmp_path, "--config", folder / "int4.json") == 0
+    assert json.loads(capsys.readouterr().out)["calibration"]["tokens"] == 512
+    expected = narrowcast.from_pretrained(folder / "model", INT4, calibration=[TOKENS.view(8, 64)])
+    given = narrowcast.from_pretrained(tmp_path)
+    torch.testing.assert_close(given.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "complaint"),
+    [
+        ("a.txt", b"", "is empty"),
+        ("a.txt", b"\xef\xbb\xbf \r\n", "is empty"),
+        ("a.jsonl", b'{"text": " "}\n', "is empty"),
+        ("a.txt", b"\x1f\x8b\x08", "not text in UTF-8"),
+        ("a.txt", b"PAR1\0\0", "is binary"),
+        ("a.jsonl", b"w3 w4", "line 1 of .* is not JSON"),
+        ("a.txt", b'{"text": "w3"}\n\n{"text": "w4', "line 3 of .* is not JSON"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "line 1 of .* is not JSON"),
+        ("a.jsonl", b'{"prompt": "w3"}', "line 1 of .* neither text nor messages"),
+        ("a.jsonl", b'{"messages": ["w3"]}', "neither text nor messages"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": "w3"}]}', "cannot lay out a chat"),
+    ],
+)
+def test_a_bad_file_is_refused_before_the_model_is_read(name, data, complaint, folder, tmp_path, capsys):
+    (tmp_path / name).write_bytes(data)
+    with mock.patch.object(Pretrained, "loader", None), pytest.raises(SystemExit, match="2"):
+        quantize(folder, tmp_path / "out", "--config", folder / "int4.json", file=tmp_path / name)
+    assert re.search(complaint, capsys.readouterr().err) and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_text_and_chats_are_read_however_they_were_saved(encoding, newline, tokenizer, tmp_path):
+    chat = [{"role": "user", "content": "w5"}, {"role": "assistant", "content": "w6"}]
+    lines = [{"text": "w3\u2028w4"}, {"messages": chat}, chat[:1], "w7"]
+    text = "".join(json.dumps(line, ensure_ascii=False) + "\n\n" for line in lines)
+    (tmp_path / "lines").write_text(text, encoding, newline=newline)
+    (tmp_path / "plain").write_text("w3\nw4\n", encoding, newline=newline)
+    assert read_documents(tmp_path / "plain") == ["w3\nw4\n"]
+    tokenizer.chat_template = "{% for m in messages %}w9 {{ m.content }} {% endfor %}"
+    (batch,) = make_batches(read_documents(tmp_path / "lines"), tokenizer, 100, 50)
+    assert batch.tolist() == [[3, 4, 9, 5, 9, 6, 9, 5, 7]]
+
+
+def test_windows_are_spread_over_the_file_and_start_as_the_model_expects(tokenizer, monkeypatch):
+    monkeypatch.setattr(calibration_file, "BATCH_TOKENS", 6)
+    tokenizer.bos_token = "w1"
+    start = processors.TemplateProcessing(single="w1 $A", special_tokens=[("w1", 1)])
+    tokenizer.backend_tokenizer.post_processor = start
+    batches = make_batches([words(range(10, 90))], tokenizer, 13, 3)
+    assert [batch.tolist() for batch in batches] == [[[1, 10, 11], [1, 50, 51]], [[1, 30, 31], [1, 70, 71]]]
