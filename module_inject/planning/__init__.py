@@ -11,8 +11,10 @@ from .memory import (
     explain,
     find_remedies,
     make_budget,
+    packed_bytes,
 )
 from .offload import check_offload, is_offloaded, keep_on_host, make_caches
 from .plan import Plan, Step, check_values, make_plan, running_device, storage_of, stored_view
 from .report import Calibration, Report, make_report, size_text, whole_bytes
+from .rules import Rules
 from .unwrapped import planned_steps, unwrapped

@@ -1,6 +1,7 @@
 """The ways to choose a weight's format, codes and scales."""
 
 from .calibrated import Calibrator
+from .fit import CANDIDATES, Option, choose, measure_divergences
 from .replay import Batches, checked_batches
 from .round_to_nearest import quantize_weight, relative_error
-from .streamed import Reader
+from .streamed import Reader, StreamedModel

@@ -4,10 +4,12 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from ... import ops
 from ..planning import Plan, Step, check_values, stored_view
@@ -60,6 +62,26 @@ class StreamedModel:
             for module, parameters, buffers in before:
                 module._parameters.update(parameters)
                 module._buffers.update(buffers)
+
+    def load_on_demand(self, prepare: Callable[[nn.Module], None] = lambda layer: None) -> None:
+        """Has each layer load itself when it is called, and again in a backward pass, and call `prepare`."""
+
+        def run(layer: nn.Module, keys: list[str], *values: Any) -> Any:
+            args, named = values[: len(values) - len(keys)], values[len(values) - len(keys) :]
+            with self.loaded(layer):
+                prepare(layer)
+                return type(layer).forward(layer, *args, **dict(zip(keys, named, strict=True)))
+
+        def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            values = *args, *kwargs.values()
+            if not torch.is_grad_enabled():
+                return run(layer, list(kwargs), *values)
+            next(x for x in values if torch.is_tensor(x) and x.is_floating_point()).requires_grad_()
+            # Only the reentrant kind keeps no graph, which would hold on to the weights.
+            return checkpoint(run, layer, list(kwargs), *values, use_reentrant=True)
+
+        for layer in self.layers:
+            layer.forward = partial(forward, layer)
 
     def _load(self, modules: Iterable[nn.Module]) -> None:
         values: dict[int, torch.Tensor] = {}  # so that tied tensors stay tied

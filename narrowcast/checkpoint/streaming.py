@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ..integrations.transformers.hub import Repository
 from ..module_inject.planning import Plan, stored_view
 from . import saving
 from .directory import Directory
@@ -19,16 +18,16 @@ class LayerWriter:
     """The pipeline's sink: it writes each layer, and then frees it."""
 
     def __init__(
-        self, plan: Plan, encoder: type[Encoder], directory: Directory, repository: Repository
+        self, plan: Plan, encoder: type[Encoder], directory: Directory, companions: dict[str, bytes]
     ) -> None:
-        """The tokenizer and the processors are copied from `repository`."""
+        """`companions` are further files, such as the tokenizer's, by their names."""
         model: Any = plan.model
         weights = {
             site.name: (step.scheme, stored_view(site).shape) for step in plan.steps for site in step.sites
         }
         self._encoder = encoder(model, weights)
         config, files = saving.describe(model, self._encoder.quantization_config())
-        self.writer = Writer(directory, config, repository.companions() | files, saving.SHARD_BYTES)
+        self.writer = Writer(directory, config, companions | files, saving.SHARD_BYTES)
         self._done = saving.unsaved_keys(model)
         self._prefixes = defaultdict(list)  # a module may be in the model twice
         for path, module in model.named_modules(remove_duplicate=False):

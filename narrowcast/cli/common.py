@@ -1,6 +1,8 @@
 """What several commands share."""
 
 import argparse
+import math
+from contextlib import suppress
 from typing import Any
 
 
@@ -8,6 +10,14 @@ def count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
     return int(text)
+
+
+def gigabytes(text: str) -> int:
+    """In bytes."""
+    with suppress(ValueError):
+        if 0 < (size := float(text) * 1e9) < math.inf:
+            return round(size)
+    raise argparse.ArgumentTypeError(f"must be a positive number, not {text!r}")
 
 
 def load_tokenizer(repository: Any) -> Any:

@@ -65,14 +65,15 @@ def divergence_by_layer(original: Any, quantized: nn.Module, window: torch.Tenso
     def compare(
         name: str, layer: nn.Module, _: nn.Module, args: Any, kwargs: Any, output: torch.Tensor
     ) -> None:
+        if not output.requires_grad:  # a layer that is loaded on demand runs again, in the backward pass
+            return
         with torch.no_grad():
             error = layer(*args, **kwargs) - output
 
         def weigh(gradient: torch.Tensor) -> None:
             squares[name] += float((gradient.float() * error).sum(-1).square().sum())
 
-        if output.requires_grad:
-            output.register_hook(weigh)
+        output.register_hook(weigh)
 
     with ExitStack() as stack, torch.enable_grad(), MatmulsInFp32():
         for name, layer in quantized.named_modules():
@@ -86,5 +87,5 @@ def divergence_by_layer(original: Any, quantized: nn.Module, window: torch.Tenso
         drawn = (
             predicted.detach().exp().multinomial(1, generator=torch.Generator(window.device).manual_seed(0))
         )
-        torch.autograd.grad(predicted.gather(1, drawn).sum(), inputs)
+        predicted.gather(1, drawn).sum().backward()
     return {name: squares[name] / (2 * len(window)) for name in sorted(squares, key=lambda n: -squares[n])}

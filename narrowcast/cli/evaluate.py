@@ -7,23 +7,27 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from ..api import from_pretrained
 from ..module_inject.config import BLOCK, parse_block
 from ..module_inject.layers import quantized_layers
-from ..module_inject.planning import running_device
+from ..module_inject.planning import make_plan, running_device
 from ..module_inject.progress import with_progress
-from ..module_inject.settings import read_deepspeed_config
-from .common import count
+from ..module_inject.quantizers import StreamedModel
+from ..module_inject.settings import Settings, read_deepspeed_config
+from .common import count, load_tokenizer
 from .divergence import divergence, divergence_by_layer, log_probabilities
+from .text import read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "exit code: 0 measured, 2 bad input"
     parser.add_argument("model", metavar="MODEL", help="the original: a Hugging Face name, or a directory")
-    other = parser.add_mutually_exclusive_group(required=True)
-    other.add_argument("--config", metavar="FILE", help="a DeepSpeed config to quantize it by")
-    other.add_argument("--quantized", metavar="MODEL", help="a quantized checkpoint of it")
+    parser.add_argument(
+        "--config", metavar="FILE", help="a DeepSpeed config to quantize it by, or to run --quantized by"
+    )
+    parser.add_argument("--quantized", metavar="MODEL", help="a checkpoint made from it")
     parser.add_argument("--text", metavar="FILE", type=Path, required=True, help="in UTF-8")
     parser.add_argument("--windows", metavar="N", type=count, default=16, help="at most (default: 16)")
     parser.add_argument("--window-tokens", metavar="N", type=count, default=512, help="default: 512")
@@ -32,20 +36,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @torch.no_grad()
 def run(args: argparse.Namespace) -> int:
-    from transformers import AutoTokenizer  # which is optional
+    from ..checkpoint import Pretrained  # needs the optional transformers
 
-    _check_models(args.model, args.quantized)
-    config = args.config and _block_alone(args.config)
+    if not (args.config or args.quantized):
+        raise ValueError("there is nothing to compare MODEL with; give --config, --quantized or both")
+    first, second = Pretrained(args.model), Pretrained(args.quantized or args.model)
+    _check_models(first, second)
+    config = args.config and _block_alone(args.config, bool(second.quantization))
     kv_cache = parse_block(config).kv_cache if config else None
-    text = args.text.read_text("utf-8-sig")
-    tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
+    tokens = load_tokenizer(first.repository)(read_text(args.text), verbose=False).input_ids
     windows = _cut_into_windows(tokens, args.windows, args.window_tokens)
-    quantized = from_pretrained(args.quantized or args.model, config)
-    device = running_device(quantized)
-    original: Any = type(quantized).from_pretrained(args.model, use_safetensors=True)
-    windows = windows.to(device)
-    for model in (original, quantized):
-        model.to(device).requires_grad_(False)
+    device = running_device(first.model)
+    if config or second.quantization:
+        quantized = from_pretrained(args.quantized or args.model, config).to(device).requires_grad_(False)
+    else:  # such as one that was dequantized, or had adapters merged
+        quantized = _streamed(second)
+    original, windows = _streamed(first), windows.to(device)
 
     both = log_probabilities(original, windows), log_probabilities(quantized, windows, kv_cache)
     pairs = zip(windows, *both, strict=True)
@@ -72,27 +78,32 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _check_models(original: str, quantized: str | None) -> None:
-    from ..checkpoint import Pretrained
-    from ..integrations.transformers.hub import TOKENIZER_FILES
-
-    if (first := Pretrained(original)).quantization:
+def _check_models(first: Any, second: Any) -> None:
+    original, other = first.repository.name, second.repository.name
+    if first.quantization:
         raise ValueError(f"{original} is quantized; name the original as MODEL, and this one as --quantized")
-    if not any(map(first.repository.find, TOKENIZER_FILES)):
-        raise ValueError(f"{original} has no tokenizer; save one into it")
-    configs = [each.config.get_text_config() for each in (first, Pretrained(quantized or original))]
+    configs = [each.config.get_text_config() for each in (first, second)]
     for key in ("vocab_size", "hidden_size", "num_hidden_layers"):
         if len({getattr(config, key, None) for config in configs}) > 1:
             raise ValueError(
-                f"{quantized} has another {key} than {original}; name the model that it was made from"
+                f"{other} has another {key} than {original}; name the model that it was made from"
             )
 
 
-def _block_alone(path: str) -> dict[str, Any]:
+def _streamed(pretrained: Any) -> nn.Module:
+    """An unquantized model that reads each layer as it runs it, and so need not fit anywhere."""
+    loader = pretrained.loader
+    plan = make_plan(pretrained.model, Settings.parse({BLOCK: {"weights": "fp8"}}))  # which finds its layers
+    streamed = StreamedModel(plan, loader.peek)
+    streamed.load_on_demand()
+    return streamed.model
+
+
+def _block_alone(path: str, is_quantized: bool) -> dict[str, Any]:
     """The config's block without its ZeRO settings, since this is one process."""
     whole = read_deepspeed_config(path)
     block = parse_block(whole)
-    if block.training == "fp8" or not (block.changes_weights or block.kv_cache):
+    if block.training == "fp8" or not (block.changes_weights or block.kv_cache or is_quantized):
         raise ValueError(
             f'{path} packs no weights, so there is nothing to compare; give it "weights" or "kv_cache", '
             'and no "training": "fp8"'

@@ -2,10 +2,8 @@
 
 import argparse
 import json
-import math
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -26,7 +24,7 @@ from ..module_inject.planning import (
     size_text,
 )
 from ..module_inject.settings import NO_CONFIG, Settings
-from .common import count
+from .common import count, gigabytes
 
 DOES_NOT_FIT = 1
 
@@ -40,15 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ranks", metavar="N", type=count, default=1, help="on one host, with a GPU each")
     for name, what in (("gpu", "each GPU"), ("host", "the host")):
         parser.add_argument(
-            f"--{name}-memory-gb", metavar="GB", type=_bytes, dest=name, help=f"of {what} (default: detected)"
+            f"--{name}-memory-gb",
+            metavar="GB",
+            type=gigabytes,
+            dest=name,
+            help=f"of {what} (default: detected)",
         )
-
-
-def _bytes(gigabytes: str) -> int:
-    with suppress(ValueError):
-        if 0 < (size := float(gigabytes) * 1e9) < math.inf:
-            return round(size)
-    raise argparse.ArgumentTypeError(f"must be a positive number, not {gigabytes!r}")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -2,22 +2,29 @@
 
 import argparse
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from ..injection import run_pipeline
-from ..module_inject.config import ConfigError
+from ..module_inject.config import ConfigError, parse_block
 from ..module_inject.planning import make_plan, size_text
 from ..module_inject.settings import NO_CONFIG, PRECISIONS, Settings
-from .calibration_file import make_batches, read_documents
-from .common import count, load_tokenizer
+from .common import count, gigabytes, load_tokenizer
+from .fitting import Fit, as_json
+from .text import make_batches, read_documents
+
+FITTED_CONFIG = "narrowcast.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "exit code: 0 written, 2 bad input"
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name, or a checkpoint's directory")
     parser.add_argument("output", metavar="OUTPUT", type=Path, help="a new or empty directory")
-    parser.add_argument("--config", metavar="FILE", help="a DeepSpeed config; optional if MODEL is quantized")
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="a DeepSpeed config; optional if MODEL is quantized, or with --fit-gb",
+    )
     parser.add_argument(
         "--format",
         default="narrowcast",
@@ -31,28 +38,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--calibration-tokens", metavar="N", type=count, default=131072, help="at most (default: 131072)"
     )
     calibration.add_argument("--window-tokens", metavar="N", type=count, default=512, help="default: 512")
+    calibration.add_argument(
+        "--fit-gb", metavar="GB", type=gigabytes, help="choose each weight's format to fit this size"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     from ..checkpoint import LayerWriter, Pretrained, encoder_of, locked  # needs the optional transformers
 
     encoder = encoder_of(args.format)
+    if args.fit_gb and not args.calibration:
+        raise ValueError("--fit-gb measures each weight's effect on some text; give --calibration too")
     documents = read_documents(args.calibration) if args.calibration else None
     with locked(args.output) as directory:  # which clears up after a run that was killed
         if directory.names():
             raise ValueError(f"{args.output} is not empty, and its files could be lost; name a new directory")
         settings, pretrained = _storage_only(Settings.parse(args.config or NO_CONFIG)), Pretrained(args.model)
-        if not args.config:
+        if args.fit_gb and settings.block.weights is None:
+            settings = replace(settings, block=settings.block.model_copy(update={"weights": "int4"}))
+        elif not args.config:
             pretrained.check_is_quantized()
         # The first plan finds the config's errors before the download, which may then untie weights.
-        if not make_plan(pretrained.model, settings, pretrained.schemes).steps:
+        if not (plan := make_plan(pretrained.model, settings, pretrained.schemes)).steps:
             raise ConfigError('the config quantizes no weights; add "weights": "fp8"')
+        if args.fit_gb:
+            Fit(plan, args.fit_gb)
         batches = None
         if documents:
             tokenizer = load_tokenizer(pretrained.repository)
             batches = make_batches(documents, tokenizer, args.calibration_tokens, args.window_tokens)
         plan = make_plan(pretrained.model, settings, pretrained.loader.schemes)
-        sink = LayerWriter(plan, encoder, directory, pretrained.repository)
+        files = pretrained.repository.companions()
+        if args.fit_gb and batches:
+            config = Fit(plan, args.fit_gb).config(batches[0], pretrained.loader.peek)
+            plan = make_plan(plan.model, replace(settings, block=parse_block(config)), plan.stored)
+            files[FITTED_CONFIG] = as_json(config)
+        sink = LayerWriter(plan, encoder, directory, files)
         report = run_pipeline(plan, pretrained.loader, sink, batches)
         sink.writer.commit()
     size = sink.writer.bytes
@@ -63,6 +84,8 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(result | {"layers": [asdict(row) for row in report.layers]}, indent=2))
     else:
         print(report, f"wrote {size_text(size)} to {args.output}", sep="\n\n")
+        if args.fit_gb:
+            print(f"the chosen formats are the rules in {args.output / FITTED_CONFIG}")
     return 0
 
 

@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 
 import narrowcast
 from narrowcast.checkpoint import Pretrained
-from narrowcast.cli import calibration_file, main
-from narrowcast.cli.calibration_file import make_batches, read_documents
+from narrowcast.cli import main
+from narrowcast.cli.text import make_batches, read_documents
 from support import save_word_tokenizer, tiny_model
 
 TOKENS = torch.randint(3, 19, (512,), generator=torch.Generator().manual_seed(0))
@@ -88,9 +88,73 @@ def test_text_and_chats_are_read_however_they_were_saved(encoding, newline, toke
 
 
 def test_windows_are_spread_over_the_file_and_start_as_the_model_expects(tokenizer, monkeypatch):
-    monkeypatch.setattr(calibration_file, "BATCH_TOKENS", 6)
+    monkeypatch.setattr("narrowcast.cli.text.BATCH_TOKENS", 6)
     tokenizer.bos_token = "w1"
     start = processors.TemplateProcessing(single="w1 $A", special_tokens=[("w1", 1)])
     tokenizer.backend_tokenizer.post_processor = start
     batches = make_batches([words(range(10, 90))], tokenizer, 13, 3)
     assert [batch.tolist() for batch in batches] == [[[1, 10, 11], [1, 50, 51]], [[1, 30, 31], [1, 70, 71]]]
+
+
+def weight_bytes(model):
+    return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def test_a_fitted_model_fills_its_size_and_its_rules_make_it_again(folder, device, tmp_path, capsys):
+    rules = {"model.layers.0.self_attn.q_proj": None, "re:.*v_proj": {"weights": "fp6"}}
+    (tmp_path / "some.json").write_text(json.dumps({"narrowcast": {"rules": rules}}))
+    least = weight_bytes(
+        narrowcast.from_pretrained(folder / "model", {"narrowcast": {"weights": "int4", "rules": rules}})
+    )
+    fit = "--config", tmp_path / "some.json", "--fit-gb"
+
+    with mock.patch.object(Pretrained, "loader", None), pytest.raises(SystemExit, match="2"):
+        quantize(folder, tmp_path / "out", *fit, (least - 1) / 1e9)
+    assert least <= float(capsys.readouterr().err.split()[-1]) * 1e9 < 1.001 * least
+
+    assert quantize(folder, tmp_path / "out", *fit, 1.2 * least / 1e9) == 0
+    schemes = {row["name"]: row["scheme"] for row in json.loads(capsys.readouterr().out)["layers"]}
+    assert schemes["model.layers.0.self_attn.q_proj.weight"] is None
+    assert schemes["model.layers.1.self_attn.v_proj.weight"] == "fp6_e3m2/row"
+    given = narrowcast.from_pretrained(tmp_path / "out")
+    assert 1.18 * least < weight_bytes(given) <= 1.2 * least
+    again = narrowcast.from_pretrained(
+        folder / "model", tmp_path / "out/narrowcast.json", calibration=[TOKENS.view(8, 64)]
+    )
+    torch.testing.assert_close(given.state_dict(), again.state_dict(), rtol=0, atol=0)
+
+    scores = []
+    quantize(folder, tmp_path / "int4", *fit, least / 1e9)
+    for name in ("out", "int4"):
+        capsys.readouterr()
+        main(
+            [
+                "eval",
+                *map(
+                    str,
+                    (
+                        folder / "model",
+                        "--quantized",
+                        tmp_path / name,
+                        "--text",
+                        folder / "text.txt",
+                        "--json",
+                    ),
+                ),
+            ]
+        )
+        scores.append(json.loads(capsys.readouterr().out)["kl_divergence"])
+    assert 0 < scores[0] < 0.7 * scores[1]
+
+
+def test_eval_takes_a_checkpoint_that_is_not_quantized(folder, capsys):
+    main(
+        [
+            "eval",
+            *map(
+                str,
+                (folder / "model", "--quantized", folder / "model", "--text", folder / "text.txt", "--json"),
+            ),
+        ]
+    )
+    assert json.loads(capsys.readouterr().out)["kl_divergence"] == 0

@@ -92,7 +92,7 @@ def test_a_layers_estimate_is_near_the_divergence_with_it_alone_quantized(layer)
     ("name", "content", "message"),
     [
         ("text", b"w3", "at least 2 tokens"),
-        ("text", b"\xff\xfe", "utf-8"),
+        ("text", b"\xff\x80", "UTF-8"),
         ("config.json", b'{"narrowcast": {"training": "fp8"}}', "packs no weights"),
     ],
 )

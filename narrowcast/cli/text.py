@@ -1,4 +1,4 @@
-"""Reads the file of `--calibration`, and cuts it into batches of tokens."""
+"""Reads files of text or chats, and cuts them into batches for calibration."""
 
 import codecs
 import json
