@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..integrations.transformers.conversions import Input, Transforms, only_transposes
+from ..integrations.transformers.conversions import Input, Transforms, only_stacks, only_transposes
 from ..integrations.transformers.models import without_ignored
 from ..module_inject.planning import Site, find_sites, stored_view
 from .formats import Quantization
@@ -39,8 +39,11 @@ class Conversion:
         self.wanted: dict[str, torch.Tensor] = model.state_dict(keep_vars=True)
         # A recipe makes one or more of the model's tensors, and bears the name of the first.
         self.inputs: dict[str, list[Input]] = defaultdict(list)
-        unused = self._match_keys()
         sites = {site.name: site for site in find_sites(model)} if self.parts else {}
+        # Quantizers make each expert a Linear layer, also where the model's own checkpoints stack them.
+        if not self.is_native and (experts := next(filter(_is_gate_then_up, sites.values()), None)):
+            self.transforms = transforms.with_expert_stacking(experts.transposed)
+        unused = self._match_keys()
         self.packed = {
             name: self._join(name, sites.get(name))
             for name, inputs in self.inputs.items()
@@ -111,18 +114,23 @@ class Conversion:
             lists = [
                 [self.parts[k] for k, p in inputs if p == source] for source in converter.source_patterns
             ]
-            packed = stack_experts(where, converter, lists)
+            if not (
+                only_stacks(converter) or (site.transposed and only_stacks(converter, then_transposes=True))
+            ):
+                raise ValueError(
+                    f"transformers rearranges {where} in a way that codes cannot follow; {USE_ORIGINAL}"
+                )
+            packed = stack_experts(where, lists)
         else:
             packed = self.parts[key]
-            # Our format and MXFP4 are always [out, in]. Other FP8 lies as the unquantized checkpoint would.
-            if not self.is_native and packed.scheme.weights == "fp8_e4m3" and (converter or site.transposed):
+            if packed.may_be_transposed and (converter or site.transposed):
                 if site.transposed and needed[-2] == needed[-1]:
                     raise ValueError(f"{where} is square, and nothing says which way it lies; {USE_ORIGINAL}")
                 if packed.shape != needed:
                     packed = transpose_experts(where, packed)
         if packed.shape != needed:
             raise ValueError(
-                f"{where} has the shape {list(packed.shape)}, not {list(needed)}; "
+                f"{where} has the shape {list(packed.shape)}, not {list(needed)}, by {packed.keys[0]}; "
                 "a tensor is missing, or config.json is another model's"
             )
         return packed
@@ -177,3 +185,9 @@ class Conversion:
             f"{self.checkpoint.name} is already quantized ({key} is {self.checkpoint.type_of(key)}), "
             f"in a way that no quantization_config explains to narrowcast; {USE_ORIGINAL}"
         )
+
+
+def _is_gate_then_up(site: Site) -> bool:
+    """Whether it is the first weight of experts, with no bias, and with the gate's rows before the others."""
+    is_plain = getattr(site.module, "is_concatenated", True) and not hasattr(site.module, "gate_up_proj_bias")
+    return site.attribute == "gate_up_proj" and is_plain

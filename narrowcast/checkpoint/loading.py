@@ -23,16 +23,16 @@ from ..module_inject.planning import Step, check_values, find_sites, stored_view
 from ..ops import QuantizedTensor, dequantize
 from ..ops.runtime import FLOAT_DTYPES
 from .conversion import Conversion
-from .formats import Quantization
+from .formats import Quantization, modelopt
 from .formats.base import StoredWeight
-from .reader import NO_PICKLES, WEIGHTS_KEY, Checkpoint
+from .reader import NO_GGUF, NO_PICKLES, WEIGHTS_KEY, Checkpoint, check_not_gguf
 
 # Arguments of transformers' that cannot be honoured, and what serves in their place.
 REFUSED = {
     "quantization_config": "give the DeepSpeed config as the second argument",
     "device_map": "call model.to afterwards, or use ZeRO-3 or offload_experts",
     **dict.fromkeys(("distributed_config", "tp_plan", "tp_size"), "shard with ZeRO-3"),
-    "gguf_file": "convert it to safetensors",
+    "gguf_file": f"that would be GGUF, {NO_GGUF}",
 }
 
 
@@ -62,10 +62,16 @@ class Pretrained:
             raise ValueError(f"use_safetensors is False, but {NO_PICKLES}")
         self._dtype, self._key_mapping = _parse_dtype(dtype or torch_dtype), key_mapping
         hub = {key: overrides.pop(key, None) for key in HUB_OPTIONS}
+        if os.fspath(name).lower().endswith(".gguf"):
+            raise ValueError(f"{name} is GGUF, {NO_GGUF}")
         self.repository = Repository(name, bool(trust_remote_code), **hub)
-        self.config = read_config(self.repository, **overrides)
+        try:
+            self.config = read_config(self.repository, **overrides)
+        except (OSError, ValueError):
+            check_not_gguf(self.repository)
+            raise
         vars(self.config).pop(WEIGHTS_KEY, None)
-        described = take_quantization(self.config)
+        described = take_quantization(self.config) or modelopt.read_config_file(self.repository)
         self.quantization = Quantization(self.repository.name, described) if described else None
 
     def check_is_quantized(self) -> None:

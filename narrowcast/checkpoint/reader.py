@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -27,8 +28,10 @@ DTYPES = FLOATS | {
 }
 WEIGHTS_KEY = "transformers_weights"  # in config.json, it names the weights' file in place of the usual ones
 CHUNK_BYTES = 2**18  # hashed while it is still in the CPU's cache, which is three times as fast
+MAX_HEADER_BYTES = 10**8  # safetensors' own limit
 USE_ORIGINAL = "use the model's unquantized checkpoint"
 RESTORE = "fetch or save the checkpoint again"
+NO_GGUF = f"which is not read; {USE_ORIGINAL}"
 NO_PICKLES = "pickled checkpoints are not read, so convert it to safetensors"
 
 
@@ -76,7 +79,17 @@ class Checkpoint:
                     f"{header.shard.path} has no digest for {key}, so it was damaged or edited; {RESTORE}"
                 )
 
-    def expect(self, key: str, types: Iterable[str], shape: Iterable[int] | None = None) -> None:
+    def matrix_shape(self, key: str, types: Iterable[str], stacked: bool = False) -> torch.Size:
+        """The shape of a tensor that must be a matrix, or if `stacked` may be several."""
+        self.expect(key, types)
+        if not 2 <= len(shape := self.shape_of(key)) <= 2 + stacked or not all(shape):
+            raise ValueError(f"{key} in {self.name} has the shape {list(shape)}, and is no matrix; {RESTORE}")
+        return shape
+
+    def expect(
+        self, key: str, types: Iterable[str], shape: Iterable[int] | None = None, beside: str | None = None
+    ) -> None:
+        """`beside` is the tensor from which `shape` follows, and which may be the damaged one."""
         if key not in self.headers:
             raise ValueError(f"{self.name} lacks {key}; it is incomplete, or config.json is another model's")
         if self.type_of(key) not in types:
@@ -87,7 +100,7 @@ class Checkpoint:
         if shape is not None and list(self.shape_of(key)) != list(shape):
             raise ValueError(
                 f"{key} in {self.name} has the shape {list(self.shape_of(key))}, not {list(shape)}; "
-                "it is damaged, or config.json is another model's"
+                f"it{f' or {beside}' if beside else ''} is damaged, or config.json is another model's"
             )
 
     def as_stored(self, key: str) -> torch.Tensor:
@@ -125,6 +138,7 @@ class Checkpoint:
         names = [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
         if path := next(filter(None, map(find, names)), None):
             return path
+        check_not_gguf(self.repository)
         advice = NO_PICKLES if any(map(find, (WEIGHTS_NAME, WEIGHTS_INDEX_NAME))) else "fetch it again"
         raise FileNotFoundError(f"{self.name} has no {' or '.join(names)}; {advice}")
 
@@ -140,7 +154,8 @@ class Checkpoint:
                 start = file.tell()
             digest_of = digests.from_metadata(entries.pop("__metadata__", None))
         except (SafetensorError, ValueError, TypeError) as error:
-            raise ValueError(f"{path} is truncated or damaged ({error}); fetch it again") from None
+            cause = _where_it_ends(path) or error
+            raise ValueError(f"{path} is truncated or damaged ({cause}); fetch it again") from None
         for key, entry in sorted(entries.items()):
             shape, offset = torch.Size(entry["shape"]), start + entry["data_offsets"][0]
             self.headers[key] = Header(shard, entry["dtype"], shape, offset, digest_of.get(key))
@@ -157,6 +172,24 @@ class Checkpoint:
             self._add_shard(path)
         if lost := sorted(shard_of.keys() - self.headers.keys()):
             raise ValueError(f"{shard_of[lost[0]]} lacks {lost[0]}, which the index lists; fetch it again")
+
+
+def check_not_gguf(repository: Repository) -> None:
+    """Says why a repository lacks a file that is needed, if that is because it holds GGUF."""
+    folder = repository.directory
+    if any(folder.glob("*.gguf")) if folder else "gguf" in repository.name.lower():
+        raise ValueError(f"{repository.name} holds GGUF, {NO_GGUF}")
+
+
+def _where_it_ends(path: str) -> str | None:
+    """Names the first tensor that a shard is too short for, if its header can still be read."""
+    with suppress(ValueError, TypeError, LookupError, AttributeError), open(path, "rb") as file:
+        size = os.path.getsize(path)
+        entries = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)))
+        entries.pop("__metadata__", None)
+        ends = ((entry["data_offsets"][1], key) for key, entry in entries.items())
+        return f"it ends within {min(end for end in ends if file.tell() + end[0] > size)[1]}"
+    return None
 
 
 def _identity(file: BinaryIO) -> tuple[int, int]:

@@ -1,11 +1,9 @@
 """Stacks and transposes the quantized weights of experts, without changing a value."""
 
 from functools import partial
-from typing import Any
 
 import torch
 
-from ..integrations.transformers.conversions import only_stacks
 from ..ops.quant import BLOCK, Grouping, GroupSize, scales_of_rows
 from .formats.base import CodesAndScales, StoredWeight
 from .reader import USE_ORIGINAL
@@ -24,21 +22,23 @@ def transpose_experts(where: str, packed: StoredWeight) -> StoredWeight:
     return packed._replace(shape=torch.Size((experts, outputs, inputs)), codes_and_scales=read)
 
 
-def stack_experts(where: str, converter: Any, projections: list[list[StoredWeight]]) -> StoredWeight:
+def stack_experts(where: str, projections: list[list[StoredWeight]]) -> StoredWeight:
     """Stacks the experts' matrices into one weight.
 
     `projections` has each expert's matrix of the gate and of the up projection, or of one alone.
     """
     parts = [part for projection in projections for part in projection]
-    if not only_stacks(converter):
-        raise ValueError(f"transformers rearranges {where} in a way that codes cannot follow; {USE_ORIGINAL}")
-    if len({len(projection) for projection in projections}) > 1 or len({part.shape for part in parts}) > 1:
-        raise ValueError(f"the parts of {where} differ in number or shape; a tensor is missing or damaged")
-    if len(schemes := {part.scheme for part in parts}) > 1:
+    if len({len(projection) for projection in projections}) > 1:
+        raise ValueError(f"the parts of {where} differ in number; a tensor is missing")
+    if len(shapes := {part.shape: part.keys[0] for part in parts}) > 1:
+        listed = " and ".join(f"{key} makes {list(shape)}" for shape, key in shapes.items())
+        raise ValueError(f"the parts of {where} differ in shape: {listed}; one is damaged")
+    act_order = any(part.scheme.act_order for part in parts)
+    if len(schemes := {part.scheme.model_copy(update={"act_order": act_order}) for part in parts}) > 1:
         listed = " and ".join(sorted(map(str, schemes)))
         raise ValueError(f"{where} is one tensor here, but its parts are {listed}; {USE_ORIGINAL}")
 
-    scheme, (rows, columns) = parts[0].scheme, parts[0].shape
+    scheme, (rows, columns) = schemes.pop(), parts[0].shape
     group_size = scheme.group_size
     # Where a scale's group would straddle two parts, each row gets a copy of its scales.
     if group_size == "tensor":
@@ -49,11 +49,11 @@ def stack_experts(where: str, converter: Any, projections: list[list[StoredWeigh
         tuple(key for part in parts for key in part.keys),
         scheme.model_copy(update={"group_size": group_size}),
         torch.Size((len(projections[0]), len(projections) * rows, columns)),
-        partial(_read, projections, group_size),
+        partial(_read, projections, group_size, act_order),
     )
 
 
-def _read(projections: list[list[StoredWeight]], group_size: GroupSize) -> CodesAndScales:
+def _read(projections: list[list[StoredWeight]], group_size: GroupSize, act_order: bool) -> CodesAndScales:
     parts = [part.read() for expert in zip(*projections, strict=True) for part in expert]
     scales = [
         q.scales
@@ -63,4 +63,15 @@ def _read(projections: list[list[StoredWeight]], group_size: GroupSize) -> Codes
     ]
     by_expert = (len(projections[0]), -1)
     codes = torch.cat([q.codes for q in parts])
-    return codes.unflatten(0, by_expert), torch.cat(scales).unflatten(0, by_expert)
+    stacked = codes.unflatten(0, by_expert), torch.cat(scales).unflatten(0, by_expert)
+    if not act_order:
+        return stacked
+    in_order = torch.arange(parts[0].shape[1], dtype=torch.int32, device="cpu")
+    perms = torch.stack([in_order if q.perm is None else q.perm for q in parts]).unflatten(0, by_expert)
+    for expert, own in enumerate(perms):  # they have the same inputs, so GPTQ sorts them alike
+        if not own[0].equal(own[-1]):
+            gate, up = (projection[expert].keys[0] for projection in projections)
+            raise ValueError(
+                f"{gate} and {up} are one tensor here, but differ in activation order; {USE_ORIGINAL}"
+            )
+    return *stacked, perms[:, 0].contiguous()

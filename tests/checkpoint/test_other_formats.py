@@ -32,8 +32,8 @@ EXPERT = "model.layers.1.mlp.experts.2.up_proj.weight"
 pytestmark = pytest.mark.filterwarnings("error:the model has no use")
 
 
-def compressed(weights, **settings):
-    inputs = FP8 | {"strategy": "token", "dynamic": True}
+def compressed(weights, inputs=(), **settings):
+    inputs = FP8 | {"strategy": "token", "dynamic": True} | dict(inputs)
     group = {"targets": ["Linear"], "weights": FP8 | weights, "input_activations": inputs}
     header = {"quant_method": "compressed-tensors", "format": "float-quantized", "ignore": ["lm_head"]}
     return header | {"quantization_status": "compressed", "config_groups": {"group_0": group}, **settings}
@@ -213,7 +213,20 @@ def test_mxfp4_has_the_values_that_transformers_gives(width, device, tmp_path):
 @pytest.mark.parametrize(
     ("quantization", "reason"),
     [
-        ({"quant_method": "gptq"}, "the method 'gptq'"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "the method 'bitsandbytes'"),
+        ({"load_in_8bit": True}, "the method 'bitsandbytes'"),
+        ({"quant_method": "gptq", "bits": 2}, "GPTQ in 2 bits"),
+        ({"quant_method": "gptq", "dynamic": {"+:.*down_proj": {"bits": 3}}}, "GPTQ in 3 bits"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin' layout"),
+        ({"quant_method": "gptq", "group_size": 0}, "groups of 0"),
+        ({"quant_method": "gptq", "dynamic": ["down_proj"]}, "quantization_config .* is damaged"),
+        ({"quant_method": "auto-round", "extra_config": {"lm_head": {"bits": 8}}}, "AutoRound in 8 bits"),
+        ({"quant_method": "auto-round", "data_type": "mx_fp"}, "AutoRound's mx_fp weights"),
+        ({"quant_algo": "W8A8_SQ_PER_CHANNEL"}, "INT8 activations"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "ModelOpt's NVFP4_AWQ"),
+        (compressed({"type": "int", "num_bits": 4}, inputs={"type": "int"}), "INT8 activations"),
+        (compressed({"strategy": "channel", "type": "int", "num_bits": 3}), "int3 weights"),
+        (compressed({"strategy": "group", "num_bits": 4, "group_size": 32}), "MXFP4"),
         (BLOCK_FP8 | {"weight_block_size": [64, 64]}, r"blocks of \[64, 64\]"),
         ({"quant_method": "awq", "version": "GEMV"}, "only GEMM"),
         ({"quant_method": "awq", "bits": 3}, "3 bits"),

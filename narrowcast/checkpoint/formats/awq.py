@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ...module_inject.config import Scheme
 from ...ops.quant import GroupSize, get_format, int4, pack, scales_shape
 from ..reader import Checkpoint
+from . import nibbles
 from .base import CHUNK_ROWS, CodesAndScales, Finder, StoredWeight, Unsupported
 
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs is
@@ -18,27 +18,24 @@ def finder(quantization: Mapping[str, Any]) -> Finder:
     layout = str(quantization.get("version") or quantization.get("format") or "gemm").lower()
     if layout != "gemm":
         raise Unsupported(f"AWQ's {layout!r} layout, and only GEMM is read")
-    if (bits := quantization.get("bits", 4)) != 4:
-        raise Unsupported(f"AWQ in {bits} bits, where our integers have 4")
+    nibbles.check_bits("AWQ", quantization.get("bits", 4))
     if not quantization.get("zero_point", True):
         raise Unsupported("AWQ without zero points, for which GEMM has no layout")
-    size = quantization.get("group_size", 128)
-    return partial(_find, "row" if size == -1 else size)
+    return partial(find_weights, [nibbles.group_size_of(quantization.get("group_size", 128))])
 
 
-def _find(group_size: GroupSize, checkpoint: Checkpoint) -> Iterator[tuple[str, StoredWeight]]:
-    scheme = Scheme(weights="int4", group_size=group_size)
+def find_weights(sizes: list[GroupSize], checkpoint: Checkpoint) -> Iterator[tuple[str, StoredWeight]]:
     for key in checkpoint.headers:
         if key.endswith(".scales") and key.removesuffix("scales") + "qweight" not in checkpoint.headers:
             raise Unsupported(f"AWQ's scales on an activation ({key}), which our layers do not apply")
     for path in (key.removesuffix("qweight") for key in checkpoint.headers if key.endswith(".qweight")):
         codes, zeros, scales = keys = (path + "qweight", path + "qzeros", path + "scales")
-        inputs, words = checkpoint.shape_of(codes)
+        inputs, words = checkpoint.matrix_shape(codes, ["I32"])
         shape = torch.Size((words * len(AWQ_NIBBLES), inputs))
-        groups = scales_shape(shape, group_size)[-1]
-        checkpoint.expect(codes, ["I32"])
-        checkpoint.expect(zeros, ["I32"], (groups, words))
-        checkpoint.expect(scales, ["F16", "BF16"], (groups, shape[0]))  # fp32 has no room for the zero point
+        scheme = nibbles.int4_scheme(shape, checkpoint.matrix_shape(scales, nibbles.HALF_FLOATS)[0], sizes)
+        groups = scales_shape(shape, scheme.group_size)[-1]
+        checkpoint.expect(zeros, ["I32"], (groups, words), beside=codes)
+        checkpoint.expect(scales, nibbles.HALF_FLOATS, (groups, shape[0]), beside=codes)
         yield path + "weight", StoredWeight(keys, scheme, shape, partial(_read, checkpoint, *keys))
 
 

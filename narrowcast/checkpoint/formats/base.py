@@ -29,6 +29,7 @@ class StoredWeight(NamedTuple):
     scheme: Scheme
     shape: torch.Size  # [out, in] or [experts, out, in]
     codes_and_scales: Callable[[], CodesAndScales]  # reads them, in our layout
+    may_be_transposed: bool = False  # it lies as the unquantized checkpoint's would, whichever way that is
 
     def read(self) -> QuantizedTensor:
         codes, scales, *perm = self.codes_and_scales()

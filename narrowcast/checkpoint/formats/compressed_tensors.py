@@ -1,46 +1,20 @@
-"""Reads and writes compressed-tensors' FP8. An export has the names of the model's own checkpoints."""
+"""Reads compressed-tensors' FP8, INT4 and NVFP4. A weight's own tensors say which it is."""
 
-import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
-from ...integrations.transformers.conversions import (
-    Transforms,
-    only_stacks,
-    under_checkpoint_names,
-    with_own_conversions,
-)
-from ...module_inject.layers import (
-    CODES,
-    LAYOUT,
-    SCALES,
-    BatchedExperts,
-    GroupedLinear,
-    LinearLike,
-    QuantizedExperts,
-    UnfusedExperts,
-)
-from ...module_inject.planning import Site, find_sites, tower_of
-from ...module_inject.sharding import whole_shape
-from ...ops.quant import GroupSize
-from .base import Finder, Tensors, Unsupported, Weights
-from .fp8 import block_size, find_weights
+from ...module_inject.planning.rules import Rules
+from ...ops.quant import GroupSize, ceil_div, int4, nvfp4, scales_shape
+from ..reader import USE_ORIGINAL, Checkpoint
+from . import fp8, nibbles
+from .base import CodesAndScales, Finder, StoredWeight, Unsupported
 
 METHOD = "compressed-tensors"
-FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
-# Layers that vLLM joins into one, and so needs alike, as it does all of a layer's experts.
-FUSED = (
-    *(("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("wq", "wk", "wv")),
-    *(("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa"), ("wq_a", "wkv")),
-    *(("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")),
-)
-FUSED_WITH = {leaf: group[0] for group in FUSED for leaf in group}
-EXPERTS = ".experts."
+ZERO = 8  # what is added to a signed code, or zero point, to store it
 
 
 def finder(quantization: Mapping[str, Any]) -> Finder:
@@ -51,156 +25,119 @@ def finder(quantization: Mapping[str, Any]) -> Finder:
     groups = list((quantization.get("config_groups") or {}).values())
     if not all(isinstance(group, Mapping) and group.get("weights") for group in groups):
         raise Unsupported("a group that does not describe its weights")
-    group_sizes = [_group_size(group["weights"]) for group in groups]
-    fp8_inputs = all(group.get("input_activations") for group in groups)
-    return partial(find_weights, group_sizes, "auto" if fp8_inputs else "unquantized")
+    by_kind = defaultdict(list)
+    for group in groups:
+        if (inputs := group.get("input_activations")) and inputs.get("type", "int") == "int":
+            raise Unsupported(f"INT{inputs.get('num_bits', 8)} activations, which our layers do not have")
+        if "marlin" in (layout := str(group.get("format") or quantization.get("format"))):
+            raise Unsupported(f"the layout {layout!r}, which is a kernel's own")
+        by_kind[_kind(group["weights"])].append(group)
+    sizes = {kind: [_group_size(group["weights"]) for group in by_kind[kind]] for kind in ("float8", "int4")}
+    activations = (
+        "auto" if all(group.get("input_activations") for group in by_kind["float8"]) else "unquantized"
+    )
+    return partial(_find, sizes, activations, _Symmetries(by_kind["int4"]))
+
+
+class _Symmetries:
+    """Which INT4 layers have zero points. Without them, an asymmetric one would pass for symmetric."""
+
+    def __init__(self, groups: list[Mapping[str, Any]]) -> None:
+        self._groups = [
+            (Rules(group.get("targets") or ()), group["weights"].get("symmetric", True)) for group in groups
+        ]
+
+    def has_zeros(self, name: str, is_stored: bool) -> bool:
+        if len(kinds := {symmetric for _, symmetric in self._groups}) == 1:
+            return not kinds.pop()
+        # A group may also target a class, and is then for the layers that no other names.
+        named = [symmetric for rules, symmetric in self._groups if any(rules.matches(name))]
+        others = [symmetric for rules, symmetric in self._groups if any(rules.matches("Linear"))]
+        return is_stored or not any(named or others or [True])
+
+
+def _kind(weights: Mapping[str, Any]) -> str:
+    kind = f"{weights.get('type')}{weights.get('num_bits')}"
+    if kind not in ("float8", "int4", "float4"):
+        raise Unsupported(f"{kind} weights, and of compressed-tensors only FP8, INT4 and NVFP4 are read")
+    if kind == "float4" and (size := weights.get("group_size")) != nvfp4.GROUP_SIZE:
+        raise Unsupported(
+            f"FP4 in groups of {size} (MXFP4 has 32), and of compressed-tensors only NVFP4 is read"
+        )
+    if kind == "int4":
+        if weights.get("strategy") not in ("channel", "group"):
+            raise Unsupported(f"INT4 by {weights.get('strategy')}, and only by channel or group is read")
+    elif not weights.get("symmetric", True):
+        raise Unsupported("zero points, which our floating-point formats do not have")
+    elif weights.get("actorder") in ("group", "dynamic", True):
+        raise Unsupported("floating-point weights in activation order, which only our INT4 has")
+    return kind
 
 
 def _group_size(weights: Mapping[str, Any]) -> GroupSize:
-    kind, strategy = f"{weights.get('type')}{weights.get('num_bits')}", weights.get("strategy")
-    if kind != "float8":
-        raise Unsupported(f"{kind} weights, and of compressed-tensors only FP8 is read")
-    if not weights.get("symmetric", True):
-        raise Unsupported("zero points, which our FP8 does not have")
-    if weights.get("actorder") in ("group", "dynamic", True):
-        raise Unsupported("groups in activation order, where ours are runs of inputs")
-    if strategy == "block":
-        return block_size(weights.get("block_structure"))
+    if (strategy := weights.get("strategy")) == "block":
+        return fp8.block_size(weights.get("block_structure"))
     if strategy not in ("tensor", "channel", "group"):
         raise Unsupported(f"the strategy {strategy!r}, which we have no scales for")
-    return int(weights["group_size"]) if strategy == "group" else "row" if strategy == "channel" else "tensor"
+    if strategy == "group":
+        return nibbles.group_size_of(weights.get("group_size"))
+    return "row" if strategy == "channel" else "tensor"
 
 
-class Encoder:
-    def __init__(self, model: Any, weights: Weights) -> None:
-        self.weights, self.model = weights, with_own_conversions(model)
-        if not all(map(only_stacks, Transforms.of(model).by_pattern.values())):
-            raise ValueError(f"transformers rearranges this model's weights, so {METHOD} cannot hold them")
-        # transformers would look for a Linear layer for each, even if they are unquantized.
-        sites = list(find_sites(model))
-        if any(issubclass(site.kind, BatchedExperts) for site in sites):
-            raise ValueError(f"experts like Llama 4's cannot be exported to {METHOD}; save in our own format")
-        for site in sites:
-            if site.name in weights and issubclass(site.kind, LinearLike | GroupedLinear | UnfusedExperts):
-                raise ValueError(
-                    f"{site.name} is in a kind of layer that cannot be exported to {METHOD}; "
-                    "give it a null rule, or save in our own format"
-                )
-        for name, (scheme, shape) in weights.items():
-            if scheme.weights != "fp8_e4m3" or scheme.group_size not in ("row", "tensor"):
-                raise ValueError(
-                    f'{name} is {scheme}, but the export to {METHOD} takes fp8 with a group_size of "row" or '
-                    '"tensor"; quantize the original model so'
-                )
-            if any(part.ndim != 2 for part in self._blank_parts(name, shape).values()):
-                raise ValueError(
-                    f"{METHOD} holds experts as Linear layers, but this model's checkpoints keep {name} "
-                    "in one tensor; give the experts a null rule"
-                )
-        if len(kinds := {scheme.activations != "unquantized" for scheme, _ in weights.values()}) > 1:
+def _find(
+    sizes: dict[str, list[GroupSize]], activations: str, symmetries: _Symmetries, checkpoint: Checkpoint
+) -> Iterator[tuple[str, StoredWeight]]:
+    for name in (key.removesuffix("_packed") for key in checkpoint.headers if key.endswith("_packed")):
+        checkpoint.expect(name + "_packed", ["U8", "I32"] if sizes["int4"] else ["U8"])
+        is_int4 = checkpoint.type_of(name + "_packed") == "I32"
+        yield (
+            name,
+            _int4(checkpoint, name, sizes["int4"], symmetries) if is_int4 else _nvfp4(checkpoint, name),
+        )
+    if sizes["float8"]:
+        yield from fp8.find_weights(sizes["float8"], activations, checkpoint)
+
+
+def _nvfp4(checkpoint: Checkpoint, name: str) -> StoredWeight:
+    codes, scales, global_scale = keys = (name + "_packed", name + "_scale", name + "_global_scale")
+    *rows, pairs = checkpoint.matrix_shape(codes, ["U8"], stacked=True)
+    shape = torch.Size((*rows, 2 * pairs))
+    checkpoint.expect(scales, ["F8_E4M3"], scales_shape(shape, nvfp4.GROUP_SIZE), beside=codes)
+    nibbles.expect_global_scale(checkpoint, global_scale, rows[:-1])
+    return StoredWeight(
+        keys, nibbles.NVFP4, shape, partial(nibbles.read_nvfp4, checkpoint, *keys, divides=True)
+    )
+
+
+def _int4(checkpoint: Checkpoint, name: str, sizes: list[GroupSize], symmetries: _Symmetries) -> StoredWeight:
+    suffixes = ("_packed", "_scale", "_zero_point", "_shape", "_g_idx")
+    codes, scales, zeros, stated, g_idx = keys = tuple(name + suffix for suffix in suffixes)
+    *experts, outputs, words = checkpoint.matrix_shape(codes, ["I32"], stacked=True)
+    inputs = words * nibbles.IN_WORD
+    if stated in checkpoint.headers:  # the last word may not be full
+        checkpoint.expect(stated, ["I32", "I64"], [len(experts) + 2])
+        *rows, inputs = checkpoint.as_stored(stated).tolist()
+        checkpoint.expect(codes, ["I32"], (*rows, ceil_div(inputs, nibbles.IN_WORD)), beside=stated)
+    shape, floats = torch.Size((*experts, outputs, inputs)), [*nibbles.HALF_FLOATS, "F32"]
+    scheme = nibbles.int4_scheme(shape, checkpoint.matrix_shape(scales, floats, stacked=True)[-1], sizes)
+    groups = scales_shape(shape, scheme.group_size)[-1]
+    checkpoint.expect(scales, floats, (*experts, outputs, groups), beside=codes)
+    if has_zeros := symmetries.has_zeros(name, zeros in checkpoint.headers):
+        checkpoint.expect(
+            zeros, ["I32"], (*experts, ceil_div(outputs, nibbles.IN_WORD), groups), beside=codes
+        )
+    perm = nibbles.activation_order(checkpoint, g_idx, scheme, inputs)
+
+    def read() -> CodesAndScales:
+        steps = checkpoint.as_stored(scales).float()
+        if (steps.view(torch.int32) & int4.TOP_CODE).any():
             raise ValueError(
-                f'the export to {METHOD} needs "activations": "unquantized" in all layers or none'
+                f"{scales} in {checkpoint.name} needs all of fp32, which leaves our int4 no room for the "
+                f"zero point; {USE_ORIGINAL}"
             )
-        self.fp8_inputs = kinds.pop()
-        self._check_vllm_takes(sites)
-        self.ignore = sorted(self._unquantized_matrices()) + self._patterns_to_ignore()
+        points = torch.full_like(steps, ZERO)
+        if has_zeros:
+            points = nibbles.split(checkpoint.as_stored(zeros).mT).mT[..., :outputs, :]
+        return nibbles.as_int4(checkpoint.as_stored(codes), steps, points, inputs, perm)
 
-    def quantization_config(self) -> dict[str, Any]:
-        group = {
-            "targets": ["Linear"],
-            "weights": FP8 | {"strategy": "channel", "dynamic": False},
-            "input_activations": FP8 | {"strategy": "token", "dynamic": True} if self.fp8_inputs else None,
-        }
-        return {
-            "quant_method": METHOD,
-            "format": "float-quantized",
-            "quantization_status": "compressed",
-            "config_groups": {"group_0": group},
-            "ignore": self.ignore,
-        }
-
-    def encode(self, tensors: Tensors) -> Tensors:
-        plain, result = dict(tensors), {}
-        for name in self.weights.keys() & {key.removesuffix(CODES) for key in tensors}:
-            codes, scales, _ = (plain.pop(name + suffix) for suffix in (CODES, SCALES, LAYOUT))
-            scales = scales.view(torch.float32).expand(*codes.shape[:-1], 1)
-            for key, part in under_checkpoint_names(self.model, {name: codes}).items():
-                result[key] = part.clone().view(torch.float8_e4m3fn)
-            for key, part in under_checkpoint_names(self.model, {name: scales}).items():
-                # transformers needs a Linear's scales in the model's dtype, and casts none that it renames.
-                dtype = self.model.dtype if codes.ndim == 2 and key != name else torch.float32
-                result[key + "_scale"] = part.reshape(-1, 1).to(dtype, copy=True)
-                if not torch.allclose(
-                    result[key + "_scale"].float(), part.reshape(-1, 1), rtol=2**-8, atol=0
-                ):
-                    raise ValueError(f"the scales of {name} do not fit {dtype}; export the model in bf16")
-        return result | {key: part.clone() for key, part in under_checkpoint_names(self.model, plain).items()}
-
-    def _check_vllm_takes(self, sites: list[Site]) -> None:
-        joined: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for site in sites:
-            path, _, leaf = site.name.removesuffix(".weight").rpartition(".")
-            is_expert = issubclass(site.kind, QuantizedExperts) or EXPERTS in site.name
-            if is_expert:
-                joined[path.partition(EXPERTS)[0], "experts"].append(site.name)
-            elif leaf in FUSED_WITH:
-                joined[path, FUSED_WITH[leaf]].append(site.name)
-            if site.name not in self.weights:
-                continue
-            if what := site.skip_reason or tower_of(self.model, site.name):
-                raise ValueError(f"vLLM would not read {site.name} ({what}) as quantized; remove its rule")
-            if is_expert and not self.fp8_inputs:
-                raise ValueError(
-                    f"vLLM runs FP8 experts, such as {site.name}, only on FP8 activations; "
-                    'remove "activations": "unquantized", or give the experts a null rule'
-                )
-        for names in joined.values():
-            if len(kinds := {name in self.weights: name for name in names}) > 1:
-                raise ValueError(
-                    f"vLLM joins {kinds[True]}, which is quantized, with {kinds[False]}, which is not; "
-                    "give them the same rule"
-                )
-
-    def _patterns_to_ignore(self) -> list[str]:
-        """The `ignore` patterns for experts and towers, which vLLM looks up under names of its own."""
-        plain = [name for name in self._matrices() if name not in self.weights]
-        towers = sorted(set(filter(None, (tower_of(self.model, name) for name in plain))))
-        patterns = [f"re:(.*[.])?{tower}[.].*" for tower in towers]
-        left, packed = ({_layer_of(n) for n in names if EXPERTS in n} for names in (plain, self.weights))
-        if left & packed:
-            raise ValueError(
-                f"only some of the experts in the layers numbered {min(left & packed)} are quantized, "
-                "and vLLM could not tell which; give them the same rule"
-            )
-        if left and packed:
-            patterns.append(f"re:.*[.]({'|'.join(sorted(left))})[.](.*[.])?experts[.].*")
-        elif left:
-            patterns.append("re:.*[.]experts[.].*")
-        return patterns
-
-    def _blank_parts(self, name: str, shape: torch.Size) -> Tensors:
-        return under_checkpoint_names(self.model, {name: torch.empty(shape, device="meta")})
-
-    def _unquantized_matrices(self) -> set[str]:
-        """The names of the matrices that stay in 16 bits.
-
-        Under both names, and with the routers, which are Linear layers to a server.
-        """
-        names = set()
-        for name, shape in self._matrices().items():
-            if name not in self.weights:
-                names |= {name, *self._blank_parts(name, shape)}
-        return {name.removesuffix(".weight") for name in names if name.endswith(".weight")}
-
-    def _matrices(self) -> dict[str, torch.Size]:
-        """The floating-point ones, but for embeddings and the experts' biases."""
-        return {
-            name: whole_shape(parameter)
-            for name, parameter in self.model.named_parameters(remove_duplicate=False)
-            if parameter.is_floating_point() and len(whole_shape(parameter)) > 1 and not name.endswith("bias")
-            if not isinstance(self.model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
-        }
-
-
-def _layer_of(name: str) -> str:
-    return "".join(re.findall(r"[.](\d+)[.]", name.partition(EXPERTS)[0] + ".")[-1:])
+    return StoredWeight(keys, scheme.model_copy(update={"act_order": perm is not None}), shape, read)

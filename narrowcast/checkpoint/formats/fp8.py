@@ -33,6 +33,8 @@ def block_size(size: object) -> GroupSize:
 def _pairs(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     """The key of each weight's codes, and that of the scales, which multiply them whatever their name."""
     for scales in checkpoint.headers:
+        if scales.removesuffix("_scale") + "_packed" in checkpoint.headers:  # 4 bits, in a mix of formats
+            continue
         if scales.endswith((".weight_scale", ".weight_scale_inv")):
             yield scales.rpartition("_scale")[0], scales
         elif scales.endswith((".scale", "_scale", "_scale_inv")):  # DeepSeek-V4's, or of stacked experts
@@ -46,15 +48,27 @@ def find_weights(
     group_sizes: list[GroupSize], activations: Any, checkpoint: Checkpoint
 ) -> Iterator[tuple[str, StoredWeight]]:
     for key, scales in _pairs(checkpoint):
-        checkpoint.expect(key, ["F8_E4M3"])
-        checkpoint.expect(scales, ["F32", "BF16", "F16", "F8_E8M0"])
-        shape, given = checkpoint.shape_of(key), checkpoint.shape_of(scales)
-        given = torch.Size((*given, *[1] * (len(shape) - len(given))))
-        fitting = [size for size in group_sizes if scales_shape(shape, size) == given]
-        if not fitting:
-            checkpoint.expect(scales, [checkpoint.type_of(scales)], scales_shape(shape, group_sizes[0]))
-        scheme = Scheme(weights="fp8", group_size=fitting[0], activations=activations)
-        yield key, StoredWeight((key, scales), scheme, shape, partial(_read, checkpoint, key, scales, given))
+        yield key, stored(checkpoint, key, scales, checkpoint.shape_of(scales), group_sizes, activations)
+
+
+def stored(
+    checkpoint: Checkpoint,
+    key: str,
+    scales: str,
+    given: tuple[int, ...],
+    group_sizes: list[GroupSize],
+    activations: Any = "auto",
+) -> StoredWeight:
+    """The weight `key`, in the first of the `group_sizes` that scales of the `given` shape fit."""
+    shape = checkpoint.matrix_shape(key, ["F8_E4M3"], stacked=True)
+    checkpoint.expect(scales, ["F32", "BF16", "F16", "F8_E8M0"])
+    given = torch.Size((*given, *[1] * (len(shape) - len(given))))
+    fitting = [size for size in group_sizes if scales_shape(shape, size) == given]
+    if not fitting:
+        checkpoint.expect(scales, [checkpoint.type_of(scales)], scales_shape(shape, group_sizes[0]))
+    scheme = Scheme(weights="fp8", group_size=fitting[0], activations=activations)
+    read = partial(_read, checkpoint, key, scales, given)
+    return StoredWeight((key, scales), scheme, shape, read, may_be_transposed=True)
 
 
 def _read(checkpoint: Checkpoint, key: str, scales: str, shape: torch.Size) -> CodesAndScales:

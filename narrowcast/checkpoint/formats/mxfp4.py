@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from ...module_inject.config import Scheme
-from ...ops.quant import get_format, pack
+from ...ops.quant import get_format
 from ..reader import Checkpoint
-from .base import CHUNK_ROWS, CodesAndScales, Finder, StoredWeight
+from . import nibbles
+from .base import CodesAndScales, Finder, StoredWeight
 
 MX_GROUP = 32
 
@@ -31,10 +32,5 @@ def _find(checkpoint: Checkpoint) -> Iterator[tuple[str, StoredWeight]]:
 
 def _read(checkpoint: Checkpoint, *keys: str) -> CodesAndScales:
     blocks, exponents = map(checkpoint.as_stored, keys)
-    format, rows = get_format("fp4"), blocks.flatten(-2)
-    chunks = rows.flatten(0, -2).split(CHUNK_ROWS)
-    codes = torch.cat(
-        [pack(torch.stack([chunk & 0xF, chunk >> 4], -1).flatten(1), format) for chunk in chunks]
-    )
     scales = exponents.view(torch.float8_e8m0fnu).float()
-    return codes.view(rows.shape), scales.to(format.scales_dtype(scales.shape[-1]))
+    return nibbles.repack(blocks.flatten(-2)), scales.to(get_format("fp4").scales_dtype(scales.shape[-1]))

@@ -36,6 +36,20 @@ class Transforms:
     def of(cls, model: Any, key_mapping: dict[str, str] | None = None) -> "Transforms":
         return cls(model, get_model_conversion_mapping(model, key_mapping))
 
+    def with_expert_stacking(self, transposed: bool) -> "Transforms":
+        """These, and then converters that stack experts which are stored as a Linear layer each."""
+        last = [Transpose(1, 2)] if transposed else []
+        stacking = [
+            WeightConverter(
+                [f".experts.*.{part}.weight" for part in parts],
+                f".experts.{name}",
+                [MergeModulelist(0), *([Concatenate(1)] if len(parts) > 1 else []), *last],
+            )
+            for name, parts in (("gate_up_proj", ["gate_proj", "up_proj"]), ("down_proj", ["down_proj"]))
+            if f".experts.*.{parts[0]}.weight" not in self.by_pattern
+        ]
+        return Transforms(self._model, [*self._renamings, *self._converters, *stacking])
+
     def match(self, keys: Iterable[str], state: Tensors) -> Iterator[tuple[str, Input]]:
         """The name in `state` that each key goes to. Expert 2 comes before expert 10."""
         prefix = self._model.base_model_prefix
@@ -68,9 +82,11 @@ def with_own_conversions(model: Any) -> Any:
     return model
 
 
-def only_stacks(converter: Any) -> bool:
+def only_stacks(converter: Any, then_transposes: bool = False) -> bool:
     """Whether it stacks the experts, and at most puts the gate's rows before the others."""
     steps = [(type(operation), getattr(operation, "dim", None)) for operation in converter.operations]
+    if then_transposes and steps.pop()[0] is not Transpose:
+        return False
     return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
 
 

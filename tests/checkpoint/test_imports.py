@@ -1,0 +1,211 @@
+"""tests/data/imports has checkpoints that each format's library wrote, and digests of what it read back."""
+
+import hashlib
+import json
+import re
+import shutil
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import narrowcast
+from narrowcast import ops
+from support import ROOT, load_rounded_weights, quantized_names, relative_error
+
+DATA = ROOT / "tests/data/imports"
+NAMES = sorted(path.parent.name for path in DATA.glob("*/digests.json"))
+TOKENS = torch.arange(3, 12)[None]
+QUERY, UP = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.experts.1.up_proj"
+
+pytestmark = pytest.mark.filterwarnings(
+    "error:the model has no use", "ignore:the model has no use.*input_scale"
+)
+
+
+def edited(name, folder, change=lambda tensors: None, **described):
+    shutil.copytree(DATA / name, folder, dirs_exist_ok=True)
+    tensors = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file({key: value.contiguous() for key, value in tensors.items()}, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] |= described
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def values_at(model, path):
+    """The values of a checkpoint's layer, which may be a part of our experts."""
+    if expert := re.fullmatch(r"(.*)\.(\d+)\.(gate|up|down)_proj", path):
+        module, index, part = expert.groups()
+        both = values_at(model, f"{module}.{'down' if part == 'down' else 'gate_up'}_proj")[int(index)]
+        return both if part == "down" else both.chunk(2)[part == "up"]
+    module, _, name = (path if ".experts." in path else f"{path}.weight").rpartition(".")
+    return ops.dequantize(model.get_submodule(module).quantized(name), torch.float32).cpu()
+
+
+def assert_has_the_values_of(model, name):
+    digests = json.loads((DATA / name / "digests.json").read_text())
+    assert len(digests) >= 9
+    for path, expected in digests.items():
+        values = values_at(model, path) + 0  # with one sign of zero
+        assert hashlib.sha256(values.contiguous().numpy().tobytes()).hexdigest()[:16] == expected, path
+
+
+def stock_copy(model):
+    stock = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(**model.config.to_dict()), dtype=model.dtype
+    )
+    stock.load_state_dict(model.state_dict(), strict=False)
+    return load_rounded_weights(stock, model).eval()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_import_has_the_values_that_its_library_gives_and_keeps_them_when_saved(name, device, tmp_path):
+    model = narrowcast.from_pretrained(DATA / name, dtype=torch.float32)
+    expected = stock_copy(model)(TOKENS).logits
+    assert_has_the_values_of(model.to(device), name)
+    assert relative_error(model(TOKENS.to(device)).logits.cpu(), expected) < 1e-4
+    model.save_pretrained(tmp_path)
+    assert_has_the_values_of(narrowcast.from_pretrained(tmp_path), name)
+
+
+@pytest.mark.parametrize("name", ["gptq_act_order", "modelopt_nvfp4"])
+def test_an_import_takes_adapters_offloading_and_transformers_loader(name, tmp_path):
+    model = narrowcast.from_pretrained(DATA / name, dtype=torch.float32)
+    stock, expected = stock_copy(model), model(TOKENS).logits
+    block = {"weights": "int4", "group_size": 32} if "gptq" in name else {}
+    config = {"narrowcast": block | {"offload_experts": {"gpu_cache_gb": 0}}}
+    offloaded = narrowcast.from_pretrained(DATA / name, config, dtype=torch.float32)
+    assert torch.equal(offloaded(TOKENS).logits, expected)
+    offloaded.save_pretrained(tmp_path)
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path)(TOKENS).logits, expected)
+
+    targets = {
+        "target_modules": ["q_proj"],
+        "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+    }
+    ours = narrowcast.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **targets))
+    theirs = peft.get_peft_model(stock, peft.LoraConfig(**targets))
+    peft.set_peft_model_state_dict(theirs, peft.get_peft_model_state_dict(ours))
+    for each in (ours, theirs):
+        each(TOKENS, labels=TOKENS).loss.backward()
+    given, wanted = ([p.grad for p in each.parameters() if p.requires_grad] for each in (ours, theirs))
+    assert len(given) == 6 and max(map(relative_error, given, wanted)) < 1e-4
+    merged = ours.merge_and_unload()
+    assert relative_error(merged(TOKENS).logits, theirs(TOKENS).logits) < 1e-4
+    assert merged.state_dict().keys() == theirs.unload().state_dict().keys()
+
+
+def test_gptq_v2_stores_its_zero_points_as_they_are(tmp_path):
+    def to_v2(tensors):  # as GPTQModel converts them
+        for key in [key for key in tensors if key.endswith("qzeros")]:
+            tensors[key] += 0x11111111
+
+    model = narrowcast.from_pretrained(edited("gptq_act_order", tmp_path, to_v2, checkpoint_format="gptq_v2"))
+    assert_has_the_values_of(model, "gptq_act_order")
+
+
+def test_only_weights_whose_groups_are_shuffled_are_permuted(tmp_path):
+    def in_order(tensors):
+        for key in (QUERY, UP, UP.replace("up_", "gate_")):
+            tensors[key + ".g_idx"] = torch.arange(64).int() // 32
+
+    model = narrowcast.from_pretrained(edited("gptq_act_order", tmp_path, in_order))
+    schemes = {row.name: row.scheme for row in narrowcast.inject(model, {"narrowcast": {}}).layers}
+    assert (schemes[QUERY + ".weight"], schemes[QUERY.replace("q_", "k_") + ".weight"]) == (
+        "int4/32",
+        "int4/32/act_order",
+    )
+    shuffled, plain = model.model.layers[0].mlp.experts.gate_up_proj_perm
+    assert plain.equal(torch.arange(64)) and not shuffled.equal(plain)
+
+
+def test_modelopt_is_known_by_its_own_file_alone(tmp_path):
+    shutil.copytree(DATA / "modelopt_nvfp4", tmp_path, dirs_exist_ok=True)
+    config, own = json.loads((tmp_path / "config.json").read_text()), tmp_path / "hf_quant_config.json"
+    del config["quantization_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    own.write_text(own.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert_has_the_values_of(narrowcast.from_pretrained(tmp_path), "modelopt_nvfp4")
+
+
+def test_unquantized_experts_that_are_stored_one_by_one_are_stacked_too(tmp_path):
+    name, path = "compressed_nvfp4_llama4", "model.layers.0.feed_forward.experts"
+    model = narrowcast.from_pretrained(DATA / name)
+
+    def dequantize(tensors):
+        for key in [key for key in tensors if key.startswith(path)]:
+            del tensors[key]
+            tensors[key.rpartition(".")[0] + ".weight"] = values_at(model, key.rpartition(".")[0])
+
+    experts = narrowcast.from_pretrained(edited(name, tmp_path, dequantize)).get_submodule(path)
+    for weight in ("gate_up_proj", "down_proj"):
+        assert torch.equal(experts.get_parameter(weight), values_at(model, f"{path}.{weight}").mT.bfloat16())
+
+
+def cut(key, index):
+    return lambda tensors: tensors.update({key: tensors[key][index]})
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "complaint"),
+    [
+        ("gptq_act_order", lambda t: t[UP + ".g_idx"][5].fill_(2), f"{UP}.g_idx .* names the group 2"),
+        ("gptq_act_order", lambda t: t[UP + ".g_idx"][5].fill_(-1), f"{UP}.g_idx .* names the group -1"),
+        ("gptq_act_order", lambda t: t[UP + ".g_idx"].fill_(1), f"{UP}.g_idx .* 32 inputs in each group"),
+        ("gptq_act_order", lambda t: t.pop(UP + ".g_idx"), f"{UP}.qweight .* differ in activation order"),
+        ("gptq_act_order", cut(UP + ".scales", slice(1)), rf"{UP}.scales .* \[1, 64\], not \[2, 64\]"),
+        ("gptq_act_order", cut(UP + ".qweight", slice(4)), f"{UP}.qweight is damaged"),
+        ("gptq_act_order", cut(UP + ".qweight", 0), f"{UP}.qweight .* is no matrix"),
+        ("gptq_act_order", lambda t: t.pop(UP + ".qzeros"), f"lacks {UP}.qzeros"),
+        ("auto_round_symmetric", cut(QUERY + ".qweight", slice(7)), rf"\[64, 56\], .* by {QUERY}.qweight"),
+        ("compressed_mixed", cut(UP + ".weight_packed", slice(63)), rf"{UP}.weight_packed .* \[63, 8\]"),
+        ("compressed_mixed", lambda t: t.pop(UP + ".weight_scale"), f"lacks {UP}.weight_scale"),
+        ("compressed_mixed", lambda t: t.pop(UP + ".weight_zero_point"), "lacks .*weight_zero_point"),
+        ("compressed_mixed", lambda t: t.update({UP + ".weight_scale": torch.rand(64, 2)}), "all of fp32"),
+        ("modelopt_nvfp4", cut(QUERY + ".weight_scale", slice(9)), rf"{QUERY}.weight_scale .* \[9, 4\]"),
+        ("modelopt_nvfp4", lambda t: t[QUERY + ".weight_scale_2"].neg_(), "weight_scale_2 .* not a positive"),
+        ("modelopt_nvfp4", lambda t: t[QUERY + ".weight_scale"].view(torch.uint8).fill_(127), "holds a NaN"),
+        ("modelopt_nvfp4", lambda t: t.update({QUERY + ".pre_quant_scale": torch.ones(64)}), "an activation"),
+    ],
+)
+def test_a_damaged_tensor_is_an_error_that_names_it(name, change, complaint, tmp_path):
+    with pytest.raises(ValueError, match=complaint):
+        narrowcast.from_pretrained(edited(name, tmp_path, change))
+
+
+def test_a_truncated_file_is_an_error_that_names_the_tensor_in_which_it_ends(tmp_path):
+    file = (
+        edited("gptq_act_order", tmp_path, lambda t: t.update(last=torch.ones(8).bool()))
+        / "model.safetensors"
+    )
+    file.write_bytes(file.read_bytes()[:-3])  # the narrowest type comes last
+    with pytest.raises(ValueError, match="it ends within last"):
+        narrowcast.from_pretrained(tmp_path)
+
+
+def test_gguf_is_refused_by_its_name(tmp_path):
+    (file := tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    for path in (file, tmp_path):
+        with pytest.raises(ValueError, match="GGUF, which is not read"):
+            narrowcast.from_pretrained(path)
+
+
+def test_requantize_replaces_a_stored_scheme_and_reports_the_error_against_the_stored_values():
+    folder, block = DATA / "modelopt_fp8_llama4", {"weights": "int4", "rules": {QUERY: None}}
+    with pytest.raises(ValueError, match='"requantize": true'):
+        narrowcast.from_pretrained(folder, {"narrowcast": block})
+    config = {"narrowcast": block | {"requantize": True}}
+    stored, model = narrowcast.from_pretrained(folder), narrowcast.from_pretrained(folder, config)
+    rows = {row.name: row for row in narrowcast.inject(model, config).layers}
+    assert (rows[QUERY + ".weight"].scheme, rows[QUERY + ".weight"].relative_error) == (
+        "fp8_e4m3/tensor",
+        None,
+    )
+    for name in quantized_names(model) - {QUERY + ".weight"}:
+        before, after = (values_at(each, name.removesuffix(".weight")) for each in (stored, model))
+        assert torch.equal(after, ops.dequantize(ops.quantize(before.bfloat16(), "int4"), torch.float32))
+        assert rows[name].relative_error == pytest.approx(relative_error(after, before), rel=0.01)
