@@ -5,13 +5,7 @@ from typing import Any
 
 from .config import BLOCK
 
-TP_SIZES = (
-    "tensor_parallel.autotp_size",
-    "tensor_parallel.tp_size",
-    "tensor_parallel.tp.tp_size",
-    "tp.tp_size",
-    "mp_size",
-)
+OTHER_TP_SIZES = ("tensor_parallel.tp_size", "tensor_parallel.tp.tp_size", "tp.tp_size", "mp_size")
 # Keys of `deepspeed.init_inference` that change its results, and that our engines would pass over.
 OTHER_ENGINES_KEYS = {
     "dtype": 'enable "bf16" or "fp16"',
@@ -25,16 +19,20 @@ OTHER_ENGINES_KEYS = {
 Conflict = tuple[str, Callable[[Any], bool], str]
 CONFLICTS: tuple[Conflict, ...] = (
     ("quantization.subchannel.enabled", bool, "both would claim the same layers"),
-    *((key, lambda size: size not in (0, 1), "AutoTP cannot split our layers") for key in TP_SIZES),
+    *(
+        (key, lambda size: size not in (0, 1), "only tensor_parallel.autotp_size splits our layers")
+        for key in OTHER_TP_SIZES
+    ),
     ("hybrid_engine.enabled", bool, "its kernels read the weights in 16 bits"),
     ("weight_quantization", bool, "it would quantize the weights twice"),
     ("zero_optimization.zero_quantized_weights", bool, "it would quantize the weights twice"),
     ("zero_optimization.zero_quantized_nontrainable_weights", bool, "it would quantize the weights twice"),
 )
-PACKED_CONFLICT: Conflict = (
-    "expert_parallel.enabled",
-    bool,
-    'AutoEP cannot split packed experts (ZeRO-3 and deepspeed.moe can), and needs "training": "fp8"',
+SPLIT_CONFLICTS: tuple[Conflict, ...] = (
+    ("zero_optimization.stage", lambda stage: stage == 3, "the model is split over the ranks already"),
+    ("use_data_before_expert_parallelism", bool, "neighbouring ranks share a packed model"),
+    ("sequence_parallel_size", lambda size: size not in (0, 1), "the model is split over the ranks already"),
+    ("checkpoint.load_universal", bool, "a split model resumes from its own checkpoints"),
 )
 ZENFLOW_CONFLICT: Conflict = (
     "zero_optimization.zenflow",

@@ -6,14 +6,14 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import hjson
 import pydantic
 import torch
 
 from .config import BLOCK, Block, ConfigError, parse_block
-from .conflicts import AUTO_EP_CONFLICTS, CONFLICTS, OTHER_ENGINES_KEYS, PACKED_CONFLICT, ZENFLOW_CONFLICT
+from .conflicts import AUTO_EP_CONFLICTS, CONFLICTS, OTHER_ENGINES_KEYS, SPLIT_CONFLICTS, ZENFLOW_CONFLICT
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -26,8 +26,30 @@ LAX_SETTINGS: dict[str, dict[str, type]] = {
     "": {"gradient_clipping": float, "gradient_accumulation_steps": int}
     | dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), int),
     "zero_optimization": {"stage": int},
+    "tensor_parallel": {"autotp_size": int},
+    "expert_parallel": {"enabled": bool, "autoep_size": int},
     **{precision: {"enabled": bool} for precision in ("bf16", "bfloat16", "fp16")},
 }
+TENSOR_PARALLEL, EXPERT_PARALLEL = "tensor_parallel", "expert_parallel"
+# What is read of DeepSpeed's two sections. A preset only tells AutoEP where the experts are.
+PARALLEL_KEYS = {
+    TENSOR_PARALLEL: {"autotp_size"},
+    EXPERT_PARALLEL: {"enabled", "autoep_size", "preset_model"},
+}
+
+
+class Parallelism(NamedTuple):
+    key: str  # DeepSpeed's
+    size: int
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.key == TENSOR_PARALLEL
+
+    def __str__(self) -> str:
+        """As a config says it."""
+        keys = '"autotp_size"' if self.is_tensor else '"enabled": true, "autoep_size"'
+        return f'"{self.key}": {{{keys}: {self.size}}}'
 
 
 @dataclass(frozen=True)
@@ -48,19 +70,36 @@ class Settings:
                 raise ConfigError(
                     f"only deepspeed.init_inference reads {key!r}, so it would be ignored; {advice}"
                 )
-        known = [*CONFLICTS, ZENFLOW_CONFLICT if self.block.training == "fp8" else PACKED_CONFLICT]
+        known = [*CONFLICTS, *[ZENFLOW_CONFLICT] * (self.block.training == "fp8")]
         known += AUTO_EP_CONFLICTS if self.auto_ep_experts else ()
+        known += SPLIT_CONFLICTS if self.parallelism else ()
         for path, conflicts, reason in known:
             if (value := self.get(path)) is not None and conflicts(value):
                 raise ConfigError(
                     f"narrowcast cannot be combined with {path} = {value!r}: {reason}; remove one"
                 )
+        self._check_parallelism()
         if self.offload == "nvme" and self.block.training:
             raise ConfigError(
                 'narrowcast offloads to NVMe for inference only; set the offload\'s device to "cpu"'
             )
         if self.offload == "nvme" and not self.get("zero_optimization.offload_param.nvme_path"):
             raise ConfigError("zero_optimization.offload_param has no nvme_path; name a folder on the drive")
+
+    def _check_parallelism(self) -> None:
+        if (parallelism := self.parallelism) is None:
+            return
+        if others := sorted(self.deepspeed[parallelism.key].keys() - PARALLEL_KEYS[parallelism.key]):
+            raise ConfigError(
+                f"narrowcast splits a packed model itself, and would ignore {parallelism.key}.{others[0]}; "
+                "remove it"
+            )
+        if self.block.offload_experts:
+            raise ConfigError(f"offload_experts cannot be combined with {parallelism.key}; remove one")
+        if parallelism.is_tensor and self.get("expert_parallel.enabled"):
+            raise ConfigError("keep tensor_parallel for inference or expert_parallel for training, not both")
+        if parallelism.is_tensor and self.block.training:
+            raise ConfigError('tensor_parallel is for inference; remove "training", or use expert_parallel')
 
     def get(self, path: str) -> Any:
         return setting(self.deepspeed, path)
@@ -87,9 +126,22 @@ class Settings:
 
     @property
     def auto_ep_experts(self) -> str | None:
-        """The name of the modules that AutoEP will replace."""
+        """The name of the modules that AutoEP will replace. It is given only experts that train in FP8."""
         name = self.get("expert_parallel.expert_pattern") or "experts"
-        return name if self.get("expert_parallel.enabled") else None
+        return name if self.get("expert_parallel.enabled") and self.block.training == "fp8" else None
+
+    @property
+    def parallelism(self) -> Parallelism | None:
+        """How narrowcast is to split the model, if over more than one rank."""
+        sizes = {TENSOR_PARALLEL: "tensor_parallel.autotp_size"}
+        if self.get("expert_parallel.enabled") and not self.auto_ep_experts:
+            sizes[EXPERT_PARALLEL] = "expert_parallel.autoep_size"
+        for key, path in sizes.items():
+            if (size := self.get(path)) is not None and (type(size) is not int or size < 0):
+                raise ConfigError(f"{path} is {size!r}, but must be a number of ranks")
+            if size and size > 1:
+                return Parallelism(key, size)
+        return None
 
 
 def engine_dtype(config: Mapping[str, Any]) -> torch.dtype | None:

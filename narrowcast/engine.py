@@ -22,6 +22,7 @@ from .module_inject.config import BLOCK, ConfigError, parse_block
 from .module_inject.expert_marks import mark_adapters
 from .module_inject.frozen import check_has_adapters, has_adapters, needs_adapters
 from .module_inject.layers import TrainedLayer, is_injected, quantized_layers
+from .module_inject.parallel import tensor_parallel_group
 from .module_inject.planning import planned_steps, storage_of
 from .module_inject.settings import (
     PRECISIONS,
@@ -102,6 +103,8 @@ def _prepare(given: dict[str, Any], settings: Settings) -> None:
 
     model, optimizer = given["model"], given.get("optimizer")
     block, trains = settings.block, _trains(given, settings)
+    if trains and (tensor_parallel_group(model) or (settings.parallelism and settings.parallelism.is_tensor)):
+        raise ConfigError("tensor_parallel is for inference; to train, use expert_parallel or ZeRO")
     if trains and block.training is None and (block.changes_weights or quantized_layers(model)):
         check_has_adapters(model)
     if trains and not any(parameter.requires_grad for parameter in model.parameters()):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from .integrations.deepspeed.groups import join_group
 from .integrations.deepspeed.zero import (
     Sharder,
     check_libaio,
@@ -18,7 +19,8 @@ from .module_inject.auto_ep import check_not_replaced
 from .module_inject.config import ConfigError
 from .module_inject.frozen import has_adapters
 from .module_inject.layers import quantized_layers
-from .module_inject.planning import Plan, Report, make_plan, storage_of, unwrapped
+from .module_inject.parallel import Splitter, split_adapters
+from .module_inject.planning import Plan, Report, make_plan, plan_split, storage_of, unwrapped
 from .module_inject.quantizers import Batches
 from .module_inject.settings import Settings
 from .module_inject.sharding import is_sharded
@@ -26,6 +28,12 @@ from .module_inject.sharding import is_sharded
 
 def inject_model(model: nn.Module, settings: Settings, calibration: Batches | None = None) -> Report:
     """Injects a model that has its weights. An engine may have changed it already."""
+    report = _inject_unwrapped(model, settings, calibration)
+    split_adapters(model)
+    return report
+
+
+def _inject_unwrapped(model: nn.Module, settings: Settings, calibration: Batches | None) -> Report:
     block, modules = settings.block, dict(model.named_modules())
     is_adapted = block.training != "fp8" and has_adapters(model)
     with unwrapped(model, settings) as bare:
@@ -59,8 +67,11 @@ def run_pipeline(
         start_alone_if_not_launched()
         check_all_ranks_call("inject")
     kv_cache = describe_kv_cache(plan)  # first, since it may refuse the model
+    if split := plan_split(plan):
+        plan, sink = split.plan, Splitter(split.cuts, join_group(split.parallelism))
 
-    report = replace(apply(plan, source, sink, calibration), kv_cache=kv_cache)
+    report = apply(plan, source, sink, calibration)
+    report = replace(report, kv_cache=kv_cache, split=split.report_lines() if split else ())
 
     if settings.stage == 3:
         put_a_float_first(model, settings.dtype or torch.float32)

@@ -1,6 +1,6 @@
 """The quantized layers, how they store their weights, and how a layer is converted."""
 
-from .base import Adapters, QuantizedLayer, quantized_layers
+from .base import Adapters, QuantizedLayer, mix_in, quantized_layers
 from .convert import DEQUANTIZED, STORED_UNQUANTIZED, convert, dequantize_model
 from .experts import BatchedExperts, QuantizedExperts, RoutedExperts, expert_weight_names
 from .fp8_weight_cache import trained_weight

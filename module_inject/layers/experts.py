@@ -75,8 +75,13 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
         if x.ndim != 2 or ids.ndim != 2:
             x_rows, ids, weights = (t.reshape(-1, t.shape[-1]) for t in (x, ids, weights))
             return self._route(x_rows, ids, weights, adapters, scale_inputs).view(x.shape)
-        y = run_experts(autocast_input(x), self.as_experts(ids, adapters), ids, weights, scale_inputs)
+        y = self._run(autocast_input(x), self.as_experts(ids, adapters), ids, weights, scale_inputs)
         return y if y.dtype == x.dtype else y.to(x.dtype)
+
+    def _run(
+        self, x: torch.Tensor, experts: Experts, ids: torch.Tensor, weights: torch.Tensor, scale_inputs: bool
+    ) -> torch.Tensor:
+        return run_experts(x, experts, ids, weights, scale_inputs)
 
 
 class RoutedExperts(QuantizedExperts):

@@ -17,4 +17,5 @@ from .offload import check_offload, is_offloaded, keep_on_host, make_caches
 from .plan import Plan, Step, check_values, make_plan, running_device, storage_of, stored_view
 from .report import Calibration, Report, make_report, size_text, whole_bytes
 from .rules import Rules
+from .split import plan_split
 from .unwrapped import planned_steps, unwrapped

@@ -21,6 +21,7 @@ from ..layers import (
     TrainedLinear,
     expert_weight_names,
 )
+from ..parallel import ParallelLinear
 from ..sharding import whole_shape
 from .formulas import calls_flat_experts, has_identity_experts, is_grouped_linear, is_linear
 from .probes import probe_experts
@@ -33,7 +34,7 @@ TOWERS = (
     *("audio_tower", "audio_encoder", "speech_encoder", "embed_audio", "multi_modal_projector", "connector"),
     *("projector", "layerwise_projectors", "spatial_projectors", "resampler_model", "embed_tokens_extend"),
 )
-PLAIN_LINEARS = (nn.Linear, TrainedLinear, QuantizedLinear)
+PLAIN_LINEARS = (nn.Linear, TrainedLinear, QuantizedLinear, ParallelLinear)
 MAX_FLAT_EXPERTS = 1024
 REWRITTEN = "an adapter rewrites its weights"
 

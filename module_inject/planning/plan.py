@@ -79,7 +79,7 @@ def make_plan(model: nn.Module, settings: Settings, stored: Mapping[str, Scheme]
             else:
                 steps.append(_training_step(tied, settings, device))
         elif held:
-            kernels = _kernels(site.name, held.scheme, held.shape, dtype or held.dtype, device)
+            kernels = choose_kernels(site.name, held.scheme, held.shape, dtype or held.dtype, device)
             as_asked = held.scheme.model_copy(update={"act_order": False})
             unmet = wanted if isinstance(wanted, Scheme) and wanted != as_asked else None
             steps.append(Step(tied, held.scheme, kernels, unmet))
@@ -88,7 +88,7 @@ def make_plan(model: nn.Module, settings: Settings, stored: Mapping[str, Scheme]
                 raise ConfigError(f"ZeRO-3 has already sharded {site.name}; load the model with this config")
             weight = stored_view(site)
             _check_dtype(site.name, weight.dtype)
-            kernels = _kernels(site.name, wanted, weight.shape, dtype or weight.dtype, device)
+            kernels = choose_kernels(site.name, wanted, weight.shape, dtype or weight.dtype, device)
             steps.append(Step(tied, wanted, kernels))
         else:
             left_alone[site.name] = wanted
@@ -165,7 +165,7 @@ def _training_step(sites: list[Site], settings: Settings, device: torch.device) 
     how_often = (
         "for each pass, under ZeRO-3" if settings.stage == 3 else "once for both passes, if there is room"
     )
-    kernels = _kernels(site.name, TRAINED_SCHEME, shape, dtype, device)
+    kernels = choose_kernels(site.name, TRAINED_SCHEME, shape, dtype, device)
     return Step(sites, TRAINED_SCHEME, kernels, trained=how_often)
 
 
@@ -242,7 +242,7 @@ def check_values(name: str, weight: torch.Tensor) -> None:
         )
 
 
-def _kernels(
+def choose_kernels(
     name: str, scheme: Scheme, shape: torch.Size, dtype: torch.dtype, device: torch.device
 ) -> list[KernelChoice]:
     problem = Problem(scheme.weights, scheme.group_size, shape, dtype, device, scheme.activations)

@@ -59,6 +59,7 @@ class Report:
     device: torch.device
     kv_cache: tuple[str, ...] = ()  # a line for each kind of layer
     calibration: Calibration | None = None
+    split: tuple[str, ...] = ()  # how the model is split over ranks; the sizes are then one rank's
 
     def __rich__(self) -> Group:
         before, after = self.bytes_before, self.bytes_after
@@ -80,7 +81,7 @@ class Report:
             table.add_row(*(Text(cell or "-") for cell in cells), Text(marks.get(row.note, row.note)))
         footnotes = (f"{mark} {note}" for note, mark in marks.items())
         calibration = [str(self.calibration)] if self.calibration else []
-        return Group(table, *map(Text, (*footnotes, *calibration, *self.kv_cache)))
+        return Group(table, *map(Text, (*footnotes, *calibration, *self.kv_cache, *self.split)))
 
     def __repr__(self) -> str:
         text = io.StringIO()

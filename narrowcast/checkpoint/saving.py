@@ -14,6 +14,7 @@ from ..integrations.transformers.conversions import under_checkpoint_names
 from ..integrations.transformers.hub import size_in_bytes
 from ..integrations.transformers.models import saved_config
 from ..module_inject.layers import CODES, LAYOUT, PERM, SCALES, StoringModule, check_tags
+from ..module_inject.parallel import gather, parallel_group, whole_weight_shape
 from ..module_inject.sharding import DTYPE_ANCHOR, is_sharded, whole_shape
 from .directory import locked
 from .formats import FORMATS, encoder_of, native
@@ -39,7 +40,7 @@ def save_pretrained(
 ) -> None:
     """Saves a model whose weights are packed, or were until an adapter was merged.
 
-    Under ZeRO-3, every rank must make the call, unless it is given a gathered `state_dict`.
+    If the model is split or sharded, every rank must make the call, unless ZeRO-3 has gathered `state_dict`.
     """
     _check(model, options)
     encoder = _encoder(model, format, save_original_format)
@@ -53,8 +54,8 @@ def save_pretrained(
     shard_bytes = size_in_bytes(max_shard_size)
     tensors = _saved_tensors(model) if state_dict is None else _taken_from(state_dict, _saved_tensors(model))
     check_tags(model, tensors)
-    modules = ({key: _whole(value) for key, value in own.items()} for own in by_module(tensors))
-    with _on_all_ranks(modules) if is_sharded(*tensors.values()) else nullcontext():
+    modules = (_whole_module(model, own) for own in by_module(tensors))
+    with _on_all_ranks(modules) if is_sharded(*tensors.values()) or parallel_group(model) else nullcontext():
         if model.should_save_on_this_rank(is_main_process):
             config, files = describe(model, encoder.quantization_config() if encoder else None)
             with locked(save_directory) as directory:
@@ -132,7 +133,7 @@ def _check(model: Any, options: Mapping[str, Any]) -> None:
 def _encoder(model: Any, format: str | None, original_names: bool | None) -> Encoder | None:
     """The encoder of `format`, or None if no weight is packed."""
     weights = {
-        f"{path}.{name}": (held.scheme, held.shape)
+        f"{path}.{name}": (held.scheme, whole_weight_shape(module, name))
         for path, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, StoringModule)
         for name, held in module.storage.items()
@@ -177,6 +178,12 @@ def _taken_from(given: Mapping[str, torch.Tensor], own: Tensors) -> Tensors:
         if key.endswith(LAYOUT) and not value.cpu().equal(tensor):
             raise ValueError(f"the state dict's {key} is another model's; leave out state_dict")
     return {key: given[key] for key in own}
+
+
+def _whole_module(model: Any, tensors: Tensors) -> Tensors:
+    path, dot, _ = next(iter(tensors)).rpartition(".")
+    whole = {key: _whole(value) for key, value in tensors.items()}
+    return gather(model.get_submodule(path), path + dot, whole)
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:

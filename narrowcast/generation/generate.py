@@ -14,6 +14,7 @@ from transformers import DynamicCache, GenerationMixin, StoppingCriteriaList, St
 
 from ..integrations.peft import base_model
 from ..integrations.transformers import generation as hf
+from ..module_inject.parallel import tensor_parallel_group
 from ..ops.runtime import capture_lock
 from . import compiler, support
 from .decode_copy import fingerprint, make_decode_copy, with_packed_attention
@@ -133,7 +134,7 @@ class Generator:
         if reason := self._prepare(step, model, compiled):
             del step
             return stock(reason)
-        output = decode(step, logits, *arguments, streamer, _positions(model))
+        output = decode(step, logits, *arguments, streamer, _positions(model), tensor_parallel_group(model))
         self._kept = step if _is_small(step) else None
         if not generation_config.return_dict_in_generate:
             return output.sequences
@@ -154,6 +155,8 @@ class Generator:
                 if step.model is not self._copies[compiled]:
                     step.prepare(self._copies[compiled])
             except Exception as error:
+                if isinstance(error, torch.OutOfMemoryError) and tensor_parallel_group(model):
+                    raise  # the other ranks have gone on, and wait in a collective
                 reason = support.describe_trial(error)
                 if not isinstance(error, torch.OutOfMemoryError):  # which a shorter call may not meet
                     self._failures[batch, compiled] = reason

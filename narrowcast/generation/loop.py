@@ -7,6 +7,7 @@ import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from ..integrations.transformers.generation import pad_token
+from ..module_inject.parallel import Group
 from ..ops.runtime import capture_lock
 
 
@@ -19,6 +20,7 @@ def decode(
     config: Any,
     streamer: Any,
     positions: int,
+    group: Group | None = None,
 ) -> Any:
     """Generates the new tokens, starting from the prompt's last `logits`.
 
@@ -41,6 +43,8 @@ def decode(
                 tokens = scores.softmax(-1).multinomial(1)[:, 0]
         else:
             tokens = scores.argmax(-1)
+        if group:  # each rank has compiled its own code, so their logits may differ in the last bit
+            tokens = group.broadcast(tokens.contiguous())
         if pads:
             tokens = torch.where(finished, pad_token(config), tokens)
         sequences = torch.cat([sequences, tokens[:, None]], dim=-1)

@@ -11,6 +11,7 @@ from ..integrations.deepspeed.moe import moe_layers
 from ..integrations.peft import base_model
 from ..integrations.transformers import generation as hf
 from ..module_inject.layers import QuantizedExperts
+from ..module_inject.parallel import expert_parallel_group
 from ..module_inject.sharding import is_sharded
 from ..ops import runtime
 from ..ops.gemm import Problem, choose
@@ -62,6 +63,8 @@ def unsupported_model(model: Any) -> Iterator[str]:
     parameters = list(model.parameters())
     if is_sharded(*parameters):
         yield "ZeRO-3 fetches the weights during each step"
+    if expert_parallel_group(model):
+        yield "expert_parallel sizes its messages on the host"
     if len({parameter.device for parameter in parameters}) > 1:
         yield "the weights are on several devices"
     yield from unsupported_cache(model)

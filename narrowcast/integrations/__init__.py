@@ -6,9 +6,11 @@ from .patching import import_after
 PATCHES = (
     ("accelerate", "accelerate"),
     ("deepspeed", "deepspeed.patches"),
+    ("deepspeed", "deepspeed.parallel"),
     ("peft", "peft.patches"),
     ("torch.optim.swa_utils", "averaging"),
     ("transformers.modeling_utils", "transformers.loading"),
+    ("transformers.modeling_utils", "transformers.parallel"),
     ("transformers.modeling_utils", "transformers.saving"),
     ("transformers.pipelines.base", "transformers.pipelines"),
     ("transformers.trainer", "transformers.trainer"),

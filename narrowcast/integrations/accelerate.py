@@ -1,12 +1,13 @@
-"""Refuses to train packed weights without adapters under accelerate, and so under the Trainer."""
+"""Refuses, under accelerate and so the Trainer, packed weights without adapters and split ones under DDP."""
 
 from typing import Any
 
 from accelerate import Accelerator
-from accelerate.utils import DummyOptim
+from accelerate.utils import DistributedType, DummyOptim
 from torch import nn, optim
 
 from ..module_inject.frozen import check_has_adapters, needs_adapters
+from ..module_inject.parallel import parallel_group
 from .patching import Stock, wrap
 
 
@@ -17,6 +18,12 @@ def _prepare(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
         for model in known:
             if isinstance(model, nn.Module) and needs_adapters(model) and _is_trained(model, args, known):
                 check_has_adapters(model)
+    is_split = any(isinstance(arg, nn.Module) and parallel_group(arg) for arg in args)
+    if is_split and accelerator.distributed_type != DistributedType.DEEPSPEED:
+        raise ValueError(
+            "this model is split over ranks, whose shards DDP or FSDP would take to be equal; "
+            "give the Trainer or the Accelerator the DeepSpeed config too"
+        )
     return stock(accelerator, *args, **kwargs)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from . import nvfp4
 from .formats import FORMATS
 from .grouping import GroupSize, scales_shape
 from .packing import is_in_blocks, pack, unpack
@@ -28,11 +29,15 @@ class Slicing:
     def whole_shape(self, shard: Sequence[int]) -> torch.Size:
         return torch.Size(size * self.count if i == self.axis else size for i, size in enumerate(shard))
 
-    def unsupported_reason(self, shape: Sequence[int], group_size: GroupSize | None = None) -> str | None:
+    def unsupported_reason(
+        self, shape: Sequence[int], group_size: GroupSize | None = None, act_order: bool = False
+    ) -> str | None:
         """Why a tensor of `shape`, with a scale for each `group_size` if it is quantized, cannot be cut."""
         length = shape[self.axis] // self.sections
         if shape[self.axis] % (self.sections * self.count):
             return f"{length} does not divide by {self.count}"
+        if act_order and self.axis == len(shape) - 1:
+            return "its inputs are in activation order"
         if group_size is None or self._shards_per_scale(shape, group_size):
             return None
         return f"{length} / {self.count} is no multiple of the {self._extent(shape, group_size)} in a group"
@@ -49,29 +54,31 @@ class Slicing:
         return torch.stack(in_sections, self.axis + 1).flatten(self.axis, self.axis + 2)
 
     def take_quantized(self, q: QuantizedTensor, index: int) -> QuantizedTensor:
-        if reason := self.unsupported_reason(q.shape, q.group_size):
+        if reason := self.unsupported_reason(q.shape, q.group_size, q.perm is not None):
             raise ValueError(f"{q} cannot be cut along axis {self.axis}: {reason}")
-        shape, format = self.shard_shape(q.shape), FORMATS[q.format]
         if self._cuts_bytes(q.shape, q.format):
             codes = self.take(q.codes, index)
         else:
             codes = _packed(self.take(_unpacked(q), index), q.format)
         sharing = self._shards_per_scale(q.shape, q.group_size)
-        scales = self._of_scales(sharing).take(q.scales, index // sharing)
-        return replace(q, codes=codes, scales=scales.to(format.scales_dtype(scales.shape[-1])), shape=shape)
+        scales = self._stored(self._of_scales(sharing).take(self._scales(q), index // sharing), q)
+        perm = self.take(q.perm, index) if q.perm is not None and self.axis < q.perm.ndim - 1 else q.perm
+        return replace(q, codes=codes, scales=scales, shape=self.shard_shape(q.shape), perm=perm)
 
     def join_quantized(self, shards: Sequence[QuantizedTensor]) -> QuantizedTensor:
         """The tensor from which `take_quantized` made `shards`."""
-        first = shards[0]
-        shape, format = self.whole_shape(first.shape), FORMATS[first.format]
+        first, shape = shards[0], self.whole_shape(shards[0].shape)
         if self._cuts_bytes(shape, first.format):
             codes = self.join([q.codes for q in shards])
         else:
             codes = _packed(self.join([_unpacked(q) for q in shards]), first.format)
         sharing = self._shards_per_scale(shape, first.group_size)
-        scales = self._of_scales(sharing).join([q.scales for q in shards[::sharing]])
+        scales = self._stored(
+            self._of_scales(sharing).join([self._scales(q) for q in shards[::sharing]]), first
+        )
+        perms = [q.perm for q in shards if q.perm is not None and self.axis < q.perm.ndim - 1]
         return replace(
-            first, codes=codes, scales=scales.to(format.scales_dtype(scales.shape[-1])), shape=shape
+            first, codes=codes, scales=scales, shape=shape, perm=self.join(perms) if perms else first.perm
         )
 
     def _extent(self, shape: Sequence[int], group_size: GroupSize) -> int:
@@ -93,6 +100,17 @@ class Slicing:
 
     def _of_scales(self, sharing: int) -> "Slicing":
         return self if sharing == 1 else Slicing(self.axis, self.count // sharing)
+
+    def _scales(self, q: QuantizedTensor) -> torch.Tensor:
+        """The scales to cut. A row of NVFP4's ends in padding and a global scale, which every shard needs."""
+        has_tail = q.format == "nvfp4" and self.axis == len(q.shape) - 1
+        return nvfp4.split(q.scales, q.shape[-1])[0].view(torch.uint8) if has_tail else q.scales
+
+    def _stored(self, scales: torch.Tensor, source: QuantizedTensor) -> torch.Tensor:
+        """What was made of the `_scales` of `source`, as its format stores so many."""
+        if source.format == "nvfp4" and self.axis == len(source.shape) - 1:
+            return nvfp4.join(scales, nvfp4.split(source.scales, source.shape[-1])[1])
+        return scales.to(FORMATS[source.format].scales_dtype(scales.shape[-1]))
 
     def _cuts_bytes(self, shape: Sequence[int], format: str) -> bool:
         """Whether a shard's codes are a slice of the bytes. A row's bit order depends on its length."""

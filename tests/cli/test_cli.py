@@ -127,7 +127,7 @@ def test_without_a_gpu_the_weights_are_on_the_host_and_no_speed_is_promised(plan
         ({"options": "--config missing.json"}, "missing.json"),
         ({"block": {"weights": "fp7", "group_size": 0}}, "no format 'fp7'"),
         ({"block": FP8 | {"rules": {"lm_haed": None}}}, "did you mean 'lm_head'"),
-        ({"tensor_parallel": {"autotp_size": 2}}, "AutoTP"),
+        ({"tensor_parallel": {"tp_size": 2}}, "only tensor_parallel.autotp_size"),
         ({"model": "./nowhere"}, "no directory ./nowhere"),
         ({"model": "."}, "config.json"),
     ],

@@ -15,6 +15,7 @@ from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS, DeepSpeedConfig
 from deepspeed.runtime.keep_in_fp32 import keep_in_fp32_pattern, tensors_to_keep_in_fp32
 from deepspeed.runtime.swap_tensor.partitioned_param_swapper import AsyncPartitionedParameterSwapper
 from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
+from deepspeed.utils import groups
 from torch import nn
 
 from narrowcast.integrations.deepspeed import moe
@@ -26,7 +27,12 @@ USES = {
     DeepSpeedEngine.__init__: "_configure_distributed_model _configure_bf16_optimizer client_optimizer",
     DeepSpeedEngine._configure_distributed_model: "_cast_module_mixed_precision set_deepspeed_parallelism",
     DeepSpeedEngine._configure_checkpointing: "checkpoint_engine",
-    DeepSpeedEngine._load_checkpoint: "_load_universal_checkpoint_buffers",
+    DeepSpeedEngine._load_checkpoint: "_load_universal_checkpoint_buffers load_module_state_dict",
+    DeepSpeedEngine.load_module_state_dict: "FROZEN_PARAM_FRAGMENTS",
+    DeepSpeedEngine._broadcast_model: "is_moe_param group_name expert_data_parallel_group",
+    DeepSpeedEngine._configure_optimizer: "has_moe_layers",
+    DeepSpeedEngine._configure_expert_parallel: "expert_parallel_config enabled",
+    DeepSpeedEngine.autotp_size: "tensor_parallel_config autotp_size",
     DeepSpeedEngine._load_universal_checkpoint_buffers: "module _get_buffer_names",
     DeepSpeedEngine._set_distributed_vars: "world_size",
     DeepSpeedEngine.destroy: "_destroyed",
@@ -38,6 +44,10 @@ PARAMETERS = {
     Init.__init__: "module config_dict_or_path param_swapper dtype",
     AsyncPartitionedParameterSwapper.__init__: "ds_config model_dtype",
     AsyncPartitionedParameterSwapper.swappable_tensor: "param numel",
+    DeepSpeedEngine.__init__: "config_class",
+    DeepSpeedEngine.load_module_state_dict: "checkpoint",
+    groups._create_expert_and_data_parallel: "expert_parallel_size_",
+    groups._get_expert_parallel_group: "group_name",
     validate_autoep_config: "config world_size pp_size tp_size sp_size zero_stage",
 }
 
@@ -63,6 +73,10 @@ def test_the_engines_hooks_and_a_gathered_parameter_are_known_by_name():
     before, after = *engine.module._forward_pre_hooks.values(), *engine.module._forward_hooks.values()
     assert before.__module__ in IDLE_HOOKS and after.__module__ in IDLE_HOOKS
     assert "AVAILABLE" in ZeroParamStatus.__members__
+
+
+def test_a_group_of_experts_is_named_by_its_size():
+    assert 'f"ep_size_{expert_parallel_size_}"' in inspect.getsource(groups._create_expert_and_data_parallel)
 
 
 def test_zero_asks_the_swapper_what_to_swap():

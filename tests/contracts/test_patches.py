@@ -14,7 +14,7 @@ from deepspeed.inference.config import DeepSpeedInferenceConfig
 from peft import PeftModel, peft_model
 from peft.tuners.tuners_utils import BaseTuner
 from torch.optim.swa_utils import AveragedModel
-from transformers import Pipeline, PreTrainedConfig, PreTrainedModel, Trainer, modeling_utils
+from transformers import GenerationMixin, Pipeline, PreTrainedConfig, PreTrainedModel, Trainer, modeling_utils
 
 from narrowcast.integrations import patching
 from support import ROOT
@@ -33,6 +33,11 @@ PATCHED = {
     DeepSpeedEngine._load_universal_checkpoint_buffers: "self checkpoint",
     DeepSpeedEngine.save_checkpoint: "self *",
     DeepSpeedEngine.save_16bit_model: "self *",
+    DeepSpeedEngine._broadcast_model: "self",
+    DeepSpeedEngine._configure_optimizer: "self client_optimizer model_parameters",
+    DeepSpeedEngine._save_checkpoint: "self save_dir tag client_state exclude_frozen_parameters",
+    DeepSpeedEngine._save_moe_checkpoint: "self save_dir tag client_state exclude_frozen_parameters",
+    DeepSpeedEngine._load_checkpoint: "self load_dir tag *",
     BaseTuner.inject_adapter: "self model adapter_name *",
     PeftModel.save_pretrained: (
         "self save_directory safe_serialization selected_adapters save_embedding_layers is_main_process *"
@@ -40,6 +45,8 @@ PATCHED = {
     peft_model.get_peft_model_state_dict: "model state_dict adapter_name *",
     peft_model.set_peft_model_state_dict: "model peft_model_state_dict *",
     modeling_utils.get_hf_quantizer: "config quantization_config *",
+    GenerationMixin.generate: "self * synced_gpus *",
+    GenerationMixin._get_stopping_criteria: "self *",
     Pipeline.check_model_type: "self supported_models",
     PreTrainedConfig.save_pretrained: "self save_directory *",
     PreTrainedModel.save_pretrained: "self save_directory *",

@@ -12,7 +12,7 @@ import narrowcast
 from support import ROOT, save_word_tokenizer, tiny_model
 
 
-def launch(ranks, *command, through_runner=False):
+def launch(ranks, *command, through_runner=False, fails=False):
     """The runner is the `deepspeed` command. On one host it only starts the launcher, after a slow import.
 
     With `ranks=None`, the script runs under plain Python.
@@ -40,8 +40,8 @@ def launch(ranks, *command, through_runner=False):
     result = subprocess.run(
         [*launcher, *command], cwd=ROOT, env=env, capture_output=True, text=True, timeout=900
     )
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
-    return result.stdout
+    assert bool(result.returncode) == fails, result.stdout[-3000:] + result.stderr[-6000:]
+    return result.stderr if fails else result.stdout
 
 
 def test_the_engines_work_on_every_rank(device, tmp_path):

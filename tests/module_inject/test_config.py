@@ -168,8 +168,6 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
     "other",
     [
         {"quantization": {"subchannel": {"enabled": True}}},
-        {"expert_parallel": {"enabled": True}},
-        {"tensor_parallel": {"autotp_size": 2}},
         {"tensor_parallel": {"tp_size": 2}},
         {"tensor_parallel": {"tp": {"tp_size": 2}}},
         {"mp_size": 2},

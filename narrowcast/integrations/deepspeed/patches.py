@@ -16,9 +16,11 @@ from torch import nn
 from ...engine import construct
 from ...module_inject.config import BLOCK, ConfigError
 from ...module_inject.expert_marks import mark_adapters
-from ...module_inject.layers import check_tags, is_injected
+from ...module_inject.layers import check_tags, is_injected, quantized_layers
+from ...module_inject.parallel import parallel_group
 from ..patching import Stock, wrap
 from ..ranks import check_all_ranks_call
+from .groups import turn_off_auto_parallelism
 from .moe import check_loaded_for_these_ranks
 
 _training_engines: weakref.WeakSet[Any] = weakref.WeakSet()  # a model's hooks keep its engine alive
@@ -44,7 +46,13 @@ def _trains(engine: Any) -> bool:
 def _construct_engine(stock: Stock, engine: Any, /, *args: Any, **kwargs: Any) -> None:
     given = inspect.signature(stock).bind(engine, *args, **kwargs).arguments
     del given["self"]
-    construct(stock, engine, given)
+    construct(partial(_construct_stock_engine, stock), engine, given)
+
+
+def _construct_stock_engine(stock: Stock, engine: Any, /, **given: Any) -> None:
+    if quantized_layers(given["model"]):
+        turn_off_auto_parallelism(given["config_class"])
+    stock(engine, **given)
 
 
 @wrap(DeepSpeedInferenceConfig, "__init__")
@@ -123,6 +131,8 @@ def _load_universal_buffers(stock: Stock, engine: Any, checkpoint: dict[str, Any
 def _save(name: str, stock: Stock, engine: Any, *args: Any, **kwargs: Any) -> Any:
     if engine.checkpoint_engine is None:
         raise RuntimeError(f"under ZeRO-3, {name} needs an optimizer; call the model's save_pretrained")
+    if name == "save_16bit_model" and parallel_group(engine.module):
+        raise RuntimeError("this rank holds only a part of the model; call its save_pretrained on every rank")
     if name == "save_checkpoint" or engine.zero_optimization_partition_weights():
         check_all_ranks_call(name)
     return stock(engine, *args, **kwargs)

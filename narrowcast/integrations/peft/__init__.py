@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...module_inject.layers import is_injected
+from ...module_inject.parallel import parallel_group
 from ...module_inject.sharding import is_sharded
 from ..deepspeed.moe import split_layers
 
@@ -15,4 +16,4 @@ def base_model(model: Any) -> Any:
 def is_split_over_ranks(model: Any) -> bool:
     """Whether it is an injected PEFT model of which a rank holds only a part."""
     is_ours = base_model(model) is not model and is_injected(model)
-    return is_ours and (is_sharded(*model.parameters()) or bool(split_layers(model)))
+    return is_ours and (is_sharded(*model.parameters()) or bool(split_layers(model) or parallel_group(model)))

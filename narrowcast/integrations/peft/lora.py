@@ -24,6 +24,12 @@ from ...module_inject.layers import (
     QuantizedLayer,
     dequantize_model,
 )
+from ...module_inject.parallel import (
+    parallel_group,
+    split_adapters,
+    tensor_parallel_group,
+    whole_weight_shape,
+)
 from ...module_inject.planning import Site
 from ...module_inject.sharding import is_sharded
 from ...ops.gemm import LowRank
@@ -58,7 +64,8 @@ class ParamWrapper(stock.ParamWrapper):
         (name,) = names
         a: Any = self.lora_A[name].weight
         b: Any = self.lora_B[name].weight
-        a, b = a.view(self.num_experts, -1, a.shape[1]), b.view(len(b), -1, self.num_experts).permute(2, 1, 0)
+        rank = self.r[name]  # `num_experts` counts those of other ranks too
+        a, b = a.view(-1, rank, a.shape[1]), b.view(len(b), rank, -1).permute(2, 1, 0)
         if self._did_swap_in_out_features and self.get_base_layer().is_transposed:
             a, b = b, a  # PEFT took the inputs for the outputs
         if self.scaling[name] != 1:
@@ -88,9 +95,9 @@ class LoraModel(peft.LoraModel):
     def merge_and_unload(
         self, progressbar: bool = False, safe_merge: bool = False, adapter_names: list[str] | None = None
     ) -> nn.Module:
-        if is_sharded(*self.parameters()):
+        if is_sharded(*self.parameters()) or parallel_group(self):
             raise NotImplementedError(
-                "ZeRO-3 has sharded this model; save the adapter, and merge it into a model that is whole"
+                "this model is split over ranks; save the adapter, and merge it into a model that is whole"
             )
         # PEFT's own checks would come after the dequantizing, which cannot be undone.
         names = self.active_adapters if adapter_names is None else adapter_names
@@ -142,6 +149,7 @@ def adapting(tuner: Any, model: nn.Module, config: peft.PeftConfig) -> Iterator[
         _check(model, config)
         yield
     _take_over((tuner, *model.modules()))
+    split_adapters(model)
 
 
 @contextmanager
@@ -213,8 +221,9 @@ def _with_blank_weights(model: nn.Module) -> Iterator[None]:
 def _as_parameter(layer: QuantizedLayer, name: str) -> nn.Parameter | None:
     if name not in layer.storage:
         return layer._parameters[name]
-    weight = getattr(layer, name)
-    return nn.Parameter(torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape), False)
+    weight, whole = getattr(layer, name), torch.empty(whole_weight_shape(layer, name), device="meta")
+    blank = torch.empty((), dtype=weight.dtype, device=weight.device)
+    return nn.Parameter(blank.expand(layer.as_original(name, whole).shape), False)
 
 
 def _check_method(config: peft.PeftConfig) -> None:
@@ -240,6 +249,8 @@ def _bad_target(name: str) -> ValueError:
 
 
 def _check(model: nn.Module, config: Any) -> None:
+    if tensor_parallel_group(model):
+        raise ValueError("tensor_parallel does not split adapters; merge them first, or use expert_parallel")
     _check_method(config)
     if str(config.init_lora_weights).lower().startswith(INITS_FROM_THE_WEIGHT):
         raise ValueError(

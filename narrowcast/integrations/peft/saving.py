@@ -1,4 +1,4 @@
-"""Saves adapters of which a rank holds only a part: under ZeRO-3, and on the experts of `deepspeed.moe`."""
+"""Saves adapters of which a rank holds only a part: under ZeRO-3, and on experts that are split."""
 
 import inspect
 import os
@@ -12,6 +12,7 @@ import torch
 from peft import get_peft_model_state_dict
 from torch import distributed, nn
 
+from ...module_inject.parallel import cut_of, gather, parallel_group
 from ...module_inject.sharding import is_sharded, whole_shape
 from ..deepspeed.moe import Tensors, all_experts, holds_split_experts, split_layers
 from ..ranks import check_all_ranks_call
@@ -44,7 +45,8 @@ def save_whole(save: Callable[..., None], call: inspect.BoundArguments) -> None:
     if model in _gathered_ahead:
         options["state_dict"] = _gathered_ahead[model]
         return save(*call.args, **call.kwargs)
-    if options.get("state_dict", {}) is None and not given["is_main_process"] and not split_layers(model):
+    has_own_experts = split_layers(model) or parallel_group(model)
+    if options.get("state_dict", {}) is None and not given["is_main_process"] and not has_own_experts:
         return None  # accelerate's get_state_dict has gathered for rank 0 alone
     names = [name for name in given["selected_adapters"] or model.peft_config if name in model.peft_config]
     files = _files(model, names, options.get("state_dict") or {}, given["save_embedding_layers"])
@@ -81,8 +83,17 @@ def _files(model: Any, names: Iterable[str], given: Mapping[str, Any], embedding
 
 def _needs_all_ranks(model: nn.Module, files: dict[str, Tensors]) -> bool:
     return any(
-        holds_split_experts(model, file) or any(map(_is_shard, file.values())) for file in files.values()
+        holds_split_experts(model, file) or any(map(_is_shard, file.values())) or _split_factors(model, name)
+        for name, file in files.items()
     )
+
+
+def _split_factors(model: nn.Module, adapter: str) -> dict[str, nn.Module]:
+    """The adapter's factors on packed experts that are split, by the prefix of their keys in its file."""
+    modules = model.named_modules()
+    return {
+        path.removesuffix(adapter): m for path, m in modules if cut_of(m) and path.endswith(f".{adapter}")
+    }
 
 
 def _is_shard(tensor: Any) -> bool:
@@ -92,6 +103,10 @@ def _is_shard(tensor: Any) -> bool:
 
 def _gather(model: nn.Module, files: dict[str, Tensors]) -> Gathered:
     whole = {name: {key: _whole(tensor) for key, tensor in file.items()} for name, file in files.items()}
+    for name in whole:
+        for prefix, factor in _split_factors(model, name).items():
+            key = f"{prefix}weight"
+            whole[name] |= gather(factor, prefix, {key: whole[name][key]})
     return Gathered({name: all_experts(model, file) for name, file in whole.items()})
 
 

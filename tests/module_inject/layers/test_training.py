@@ -127,7 +127,7 @@ def test_rules_choose_the_layers_whatever_was_injected_before(hopper_or_cpu, key
         (FP8 | {"expert_parallel": AUTO_EP | {"deferred_dw_flush_period": 2}}, "deferred_dw"),
         (FP8 | {"expert_parallel": AUTO_EP | {"row_weighting_impl": "activation"}}, "row_weighting"),
         (block(rules={"re:.*down_proj": None}) | {"expert_parallel": AUTO_EP}, "in one way"),
-        ({"narrowcast": {"weights": "fp8"}, "expert_parallel": AUTO_EP}, "deepspeed.moe can"),
+        (FP8 | {"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel is for inference"),
     ],
 )
 def test_what_cannot_be_trained_in_fp8_is_refused_before_any_change(monkeypatch, config, message):

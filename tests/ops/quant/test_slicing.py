@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ def assert_shards_keep_values_and_join(q, slicing):
             assert given.is_contiguous() and given.untyped_storage().nbytes() == given.nbytes
     joined = slicing.join_quantized(shards)
     assert joined.shape == q.shape and joined.scales.dtype == q.scales.dtype
+    assert joined.perm is q.perm or joined.perm.equal(q.perm)
     assert joined.codes.equal(q.codes) and joined.scales.equal(q.scales)
 
 
@@ -33,6 +35,21 @@ def test_shards_keep_their_values_and_join_to_the_same_bytes(format, device):
         q = ops.quantize(torch.randn(4, 8, columns, device=device), format, group_size)
         for slicing in (Slicing(0, 2), Slicing(1, 4), Slicing(1, 2, sections=2), Slicing(2, 4)):
             assert_shards_keep_values_and_join(q, slicing)
+
+
+def test_nvfp4_shards_keep_the_global_scale(device):
+    q = ops.quantize(torch.randn(2, 8, 192, device=device), "nvfp4")
+    for slicing in (Slicing(0, 2), Slicing(1, 2, sections=2), Slicing(2, 2), Slicing(2, 4), Slicing(2, 24)):
+        assert_shards_keep_values_and_join(q, slicing)
+
+
+def test_a_weight_in_activation_order_is_cut_along_any_axis_but_its_inputs(device):
+    perm = torch.rand(2, 64, device=device).argsort().int()
+    q = replace(ops.quantize(torch.randn(2, 8, 64, device=device), "int4", 32), perm=perm)
+    for slicing in (Slicing(0, 2), Slicing(1, 2)):
+        assert_shards_keep_values_and_join(q, slicing)
+    with pytest.raises(ValueError, match="activation order"):
+        Slicing(2, 2).take_quantized(q, 0)
 
 
 def test_blocks_are_cut_between_blocks_or_inside_one(device):

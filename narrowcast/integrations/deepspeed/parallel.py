@@ -1,0 +1,103 @@
+"""What DeepSpeed's engine must do differently for a model that narrowcast has split.
+
+To the engine, every shard is an expert's parameter: it is broadcast and reduced only among the ranks that
+hold the same one.
+"""
+
+import os
+from functools import partial
+from typing import Any
+
+import torch
+from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS
+from deepspeed.moe.utils import is_moe_param
+from deepspeed.runtime.engine import DeepSpeedEngine
+
+from ...module_inject.parallel import mark_shards, parallel_group, shard_keys
+from ..patching import Stock, wrap
+
+
+def _is_split(engine: Any) -> bool:
+    return parallel_group(engine.module) is not None
+
+
+@wrap(DeepSpeedEngine, "_broadcast_model", when=_is_split)
+def _broadcast(stock: Stock, engine: Any) -> None:
+    mark_shards(engine.module)  # a copy of a parameter has lost its marks
+    engine.has_moe_layers |= any(p.requires_grad and is_moe_param(p) for p in engine.module.parameters())
+    stock(engine)
+
+
+@wrap(DeepSpeedEngine, "_configure_optimizer", when=_is_split)
+def _configure_optimizer(stock: Stock, engine: Any, optimizer: Any, parameters: Any) -> None:
+    if isinstance(optimizer, torch.optim.Optimizer):
+        groups = _experts_apart(optimizer.param_groups)
+        if len(groups) > len(optimizer.param_groups) and "initial_lr" in groups[0]:
+            raise ValueError(
+                "the experts' parameters need groups of their own, but a scheduler counts on the old; "
+                "give lr_scheduler as a function of the optimizer, or name it in the config"
+            )
+        optimizer.param_groups[:] = groups
+    elif parameters:
+        parameters = _experts_apart(
+            parameters if isinstance(parameters[0], dict) else [{"params": parameters}]
+        )
+    stock(engine, optimizer, parameters)
+
+
+def _experts_apart(param_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The groups, with the experts' parameters in their own, as ZeRO needs. DeepSpeed's way needs names."""
+    result: list[dict[str, Any]] = []
+    for group in param_groups:
+        shared = [parameter for parameter in group["params"] if not is_moe_param(parameter)]
+        experts = [parameter for parameter in group["params"] if is_moe_param(parameter)]
+        if shared or not experts:
+            result.append(group | {"params": shared})
+        if experts:
+            result.append(dict(group, params=experts, moe=True, name=experts[0].group_name))
+    return result
+
+
+def _shards_path(engine: Any, directory: str, tag: str) -> str:
+    group: Any = parallel_group(engine.module)
+    return os.path.join(directory, str(tag), f"narrowcast_shards_{group.rank}_of_{group.size}.pt")
+
+
+def _save_shards(
+    stock: Stock, engine: Any, directory: str, tag: str, client_state: Any, exclude_frozen_parameters: bool
+) -> None:
+    """Adds a file for each rank of the first group. DeepSpeed's own has only the first rank's shards."""
+    group: Any = parallel_group(engine.module)
+    if (engine.local_rank if engine.use_node_local_storage() else engine.global_rank) < group.size:
+        state = engine.module_state_dict(exclude_frozen_parameters=exclude_frozen_parameters)
+        # Copies, since a trained parameter is a view of one of ZeRO's buffers, which would be saved whole.
+        shards = {key: state[key].to("cpu", copy=True) for key in shard_keys(engine.module) & state.keys()}
+        engine.checkpoint_engine.save(shards, _shards_path(engine, directory, tag))
+    stock(engine, directory, tag, client_state, exclude_frozen_parameters)
+
+
+for _name in ("_save_checkpoint", "_save_moe_checkpoint"):
+    wrap(DeepSpeedEngine, _name, when=_is_split)(_save_shards)
+
+
+@wrap(DeepSpeedEngine, "_load_checkpoint", when=_is_split)
+def _load_shards(stock: Stock, engine: Any, directory: str, tag: str, *args: Any, **kwargs: Any) -> Any:
+    engine.load_module_state_dict = partial(
+        _load_with_own_shards, engine, _shards_path(engine, directory, tag)
+    )
+    try:
+        return stock(engine, directory, tag, *args, **kwargs)
+    finally:
+        del engine.load_module_state_dict
+
+
+def _load_with_own_shards(engine: Any, path: str, checkpoint: dict[str, Any], **options: Any) -> None:
+    if not os.path.exists(path):
+        raise FileNotFoundError(
+            f"there is no {path}; resume with the autoep_size or autotp_size that saved the checkpoint. "
+            "What save_pretrained writes opens on any number of ranks"
+        )
+    shards = torch.load(path, map_location="cpu", weights_only=True)
+    for tensors in (checkpoint["module"], checkpoint.get(FROZEN_PARAM_FRAGMENTS) or {}):
+        tensors.update({key: shards[key] for key in shards.keys() & tensors.keys()})
+    type(engine).load_module_state_dict(engine, checkpoint, **options)

@@ -1,0 +1,320 @@
+"""Tensor and expert parallelism on four ranks, in one group and in two, given an empty folder."""
+
+import copy
+import os
+import sys
+import threading
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import deepspeed
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from transformers import MaxTimeCriteria, Trainer, TrainingArguments
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+import narrowcast
+from narrowcast.generation import compiler
+from narrowcast.integrations.deepspeed import groups
+from narrowcast.module_inject.layers import quantized_layers
+from narrowcast.module_inject.parallel import Group, tensor_parallel_group
+from support import assert_needs_every_rank, finish_rank, relative_error, tiny_model
+
+RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+DEVICE = torch.device(deepspeed.get_accelerator().device_name(int(os.environ["LOCAL_RANK"])))
+# On the CPU, fp32 shows any error. The kernels take 16 bits.
+DTYPE, ROUNDING = (torch.bfloat16, 0.02) if DEVICE.type == "cuda" else (torch.float32, 1e-4)
+TOKENS = torch.randint(3, 128, (4, 12), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+ROWS = [row[None, :length] for row, length in zip(TOKENS, (12, 3, 7, 9), strict=True)]  # one for each rank
+FP8, STEPS = {"weights": "fp8", "activations": "unquantized"}, 3
+WIDE = {"moe_intermediate_size": 256}  # so that experts are split along it
+HYBRID = {
+    "num_experts": 4,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+    "head_dim": 16,
+}
+HYBRID |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+
+
+def tensor_parallel(size, block=FP8):
+    return {"narrowcast": block, "tensor_parallel": {"autotp_size": size}}
+
+
+def expert_parallel(size, stage=0, block=FP8):
+    return {
+        "narrowcast": block,
+        "expert_parallel": {"enabled": True, "autoep_size": size},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000},
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0.1,
+    }
+
+
+def saved(model, path):
+    if RANK == 0:
+        model.save_pretrained(path)
+    dist.barrier()
+    return path
+
+
+def injected(model, config):
+    model = copy.deepcopy(model).to(DEVICE)
+    narrowcast.inject(model, config)
+    return model
+
+
+def in_activation_order(model):
+    """As if it came from a GPTQ checkpoint with desc_act."""
+    for layer in quantized_layers(model):
+        for name, held in layer.storage.items():
+            perm = torch.rand(*held.shape[:-2], held.shape[-1]).argsort().int()
+            layer.register_parameter(f"{name}_perm", torch.nn.Parameter(perm, False))
+            layer.storage[name] = held._replace(scheme=held.scheme.model_copy(update={"act_order": True}))
+    return model
+
+
+def expert_bytes(model):
+    return sum(p.nbytes for name, p in model.named_parameters() if ".experts." in name and "_codes" in name)
+
+
+@torch.no_grad()
+def assert_same_logits(given, expected, tokens=TOKENS, tolerance=ROUNDING):
+    a, b = (model(input_ids=tokens).logits.float() for model in (given, expected))
+    errors = (a - b).norm(dim=-1) / b.norm(dim=-1)
+    assert (errors.max() if a.is_cpu else errors.median()) < tolerance  # in 16 bits, a router may flip
+
+
+def check_families_and_formats(folder):
+    head = {"rules": {"lm_head": {"weights": "fp8"}}}
+    cases = [
+        ("qwen3_moe", WIDE | {"attention_bias": True}, 4, {"weights": "int4", "group_size": 32} | head),
+        ("qwen3_moe", {}, 2, {"weights": "fp6"}),
+        ("gpt_oss", {"intermediate_size": 128}, 2, {"weights": "fp4"}),
+        ("deepseek_v3", {}, 4, {"weights": "fp8", "group_size": [128, 128]}),
+        ("llama4_text", {}, 2, {"weights": "fp8_e5m2"}),
+        ("qwen3_next", HYBRID, 4, {"weights": "fp6_e2m3"}),
+        ("phi3", {"tie_word_embeddings": True}, 2, {"weights": "nvfp4"}),
+        ("mixtral", {}, 2, {"weights": "int4", "group_size": 16}),
+    ]
+    for index, (family, sizes, size, block) in enumerate(cases):
+        stock, block = tiny_model(family, DTYPE, **sizes), FP8 | block
+        if family == "mixtral":
+            stock = in_activation_order(injected(stock, {"narrowcast": block}))
+        whole, split = injected(stock, {"narrowcast": block}), injected(stock, tensor_parallel(size, block))
+        assert tensor_parallel_group(split).size == size and tensor_parallel_group(whole) is None
+        assert expert_bytes(split) * size == expert_bytes(whole)
+        assert_same_logits(split, whole)
+        split.save_pretrained(folder / f"split{index}")
+        if index % RANKS == RANK:
+            again = narrowcast.from_pretrained(folder / f"split{index}").to(DEVICE)
+            torch.testing.assert_close(again.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def check_inference_engine(folder):
+    stock, config = tiny_model("qwen3_moe", DTYPE, **WIDE), tensor_parallel(4)
+    whole = injected(stock, {"narrowcast": FP8})
+    model = narrowcast.from_pretrained(saved(stock, folder / "stock"), config)
+    engine = narrowcast.init_inference(model, config)
+    assert model.model.layers[0].self_attn.k_proj.weight.shape == (16, 64)  # one of the two KV heads
+    assert_same_logits(engine, whole)
+
+    options = {"input_ids": TOKENS[:2], "max_new_tokens": 4, "do_sample": True}
+    torch.manual_seed(0)
+    expected = whole.generate(**options)
+    graphs = []
+    with warnings.catch_warnings(), mock.patch.object(compiler, "is_enabled_on", lambda device: True):
+        warnings.filterwarnings("error", "narrowcast")  # no fallback
+        lower = compiler._lower if DEVICE.type == "cuda" else lambda graph, inputs: graph
+        with mock.patch.object(compiler, "_lower", lambda graph, x: graphs.append(graph) or lower(graph, x)):
+            for generate in (engine.generate, model.generate):
+                torch.manual_seed(RANK)
+                tokens = generate(**options)
+                assert all(tokens.equal(other) for other in tensor_parallel_group(model).all_gather(tokens))
+                assert tokens.equal(expected) or DEVICE.type == "cuda"
+    assert [graph.code.count("functional.all_reduce") for graph in graphs] == [2], graphs[0].code
+
+    out_of_time = [MaxTimeCriteria(0)] * (RANK == 0)
+    assert model.generate(**options, stopping_criteria=out_of_time).shape[1] == TOKENS.shape[1] + 1
+    with pytest.raises(ValueError, match="different prompts"):
+        model.generate(TOKENS[RANK : RANK + 1])
+    with pytest.raises(RuntimeError, match="has no gradients"):
+        model(
+            inputs_embeds=torch.ones(1, 2, 64, dtype=DTYPE, device=DEVICE, requires_grad=True)
+        ).logits.sum().backward()
+    with pytest.raises(ValueError, match="does not split adapters"):
+        narrowcast.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(ValueError, match="already split"):
+        narrowcast.inject(model, tensor_parallel(2))
+    with pytest.raises(RuntimeError, match="only a part"):
+        engine.save_16bit_model(folder / "never")
+    assert_needs_every_rank(lambda: model.save_pretrained(folder / "never"))
+
+    # What four ranks saved opens on two, here with a quantized KV cache.
+    model.save_pretrained(folder / "four")
+    config = tensor_parallel(2, {"activations": "unquantized", "kv_cache": "fp8"})
+    engine = narrowcast.init_inference(narrowcast.from_pretrained(folder / "four", config), config)
+    assert_same_logits(engine, whole)
+    model = injected(stock, tensor_parallel(4, {"weights": "fp8"}))
+    model.save_pretrained(folder / "exported", format="compressed-tensors")
+    assert_same_logits(narrowcast.from_pretrained(folder / "exported", {"narrowcast": FP8}).to(DEVICE), whole)
+
+
+def adapted(model, seed=0, experts=True):
+    parameters = ["experts.gate_up_proj", "experts.down_proj"] * experts
+    lora = peft.LoraConfig(
+        r=4, target_modules=["q_proj"], target_parameters=parameters, task_type="CAUSAL_LM"
+    )
+    torch.manual_seed(seed)
+    return narrowcast.get_peft_model(model, lora).train()
+
+
+def sgd(model):
+    """Unlike Adam, it shows a gradient that is off by a factor."""
+    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 2.0, momentum=0.5)
+
+
+def loss_on(model, row):
+    return model(input_ids=row, labels=row, use_cache=False).loss
+
+
+def train_alone(model):
+    optimizer, losses = sgd(model), []
+    for _ in range(STEPS):
+        each = torch.stack([loss_on(model, row) for row in ROWS])
+        each.mean().backward()
+        assert torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1) > 0.1
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(each[RANK].item())
+    return losses
+
+
+def start(model, config):
+    config = config | {"zero_allow_untested_optimizer": True}
+    return narrowcast.initialize(model=model, optimizer=sgd(model), config=config)[0]
+
+
+def step(engine):
+    engine.backward(loss := loss_on(engine, ROWS[RANK]))
+    engine.step()
+    return loss.item()
+
+
+def lopsided_model():
+    """Its first layer sends every token to experts 0 and 1, so that some ranks receive none."""
+    model = tiny_model("gpt_oss", DTYPE)
+    model.model.layers[0].mlp.router.bias.data[:2] += 20
+    return model
+
+
+def check_training(folder):
+    stock = lopsided_model()
+    alone = adapted(injected(stock, {"narrowcast": FP8}))
+    expected = train_alone(alone)
+    wanted = load_file(saved(alone, folder / "alone") / "adapter_model.safetensors")
+    for size, stage in ((4, 0), (4, 1), (2, 2)):
+        config, path = expert_parallel(size, stage), folder / f"stage{stage}"
+        # At stage 1, the engine splits a model that has its adapters and its optimizer already.
+        model = adapted(injected(stock, {"narrowcast": FP8} if stage == 1 else config))
+        if stage == 2:
+            model.gradient_checkpointing_enable()
+        engine = start(model, config)
+        assert expert_bytes(model) * size == expert_bytes(alone)
+        losses = [step(engine) for _ in range(STEPS - 1)]
+        engine.save_checkpoint(path)
+        assert [*losses, last := step(engine)] == pytest.approx(expected, rel=ROUNDING)
+        model.save_pretrained(path / "adapter")
+        tensors = load_file(path / "adapter/adapter_model.safetensors")
+        assert tensors.keys() == wanted.keys()
+        assert max(relative_error(tensors[key], wanted[key]) for key in wanted) < 10 * ROUNDING
+
+        resumed = start(adapted(injected(stock, config), seed=1), config)
+        resumed.load_checkpoint(path)
+        assert step(resumed) == last
+        torch.testing.assert_close(resumed.module.state_dict(), model.state_dict(), rtol=0, atol=0)
+    with pytest.raises(FileNotFoundError, match="resume with the autoep_size"):
+        resumed.load_checkpoint(folder / "stage0")
+
+    # Rollouts, with prompts and lengths that differ between the ranks.
+    loaded = narrowcast.load_adapter(injected(stock, expert_parallel(4)), folder / "alone")
+    assert_same_logits(loaded, alone.eval(), ROWS[RANK])
+    options = {"input_ids": ROWS[RANK], "max_new_tokens": RANK + 2}
+    with pytest.warns(UserWarning, match="expert_parallel sizes its messages on the host"):
+        tokens = narrowcast.init_inference(model, config).generate(**options)
+    assert tokens.equal(alone.generate(**options)) or DEVICE.type == "cuda"
+
+
+def check_frozen_experts(folder):
+    """With LoRA on attention alone, ZeRO has no experts to look after, yet gradients pass through them."""
+    stock, config = tiny_model("llama4_text", DTYPE), expert_parallel(2, stage=2)
+    expected = train_alone(adapted(injected(stock, {"narrowcast": FP8}), experts=False))
+    engine = start(adapted(injected(stock, config), experts=False), config)
+    losses = [step(engine)]
+    engine.save_checkpoint(folder / "frozen")
+    engine.load_checkpoint(folder / "frozen")
+    assert losses + [step(engine) for _ in range(STEPS - 1)] == pytest.approx(expected, rel=ROUNDING)
+
+
+def check_tokens_cross_in_fp8():
+    stock, block = lopsided_model().bfloat16(), {"weights": "fp8", "activations": "fp8"}
+    whole, split = injected(stock, {"narrowcast": block}), injected(stock, expert_parallel(4, block=block))
+    with mock.patch.object(Group, "all_to_all", autospec=True, side_effect=Group.all_to_all) as exchange:
+        assert_same_logits(split, whole, ROWS[RANK], tolerance=2**-6)
+    dtypes = [call.args[1].dtype for call in exchange.call_args_list]
+    assert (
+        dtypes == [torch.uint8, torch.float32, torch.bfloat16] * 2
+    )  # codes and scales out, and results back
+
+
+def check_trainer(folder):
+    config = expert_parallel(2, stage=2) | {"bf16": {"enabled": True}, "gradient_clipping": "auto"}
+    model = adapted(narrowcast.from_pretrained(folder / "stock", config))
+    options = {"max_steps": 2, "per_device_train_batch_size": 1, "save_strategy": "no", "disable_tqdm": True}
+    arguments = TrainingArguments(
+        folder / "trainer", deepspeed=config, bf16=True, use_cpu=DEVICE.type == "cpu", **options
+    )
+    trainer = Trainer(
+        model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in TOKENS.cpu()]
+    )
+    trainer.train()
+    trainer.save_model()
+    unset_hf_deepspeed_config()
+    dist.barrier()
+    tensors = load_file(folder / "trainer/adapter_model.safetensors")
+    b = tensors["base_model.model.model.layers.0.mlp.experts.lora_B.weight"]
+    assert b.shape == (64, 4 * 4) and b.view(64, 4, 4).any(0).all()  # every expert's has left zero
+
+
+def fail_on_the_last_rank(folder):
+    """It has a thread that would keep it alive, while the others wait for it."""
+    model = narrowcast.from_pretrained(folder / "four", tensor_parallel(4, {})).to(DEVICE)
+    if RANK == RANKS - 1:
+        groups.EXIT_SECONDS = 1
+        threading.Thread(target=threading.Event().wait).start()
+        raise ZeroDivisionError("on the last rank alone")
+    model(TOKENS)
+
+
+def main(folder):
+    deepspeed.init_distributed()
+    deepspeed.get_accelerator().set_device(DEVICE.index)
+    check_families_and_formats(folder)
+    check_inference_engine(folder)
+    check_training(folder)
+    check_frozen_experts(folder)
+    check_tokens_cross_in_fp8()
+    check_trainer(folder)
+    narrowcast.ops.check_errors()
+    finish_rank(folder, RANK)
+    if "--then-fail" in sys.argv:
+        fail_on_the_last_rank(folder)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[-1]))
