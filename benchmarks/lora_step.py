@@ -15,11 +15,14 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import narrowcast
+from narrowcast.footprint import Lora, Training
+from planned_memory import planned_bytes
 from tables import print_header, print_row
 from whole_model import qwen3_30b_a3b
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
+LORA = Lora(8, ("experts.gate_up_proj", "experts.down_proj"))
 
 
 def tiny_model(layers: int) -> Any:
@@ -34,7 +37,7 @@ def now() -> float:
     return time.perf_counter()
 
 
-def measure(model: Any, tokens: torch.Tensor, steps: int) -> list[str]:
+def measure(model: Any, tokens: torch.Tensor, steps: int, planned: str) -> list[str]:
     """The first step makes the optimizer's state, and counts only for the peak."""
     adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer, times, losses = torch.optim.AdamW(adapters, 1e-4), [], []
@@ -51,23 +54,32 @@ def measure(model: Any, tokens: torch.Tensor, steps: int) -> list[str]:
     return [
         f"{statistics.median(times[1:]):.0f} ({min(times[1:]):.0f} to {max(times[1:]):.0f})",
         f"{torch.cuda.max_memory_allocated() / 1e9:.1f}" if ON_GPU else "",
+        planned,
         f"{sum(parameter.numel() for parameter in adapters) / 1e6:.1f}",
         f"{losses[0]:.3f} to {losses[-1]:.3f}",
     ]
 
 
-def report(name: str, model: Any, maker: Any, tokens: torch.Tensor, steps: int) -> None:
+def report(name: str, model: Any, maker: Any, tokens: torch.Tensor, steps: int, planned: str = "") -> None:
     """Leaves `model` without adapters again."""
-    targets = ["experts.gate_up_proj", "experts.down_proj"]
-    config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=[], target_parameters=targets)
+    config = peft.LoraConfig(
+        r=LORA.rank, lora_alpha=16, target_modules=[], target_parameters=list(LORA.targets)
+    )
     with torch.device(DEVICE):  # drawing the adapters on the host takes seconds
         adapted = maker.get_peft_model(model, config)
     try:
-        print_row([name, *measure(adapted.train(), tokens, steps)])
+        print_row([name, *measure(adapted.train(), tokens, steps, planned)])
     except RuntimeError as error:  # the next row may still work
         traceback.print_exc(limit=-4)
         print_row(
-            [name, "out of memory" if isinstance(error, torch.OutOfMemoryError) else "failed", "", "", ""]
+            [
+                name,
+                "out of memory" if isinstance(error, torch.OutOfMemoryError) else "failed",
+                "",
+                planned,
+                "",
+                "",
+            ]
         )
     adapted.unload()
 
@@ -92,13 +104,15 @@ def main() -> None:
     model.gradient_checkpointing_enable()
     tokens = torch.randint(model.config.vocab_size, (1, args.tokens), device=DEVICE)
     device = torch.cuda.get_device_name() if ON_GPU else "CPU"
-    print_header(device, "step, ms", "peak, GB", "adapter parameters, M", "loss")
+    print_header(device, "step, ms", "peak, GB", "planned, GB", "adapter parameters, M", "loss")
     if not args.skip_bf16:
         report("bf16, stock PEFT", model, peft, tokens, args.steps)
         free_memory()
-    narrowcast.inject(model, {"narrowcast": {"weights": args.weights}})
+    config = {"narrowcast": {"weights": args.weights}}
+    planned = planned_bytes(model.config, config, Training(1, args.tokens, LORA, gradient_checkpointing=True))
+    narrowcast.inject(model, config)
     free_memory()
-    report(f"{args.weights}, narrowcast", model, narrowcast, tokens, args.steps)
+    report(f"{args.weights}, narrowcast", model, narrowcast, tokens, args.steps, f"{planned / 1e9:.1f}")
 
 
 if __name__ == "__main__":

@@ -13,9 +13,17 @@ import deepspeed
 import torch
 
 import narrowcast
+from planned_memory import planned_bytes
 from small_card import model_in_host_memory
 from tables import print_header, print_row
-from whole_model import PREFILL_TOKENS, PROMPT_TOKENS, milliseconds, prefill_milliseconds, qwen3_30b_a3b
+from whole_model import (
+    PREFILL,
+    PREFILL_TOKENS,
+    PROMPT_TOKENS,
+    milliseconds,
+    prefill_milliseconds,
+    qwen3_30b_a3b,
+)
 
 CAP_BYTES = 12e9
 STOCK_LAYERS = 12  # its time is the link's, so it is scaled up by the bytes
@@ -60,10 +68,12 @@ def outputs(engine: deepspeed.DeepSpeedEngine, prompt: torch.Tensor) -> torch.Te
 
 def measure(
     layers: int, weights: str, tokens: torch.Tensor, expected: torch.Tensor
-) -> tuple[float, float, float]:
+) -> tuple[float, float, float, float]:
     prompt, total = tokens[:, :PROMPT_TOKENS], torch.cuda.get_device_properties().total_memory
     torch.cuda.set_per_process_memory_fraction(CAP_BYTES / total)
-    engine = start(layers, {"weights": weights, "offload_experts": {"gpu_cache_gb": 0}})
+    block = {"weights": weights, "offload_experts": {"gpu_cache_gb": 0}}
+    planned = planned_bytes(qwen3_30b_a3b(layers, "meta").config, BF16 | {"narrowcast": block}, PREFILL)
+    engine = start(layers, block)
     torch.cuda.reset_peak_memory_stats()
     if not torch.equal(outputs(engine, prompt), expected):
         raise AssertionError("the logits differ from those with all experts on the GPU")
@@ -71,7 +81,7 @@ def measure(
         step_milliseconds(engine.generate, prompt, 4, 44),
         prefill_milliseconds(engine.module, tokens),
     )
-    return step, prefill, torch.cuda.max_memory_allocated() / 1e9
+    return step, prefill, torch.cuda.max_memory_allocated() / 1e9, planned / 1e9
 
 
 @torch.no_grad()
@@ -86,11 +96,13 @@ def main() -> None:
     prompt = tokens[:, :PROMPT_TOKENS]
     resident = {weights: outputs(start(layers, {"weights": weights}), prompt) for weights in ("fp8", "fp6")}
     stock = stock_milliseconds(layers, prompt)
-    print_header(torch.cuda.get_device_name(), "tokens a second", "against stock", "prefill, ms", "peak, GB")
-    print_row(["ZeRO-Inference, bf16", f"{1e3 / stock:.2f}", 1, "", ""])
+    columns = "tokens a second", "against stock", "prefill, ms", "peak, GB", "planned, GB"
+    print_header(torch.cuda.get_device_name(), *columns)
+    print_row(["ZeRO-Inference, bf16", f"{1e3 / stock:.2f}", 1, "", "", ""])
     for weights, expected in resident.items():
-        step, prefill, peak = measure(layers, weights, tokens, expected)
-        print_row([weights, f"{1e3 / step:.1f}", f"{stock / step:.1f}", f"{prefill:.0f}", f"{peak:.1f}"])
+        step, prefill, *sizes = measure(layers, weights, tokens, expected)
+        gigabytes = [f"{size:.1f}" for size in sizes]
+        print_row([weights, f"{1e3 / step:.1f}", f"{stock / step:.1f}", f"{prefill:.0f}", *gigabytes])
     torch.distributed.destroy_process_group()
 
 

@@ -12,8 +12,12 @@ import torch
 from transformers import PreTrainedModel
 
 import narrowcast
+from narrowcast.footprint import Generation
+from planned_memory import planned_bytes
 from tables import print_header, print_row
 from whole_model import (
+    MANY_TOKENS,
+    PREFILL,
     PREFILL_TOKENS,
     PROMPT_TOKENS,
     argument_parser,
@@ -42,9 +46,12 @@ def model_in_host_memory(layers: int) -> PreTrainedModel:
     return model
 
 
-def print_timing(name: str, elapsed: float, model: PreTrainedModel, tokens: torch.Tensor) -> None:
+def print_timing(
+    name: str, elapsed: float, model: PreTrainedModel, tokens: torch.Tensor, planned: int
+) -> None:
     """`tokens` are those of one pass."""
-    cells = [name, f"{elapsed:.1f}", f"{1e3 * tokens.numel() / elapsed:.0f}", peak_gigabytes()]
+    rate = 1e3 * tokens.numel() / elapsed
+    cells = [name, f"{elapsed:.1f}", f"{rate:.0f}", peak_gigabytes(), f"{planned / 1e9:.1f}"]
     routed = {}
     experts = model.model.layers[-1].mlp.experts
     with experts.register_forward_pre_hook(lambda _, inputs: routed.update(ids=inputs[1])):
@@ -64,6 +71,7 @@ def main() -> None:
     torch.cuda.set_per_process_memory_fraction(CAP_BYTES / torch.cuda.get_device_properties().total_memory)
     torch.manual_seed(0)
     model = model_in_host_memory(args.layers)
+    plan = partial(planned_bytes, qwen3_30b_a3b(args.layers, "meta").config, args.deepspeed_config)
 
     start = time.perf_counter()
     print(narrowcast.inject(model, args.deepspeed_config))
@@ -74,16 +82,19 @@ def main() -> None:
         f"started after {time.perf_counter() - start:.1f} s, holding {held:.1f} of {CAP_BYTES / 1e9:.0f} GB"
     )
 
-    print_header(torch.cuda.get_device_name(), "ms", "tokens a second", "peak, GB", "experts in use")
+    columns = "ms", "tokens a second", "peak, GB", "planned, GB", "experts in use"
+    print_header(torch.cuda.get_device_name(), *columns)
     draw = partial(torch.randint, model.config.vocab_size, device="cuda")
     tokens = draw((1, PREFILL_TOKENS))
     torch.cuda.reset_peak_memory_stats()
-    print_timing(f"prefill of {PREFILL_TOKENS}", prefill_milliseconds(model, tokens), model, tokens)
+    elapsed = prefill_milliseconds(model, tokens)
+    print_timing(f"prefill of {PREFILL_TOKENS}", elapsed, model, tokens, plan(PREFILL))
     for batch in BATCHES:
         prompt = draw((batch, PROMPT_TOKENS))
         _, step = decode_milliseconds(engine.generate, prompt, compiled=True)
         last = engine.generate(prompt, max_new_tokens=8)[:, -1:]
-        print_timing(f"batch {batch}, a step in generate", step, model, last)
+        planned = plan(Generation(batch, PROMPT_TOKENS + MANY_TOKENS, PROMPT_TOKENS))
+        print_timing(f"batch {batch}, a step in generate", step, model, last, planned)
     torch.distributed.destroy_process_group()
 
 

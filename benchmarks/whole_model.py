@@ -16,12 +16,15 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3MoeConfig
 
 import narrowcast
+from narrowcast.footprint import Generation
 from narrowcast.generation import Generator
+from planned_memory import planned_bytes
 from tables import add_results_option, print_header, print_row, save_json
 from timing import Call
 
 PROMPT_TOKENS, PREFILL_TOKENS = 128, 8192
 FEW_TOKENS, MANY_TOKENS = 8, 136
+PREFILL = Generation(1, PREFILL_TOKENS, PREFILL_TOKENS)
 
 Generate = Callable[..., torch.Tensor]
 
@@ -87,7 +90,7 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def measure(
-    model: PreTrainedModel, generate: Generate, tokens: torch.Tensor, prefill: bool = True
+    model: PreTrainedModel, generate: Generate, tokens: torch.Tensor, prefill: bool = True, planned: int = 0
 ) -> Iterator[tuple[str, float]]:
     gc.collect()
     yield "memory, GB", torch.cuda.memory_allocated() / 1e9
@@ -95,6 +98,8 @@ def measure(
         torch.cuda.reset_peak_memory_stats()
         yield f"prefill of {PREFILL_TOKENS}, ms", prefill_milliseconds(model, tokens)
         yield "peak in prefill, GB", torch.cuda.max_memory_allocated() / 1e9
+    if planned:
+        yield "planned peak, GB", planned / 1e9
     first, step = decode_milliseconds(generate, tokens[:, :PROMPT_TOKENS], compiled=True)
     yield "first call, s", first / 1e3
     yield "tokens a second", 1e3 / step
@@ -133,11 +138,12 @@ def main() -> None:
         # What engine.generate runs, on the unquantized model. batched_mm cannot hold a long prefill.
         report(f"bf16, {experts}", measure(model, Generator(model), tokens, experts == "grouped_mm"))
 
+    planned = planned_bytes(model.config, args.deepspeed_config, PREFILL)
     start = time.perf_counter()
     print(narrowcast.inject(model, args.deepspeed_config))
     print(f"injected in {time.perf_counter() - start:.1f} s")
     engine = narrowcast.init_inference(model, config=args.deepspeed_config)
-    report("narrowcast", measure(model, engine.generate, tokens))
+    report("narrowcast", measure(model, engine.generate, tokens, planned=planned))
     torch.distributed.destroy_process_group()
 
 

@@ -6,7 +6,7 @@ from .experts import BatchedExperts, QuantizedExperts, RoutedExperts, expert_wei
 from .fp8_weight_cache import trained_weight
 from .host_experts import HostExperts
 from .linear import GroupedLinear, LinearLike, QuantizedLinear
-from .sparse_block import make_sparse
+from .sparse_block import SparseBlock, make_sparse
 from .storage import (
     CODES,
     LAYOUT,

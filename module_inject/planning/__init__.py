@@ -1,15 +1,17 @@
 """Decides what happens to each weight before the model is touched, and reports it."""
 
-from .discovery import REWRITTEN, Site, find_sites, tower_of
+from .discovery import REWRITTEN, TOWER, Site, find_sites, tower_of
+from .gpus import GPUS, Gpu
 from .memory import (
-    GPU_BYTES_PER_SECOND,
-    LINK_BYTES_PER_SECOND,
     Budget,
+    Footprint,
+    JobMemory,
     Memory,
     Placement,
     check_fits,
     explain,
     find_remedies,
+    forecast_report,
     make_budget,
     packed_bytes,
 )

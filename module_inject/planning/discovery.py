@@ -37,6 +37,7 @@ TOWERS = (
 PLAIN_LINEARS = (nn.Linear, TrainedLinear, QuantizedLinear, ParallelLinear)
 MAX_FLAT_EXPERTS = 1024
 REWRITTEN = "an adapter rewrites its weights"
+TOWER = "vision or audio tower"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def find_sites(model: nn.Module) -> Iterator[Site]:
     """Every Linear weight and expert weight, quantized already or not."""
     for site in _find_sites(model):
         if tower_of(model, site.name):
-            yield replace(site, needs_rule="vision or audio tower")
+            yield replace(site, needs_rule=TOWER)
         elif site.attribute in vars(site.module).get(STORED_UNQUANTIZED, ()):
             yield replace(site, needs_rule="unquantized in the checkpoint")
         else:

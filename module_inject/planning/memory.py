@@ -1,11 +1,12 @@
 """Predicts a model's memory and decode speed from the shapes of its weights, and refuses what cannot fit.
 
-Activations and the KV cache are left out, so that nothing which could run is refused.
+Loading counts the weights alone, so that nothing which could run is refused. `narrowcast plan` adds a job.
 """
 
+import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice, product
@@ -21,11 +22,11 @@ from ..config import Block, ConfigError, Offload, Scheme
 from ..layers import QuantizedExperts
 from ..settings import Settings
 from .discovery import find_sites
+from .gpus import Gpu
 from .offload import auto_cache_bytes, check_offload, gpu_memory
 from .plan import Plan, make_plan, stored_view
 from .report import Report, Row, kernel_notes, size_text, trained_row
 
-GPU_BYTES_PER_SECOND, LINK_BYTES_PER_SECOND = 3.1e12, 47e9  # measured on an H100
 NARROWER_FORMATS = ("fp8", "fp6_e2m3", "fp4", "int4")  # most accurate first
 MAX_ADDED_RANKS = 15
 
@@ -62,6 +63,16 @@ class Placement:
         return cls(ranks, ranks_per_host, settings.stage == 3, device in ("cpu", "nvme"), device == "nvme")
 
 
+class Footprint(NamedTuple):
+    """The bytes that a job takes on one rank, besides the model's weights."""
+
+    gpu: Mapping[str, int] = {}  # by what they hold
+    host: int = 0
+
+
+JobMemory = Callable[[Placement], Footprint]
+
+
 @dataclass(frozen=True)
 class Budget:
     """The memory that one rank needs, and the traffic for one token at batch 1."""
@@ -73,6 +84,7 @@ class Budget:
     host: int
     host_peak: int  # until the engine starts
     cache: int  # of experts; part of `gpu`
+    job: Footprint  # part of `gpu` and `host`
     gpu_traffic: int
     link_traffic: int  # from the host
     peer_traffic: int  # from other ranks
@@ -94,12 +106,11 @@ class Budget:
     def fits(self) -> bool:
         return not self.shortages
 
-    @property
-    def tokens_per_second(self) -> float | None:
+    def tokens_per_second(self, gpu: Gpu) -> float | None:
         """The time between ranks is left out, since it depends on how they are connected."""
         if self.memory.gpu is None:
             return None
-        return 1 / (self.gpu_traffic / GPU_BYTES_PER_SECOND + self.link_traffic / LINK_BYTES_PER_SECOND)
+        return 1 / (self.gpu_traffic / gpu.bytes_per_second + self.link_traffic / gpu.link_bytes_per_second)
 
 
 class _Tensor(NamedTuple):
@@ -120,9 +131,13 @@ class _Forecast(NamedTuple):
     tensors: list[_Tensor]
 
 
-def make_budget(plan: Plan, placement: Placement, memory: Memory) -> Budget:
+def make_budget(plan: Plan, placement: Placement, memory: Memory, job: JobMemory | None = None) -> Budget:
     """Predicts the memory of a plan whose model is not yet quantized, and may be on the meta device."""
-    return _place(_forecast(plan), plan.settings.block.offload_experts, placement, memory)
+    return _place(_forecast(plan), plan.settings.block.offload_experts, placement, memory, job)
+
+
+def forecast_report(plan: Plan) -> Report:
+    return _forecast(plan).report
 
 
 def check_fits(plan: Plan, placement: Placement, memory: Memory) -> None:
@@ -130,46 +145,65 @@ def check_fits(plan: Plan, placement: Placement, memory: Memory) -> None:
         raise DoesNotFitError(explain(shortages, find_remedies(plan, placement, memory)))
 
 
-def explain(shortages: list[str], remedies: list[str]) -> str:
-    problem = f"the weights do not fit: they need {' and '.join(shortages)}"
+def explain(shortages: list[str], remedies: list[str], is_job: bool = False) -> str:
+    subject = "the job does not fit: it needs" if is_job else "the weights do not fit: they need"
+    problem = f"{subject} {' and '.join(shortages)}"
     if not remedies:
-        return f"{problem}. No narrower format, offloading or sharding is enough"
-    return "\n  ".join([f"{problem}. They fit with any one of:", *remedies])
+        changes = "single change" if is_job else "narrower format, offloading or sharding"
+        return f"{problem}. No {changes} is enough"
+    return "\n  ".join([f"{problem}. {'It fits' if is_job else 'They fit'} with any one of:", *remedies])
 
 
-def find_remedies(plan: Plan, placement: Placement, memory: Memory) -> list[str]:
-    """For each kind of change to the settings, the mildest with which the weights fit."""
+def find_remedies(
+    plan: Plan, placement: Placement, memory: Memory, job: JobMemory | None = None, trains: bool = False
+) -> list[str]:
+    """For each kind of change to the weights' settings, the mildest with which they and the job fit."""
+    trains = trains or bool(plan.settings.block.training)
     block, given, narrower = plan.settings.block, _forecast(plan), {}
     for name in () if plan.stored or block.training == "fp8" else NARROWER_FORMATS:
         format = get_format(name)
         if block.weights is None or format.bits < get_format(block.weights).bits:
             with suppress(ConfigError):  # a kernel that the config names may not take the format
                 changed = replace(plan.settings, block=block.model_copy(update={"weights": format.name}))
-                narrower[f'"weights": "{name}"'] = _forecast(make_plan(plan.model, changed))
+                narrower[f'"weights": "{name}"'] = _forecast(
+                    make_plan(plan.model, changed, device=plan.device)
+                )
 
     forecasts = {"": given, **narrower}
 
     def fits(format_text: str, offload: Offload | None, placement: Placement) -> bool:
-        return _place(forecasts[format_text], offload, placement, memory).fits
+        return _place(forecasts[format_text], offload, placement, memory, job).fits
 
     enough = [text for text in forecasts if fits(text, block.offload_experts, placement)]
     remedies = enough[:1]
-    for moves in _moves(given, block, placement, has_gpu=memory.gpu is not None):
+    for moves in _moves(given, block, placement, memory, trains):
         choices = product((text for text in forecasts if text not in enough), moves.items())
         working = ((move, text) for text, (move, result) in choices if fits(text, *result))
         remedies += [" and ".join(filter(None, parts)) for parts in islice(working, 1)]
     on_nvme = replace(placement, sharded=True, offloaded=True, on_nvme=True)
-    if not remedies and not block.training and fits("", None, on_nvme):  # the slowest by far
+    if not remedies and not trains and fits("", None, on_nvme):  # the slowest by far
         return ['"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": "..."}}']
     return remedies
 
 
 def _moves(
-    forecast: _Forecast, block: Block, placement: Placement, has_gpu: bool
+    forecast: _Forecast, block: Block, placement: Placement, memory: Memory, trains: bool
 ) -> Iterator[dict[str, tuple[Offload | None, Placement]]]:
     """Each way to move weights elsewhere: its settings, mildest first, and what they come to."""
-    if has_gpu and 0 < max(t.packed_experts for t in forecast.tensors) <= MAX_EXPERTS and not block.training:
-        yield {'"offload_experts": {"gpu_cache_gb": "auto"}': (Offload(), placement)}
+    has_gpu = memory.gpu is not None
+    if has_gpu and 0 < max(t.packed_experts for t in forecast.tensors) <= MAX_EXPERTS and not trains:
+        # A job may need more than "auto" leaves it.
+        sizes: list[Any] = [
+            "auto",
+            *range(min(memory.gpu or 0, forecast.report.bytes_after) // 10**9, -1, -1),
+        ]
+        yield {
+            f'"offload_experts": {json.dumps({"gpu_cache_gb": size})}': (
+                Offload(gpu_cache_gb=size),
+                placement,
+            )
+            for size in sizes
+        }
     elsewhere = placement.ranks - placement.ranks_per_host
     stage_3 = ['"zero_optimization": {"stage": 3}'] * (not placement.sharded)
     yield {
@@ -244,7 +278,9 @@ def _routed_experts(model: nn.Module) -> float:
     return next((count for count in counts if isinstance(count, int)), math.inf)
 
 
-def _place(forecast: _Forecast, offload: Offload | None, placement: Placement, memory: Memory) -> Budget:
+def _place(
+    forecast: _Forecast, offload: Offload | None, placement: Placement, memory: Memory, job: JobMemory | None
+) -> Budget:
     experts = [t for t in forecast.tensors if offload and t.packed_experts]
     rest = [t for t in forecast.tensors if not (offload and t.packed_experts)]
     shards = placement.ranks if placement.sharded else 1
@@ -268,12 +304,16 @@ def _place(forecast: _Forecast, offload: Offload | None, placement: Placement, m
         cache = packed if cache >= packed else cache - cache % slot
         gpu, host = gpu + 2 * layer + cache, host + packed
         link_traffic += round(sum(t.size() * t.share_read for t in experts) * (1 - cache / packed))
+    # Only under ZeRO-3 does from_pretrained move a layer to the GPU as soon as it is read.
+    loading = 0 if placement.sharded or memory.gpu is None else host + held
+    footprint = job(placement) if job else Footprint()
+    gpu, host = gpu + sum(footprint.gpu.values()), host + footprint.host
     if memory.gpu is None:
         gpu, host, gpu_traffic, link_traffic = 0, gpu + host, 0, 0
-    # Only under ZeRO-3 does from_pretrained move a layer to the GPU as soon as it is read.
-    host_peak = host if placement.sharded or memory.gpu is None else host + held
     traffic = round(gpu_traffic), link_traffic, whole - whole // shards
-    return Budget(forecast.report, placement, memory, gpu, host, host_peak, cache, *traffic)
+    return Budget(
+        forecast.report, placement, memory, gpu, host, max(host, loading), cache, footprint, *traffic
+    )
 
 
 def _largest_module(tensors: list[_Tensor]) -> int:

@@ -40,12 +40,17 @@ class Plan:
     unsupported: set[str]  # those of them that are in a kind of module we do not know
 
 
-def make_plan(model: nn.Module, settings: Settings, stored: Mapping[str, Scheme] = {}) -> Plan:
+def make_plan(
+    model: nn.Module,
+    settings: Settings,
+    stored: Mapping[str, Scheme] = {},
+    device: torch.device | None = None,
+) -> Plan:
     """Decides what happens to each weight.
 
     The model may be on the meta device: the weights' values are left to `check_values`.
     """
-    block, device, dtype = settings.block, running_device(model), settings.dtype
+    block, device, dtype = settings.block, device or running_device(model), settings.dtype
     names_of = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names_of[id(parameter)].append(name)

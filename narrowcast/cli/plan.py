@@ -1,19 +1,21 @@
-"""Show each layer's scheme and kernel, the memory needed and the speed, without loading a weight."""
+"""Show each layer's scheme and kernel, whether a job fits and its speed, without loading a weight."""
 
 import argparse
 import json
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from ..injection import describe_kv_cache
 from ..module_inject.planning import (
-    GPU_BYTES_PER_SECOND,
-    LINK_BYTES_PER_SECOND,
+    GPUS,
     Budget,
+    Gpu,
     Memory,
     Placement,
     Plan,
@@ -24,9 +26,22 @@ from ..module_inject.planning import (
     size_text,
 )
 from ..module_inject.settings import NO_CONFIG, Settings
+from ..ops.runtime import absent_gpu
 from .common import count, gigabytes
+from .job_options import add_job_options, read_job
 
 DOES_NOT_FIT = 1
+PARTS = {
+    "kv_cache": "KV cache",
+    "adapters": "adapters",
+    "gradients": "gradients",
+    "optimizer_state": "optimizer's state",
+    "zero_buffers": "ZeRO's buffers",
+    "activations": "activations",
+    "optimizer_step": "more for the optimizer's step",
+}
+# Where these are installed, transformers calls their kernels, which need real tensors.
+KERNEL_PACKAGES = ("causal_conv1d", "fla", "mamba_ssm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,36 +51,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--config", metavar="FILE", help="a DeepSpeed config; optional if MODEL is quantized")
     parser.add_argument("--ranks", metavar="N", type=count, default=1, help="on one host, with a GPU each")
+    parser.add_argument(
+        "--gpu", type=str.lower, choices=GPUS, metavar="NAME", help=f"plan for one of: {', '.join(GPUS)}"
+    )
     for name, what in (("gpu", "each GPU"), ("host", "the host")):
         parser.add_argument(
             f"--{name}-memory-gb",
             metavar="GB",
             type=gigabytes,
-            dest=name,
+            dest=f"{name}_bytes",
             help=f"of {what} (default: detected)",
         )
+    add_job_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    plan = _plan(args.model, args.config)
-    device, detected = plan.device, Memory.detect(plan.device)
-    memory = Memory(args.gpu or detected.gpu, args.host or detected.host)
+    for package in filter(find_spec, set(KERNEL_PACKAGES) - sys.modules.keys()):
+        sys.modules[package] = None  # type: ignore[assignment]
+    from ..footprint import Training, estimate, find_job_remedies  # needs transformers, which is optional
+
+    named = GPUS.get(args.gpu)
+    plan = _plan(args.model, args.config, absent_gpu(named.is_hopper) if named else None)
+    detected = Memory.detect(torch.device("cpu") if named else plan.device)
+    gpu_bytes = args.gpu_bytes or (named.memory if named else detected.gpu)
+    memory = Memory(gpu_bytes, args.host_bytes or detected.host)
     placement = Placement.of(plan.settings, args.ranks, args.ranks)
-    budget = make_budget(plan, placement, memory)
-    budget = replace(budget, report=replace(budget.report, kv_cache=describe_kv_cache(plan)))
-    remedies = [] if budget.fits else find_remedies(plan, placement, memory)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+    job = read_job(args, plan)
+    job_memory, trains = estimate(plan, job) if job else None, isinstance(job, Training)
+    budget = make_budget(plan, placement, memory, job_memory)
+    device = torch.device("cuda") if named else plan.device
+    budget = replace(budget, report=replace(budget.report, kv_cache=describe_kv_cache(plan), device=device))
+    remedies = []
+    if not budget.fits:
+        remedies += find_job_remedies(plan, job, placement, memory) if job else []
+        remedies += find_remedies(plan, placement, memory, job_memory, trains)
+
+    name = named.name if named else torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    timed = named or GPUS["h100"]
     if args.json:
-        print(json.dumps(_as_data(budget, name, remedies), indent=2))
+        print(json.dumps(_as_data(budget, name, timed, remedies) | {"job": job and asdict(job)}, indent=2))
     else:
-        print(
-            budget.report, "", *_summary(budget, name, trains=plan.settings.block.training == "fp8"), sep="\n"
-        )
-        print("\nthe weights fit" if budget.fits else f"\n{explain(budget.shortages, remedies)}")
+        whose = "the" if named else "this machine's"
+        kernels = f"kernels      for {whose} {name}" + "; for a GPU's, give --gpu" * (device.type != "cuda")
+        speed = () if trains or plan.settings.block.training == "fp8" else _speed_lines(budget, timed)
+        print(budget.report, "", kernels, *_memory_lines(budget, job), *speed, sep="\n")
+        fits = "the job fits" if job else "the weights fit"
+        print("", fits if budget.fits else explain(budget.shortages, remedies, bool(job)), sep="\n")
     return 0 if budget.fits else DOES_NOT_FIT
 
 
-def _plan(name: str, file: str | None) -> Plan:
+def _plan(name: str, file: str | None, device: torch.device | None) -> Plan:
     from ..checkpoint import Pretrained  # these need transformers, which is optional
     from ..integrations.transformers.models import meta_model
 
@@ -76,48 +112,55 @@ def _plan(name: str, file: str | None) -> Plan:
                 f"{name} is quantized, and only its weights' files say in which layers; "
                 "download it, and name its directory"
             )
-        return make_plan(pretrained.model, settings, pretrained.schemes)
+        return make_plan(pretrained.model, settings, pretrained.schemes, device)
     if file is None:
         raise ValueError(f"{name} is not quantized; give --config")
     try:
         model = meta_model(pretrained.config, settings.dtype)
     except Exception as error:  # a model's constructor may raise anything on a bad config.json
         raise ValueError(f"cannot build {name}: {error}") from error
-    return make_plan(model, settings)
+    return make_plan(model, settings, device=device)
 
 
-def _summary(budget: Budget, device_name: str, trains: bool) -> Iterator[str]:
+def _memory_lines(budget: Budget, job: object) -> Iterator[str]:
     memory, ranks = budget.memory, budget.placement.ranks
-    on_cpu = budget.report.device.type != "cuda"
-    yield f"kernels      for this machine's {device_name}" + "; a GPU would get others" * on_cpu
-    each = f" on each of {ranks} ranks" * (ranks > 1)
-    if memory.gpu is None:
-        yield "GPU memory   there is no GPU; to plan for one, give --gpu-memory-gb"
-    else:
-        cache = f", with {size_text(budget.cache)} of cached experts" * bool(budget.cache)
-        yield f"GPU memory   {size_text(budget.gpu)} of {size_text(memory.gpu)}{each}{cache}"
+    if job:
+        yield f"job          {job}"
     host = f"{size_text(budget.host_peak * ranks)} of {size_text(memory.host)}"
     host += f" ({size_text(budget.host_peak)} for each rank)" * (ranks > 1)
     later = f" while loading, then {size_text(budget.host * ranks)}" * (budget.host < budget.host_peak)
     yield f"host memory  {host}{later}"
-    if trains:
-        yield "             weights only: gradients, the optimizer's state and activations need far more"
+    if memory.gpu is None:
+        yield "GPU memory   there is no GPU, so the host holds it all; to plan for one, give --gpu"
+    else:
+        each = f" on each of {ranks} ranks" * (ranks > 1)
+        cache = f", with {size_text(budget.cache)} of cached experts" * bool(budget.cache)
+        yield f"GPU memory   {size_text(budget.gpu)} of {size_text(memory.gpu)}{each}{cache}"
+    if not job:
+        yield "             weights only: a job, such as one of a given --length, needs more"
         return
-    yield "             weights only: activations, the KV cache and the process itself need more"
-    if (speed := budget.tokens_per_second) is None:
+    whole = budget.host - budget.job.host if memory.gpu is None else budget.gpu
+    yield f"{size_text(whole - sum(budget.job.gpu.values())):>22}  weights"
+    yield from (f"{size_text(size):>22}  {PARTS[part]}" for part, size in budget.job.gpu.items() if size)
+
+
+def _speed_lines(budget: Budget, gpu: Gpu) -> Iterator[str]:
+    if (speed := budget.tokens_per_second(gpu)) is None:
         return
     rate = f"{speed:.2f}" if speed < 10 else f"{speed:.0f}"
-    yield f"decoding     at most {rate} tokens a second at batch 1, assuming an H100:"
+    yield f"decoding     at most {rate} tokens a second at batch 1, with the bandwidth of the {gpu.name}:"
     traffic = size_text(budget.gpu_traffic)
-    yield f"             {traffic} a token in GPU memory, at {GPU_BYTES_PER_SECOND / 1e12} TB/s"
+    yield f"             {traffic} a token in GPU memory, at {gpu.bytes_per_second / 1e12} TB/s"
     if budget.link_traffic:
-        link = f"{size_text(budget.link_traffic)} from the host, at {LINK_BYTES_PER_SECOND / 1e9:.0f} GB/s"
+        link = (
+            f"{size_text(budget.link_traffic)} from the host, at {gpu.link_bytes_per_second / 1e9:.0f} GB/s"
+        )
         yield f"             {link}" + ", if routing is uniform" * bool(budget.cache)
     if budget.peer_traffic:
         yield f"             {size_text(budget.peer_traffic)} from other ranks, whose time is not counted"
 
 
-def _as_data(budget: Budget, device_name: str, remedies: list[str]) -> dict[str, Any]:
+def _as_data(budget: Budget, device_name: str, gpu: Gpu, remedies: list[str]) -> dict[str, Any]:
     report = budget.report
     return {
         "fits": budget.fits,
@@ -133,6 +176,7 @@ def _as_data(budget: Budget, device_name: str, remedies: list[str]) -> dict[str,
             "host": budget.host,
             "host_while_loading": budget.host_peak,
             "expert_cache": budget.cache,
+            **budget.job.gpu,
         },
         "bytes_available": asdict(budget.memory),
         "bytes_per_token": {
@@ -140,8 +184,8 @@ def _as_data(budget: Budget, device_name: str, remedies: list[str]) -> dict[str,
             "host_link": budget.link_traffic,
             "other_ranks": budget.peer_traffic,
         },
-        "assumed_bytes_per_second": {"gpu": GPU_BYTES_PER_SECOND, "host_link": LINK_BYTES_PER_SECOND},
-        "tokens_per_second": budget.tokens_per_second,
+        "assumed_bytes_per_second": {"gpu": gpu.bytes_per_second, "host_link": gpu.link_bytes_per_second},
+        "tokens_per_second": budget.tokens_per_second(gpu),
         "layers": [
             {key: value for key, value in asdict(row).items() if key != "relative_error"}
             for row in report.layers

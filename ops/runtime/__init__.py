@@ -15,6 +15,7 @@ from .checks import (
 from .errors import DeviceError, check_errors, error_flags
 from .launcher import (
     DTYPE_CODES,
+    absent_gpu,
     address,
     aligned,
     integers,

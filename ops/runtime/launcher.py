@@ -12,7 +12,7 @@ from .checks import FLOAT_DTYPES
 from .errors import error_flags
 
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(FLOAT_DTYPES)}
-
+ABSENT_HOPPER, ABSENT_OTHER = 127, 126  # device indexes that no GPU has
 
 _loaded: dict[type[CUDAOpBuilder], ModuleType] = {}
 
@@ -72,5 +72,12 @@ def multiprocessors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
+def absent_gpu(hopper: bool) -> torch.device:
+    """A device for which kernels can be chosen on any machine. Nothing can run on it."""
+    return torch.device("cuda", ABSENT_HOPPER if hopper else ABSENT_OTHER)
+
+
 def is_hopper(device: torch.device) -> bool:
+    if device.index in (ABSENT_HOPPER, ABSENT_OTHER):
+        return device.index == ABSENT_HOPPER
     return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)

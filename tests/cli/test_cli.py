@@ -50,6 +50,52 @@ def test_the_memory_of_a_full_size_model_is_what_was_measured_on_a_gpu(plan, for
     assert len(data["layers"]) == 48 * 7 + 2
 
 
+@pytest.mark.parametrize(
+    ("options", "format", "measured"),  # in docs/performance.md
+    [("--length 8192", "fp8", 32.7), ("--lora-targets experts --gradient-checkpointing", "fp6", 31.8)],
+)
+def test_a_full_size_job_is_planned_near_its_peak_on_an_h100(plan, options, format, measured):
+    code, data, _ = plan(f"--json --gpu h100 {options}", {"weights": format})
+    assert code == 0
+    assert data["bytes_per_rank"]["gpu"] / 1e9 == pytest.approx(measured, rel=0.05)
+
+
+def test_a_named_gpu_brings_its_memory_its_bandwidth_and_its_kernels(plan):
+    hopper, ada = (plan(f"--json --gpu {name}")[1] for name in ("H100", "rtx4090"))
+    assert (hopper["fits"], ada["fits"]) == (True, False)
+    assert 22 * 2**30 < ada["bytes_available"]["gpu"] < 24 * 2**30
+    assert hopper["tokens_per_second"] / ada["tokens_per_second"] == pytest.approx(3.1 / 1.008)
+    assert {row["kernel"] for row in hopper["layers"]} == {None, "fp8_wgmma"}
+    assert {row["kernel"] for row in ada["layers"]} == {None, "dequantize_matmul"}
+
+
+@pytest.fixture
+def one_layer(tmp_path):
+    (tmp_path / "qwen/config.json").write_text(json.dumps(QWEN3_30B_A3B | {"num_hidden_layers": 1}))
+
+
+def test_a_config_that_trains_is_not_approved_for_its_weights_alone(plan, one_layer):
+    """It has 1.25 billion parameters, so 2.5 GB of weights, and 16 bytes for each with Adam."""
+    options, block = "--gpu h100 --gpu-memory-gb 19 --length 8", {"training": "fp8"}
+    config = {"bf16": {"enabled": True}, "train_batch_size": 8, "gradient_accumulation_steps": 2}
+    code, out, _ = plan(options, block, **config)
+    assert code == 1 and "on 4 x 8 tokens" in out and "14.95 GB  optimizer's state" in out
+    assert '\n  "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}' in out
+    assert "offload_experts" not in out
+    assert plan("--gpu h100 --gpu-memory-gb 19 --weights-only", block, **config)[0] == 0
+
+
+def test_the_batch_that_is_offered_is_the_largest_that_fits(plan, one_layer):
+    options = "--json --gpu l4 --gpu-memory-gb 3 --length 100000 --prompt-length 1"
+    code, data, _ = plan(f"{options} --batch 8")
+    per_sequence = 100_000 * 2 * 4 * 128 * 2  # a key and a value for each of 4 heads, in 16 bits
+    assert (code, data["bytes_per_rank"]["kv_cache"]) == (1, 8 * per_sequence)
+    assert data["remedies"][:2] == [
+        '"kv_cache": "fp8"',
+        f"--batch {(3e9 - data['bytes_after']) // per_sequence:.0f}",
+    ]
+
+
 def test_parameter_offload_moves_every_byte_and_expert_offload_the_routed_ones(plan):
     zero = {"stage": 3, "offload_param": {"device": "cpu"}}
     _, everything, _ = plan("--json --gpu-memory-gb 12", zero_optimization=zero)
@@ -68,7 +114,7 @@ def test_a_model_that_does_not_fit_gets_exit_code_1_and_remedies(plan):
     code, out, _ = plan("--gpu-memory-gb 24")
     assert code == 1
     assert "model.layers.*.mlp.experts.down_proj (48)" in out and "| error" not in out
-    assert "this machine's CPU" in out and "assuming an H100" in out
+    assert "this machine's CPU" in out and "bandwidth of the H100" in out
     for remedy in ('"weights": "fp4"', '"offload_experts": {', "2 ranks with"):
         assert f"\n  {remedy}" in out
     assert plan("--gpu-memory-gb 24 --ranks 2", zero_optimization={"stage": 3})[0] == 0
@@ -128,6 +174,14 @@ def test_without_a_gpu_the_weights_are_on_the_host_and_no_speed_is_promised(plan
         ({"block": {"weights": "fp7", "group_size": 0}}, "no format 'fp7'"),
         ({"block": FP8 | {"rules": {"lm_haed": None}}}, "did you mean 'lm_head'"),
         ({"tensor_parallel": {"tp_size": 2}}, "only tensor_parallel.autotp_size"),
+        ({"options": "--gpu h1000"}, "h100-pcie"),
+        ({"options": "--length 8 --prompt-length 9"}, "must be at least 9"),
+        ({"options": "--length 10000000000"}, "give a smaller batch or length"),
+        ({"options": "--train --prompt-length 9"}, "is for generating"),
+        ({"options": "--weights-only --batch 2"}, "counts no job"),
+        ({"options": "--lora-targets q_porj"}, "did you mean 'q_proj'"),
+        ({"options": "--gpu a100-80gb", "block": {"training": "fp8"}}, "needs a Hopper GPU"),
+        ({"options": "--train", "block": FP8 | {"offload_experts": {}}}, "for inference only"),
         ({"model": "./nowhere"}, "no directory ./nowhere"),
         ({"model": "."}, "config.json"),
     ],

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import narrowcast
+from narrowcast.module_inject.planning.gpus import GPUS
 from narrowcast.module_inject.planning.memory import (
     DoesNotFitError,
     Memory,
@@ -83,7 +84,7 @@ def test_a_token_reads_its_routed_experts_and_one_row_of_the_embedding():
     real = injected(model, block)
     experts = sum(size(layer.mlp.experts) for layer in real.model.layers)
     expected = size(real) - experts * 3 // 4 - 127 * 64 * 2
-    assert budget(model, block).tokens_per_second == pytest.approx(3.1e12 / expected)
+    assert budget(model, block).tokens_per_second(GPUS["h100"]) == pytest.approx(3.1e12 / expected)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

@@ -1,0 +1,135 @@
+"""Runs a model's own code without its weights, to see how much memory a pass takes."""
+
+import copy
+import inspect
+from collections import defaultdict
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ..module_inject.layers import (
+    BatchedExperts,
+    FlatExperts,
+    QuantizedExperts,
+    SparseBlock,
+    mix_in,
+)
+from ..module_inject.planning import Plan, Site, find_sites, stored_view
+from ..ops import runtime
+from ..ops.gemm import LowRank
+from .job import Lora
+from .kernels import FusedAttention, PlannedWeight, run_experts
+from .tracker import MemoryTracker
+
+
+class DryRun:
+    """A copy of a plan's model, which is on the meta device, with proxies for the layers that will change."""
+
+    def __init__(self, plan: Plan, lora: Lora | None = None) -> None:
+        self.model: Any = copy.deepcopy(plan.model)
+        for parameter in self.model.parameters():
+            if parameter.is_floating_point():  # the engine casts them all
+                parameter.data = parameter.data.to(plan.settings.dtype or parameter.dtype)
+                parameter.requires_grad = lora is None
+        self.adapters: list[nn.Parameter] = []
+        self._plan, self._lora = plan, lora
+        self._steps = {site.name: step for step in plan.steps for site in step.sites}
+        experts = defaultdict(list)
+        for site in {(site.module, site.attribute): site for site in find_sites(plan.model)}.values():
+            if issubclass(site.kind, QuantizedExperts):
+                experts[site.name.rpartition(".")[0]].append(site)
+            else:
+                self._replace_linear(site)
+        for path, sites in experts.items():
+            self._replace_experts(path, sites)
+
+    @property
+    def trained(self) -> list[nn.Parameter]:
+        return self.adapters or [p for p in self.model.parameters() if p.requires_grad]
+
+    @torch.no_grad()
+    def prefill(self, batch: int, length: int, use_cache: bool) -> tuple[int, int]:
+        """The peak, and the bytes of the cache that is left."""
+        last_only = {"logits_to_keep": 1} if _takes(self.model, "logits_to_keep") else {}
+        inputs = self._inputs(batch, length) | last_only
+        with MemoryTracker() as tracker, FusedAttention():
+            output = self.model.eval()(**inputs, use_cache=use_cache)
+            return tracker.peak, tracker.live - output.logits.nbytes
+
+    @torch.enable_grad()
+    def train(self, batch: int, length: int, gradient_checkpointing: bool) -> int:
+        """The peak of a forward and a backward pass. A gradient counts only until it is complete."""
+        if gradient_checkpointing:
+            contexts = {"context_fn": lambda: (nullcontext(), FusedAttention())}
+            self.model.gradient_checkpointing_enable({"use_reentrant": False} | contexts)
+        for parameter in self.trained:
+            parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+        inputs, tracker = self._inputs(batch, length), MemoryTracker()
+        with tracker:
+            with FusedAttention():
+                loss = self.model.train()(**inputs, labels=inputs["input_ids"], use_cache=False).loss
+            if loss is None:
+                raise ValueError("it computes no loss from labels")
+            loss.backward()
+        return tracker.peak
+
+    def _inputs(self, batch: int, length: int) -> dict[str, Any]:
+        tokens = torch.zeros(batch, length, dtype=torch.int64, device="cpu")
+        inputs = {"input_ids": tokens}
+        if batch > 1:  # sequences are seldom equally long, and padding takes a mask
+            inputs["attention_mask"] = torch.ones_like(tokens)
+            inputs["attention_mask"][0, 0] = 0
+        return inputs | ({"decoder_input_ids": tokens} if self.model.config.is_encoder_decoder else {})
+
+    def _weight(self, site: Site) -> PlannedWeight:
+        values, step = self.model.get_parameter(site.name), self._steps.get(site.name)
+        weight = PlannedWeight(values, stored_view(site).shape, step, runtime.is_hopper(self._plan.device))
+        values.requires_grad &= not weight.is_packed
+        if self._lora and self._lora.adapts(site):
+            *experts, n, k = weight.shape
+            dtype = self._plan.settings.dtype or torch.float32  # PEFT's, until the engine casts them
+            shapes = ((*experts, self._lora.rank, width) for width in (k, n))
+            a, b = (nn.Parameter(torch.empty(shape, dtype=dtype, device="meta")) for shape in shapes)
+            weight.adapter = LowRank(a, b)
+            self.adapters += a, b
+        return weight
+
+    def _replace_linear(self, site: Site) -> None:
+        weight, module = self._weight(site), self.model.get_submodule(site.name.rpartition(".")[0])
+        if weight.adapter and len(weight.shape) == 2:
+            module.register_forward_hook(partial(_add_lora, weight.adapter))
+            weight.adapter = None
+        if weight.step or len(weight.shape) == 3:
+            module.forward = lambda x, *_: weight.gemm(x)
+
+    def _replace_experts(self, path: str, sites: list[Site]) -> None:
+        weights = [self._weight(site) for site in sites]
+        module, parent = map(self.model.get_submodule, (path, path.rpartition(".")[0]))
+        (parent if sites[0].kind is FlatExperts else module).forward = partial(_experts, weights)
+        if sites[0].kind is BatchedExperts and set(parent._modules) == {"router", "experts", "shared_expert"}:
+            mix_in(parent, SparseBlock)
+
+
+def _add_lora(adapter: LowRank, module: nn.Module, inputs: Any, y: torch.Tensor) -> torch.Tensor:
+    """The steps of PEFT's Linear."""
+    update: torch.Tensor = inputs[0].to(adapter.a.dtype) @ adapter.a.T @ adapter.b
+    return (y + update * 2).to(y.dtype)
+
+
+def _experts(
+    weights: list[PlannedWeight], hidden_states: torch.Tensor, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    x, others = hidden_states, (*args, *kwargs.values())
+    routing = next((t for t in others if t.is_floating_point()), x[..., 0])
+    if all(weight.is_packed and not weight.adapter for weight in weights):  # only the inputs are kept
+        y: torch.Tensor = checkpoint(run_experts, weights, x, routing, use_reentrant=False)
+        return y
+    return run_experts(weights, x, routing)
+
+
+def _takes(model: nn.Module, argument: str) -> bool:
+    return argument in inspect.signature(model.forward).parameters

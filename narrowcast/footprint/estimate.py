@@ -1,0 +1,86 @@
+"""Adds up a job's memory from a dry run, the KV cache's plan and DeepSpeed's settings."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..generation import plan_kv_cache
+from ..module_inject.config import ConfigError
+from ..module_inject.planning import Footprint, JobMemory, Plan, find_sites, forecast_report
+from ..ops.attention import KVCache
+from ..ops.runtime import suggestion
+from .dry_run import DryRun
+from .job import Generation, Job, Training, is_named
+from .optimizer import TrainingMemory
+from .tracker import MAX_COMPUTED
+
+PROBE_TOKENS = 128
+
+
+def estimate(plan: Plan, job: Job) -> JobMemory:
+    """The memory of `job`, for any placement. The plan's model is on the meta device."""
+    if job.batch * job.length > MAX_COMPUTED:
+        raise ValueError(f"a job may have {MAX_COMPUTED} tokens at once; give a smaller batch or length")
+    return _generation(plan, job) if isinstance(job, Generation) else _training(plan, job)
+
+
+def _generation(plan: Plan, job: Generation) -> JobMemory:
+    format = plan.settings.block.kv_cache
+    with _explaining(plan):
+        run = DryRun(plan)
+        activations, _ = run.prefill(job.batch, job.prompt_length, use_cache=False)
+        cache = 0 if format else _cache(run, job)
+    if format:
+        cache = sum(_quantized_cache(plan, format, job))
+    return lambda placement: Footprint({"kv_cache": cache, "activations": activations})
+
+
+def _cache(run: DryRun, job: Generation) -> int:
+    """Any recurrent state, plus so much for each token. Short runs give both, and a long one can be slow."""
+    short, long = (run.prefill(job.batch, n * PROBE_TOKENS, use_cache=True)[1] for n in (1, 2))
+    return short + (long - short) * (job.length - PROBE_TOKENS) // PROBE_TOKENS
+
+
+def _quantized_cache(plan: Plan, format: str, job: Generation) -> Iterator[int]:
+    for layer in plan_kv_cache(plan.model, format).layers:
+        if layer.head_size is None:
+            yield job.batch * job.length * 2 * layer.heads * (layer.key_size + layer.value_size)
+        else:
+            tokens = min(job.length, layer.window or job.length)
+            yield KVCache.contiguous(format, job.batch, layer.heads, tokens, layer.head_size, "meta").nbytes
+
+
+def _training(plan: Plan, job: Training) -> JobMemory:
+    if plan.settings.block.offload_experts:
+        raise ConfigError("offload_experts is for inference only; remove it to plan for training")
+    sites = list(find_sites(plan.model))
+    for target in job.lora.targets if job.lora else ():
+        if not any(is_named(site, target) for site in sites):
+            parts = {part for site in sites for part in site.name.split(".") if not part.isdecimal()}
+            raise ValueError(
+                f"no Linear or expert weight is named {target!r}; {suggestion(target, sorted(parts))}"
+            )
+    with _explaining(plan):
+        run = DryRun(plan, job.lora)
+        activations = run.train(job.batch, job.length, job.gradient_checkpointing)
+    largest = max(run.trained, key=lambda parameter: parameter.numel())
+    return TrainingMemory(
+        plan.settings,
+        parameters=sum(parameter.numel() for parameter in run.trained),
+        itemsize=largest.itemsize,
+        are_adapters=job.lora is not None,
+        activations=activations,
+        weight_bytes=forecast_report(plan).bytes_after,
+        hidden_size=run.model.get_input_embeddings().weight.shape[-1],
+    )
+
+
+@contextmanager
+def _explaining(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a model's code may raise anything
+        name, cause = type(plan.model).__name__, f"{type(error).__name__}: {error}".splitlines()[0]
+        raise ValueError(
+            f"cannot count activations, since this job fails on a {name} without weights ({cause}); "
+            "change the job, or give --weights-only"
+        ) from error
