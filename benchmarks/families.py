@@ -14,29 +14,29 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 import transformers
-from tiny_models import model_class, tiny_model
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
 
 import narrowcast
 from narrowcast.module_inject.planning import tower_of
 from tables import print_header, print_row
+from tiny_models import model_class, tiny_model
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "models.md"
 COLUMNS = ("family", "class", "quantized", "error", "noise", "result")
 CONFIG = {"narrowcast": {"weights": "fp8", "activations": "unquantized"}}
 LINES = re.compile("llama|qwen|gemma|mistral|ministral|phi|glm|granite|nemotron")
 OTHERS = ("falcon", "gpt2")
-NOT_RUN = {
-    "gemma3n": "its vision tower needs timm",
-    "gemma4_assistant": "it drafts from another model's states, and does not run alone",
-    "gemma4_unified_assistant": "it drafts from another model's states, and does not run alone",
-    "inkling_mm_model": "its vision tower needs SciPy",
+NEEDS = {"gemma3n": "timm", "inkling_mm_model": "scipy"}  # for their vision towers
+DRAFTS = "it drafts from another model's states, and does not run alone"
+NOT_RUN = dict.fromkeys(("gemma4_assistant", "gemma4_unified_assistant"), DRAFTS) | {
+    family: f"its vision tower needs {package}" for family, package in NEEDS.items() if not find_spec(package)
 }
 MOE_CLASS = re.compile(r"^class \w*(Experts|Moe|MoE|MOE|SparseMLP)\w*\(nn\.Module", re.MULTILINE)
 TOKENS = torch.randint(3, 100, (2, 16), generator=torch.Generator().manual_seed(0))
@@ -49,7 +49,7 @@ def families() -> Iterator[str]:
         folder = Path(transformers.__file__).parent / "models" / model_type_to_module_name(family)
         has_experts = any(MOE_CLASS.search(path.read_text()) for path in folder.glob("modeling_*.py"))
         is_part = family.endswith("_text") and family.removesuffix("_text") in CONFIG_MAPPING_NAMES
-        is_part &= family.removesuffix("_text") not in NOT_RUN
+        is_part &= family.removesuffix("_text") not in NEEDS
         if (has_experts or LINES.search(family) or family in OTHERS) and not is_part and model_class(family):
             yield family
 
