@@ -20,12 +20,13 @@ from ...ops.moe import MAX_EXPERTS
 from ...ops.quant import ceil_div, get_format
 from ..config import Block, ConfigError, Offload, Scheme
 from ..layers import QuantizedExperts
-from ..settings import Settings
+from ..settings import Parallelism, Settings
 from .discovery import find_sites
 from .gpus import Gpu
 from .offload import auto_cache_bytes, check_offload, gpu_memory
 from .plan import Plan, make_plan, stored_view
 from .report import Report, Row, kernel_notes, size_text, trained_row
+from .split import plan_split
 
 NARROWER_FORMATS = ("fp8", "fp6_e2m3", "fp4", "int4")  # most accurate first
 MAX_ADDED_RANKS = 15
@@ -56,11 +57,12 @@ class Placement:
     sharded: bool = False
     offloaded: bool = False  # the shards, to the host
     on_nvme: bool = False  # the codes among them, further on
+    parallelism: Parallelism | None = None  # by which narrowcast splits them instead
 
     @classmethod
     def of(cls, settings: Settings, ranks: int, ranks_per_host: int) -> "Placement":
-        device = settings.offload
-        return cls(ranks, ranks_per_host, settings.stage == 3, device in ("cpu", "nvme"), device == "nvme")
+        offloaded, on_nvme = settings.offload in ("cpu", "nvme"), settings.offload == "nvme"
+        return cls(ranks, ranks_per_host, settings.stage == 3, offloaded, on_nvme, settings.parallelism)
 
 
 class Footprint(NamedTuple):
@@ -133,11 +135,12 @@ class _Forecast(NamedTuple):
 
 def make_budget(plan: Plan, placement: Placement, memory: Memory, job: JobMemory | None = None) -> Budget:
     """Predicts the memory of a plan whose model is not yet quantized, and may be on the meta device."""
-    return _place(_forecast(plan), plan.settings.block.offload_experts, placement, memory, job)
+    forecast = _forecast(plan, placement.parallelism)
+    return _place(forecast, plan.settings.block.offload_experts, placement, memory, job)
 
 
 def forecast_report(plan: Plan) -> Report:
-    return _forecast(plan).report
+    return _forecast(plan, None).report
 
 
 def check_fits(plan: Plan, placement: Placement, memory: Memory) -> None:
@@ -159,15 +162,14 @@ def find_remedies(
 ) -> list[str]:
     """For each kind of change to the weights' settings, the mildest with which they and the job fit."""
     trains = trains or bool(plan.settings.block.training)
-    block, given, narrower = plan.settings.block, _forecast(plan), {}
+    block, given, narrower = plan.settings.block, _forecast(plan, placement.parallelism), {}
     for name in () if plan.stored or block.training == "fp8" else NARROWER_FORMATS:
         format = get_format(name)
         if block.weights is None or format.bits < get_format(block.weights).bits:
             with suppress(ConfigError):  # a kernel that the config names may not take the format
                 changed = replace(plan.settings, block=block.model_copy(update={"weights": format.name}))
-                narrower[f'"weights": "{name}"'] = _forecast(
-                    make_plan(plan.model, changed, device=plan.device)
-                )
+                replanned = make_plan(plan.model, changed, device=plan.device)
+                narrower[f'"weights": "{name}"'] = _forecast(replanned, placement.parallelism)
 
     forecasts = {"": given, **narrower}
 
@@ -176,6 +178,8 @@ def find_remedies(
 
     enough = [text for text in forecasts if fits(text, block.offload_experts, placement)]
     remedies = enough[:1]
+    if placement.parallelism:  # which goes with neither ZeRO-3 nor offloading
+        return [*remedies, *islice(_wider_splits(plan, placement, memory, job), 1)]
     for moves in _moves(given, block, placement, memory, trains):
         choices = product((text for text in forecasts if text not in enough), moves.items())
         working = ((move, text) for text, (move, result) in choices if fits(text, *result))
@@ -184,6 +188,18 @@ def find_remedies(
     if not remedies and not trains and fits("", None, on_nvme):  # the slowest by far
         return ['"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": "..."}}']
     return remedies
+
+
+def _wider_splits(plan: Plan, placement: Placement, memory: Memory, job: JobMemory | None) -> Iterator[str]:
+    """Those that fit. The job is counted as it is now, though its share may shrink too."""
+    assert placement.parallelism
+    for size in range(placement.parallelism.size + 1, placement.ranks + MAX_ADDED_RANKS + 2):
+        ranks = size * ceil_div(placement.ranks, size)
+        on_host = ranks - placement.ranks + placement.ranks_per_host
+        wider = Placement(ranks, on_host, parallelism=placement.parallelism._replace(size=size))
+        with suppress(ConfigError):  # the model does not divide by it
+            if make_budget(plan, wider, memory, job).fits:
+                yield f"{ranks} ranks with " * (ranks > placement.ranks) + str(wider.parallelism)
 
 
 def _moves(
@@ -219,7 +235,10 @@ def _moves(
         yield {"no offloading": (None, replace(placement, offloaded=False))}
 
 
-def _forecast(plan: Plan) -> _Forecast:
+def _forecast(plan: Plan, parallelism: Parallelism | None) -> _Forecast:
+    """What one rank holds, before ZeRO shards it."""
+    split = plan_split(plan, parallelism) if parallelism else None
+    plan, cuts = (split.plan, split.cuts) if split else (plan, {})
     model, dtype = plan.model, plan.settings.dtype
     if plan.settings.block.offload_experts:
         check_offload(plan.steps)
@@ -229,7 +248,7 @@ def _forecast(plan: Plan) -> _Forecast:
     rows, tensors, before = [], [], 0
     first_names = dict(model.named_parameters())
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        path = name.rpartition(".")[0]
+        path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
         is_expert, share = id(module) in experts, 1.0
         if is_expert and parameter.ndim > 1:
@@ -238,7 +257,10 @@ def _forecast(plan: Plan) -> _Forecast:
             share = 1 / len(parameter)
 
         cast = dtype if dtype and parameter.is_floating_point() else parameter.dtype
-        unquantized = _Tensor(path, parameter.numel(), cast.itemsize, share)
+        slicing = cuts[module].slicings.get(attribute) if module in cuts else None
+        unquantized = _Tensor(
+            path, parameter.numel() // (slicing.count if slicing else 1), cast.itemsize, share
+        )
         if why := plan.left_alone.get(name):
             rows.append(Row(name, unquantized.size(), unquantized.size(), note=why))
         if name not in first_names:  # tied, so counted already
@@ -248,7 +270,8 @@ def _forecast(plan: Plan) -> _Forecast:
             tensors.append(unquantized)
             rows.append(trained_row(step, unquantized.size()))
         elif step:
-            codes, scales = packed_bytes(stored_view(step.sites[0]).shape, step.scheme)
+            shape = stored_view(step.sites[0]).shape
+            codes, scales = packed_bytes(slicing.shard_shape(shape) if slicing else shape, step.scheme)
             count = len(parameter) * is_expert
             tensors += [_Tensor(path, codes, 1, share, count), _Tensor(path, scales // 4, 4, share, count)]
             last, note = step.kernels[-1], "; ".join(kernel_notes(step))
@@ -256,7 +279,8 @@ def _forecast(plan: Plan) -> _Forecast:
             rows.append(Row(name, *sizes, str(step.scheme), last.activations, last.name, note=note))
         else:
             tensors.append(unquantized)
-    return _Forecast(Report(tuple(rows), before, sum(t.size() for t in tensors), plan.device), tensors)
+    after, lines = sum(t.size() for t in tensors), split.report_lines() if split else ()
+    return _Forecast(Report(tuple(rows), before, after, plan.device, split=lines), tensors)
 
 
 def packed_bytes(shape: torch.Size, scheme: Scheme) -> tuple[int, int]:

@@ -89,9 +89,9 @@ class Split:
         return tuple(lines)
 
 
-def plan_split(plan: Plan) -> Split | None:
+def plan_split(plan: Plan, wanted: Parallelism | None = None) -> Split | None:
     """None if there is nothing to do, since the config asks for no split or the model has it already."""
-    wanted = plan.settings.parallelism
+    wanted = wanted or plan.settings.parallelism
     if group := parallel_group(plan.model):
         key = TENSOR_PARALLEL if tensor_parallel_group(plan.model) else EXPERT_PARALLEL
         _check_can_stay(plan, Parallelism(key, group.size))

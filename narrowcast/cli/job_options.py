@@ -27,7 +27,7 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--weights-only", action="store_true", help="count no job, even if the config trains")
 
 
-def read_job(args: argparse.Namespace, plan: Plan) -> "Job | None":
+def read_job(args: argparse.Namespace, plan: Plan, ranks: int) -> "Job | None":
     from ..footprint import Generation, Lora, Training
 
     settings, length = plan.settings, args.length or max(DEFAULT_LENGTH, args.prompt_length or 0)
@@ -45,7 +45,7 @@ def read_job(args: argparse.Namespace, plan: Plan) -> "Job | None":
         needs_lora = has_lora or (plan.steps and not settings.block.training)
         lora = Lora(args.lora_rank or DEFAULT_RANK, tuple(args.lora_targets or ())) if needs_lora else None
         return Training(
-            args.batch or _micro_batch(settings, args.ranks), length, lora, args.gradient_checkpointing
+            args.batch or _micro_batch(settings, ranks), length, lora, args.gradient_checkpointing
         )
     if (args.prompt_length or 0) > length:
         raise ValueError(f"--length counts the prompt too, so it must be at least {args.prompt_length}")

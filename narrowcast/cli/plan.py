@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="MODEL", help="a Hugging Face name, or a directory with a config.json"
     )
     parser.add_argument("--config", metavar="FILE", help="a DeepSpeed config; optional if MODEL is quantized")
-    parser.add_argument("--ranks", metavar="N", type=count, default=1, help="on one host, with a GPU each")
+    parser.add_argument("--ranks", metavar="N", type=count, help="on one host, with a GPU each")
     parser.add_argument(
         "--gpu", type=str.lower, choices=GPUS, metavar="NAME", help=f"plan for one of: {', '.join(GPUS)}"
     )
@@ -75,9 +75,12 @@ def run(args: argparse.Namespace) -> int:
     detected = Memory.detect(torch.device("cpu") if named else plan.device)
     gpu_bytes = args.gpu_bytes or (named.memory if named else detected.gpu)
     memory = Memory(gpu_bytes, args.host_bytes or detected.host)
-    placement = Placement.of(plan.settings, args.ranks, args.ranks)
+    group = plan.settings.parallelism.size if plan.settings.parallelism else 1
+    if (ranks := args.ranks or group) % group:
+        raise ValueError(f"--ranks is {ranks}, but {plan.settings.parallelism} needs a multiple of {group}")
+    placement = Placement.of(plan.settings, ranks, ranks)
 
-    job = read_job(args, plan)
+    job = read_job(args, plan, ranks)
     job_memory, trains = estimate(plan, job) if job else None, isinstance(job, Training)
     budget = make_budget(plan, placement, memory, job_memory)
     device = torch.device("cuda") if named else plan.device

@@ -18,16 +18,20 @@ from ..module_inject.layers import (
     SparseBlock,
     mix_in,
 )
-from ..module_inject.planning import Plan, Site, find_sites, stored_view
+from ..module_inject.parallel import Cut, Style
+from ..module_inject.planning import Plan, Site, find_sites, plan_split, stored_view
 from ..ops import runtime
 from ..ops.gemm import LowRank
 from .job import Lora
 from .kernels import FusedAttention, PlannedWeight, run_experts
 from .tracker import MemoryTracker
 
+# These return whole activations.
+GATHERING = (Style.COLWISE_GATHER_OUTPUT, Style.ROWWISE_SPLIT_INPUT, Style.GATHER_INPUT_AND_OUTPUT)
+
 
 class DryRun:
-    """A copy of a plan's model, which is on the meta device, with proxies for the layers that will change."""
+    """One rank's copy of a plan's model, on the meta device, with proxies for the layers that will change."""
 
     def __init__(self, plan: Plan, lora: Lora | None = None) -> None:
         self.model: Any = copy.deepcopy(plan.model)
@@ -36,6 +40,13 @@ class DryRun:
                 parameter.data = parameter.data.to(plan.settings.dtype or parameter.dtype)
                 parameter.requires_grad = lora is None
         self.adapters: list[nn.Parameter] = []
+        self.adapters_elsewhere = 0  # values in those of other ranks' experts
+        split = plan_split(plan)
+        plan, cuts = (split.plan, split.cuts) if split else (plan, {})
+        self._cuts = {module: cut for module, cut in cuts.items() if cut.style not in GATHERING}
+        for original, module in zip(plan.model.modules(), self.model.modules(), strict=True):
+            if cut := self._cuts.get(original):
+                _cut(module, cut)
         self._plan, self._lora = plan, lora
         self._steps = {site.name: step for step in plan.steps for site in step.sites}
         experts = defaultdict(list)
@@ -87,15 +98,19 @@ class DryRun:
 
     def _weight(self, site: Site) -> PlannedWeight:
         values, step = self.model.get_parameter(site.name), self._steps.get(site.name)
-        weight = PlannedWeight(values, stored_view(site).shape, step, runtime.is_hopper(self._plan.device))
+        shape, cut = stored_view(site).shape, self._cuts.get(site.module)
+        slicing = cut.slicings[site.attribute] if cut else None
+        shape = slicing.shard_shape(shape) if slicing else shape
+        weight = PlannedWeight(values, shape, step, runtime.is_hopper(self._plan.device))
         values.requires_grad &= not weight.is_packed
         if self._lora and self._lora.adapts(site):
             *experts, n, k = weight.shape
             dtype = self._plan.settings.dtype or torch.float32  # PEFT's, until the engine casts them
             shapes = ((*experts, self._lora.rank, width) for width in (k, n))
-            a, b = (nn.Parameter(torch.empty(shape, dtype=dtype, device="meta")) for shape in shapes)
+            a, b = (nn.Parameter(torch.empty(each, dtype=dtype, device="meta")) for each in shapes)
             weight.adapter = LowRank(a, b)
             self.adapters += a, b
+            self.adapters_elsewhere += (a.numel() + b.numel()) * (slicing.count - 1 if slicing else 0)
         return weight
 
     def _replace_linear(self, site: Site) -> None:
@@ -112,6 +127,15 @@ class DryRun:
         (parent if sites[0].kind is FlatExperts else module).forward = partial(_experts, weights)
         if sites[0].kind is BatchedExperts and set(parent._modules) == {"router", "experts", "shared_expert"}:
             mix_in(parent, SparseBlock)
+
+
+def _cut(module: nn.Module, cut: Cut) -> None:
+    """Makes it a rank's shard. The proxies of experts do not read the shapes of their parameters."""
+    vars(module).update(cut.attributes)
+    for name, slicing in cut.slicings.items():
+        if slicing:
+            parameter = module.get_parameter(name)
+            parameter.data = parameter.new_empty(slicing.shard_shape(parameter.shape))
 
 
 def _add_lora(adapter: LowRank, module: nn.Module, inputs: Any, y: torch.Tensor) -> torch.Tensor:

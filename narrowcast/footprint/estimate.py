@@ -30,7 +30,7 @@ def _generation(plan: Plan, job: Generation) -> JobMemory:
         activations, _ = run.prefill(job.batch, job.prompt_length, use_cache=False)
         cache = 0 if format else _cache(run, job)
     if format:
-        cache = sum(_quantized_cache(plan, format, job))
+        cache = sum(_quantized_cache(run, format, job))
     return lambda placement: Footprint({"kv_cache": cache, "activations": activations})
 
 
@@ -40,8 +40,8 @@ def _cache(run: DryRun, job: Generation) -> int:
     return short + (long - short) * (job.length - PROBE_TOKENS) // PROBE_TOKENS
 
 
-def _quantized_cache(plan: Plan, format: str, job: Generation) -> Iterator[int]:
-    for layer in plan_kv_cache(plan.model, format).layers:
+def _quantized_cache(run: DryRun, format: str, job: Generation) -> Iterator[int]:
+    for layer in plan_kv_cache(run.model, format).layers:
         if layer.head_size is None:
             yield job.batch * job.length * 2 * layer.heads * (layer.key_size + layer.value_size)
         else:
@@ -52,6 +52,8 @@ def _quantized_cache(plan: Plan, format: str, job: Generation) -> Iterator[int]:
 def _training(plan: Plan, job: Training) -> JobMemory:
     if plan.settings.block.offload_experts:
         raise ConfigError("offload_experts is for inference only; remove it to plan for training")
+    if (parallelism := plan.settings.parallelism) and parallelism.is_tensor:
+        raise ConfigError("tensor_parallel is for inference; use expert_parallel to plan for training")
     sites = list(find_sites(plan.model))
     for target in job.lora.targets if job.lora else ():
         if not any(is_named(site, target) for site in sites):
@@ -66,6 +68,7 @@ def _training(plan: Plan, job: Training) -> JobMemory:
     return TrainingMemory(
         plan.settings,
         parameters=sum(parameter.numel() for parameter in run.trained),
+        parameters_elsewhere=run.adapters_elsewhere,
         itemsize=largest.itemsize,
         are_adapters=job.lora is not None,
         activations=activations,
@@ -78,6 +81,8 @@ def _training(plan: Plan, job: Training) -> JobMemory:
 def _explaining(plan: Plan) -> Iterator[None]:
     try:
         yield
+    except ConfigError:
+        raise
     except Exception as error:  # a model's code may raise anything
         name, cause = type(plan.model).__name__, f"{type(error).__name__}: {error}".splitlines()[0]
         raise ValueError(

@@ -23,7 +23,7 @@ class Lora:
 
     def adapts(self, site: Site) -> bool:
         if not self.targets:
-            return not (site.skip_reason or site.needs_rule == TOWER)
+            return not (site.skip_reason or site.unsupported_reason or site.needs_rule == TOWER)
         return any(is_named(site, target) for target in self.targets)
 
 

@@ -64,7 +64,7 @@ class PlannedWeight:
         return next(choice for choice in self.step.kernels if m <= (choice.most_rows or m))
 
     def gemm(self, x: torch.Tensor) -> torch.Tensor:
-        (n, k), size = self.shape[-2:], self.shape.numel()
+        n, k, size = self.shape[-2], x.shape[-1], self.shape.numel()
         m, shape, trains = x.numel() // k, (*x.shape[:-1], n), self.values.requires_grad
         inputs, kept, scratch = [x, self.values], [x] * trains, (0, 0)
         if self.is_packed:

@@ -22,7 +22,8 @@ class TrainingMemory:
 
     settings: Settings
     parameters: int  # that are trained
-    itemsize: int  # of those, and of their gradients
+    parameters_elsewhere: int  # in the experts of its group's other ranks
+    itemsize: int  # of a parameter, and of its gradient
     are_adapters: bool  # and so not among the plan's weights
     activations: int
     weight_bytes: int  # of the whole model
@@ -31,7 +32,8 @@ class TrainingMemory:
     def __call__(self, placement: Placement) -> Footprint:
         get, itemsize = self.settings.get, self.itemsize
         stage = 3 if placement.sharded else self.settings.stage if self.settings.stage in (1, 2) else 0
-        shard = ceil_div(self.parameters, placement.ranks) if stage else self.parameters
+        everywhere = self.parameters + self.parameters_elsewhere
+        shard = ceil_div(everywhere, placement.ranks) if stage else self.parameters
         has_master = stage > 0 or self.settings.dtype is not None
         state = (has_master + MOMENTS.get(str(get("optimizer.type")).lower(), 2)) * FP32 * shard
         gradients, in_step = self._gradients(stage, shard, has_master)

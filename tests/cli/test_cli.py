@@ -96,6 +96,15 @@ def test_the_batch_that_is_offered_is_the_largest_that_fits(plan, one_layer):
     ]
 
 
+def test_a_split_model_is_planned_for_one_rank_and_offered_a_wider_split(plan, one_layer):
+    options, split = "--json --gpu l4 --length 1000 --gpu-memory-gb", {"tensor_parallel": {"autotp_size": 2}}
+    code, data, _ = plan(f"{options} 1.2", **split)
+    assert (code, data["ranks"]) == (1, 2)
+    assert data["bytes_per_rank"]["kv_cache"] == 1000 * 2 * 2 * 128 * 2  # two of the four KV heads
+    assert data["remedies"][-1] == '4 ranks with "tensor_parallel": {"autotp_size": 4}'
+    assert "a multiple of 2" in plan("--ranks 3", **split)[2]
+
+
 def test_parameter_offload_moves_every_byte_and_expert_offload_the_routed_ones(plan):
     zero = {"stage": 3, "offload_param": {"device": "cpu"}}
     _, everything, _ = plan("--json --gpu-memory-gb 12", zero_optimization=zero)

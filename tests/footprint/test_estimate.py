@@ -29,9 +29,13 @@ def test_the_kv_cache_is_the_one_that_the_model_fills(family):
     assert planned(model, Generation(3, 20, 4)).gpu["kv_cache"] == pytest.approx(expected, rel=0.01)
 
 
-def test_a_quantized_cache_grows_by_its_codes_and_scales():
-    model, block = tiny_model(head_dim=128), {"kv_cache": "int4"}
-    short, long = (planned(model, Generation(1, n, 1), block).gpu["kv_cache"] for n in (640, 1280))
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_quantized_cache_grows_by_its_codes_and_scales(ranks):
+    model, block, split = tiny_model(head_dim=128), FP8 | {"kv_cache": "int4"}, {"autotp_size": ranks}
+    footprints = (
+        planned(model, Generation(1, n, 1), block, ranks, tensor_parallel=split) for n in (640, 1280)
+    )
+    short, long = (footprint.gpu["kv_cache"] * ranks for footprint in footprints)
     # Layers, heads, and a key and a value of 128 nibbles, with a scale and a shift in bf16 for each 64.
     assert (long - short) / 640 == pytest.approx(2 * 2 * 2 * (64 + 2 * 4), rel=0.01)
 
@@ -76,6 +80,16 @@ def test_zero_shares_gradients_and_state_by_its_stage(zero, gradients, state, ho
     footprint = planned(model, Training(1, 4), {"training": "fp8"}, ranks=4, zero_optimization=zero)
     found = footprint.gpu["gradients"], footprint.gpu["optimizer_state"], footprint.host
     assert [size / model.num_parameters() for size in found] == [gradients, state, host]
+
+
+def test_under_expert_parallelism_a_rank_has_its_own_experts_adapters_and_all_their_state():
+    job, zero = Training(1, 4, Lora(4, ("experts",))), {"zero_optimization": {"stage": 2}}
+    alone = planned(tiny_model(), job, **zero).gpu
+    split = planned(
+        tiny_model(), job, ranks=2, expert_parallel={"enabled": True, "autoep_size": 2}, **zero
+    ).gpu
+    for part in ("adapters", "gradients", "optimizer_state"):
+        assert 2 * split[part] == alone[part]
 
 
 def test_a_job_that_the_model_cannot_run_is_an_error_with_its_cause(monkeypatch):

@@ -1,12 +1,15 @@
 import copy
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import narrowcast
+from narrowcast.module_inject.parallel import Splitter
+from narrowcast.module_inject.planning import plan_split
 from narrowcast.module_inject.planning.gpus import GPUS
 from narrowcast.module_inject.planning.memory import (
     DoesNotFitError,
@@ -214,3 +217,18 @@ def test_host_memory_is_within_the_containers_limit(tmp_path, limit, expected):
     if limit:
         (tmp_path / "sys/fs/cgroup/memory.max").write_text(limit)
     assert _host_memory(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    "key", [{"tensor_parallel": {"autotp_size": 2}}, {"expert_parallel": {"enabled": True, "autoep_size": 2}}]
+)
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_split_model_needs_only_what_one_rank_keeps(family, key):
+    model, block = tiny_model(family), {"weights": "fp8"}
+    plan, placement, _ = case(model, block, key, ranks=2)
+    needed, cuts = budget(model, block, key, ranks=2).gpu, plan_split(plan).cuts
+    check_fits(plan, placement, Memory(needed, PLENTY))
+    narrowcast.inject(model, {"narrowcast": block})
+    whole = size(model)
+    Splitter(cuts, SimpleNamespace(rank=0, size=2, name="pair")).add(model)
+    assert needed == size(model) < whole
