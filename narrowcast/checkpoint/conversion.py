@@ -13,7 +13,7 @@ from ..integrations.transformers.conversions import Input, Transforms, only_stac
 from ..integrations.transformers.models import without_ignored
 from ..module_inject.planning import Site, find_sites, stored_view
 from .formats import Quantization
-from .formats.base import StoredWeight
+from .formats.base import StoredWeight, has_plain_experts
 from .reader import FLOATS, USE_ORIGINAL, Checkpoint
 from .stacking import stack_experts, transpose_experts
 
@@ -41,7 +41,7 @@ class Conversion:
         self.inputs: dict[str, list[Input]] = defaultdict(list)
         sites = {site.name: site for site in find_sites(model)} if self.parts else {}
         # Quantizers make each expert a Linear layer, also where the model's own checkpoints stack them.
-        if not self.is_native and (experts := next(filter(_is_gate_then_up, sites.values()), None)):
+        if not self.is_native and (experts := next(filter(has_plain_experts, sites.values()), None)):
             self.transforms = transforms.with_expert_stacking(experts.transposed)
         unused = self._match_keys()
         self.packed = {
@@ -185,9 +185,3 @@ class Conversion:
             f"{self.checkpoint.name} is already quantized ({key} is {self.checkpoint.type_of(key)}), "
             f"in a way that no quantization_config explains to narrowcast; {USE_ORIGINAL}"
         )
-
-
-def _is_gate_then_up(site: Site) -> bool:
-    """Whether it is the first weight of experts, with no bias, and with the gate's rows before the others."""
-    is_plain = getattr(site.module, "is_concatenated", True) and not hasattr(site.module, "gate_up_proj_bias")
-    return site.attribute == "gate_up_proj" and is_plain

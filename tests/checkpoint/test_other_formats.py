@@ -362,8 +362,11 @@ torch.save(model(torch.tensor({TOKENS.tolist()})).logits, "logits.pt")
 @pytest.mark.parametrize(
     ("family", "block", "reason"),
     [
-        ("mixtral", {"weights": "fp6"}, "is fp6_e3m2/row, but the export"),
-        ("mixtral", {"weights": "fp8", "rules": {"re:.*q_proj": {"activations": "unquantized"}}}, "or none"),
+        ("mixtral", {"weights": "fp6"}, "is fp6_e3m2/row, which no other library reads.*requantize"),
+        ("mixtral", {"weights": "fp4"}, "is fp4_e2m1/32, which compressed-tensors cannot hold"),
+        ("mixtral", {"weights": "int4"}, "has 64 inputs, but compressed-tensors needs whole groups of 128"),
+        ("mixtral", {"weights": "fp8", "group_size": [128, 128]}, "q_proj.weight, which end within a block"),
+        ("mixtral", {"weights": "fp8", "rules": {"re:.*q_proj": {"activations": "unquantized"}}}, "one rule"),
         ("mixtral", {"weights": "fp8", "activations": "unquantized"}, "only on FP8 activations"),
         *(
             (family, {"weights": "fp8", "rules": {f"re:.*1[.].*{left}": None}}, f"joins .* with .*{left}")

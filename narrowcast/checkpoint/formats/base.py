@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ...module_inject.config import Scheme
+from ...module_inject.layers import QuantizedExperts
+from ...module_inject.planning import Site
 from ...ops import QuantizedTensor
 from ...ops.quant import nvfp4
 from ..reader import Checkpoint
@@ -59,3 +61,15 @@ class Encoder(Protocol):
     def quantization_config(self) -> dict[str, Any]: ...
 
     def encode(self, tensors: Tensors) -> Tensors: ...
+
+
+def has_plain_experts(site: Site) -> bool:
+    """Whether each of its experts amounts to three Linear layers without biases: gate, up and down."""
+    module = site.module
+    is_gated = issubclass(site.kind, QuantizedExperts) and site.attribute in ("gate_up_proj", "down_proj")
+    return (
+        is_gated
+        and hasattr(module, "gate_up_proj")
+        and getattr(module, "is_concatenated", True)
+        and not hasattr(module, "gate_up_proj_bias")
+    )

@@ -1,6 +1,7 @@
 """Writes compressed-tensors. An export has the names of the model's own checkpoints."""
 
 import re
+import warnings
 from collections import defaultdict
 from typing import Any
 
@@ -13,6 +14,7 @@ from ...integrations.transformers.conversions import (
     under_checkpoint_names,
     with_own_conversions,
 )
+from ...module_inject.config import Scheme
 from ...module_inject.layers import (
     CODES,
     LAYOUT,
@@ -25,10 +27,11 @@ from ...module_inject.layers import (
 )
 from ...module_inject.planning import Site, find_sites, tower_of
 from ...module_inject.sharding import whole_shape
-from .base import Tensors, Weights
+from ...ops.quant import BLOCK, QuantizedTensor, get_format
+from . import compressed_tensors_weights as export
+from .base import Tensors, Weights, has_plain_experts
 from .compressed_tensors import METHOD
 
-FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
 # Layers that vLLM joins into one, and so needs alike, as it does all of a layer's experts.
 FUSED = (
     *(("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("wq", "wk", "wv")),
@@ -36,7 +39,8 @@ FUSED = (
     *(("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")),
 )
 FUSED_WITH = {leaf: group[0] for group in FUSED for leaf in group}
-EXPERTS = ".experts."
+FOLLOWED = {leaf for group in FUSED for leaf in group[:-1]}
+EXPERTS, EACH_EXPERT = ".experts.", "re:.*[.]experts[.][0-9]+[.].*"
 
 
 class Encoder:
@@ -54,55 +58,103 @@ class Encoder:
                     f"{site.name} is in a kind of layer that cannot be exported to {METHOD}; "
                     "give it a null rule, or save in our own format"
                 )
+        self._splittable = {site.name for site in sites if has_plain_experts(site) and not site.transposed}
+        self._groups: dict[bool, tuple[str, dict[str, Any]]] = {}  # by whether it is the experts'
+        self._joined: dict[tuple[str, str], set[str]] = defaultdict(set)  # the keys of NVFP4 layers
+        self._waiting: dict[str, QuantizedTensor] = {}  # for the others with which vLLM joins them
         for name, (scheme, shape) in weights.items():
-            if scheme.weights != "fp8_e4m3" or scheme.group_size not in ("row", "tensor"):
-                raise ValueError(
-                    f'{name} is {scheme}, but the export to {METHOD} takes fp8 with a group_size of "row" or '
-                    '"tensor"; quantize the original model so'
-                )
-            if any(part.ndim != 2 for part in self._blank_parts(name, shape).values()):
-                raise ValueError(
-                    f"{METHOD} holds experts as Linear layers, but this model's checkpoints keep {name} "
-                    "in one tensor; give the experts a null rule"
-                )
-        if len(kinds := {scheme.activations != "unquantized" for scheme, _ in weights.values()}) > 1:
-            raise ValueError(
-                f'the export to {METHOD} needs "activations": "unquantized" in all layers or none'
-            )
-        self.fp8_inputs = kinds.pop()
+            self._add(name, scheme, shape)
         self._check_vllm_takes(sites)
+        if split := [name for name in weights if self._is_split(name, weights[name][1])]:
+            warnings.warn(
+                f"the export has a Linear layer for each expert of {split[0]}, which vLLM and narrowcast "
+                "read; transformers does not for this family, and would initialize them at random",
+                stacklevel=2,
+            )
         self.ignore = sorted(self._unquantized_matrices()) + self._patterns_to_ignore()
 
     def quantization_config(self) -> dict[str, Any]:
-        group = {
-            "targets": ["Linear"],
-            "weights": FP8 | {"strategy": "channel", "dynamic": False},
-            "input_activations": FP8 | {"strategy": "token", "dynamic": True} if self.fp8_inputs else None,
-        }
+        first, *others = (group for _, (_, group) in sorted(self._groups.items()))
+        groups = [first | {"targets": ["Linear"]}]
+        groups += [group | {"targets": [EACH_EXPERT]} for group in others if group != first]
         return {
             "quant_method": METHOD,
-            "format": "float-quantized",
+            "format": first["format"] if groups[-1]["format"] == first["format"] else "mixed-precision",
             "quantization_status": "compressed",
-            "config_groups": {"group_0": group},
+            "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
             "ignore": self.ignore,
         }
 
     def encode(self, tensors: Tensors) -> Tensors:
-        plain, result = dict(tensors), {}
+        plain = dict(tensors)
+        result: Tensors = {}
         for name in self.weights.keys() & {key.removesuffix(CODES) for key in tensors}:
-            codes, scales, _ = (plain.pop(name + suffix) for suffix in (CODES, SCALES, LAYOUT))
-            scales = scales.view(torch.float32).expand(*codes.shape[:-1], 1)
-            for key, part in under_checkpoint_names(self.model, {name: codes}).items():
-                result[key] = part.clone().view(torch.float8_e4m3fn)
-            for key, part in under_checkpoint_names(self.model, {name: scales}).items():
-                # transformers needs a Linear's scales in the model's dtype, and casts none that it renames.
-                dtype = self.model.dtype if codes.ndim == 2 and key != name else torch.float32
-                result[key + "_scale"] = part.reshape(-1, 1).to(dtype, copy=True)
-                if not torch.allclose(
-                    result[key + "_scale"].float(), part.reshape(-1, 1), rtol=2**-8, atol=0
-                ):
-                    raise ValueError(f"the scales of {name} do not fit {dtype}; export the model in bf16")
+            codes, scales, _ = (plain.pop(name + suffix).cpu() for suffix in (CODES, SCALES, LAYOUT))
+            for key, part in self._parts(name, codes, scales).items():
+                if part.format == "nvfp4":
+                    self._waiting[key] = part
+                    if (joined := self._joined[_joined_as(key)]) <= self._waiting.keys():
+                        result |= export.nvfp4_tensors(
+                            {key: self._waiting.pop(key) for key in sorted(joined)}
+                        )
+                elif part.format == "int4":
+                    result |= export.int4_tensors(key, part, self.model.dtype)
+                else:
+                    # transformers needs a Linear's scales in the model's dtype, and casts no renamed ones.
+                    dtype = self.model.dtype if codes.ndim == 2 and key != name else torch.float32
+                    result |= export.fp8_tensors(key, part, dtype)
         return result | {key: part.clone() for key, part in under_checkpoint_names(self.model, plain).items()}
+
+    def _add(self, name: str, scheme: Scheme, shape: torch.Size) -> None:
+        group = export.config_group(name, scheme, shape[-1])
+        first, expected = self._groups.setdefault(EXPERTS in name, (name, group))
+        if group != expected:
+            raise ValueError(
+                f"an export has one scheme for the experts and one for the other layers, but {first} and "
+                f'{name} differ in format, group_size or "activations": "unquantized"; give them one rule'
+            )
+        for key, part in self._as_linear_layers(name, torch.empty(shape, device="meta")).items():
+            if part.ndim != 2:
+                raise ValueError(
+                    f"{METHOD} holds experts as Linear layers, but this model's checkpoints keep {name} "
+                    "in one tensor; give the experts a null rule"
+                )
+            if scheme.group_size == BLOCK and len(part) % BLOCK[0] and _leaf(key) in FOLLOWED:
+                raise ValueError(
+                    f"vLLM puts another layer's rows after the {len(part)} of {key}, which end within a "
+                    'block; use a group_size of "row"'
+                )
+            self._joined[_joined_as(key)].add(key)
+
+    def _parts(self, name: str, codes: torch.Tensor, words: torch.Tensor) -> dict[str, QuantizedTensor]:
+        """The weight as the checkpoint's Linear layers."""
+        scheme, whole = self.weights[name]
+        format, size = get_format(scheme.weights), scheme.group_size
+        scales = words.view(format.stored_scales(whole, size)[1])
+        if size == "tensor":
+            scales, size = scales.expand(*whole[:-1], 1), "row"
+        parts, of_scales = {}, self._as_linear_layers(name, scales)
+        for key, part in self._as_linear_layers(name, codes).items():
+            shape = torch.Size((len(part), whole[-1]))
+            own = of_scales[key].reshape(format.stored_scales(shape, size)[0])  # transformers squeezes them
+            parts[key] = QuantizedTensor(part, own, format.name, shape, size)
+        return parts
+
+    def _is_split(self, name: str, shape: torch.Size) -> bool:
+        """Whether these are experts that we cut up, since the model's checkpoints have one tensor."""
+        return name in self._splittable and len(self._blank_parts(name, shape)) == 1
+
+    def _as_linear_layers(self, name: str, tensor: torch.Tensor) -> Tensors:
+        parts = {name: tensor}
+        if self._is_split(name, tensor.shape):
+            path, _, leaf = name.rpartition(".")
+            leaves = ["gate_proj", "up_proj"] if leaf == "gate_up_proj" else [leaf]
+            parts = {
+                f"{path}.{index}.{leaf}.weight": part
+                for index, expert in enumerate(tensor)
+                for leaf, part in zip(leaves, expert.chunk(len(leaves)), strict=True)
+            }
+        return under_checkpoint_names(self.model, parts)
 
     def _check_vllm_takes(self, sites: list[Site]) -> None:
         joined: dict[tuple[str, str], list[str]] = defaultdict(list)
@@ -117,7 +169,8 @@ class Encoder:
                 continue
             if what := site.skip_reason or tower_of(self.model, site.name):
                 raise ValueError(f"vLLM would not read {site.name} ({what}) as quantized; remove its rule")
-            if is_expert and not self.fp8_inputs:
+            scheme, _ = self.weights[site.name]
+            if is_expert and (scheme.weights, scheme.activations) == ("fp8_e4m3", "unquantized"):
                 raise ValueError(
                     f"vLLM runs FP8 experts, such as {site.name}, only on FP8 activations; "
                     'remove "activations": "unquantized", or give the experts a null rule'
@@ -172,3 +225,12 @@ class Encoder:
 
 def _layer_of(name: str) -> str:
     return "".join(re.findall(r"[.](\d+)[.]", name.partition(EXPERTS)[0] + ".")[-1:])
+
+
+def _leaf(key: str) -> str:
+    return key.split(".")[-2]
+
+
+def _joined_as(key: str) -> tuple[str, str]:
+    """The same for the weights that vLLM joins, and for no others."""
+    return key.rsplit(".", 2)[0], FUSED_WITH.get(_leaf(key), key)

@@ -20,6 +20,11 @@ def split(packed: torch.Tensor) -> torch.Tensor:
     return torch.stack([pairs & 0xF, pairs >> 4], -1).view(*packed.shape[:-1], -1)
 
 
+def join(codes: torch.Tensor) -> torch.Tensor:
+    """The bytes that `split` would cut into `codes`."""
+    return (codes[..., ::2] | codes[..., 1::2] << 4).byte().contiguous()
+
+
 def repack(packed: torch.Tensor) -> torch.Tensor:
     """The same codes in our bit order."""
     chunks = packed.flatten(0, -2).split(CHUNK_ROWS)
