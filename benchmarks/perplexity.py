@@ -24,6 +24,7 @@ BLOCKS = [
         for activations in ("unquantized", "fp8")
     ),
     {"weights": "fp8_e5m2"},
+    {"weights": "nvfp4"},
 ]
 
 

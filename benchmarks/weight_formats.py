@@ -8,6 +8,7 @@ import argparse
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from statistics import geometric_mean
@@ -32,6 +33,8 @@ FORMATS: dict[str, tuple[str, GroupSize]] = {
     "fp4/128": ("fp4", 128),
     "int4/128": ("int4", 128),
 }
+# Only if they are asked for, with --no-humming.
+IMPORTED: dict[str, tuple[str, GroupSize]] = {"int4/128/act_order": ("int4", 128), "nvfp4/16": ("nvfp4", 16)}
 FEW_TOKENS = {"dense": [1, 16, 64, 128], "grouped": [1, 16, 128]}
 MANY_TOKENS = {"dense": [256, 1024, 4096], "grouped": [1024, 8192]}
 DECODE_TOKENS = (1, 16)
@@ -82,6 +85,13 @@ def pytorch_gemm(x: torch.Tensor, weight: torch.Tensor, sizes: torch.Tensor | No
     return partial(F.grouped_mm, x, weight.mT, offs=sizes.cumsum(0, dtype=torch.int32))
 
 
+def quantized(weight: torch.Tensor, format: str) -> ops.QuantizedTensor:
+    q = ops.quantize(weight, *(FORMATS | IMPORTED)[format])
+    if not format.endswith("act_order"):
+        return q
+    return replace(q, perm=torch.rand(*q.shape[:-2], q.shape[-1], device=q.device).argsort().int())
+
+
 def our_checked_gemm(case: Case, q: ops.QuantizedTensor) -> Gemm:
     x, sizes = case.x, case.sizes
     call = partial(ops.linear, x, q) if sizes is None else partial(ops.grouped_gemm, x, q, sizes)
@@ -118,7 +128,7 @@ def measure_weight(
     table: Table,
 ) -> Iterator[Result]:
     weight = of_weight[0].weight
-    ours = {format: ops.quantize(weight, *FORMATS[format]) for format in formats}
+    ours = {format: quantized(weight, format) for format in formats}
     peers = {}
     if with_humming:
         for format in formats:
@@ -198,7 +208,7 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", choices=FEW_TOKENS, default=list(FEW_TOKENS))
     parser.add_argument("--tokens", type=int, nargs="+")
     parser.add_argument("--many-tokens", action="store_true", help="with FP8 activations for Humming")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--formats", nargs="+", choices=FORMATS | IMPORTED, default=list(FORMATS))
     parser.add_argument("--no-humming", action="store_true")
     add_results_option(parser)
     args = parser.parse_args()

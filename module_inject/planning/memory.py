@@ -163,13 +163,16 @@ def find_remedies(
     """For each kind of change to the weights' settings, the mildest with which they and the job fit."""
     trains = trains or bool(plan.settings.block.training)
     block, given, narrower = plan.settings.block, _forecast(plan, placement.parallelism), {}
-    for name in () if plan.stored or block.training == "fp8" else NARROWER_FORMATS:
-        format = get_format(name)
-        if block.weights is None or format.bits < get_format(block.weights).bits:
+    present = [block.weights] if block.weights else [scheme.weights for scheme in plan.stored.values()]
+    bits = max((get_format(name).bits for name in set(present)), default=math.inf)
+    for name in () if block.training == "fp8" else NARROWER_FORMATS:
+        if (format := get_format(name)).bits < bits:
             with suppress(ConfigError):  # a kernel that the config names may not take the format
-                changed = replace(plan.settings, block=block.model_copy(update={"weights": format.name}))
-                replanned = make_plan(plan.model, changed, device=plan.device)
-                narrower[f'"weights": "{name}"'] = _forecast(replanned, placement.parallelism)
+                keys = {"weights": format.name, "requantize": bool(plan.stored)}
+                changed = replace(plan.settings, block=block.model_copy(update=keys))
+                replanned = make_plan(plan.model, changed, plan.stored, device=plan.device)
+                text = f'"weights": "{name}"' + ', "requantize": true' * bool(plan.stored)
+                narrower[text] = _forecast(replanned, placement.parallelism)
 
     forecasts = {"": given, **narrower}
 

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         default="narrowcast",
-        help="narrowcast (the default), or compressed-tensors for other servers, in FP8 only",
+        help="narrowcast (the default), or compressed-tensors for other servers, in FP8, INT4 or NVFP4",
     )
     calibration = parser.add_argument_group("calibration")
     calibration.add_argument(

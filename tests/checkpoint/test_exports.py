@@ -27,7 +27,9 @@ BLOCKS = {
     },
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:the model has no use.*input_scale", "ignore:You passed")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:the model has no use.*input_scale", "ignore:You passed", "ignore:load this export"
+)
 
 
 def layers_of(folder):
@@ -70,7 +72,7 @@ def test_a_dense_export_loads_through_transformers(name, tmp_path):
 def test_experts_are_exported_one_by_one_and_are_read_back(name, tmp_path):
     model = tiny_model("granitemoe", **SIZES)
     narrowcast.inject(model, {"narrowcast": BLOCKS[name]})
-    with pytest.warns(UserWarning, match="transformers does not for this family"):
+    with pytest.warns(UserWarning, match="transformers fails on experts"):
         model.save_pretrained(tmp_path, format="compressed-tensors")
     assert_the_library_reads(tmp_path, model, 16)
     assert_the_library_reads(tmp_path, narrowcast.from_pretrained(tmp_path), 16)

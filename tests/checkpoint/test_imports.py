@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import narrowcast
 from narrowcast import ops
+from narrowcast.module_inject.planning import Memory
 from support import load_rounded_weights, quantized_names, relative_error
 
 NAMES = sorted(path.parent.name for path in DATA.glob("*/digests.json"))
@@ -177,3 +178,11 @@ def test_requantize_replaces_a_stored_scheme_and_reports_the_error_against_the_s
         before, after = (values_at(each, name.removesuffix(".weight")) for each in (stored, model))
         assert torch.equal(after, ops.dequantize(ops.quantize(before.bfloat16(), "int4"), torch.float32))
         assert rows[name].relative_error == pytest.approx(relative_error(after, before), rel=0.01)
+
+
+def test_a_checkpoint_that_does_not_fit_is_told_to_requantize(monkeypatch):
+    folder = DATA / "modelopt_fp8_llama4"
+    needed = sum(parameter.nbytes for parameter in narrowcast.from_pretrained(folder).parameters())
+    monkeypatch.setattr(Memory, "detect", lambda device: Memory(None, needed - 1))
+    with pytest.raises(MemoryError, match='"weights": "fp6_e2m3", "requantize": true'):
+        narrowcast.from_pretrained(folder)

@@ -65,10 +65,10 @@ class Encoder:
         for name, (scheme, shape) in weights.items():
             self._add(name, scheme, shape)
         self._check_vllm_takes(sites)
-        if split := [name for name in weights if self._is_split(name, weights[name][1])]:
+        if unread := next(filter(self._is_unread_by_transformers, weights), None):
             warnings.warn(
-                f"the export has a Linear layer for each expert of {split[0]}, which vLLM and narrowcast "
-                "read; transformers does not for this family, and would initialize them at random",
+                f"load this export with vLLM or narrowcast: transformers fails on experts such as {unread}, "
+                "or gives them wrong values",
                 stacklevel=2,
             )
         self.ignore = sorted(self._unquantized_matrices()) + self._patterns_to_ignore()
@@ -139,6 +139,12 @@ class Encoder:
             own = of_scales[key].reshape(format.stored_scales(shape, size)[0])  # transformers squeezes them
             parts[key] = QuantizedTensor(part, own, format.name, shape, size)
         return parts
+
+    def _is_unread_by_transformers(self, name: str) -> bool:
+        """It stacks experts only in some families, and drops their zero points, global scales and blocks."""
+        scheme, shape = self.weights[name]
+        by_rows = scheme.weights == "fp8_e4m3" and scheme.group_size != BLOCK
+        return len(shape) == 3 and (not by_rows or self._is_split(name, shape))
 
     def _is_split(self, name: str, shape: torch.Size) -> bool:
         """Whether these are experts that we cut up, since the model's checkpoints have one tensor."""

@@ -158,3 +158,13 @@ def test_autocast_does_not_round_the_reference():
     with torch.autocast("cpu"):
         y = ops.linear(x, q)
     assert torch.equal(y, ops.linear(x, q))
+
+
+@pytest.mark.parametrize("group_size", [32, 128, "row"])
+@pytest.mark.parametrize(("rows", "activations"), [(1, "unquantized"), (200, "unquantized"), (200, "fp8")])
+def test_int4_scales_may_be_negative_as_autorounds_are(group_size, rows, activations, device):
+    q = ops.quantize(torch.randn(64, 256, device=device), "int4", group_size)
+    q.scales.mul_(torch.randn_like(q.scales).sign())
+    x = torch.randn(rows, 256, device=device).bfloat16()
+    inputs, weight = as_the_kernel_sees(x, q, activations=activations)
+    assert_matmul_close(ops.linear(x, q, activations=activations), inputs @ weight.T)
