@@ -92,3 +92,17 @@ def test_the_quantizers_hooks_are_called_in_order_around_the_loading(tmp_path, m
     model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=block)
     assert calls == [(hooks[0], None), (hooks[1], None), (hooks[2], True), ("postprocess_model", False)]
     assert not hasattr(model, "hf_quantizer") and not hasattr(model.config, "quantization_config")
+
+
+def test_our_own_converters_stack_experts_that_are_stored_one_by_one():
+    model, path = tiny_model("llama4_text"), "model.layers.0.feed_forward.experts"
+    gate, up = torch.randn(2, 4, 48, 64)
+    stored = {
+        f"{path}.{e}.{name}_proj.weight": both[e]
+        for name, both in [("gate", gate), ("up", up)]
+        for e in range(4)
+    }
+    transforms = conversions.Transforms.of(model).with_expert_stacking(transposed=True)
+    names, inputs = zip(*transforms.match(stored, model.state_dict()), strict=True)
+    assert set(names) == {f"{path}.gate_up_proj"}
+    assert transforms.run(names[0], inputs, stored.get)[names[0]].equal(torch.cat([gate, up], 1).mT)

@@ -58,7 +58,11 @@ class Encoder:
                     f"{site.name} is in a kind of layer that cannot be exported to {METHOD}; "
                     "give it a null rule, or save in our own format"
                 )
-        self._splittable = {site.name for site in sites if has_plain_experts(site) and not site.transposed}
+        self._splittable = {
+            site.name
+            for site in sites
+            if EXPERTS in site.name and has_plain_experts(site) and not site.transposed
+        }
         self._groups: dict[bool, tuple[str, dict[str, Any]]] = {}  # by whether it is the experts'
         self._joined: dict[tuple[str, str], set[str]] = defaultdict(set)  # the keys of NVFP4 layers
         self._waiting: dict[str, QuantizedTensor] = {}  # for the others with which vLLM joins them

@@ -144,7 +144,7 @@ def modelopt(family, recipe, folder):
     from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 
     model = AutoModelForCausalLM.from_pretrained(original(family))
-    mtq.quantize(model, getattr(mtq, recipe), lambda model: model(torch.randint(16, (1, 16))))
+    mtq.quantize(model, recipe(mtq), lambda model: model(torch.randint(16, (1, 16))))
     export_hf_checkpoint(model, export_dir=folder)
     tensors, values = tensors_in(folder), {}
     for key in [key for key in tensors if key.endswith("weight_scale")]:
@@ -157,6 +157,12 @@ def modelopt(family, recipe, folder):
         else:
             values[path] = FP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scales)
     return values
+
+
+def nvfp4_with_fp8_attention(mtq):
+    attention = {"quantizer_name": "*self_attn*proj*_quantizer", "cfg": {"num_bits": (4, 3), "axis": None}}
+    outputs = {"quantizer_name": "*output_quantizer", "enable": False}
+    return mtq.NVFP4_DEFAULT_CFG | {"quant_cfg": [*mtq.NVFP4_DEFAULT_CFG["quant_cfg"], attention, outputs]}
 
 
 def llm_compressor(family, presets, folder):
@@ -225,9 +231,10 @@ MAKERS = {
     "auto_round_symmetric": partial(auto_round, "granitemoe", True, "auto_round"),
     "auto_round_awq": partial(auto_round, "qwen3_moe", False, "auto_round"),
     "auto_round_v2": partial(auto_round, "qwen3_moe", False, "auto_round:gptqmodel"),
-    "modelopt_nvfp4": partial(modelopt, "granitemoe", "NVFP4_DEFAULT_CFG"),
-    "modelopt_nvfp4_llama4": partial(modelopt, "llama4_text", "NVFP4_DEFAULT_CFG"),
-    "modelopt_fp8_llama4": partial(modelopt, "llama4_text", "FP8_DEFAULT_CFG"),
+    "modelopt_nvfp4": partial(modelopt, "granitemoe", lambda mtq: mtq.NVFP4_DEFAULT_CFG),
+    "modelopt_nvfp4_llama4": partial(modelopt, "llama4_text", lambda mtq: mtq.NVFP4_DEFAULT_CFG),
+    "modelopt_fp8_llama4": partial(modelopt, "llama4_text", lambda mtq: mtq.FP8_DEFAULT_CFG),
+    "modelopt_mixed": partial(modelopt, "qwen3_moe", nvfp4_with_fp8_attention),
     "compressed_mixed": partial(llm_compressor, "qwen3_moe", MIXED),
     "compressed_nvfp4_llama4": partial(llm_compressor, "llama4_text", {"re:.*_proj": "NVFP4A16"}),
     "compressed_act_order": compressed_act_order,
