@@ -47,7 +47,8 @@ def scales_for_amax(amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     # A scale may be rounded up by 6%, and the values must not overflow the input's type.
     limit = float.fromhex("0x1.cp15" if dtype == torch.float16 else "0x1.cp127")
     wanted = amax.nan_to_num(0, 0).clamp_(max=limit) / torch.full_like(amax, LARGEST_CODE)
-    lowest = (wanted.amax((1, 2), keepdim=True) / LARGEST_SCALE).clamp_(min=2.0**-126 / SMALLEST_SCALE)
+    largest = wanted.amax((1, 2), keepdim=True)
+    lowest = (largest / torch.full_like(largest, LARGEST_SCALE)).clamp_(min=2.0**-126 / SMALLEST_SCALE)
     global_scales = ((lowest.view(torch.int32) + 0x7FFFFF) & ~0x7FFFFF).view(torch.float32)
     scales = (wanted / global_scales).clamp_(SMALLEST_SCALE, LARGEST_SCALE).where(amax.isfinite(), math.nan)
     return join(scales.to(torch.float8_e4m3fn), global_scales)

@@ -215,7 +215,8 @@ def test_mxfp4_has_the_values_that_transformers_gives(width, device, tmp_path):
     [
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "the method 'bitsandbytes'"),
         ({"load_in_8bit": True}, "the method 'bitsandbytes'"),
-        ({"quant_method": "gptq", "bits": 2}, "GPTQ in 2 bits"),
+        ({"bits": 4, "group_size": 64}, "names no quant_method"),
+        ({"desc_act": False, "bits": 2}, "GPTQ in 2 bits"),
         ({"quant_method": "gptq", "dynamic": {"+:.*down_proj": {"bits": 3}}}, "GPTQ in 3 bits"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin' layout"),
         ({"quant_method": "gptq", "group_size": 0}, "groups of 0"),

@@ -40,6 +40,7 @@ FORMATS = {  # by quant_method
 TELLTALE_KEYS = {
     "quant_algo": modelopt.METHOD,
     "producer": modelopt.METHOD,
+    "desc_act": "gptq",
     "load_in_4bit": "bitsandbytes",
     "load_in_8bit": "bitsandbytes",
 }
@@ -50,6 +51,8 @@ class Quantization:
 
     def __init__(self, name: str, config: Mapping[str, Any]) -> None:
         self._name, method = name, _method_of(config)
+        if not method:
+            raise self._unreadable("a quantization_config that names no quant_method, as MLX's do")
         if method not in FORMATS:
             raise self._unreadable(f"the method {method!r}, which is none of {', '.join(FORMATS)}")
         self.format = FORMATS[method]
@@ -79,7 +82,7 @@ class Quantization:
 
 
 def _method_of(config: Mapping[str, Any]) -> str:
-    guess = next((method for key, method in TELLTALE_KEYS.items() if key in config), None)
+    guess = next((method for key, method in TELLTALE_KEYS.items() if key in config), "")
     return str(config.get("quant_method") or guess).lower().removeprefix("intel/")
 
 
