@@ -51,12 +51,12 @@ def _factorize(hessians: torch.Tensor) -> tuple[torch.Tensor, ...]:
     is what its rounding error costs after the others have made up for it.
     """
     order = hessians.diagonal(dim1=1, dim2=2).argsort(stable=True)
-    ordered = hessians.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
+    ordered = hessians.gather(1, order[:, :, None].expand_as(hessians)).gather(2, order[:, None].expand_as(hessians))
     factor, failed = torch.linalg.cholesky_ex(ordered, upper=True)
     solved = (failed == 0) & factor.sum((1, 2)).isfinite()
     factor = factor.where(solved[:, None, None], torch.eye(order.shape[1], device=order.device))
     roots = factor.diagonal(dim1=1, dim2=2)
-    pivots = (roots / roots.amax(1, keepdim=True)).square().take_along_dim(order.argsort(), 1)
+    pivots = (roots / roots.amax(1, keepdim=True)).square().gather(1, order.argsort())
     return order, (factor / roots[..., None]).contiguous(), pivots, solved
 
 
