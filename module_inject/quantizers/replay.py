@@ -30,7 +30,8 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
     def run(self) -> Any:
-        return type(self.layer).forward(self.layer, *self.args, **self.kwargs)
+        args = (x.clone() if torch.is_tensor(x) else x for x in self.args)  # a layer may write into its input
+        return type(self.layer).forward(self.layer, *args, **self.kwargs)
 
 
 class Replay:

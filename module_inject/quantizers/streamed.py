@@ -39,7 +39,8 @@ class StreamedModel:
             self._names.setdefault(id(tensor), []).append(name)
 
         quantized = {site.module for site in self._sites.values()}
-        stacks = [stack for stack in _lists(self.model) if not quantized.isdisjoint(stack.modules())]
+        # A list of bare Linear layers is seldom a chain: Gemma 3n stacks their outputs.
+        stacks = [each for each in _lists(self.model) if not (quantized - {*each}).isdisjoint(each.modules())]
         self.layers = {layer: stack for stack in stacks for layer in stack}
         inside = {module for layer in self.layers for module in layer.modules()}
         self.rest = [module for module in self.model.modules() if module not in inside]

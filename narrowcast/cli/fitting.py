@@ -40,6 +40,9 @@ class Fit:
     def config(self, batch: torch.Tensor, read: Reader) -> dict[str, Any]:
         """The block, with a rule for each weight that is better off in another format than the block's."""
         divergences, block = measure_divergences(self._plan, batch, read), self._plan.settings.block
+        # No gradient reaches some weights, such as those of a sparse attention's indexer, yet they matter.
+        typical = torch.tensor(list(divergences.values())).mean(0).tolist()
+        divergences = {name: each if any(each) else typical for name, each in divergences.items()}
         options = {name: list(map(Option, sizes, divergences[name])) for name, sizes in self._sizes.items()}
         before = {step.sites[0].name: step.scheme for step in self._plan.steps}
         rules = {

@@ -51,7 +51,9 @@ def _factorize(hessians: torch.Tensor) -> tuple[torch.Tensor, ...]:
     is what its rounding error costs after the others have made up for it.
     """
     order = hessians.diagonal(dim1=1, dim2=2).argsort(stable=True)
-    ordered = hessians.gather(1, order[:, :, None].expand_as(hessians)).gather(2, order[:, None].expand_as(hessians))
+    ordered = hessians.gather(1, order[:, :, None].expand_as(hessians)).gather(
+        2, order[:, None].expand_as(hessians)
+    )
     factor, failed = torch.linalg.cholesky_ex(ordered, upper=True)
     solved = (failed == 0) & factor.sum((1, 2)).isfinite()
     factor = factor.where(solved[:, None, None], torch.eye(order.shape[1], device=order.device))

@@ -9,8 +9,10 @@ from transformers import AutoTokenizer
 
 import narrowcast
 from narrowcast.checkpoint import Pretrained
-from narrowcast.cli import main
+from narrowcast.cli import fitting, main
 from narrowcast.cli.text import make_batches, read_documents
+from narrowcast.module_inject.planning import make_plan
+from narrowcast.module_inject.settings import Settings
 from support import save_word_tokenizer, tiny_model
 
 TOKENS = torch.randint(3, 19, (512,), generator=torch.Generator().manual_seed(0))
@@ -158,3 +160,11 @@ def test_eval_takes_a_checkpoint_that_is_not_quantized(folder, capsys):
         ]
     )
     assert json.loads(capsys.readouterr().out)["kl_divergence"] == 0
+
+
+def test_a_weight_that_no_gradient_reaches_is_not_taken_for_harmless(monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Linear(128, 8), torch.nn.Linear(128, 512))
+    measured = {"0.weight": [0.0] * 6, "1.weight": [6.0, 5, 4, 3, 2, 1]}
+    monkeypatch.setattr(fitting, "measure_divergences", lambda *_: measured)
+    config = fitting.Fit(make_plan(model, Settings.parse(INT4)), 40_000).config(None, None)
+    assert config["narrowcast"]["rules"]["0.weight"] == {"weights": "fp8_e4m3", "group_size": "row"}

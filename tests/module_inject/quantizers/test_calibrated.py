@@ -142,7 +142,7 @@ def test_a_quantized_checkpoint_is_calibrated_into_another_format(tmp_path):
 class ReadsEveryOutput(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(3))
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(32, 32)) for _ in range(3))
 
     def forward(self, x):
         outputs = [x]
@@ -168,3 +168,11 @@ def test_what_cannot_be_calibrated_is_refused_and_the_model_is_unchanged():
         with pytest.raises((TypeError, ValueError), match=complaint):
             narrowcast.inject(target, config, calibration=batches)
         assert_unchanged(target, before)
+
+
+def test_offloaded_experts_get_the_same_codes(device):
+    original, offloaded = (
+        tiny_model(),
+        {"narrowcast": INT4["narrowcast"] | {"offload_experts": {"gpu_cache_gb": 0}}},
+    )
+    assert_same_weights(*(quantized(original, config, [text()])[0] for config in (offloaded, INT4)))
