@@ -57,10 +57,12 @@ def measure_divergences(plan: Plan, batch: Batch, read: Reader | None = None) ->
             weight = site.module.get_parameter(site.attribute).requires_grad_()
             weight.register_post_accumulate_grad_hook(partial(add, site))
 
-    streamed.load_on_demand(lambda layer: watch(streamed.steps_in(layer.modules())))
     watch(streamed.steps_in(streamed.rest))
     args, kwargs = model_inputs(batch, plan.device)
-    with torch.enable_grad():
+    with (
+        torch.enable_grad(),
+        streamed.loading_on_demand(lambda layer: watch(streamed.steps_in(layer.modules()))),
+    ):
         logits = streamed.model(*args, **kwargs).logits.flatten(0, -2)
         logits.backward(_gradient_of_drawn_tokens(logits.detach()))
     if not all(total.isfinite().all() for total in totals.values()):

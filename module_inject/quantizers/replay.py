@@ -7,7 +7,6 @@ answer from memory. So each layer gets the masks, positions and other arguments 
 import math
 from collections.abc import Iterable, Mapping, MutableMapping
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -78,9 +77,7 @@ class Replay:
             self.next = Call(layer, args, kwargs | {key: self._shared[key] for key in shared})
             raise Stop
 
-        for layer in self._streamed.layers:
-            layer.forward = partial(answer, layer)
-        with suppress(Stop):
+        with self._streamed.calling(answer), suppress(Stop):
             self._streamed.model(*self._args, **self._kwargs)
 
 

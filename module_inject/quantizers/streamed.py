@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -64,7 +64,20 @@ class StreamedModel:
                 module._parameters.update(parameters)
                 module._buffers.update(buffers)
 
-    def load_on_demand(self, prepare: Callable[[nn.Module], None] = lambda layer: None) -> None:
+    @contextmanager
+    def calling(self, forward: Callable[..., Any]) -> Iterator[None]:
+        """Replaces each layer's forward pass by a function of the layer and its arguments."""
+        for layer in self.layers:
+            layer.forward = partial(forward, layer)
+        try:
+            yield
+        finally:  # or a cycle would keep the weights alive
+            for layer in self.layers:
+                vars(layer).pop("forward", None)
+
+    def loading_on_demand(
+        self, prepare: Callable[[nn.Module], None] = lambda layer: None
+    ) -> AbstractContextManager[None]:
         """Has each layer load itself when it is called, and again in a backward pass, and call `prepare`."""
 
         def run(layer: nn.Module, keys: list[str], *values: Any) -> Any:
@@ -81,8 +94,7 @@ class StreamedModel:
             # Only the reentrant kind keeps no graph, which would hold on to the weights.
             return checkpoint(run, layer, list(kwargs), *values, use_reentrant=True)
 
-        for layer in self.layers:
-            layer.forward = partial(forward, layer)
+        return self.calling(forward)
 
     def _load(self, modules: Iterable[nn.Module]) -> None:
         values: dict[int, torch.Tensor] = {}  # so that tied tensors stay tied

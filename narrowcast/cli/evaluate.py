@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", metavar="N", type=count, default=10, help="to list (default: 10)")
 
 
-@torch.no_grad()
 def run(args: argparse.Namespace) -> int:
+    with torch.no_grad(), ExitStack() as stack:
+        return _compare(args, stack)
+
+
+def _compare(args: argparse.Namespace, stack: ExitStack) -> int:
     from ..checkpoint import Pretrained  # needs the optional transformers
 
     if not (args.config or args.quantized):
@@ -50,8 +55,8 @@ def run(args: argparse.Namespace) -> int:
     if config or second.quantization:
         quantized = from_pretrained(args.quantized or args.model, config).to(device).requires_grad_(False)
     else:  # such as one that was dequantized, or had adapters merged
-        quantized = _streamed(second)
-    original, windows = _streamed(first), windows.to(device)
+        quantized = _streamed(second, stack)
+    original, windows = _streamed(first, stack), windows.to(device)
 
     both = log_probabilities(original, windows), log_probabilities(quantized, windows, kv_cache)
     pairs = zip(windows, *both, strict=True)
@@ -90,12 +95,12 @@ def _check_models(first: Any, second: Any) -> None:
             )
 
 
-def _streamed(pretrained: Any) -> nn.Module:
+def _streamed(pretrained: Any, stack: ExitStack) -> nn.Module:
     """An unquantized model that reads each layer as it runs it, and so need not fit anywhere."""
     loader = pretrained.loader
     plan = make_plan(pretrained.model, Settings.parse({BLOCK: {"weights": "fp8"}}))  # which finds its layers
     streamed = StreamedModel(plan, loader.peek)
-    streamed.load_on_demand()
+    stack.enter_context(streamed.loading_on_demand())
     return streamed.model
 
 

@@ -1,4 +1,5 @@
 import copy
+import gc
 import weakref
 
 import pytest
@@ -137,6 +138,17 @@ def test_a_quantized_checkpoint_is_calibrated_into_another_format(tmp_path):
     rounded = load_rounded_weights(type(original).from_pretrained(tmp_path / "plain"), fp8)
     given = narrowcast.from_pretrained(tmp_path, config, calibration=[text()])
     assert_same_weights(given, quantized(rounded, calibration=[text()])[0])
+
+
+def test_the_original_weights_are_freed_without_the_garbage_collector():
+    model = tiny_model()
+    original = weakref.ref(model.model.layers[0].mlp.experts.down_proj.untyped_storage())
+    gc.disable()
+    try:
+        narrowcast.inject(model, INT4, calibration=[text()])
+        assert original() is None
+    finally:
+        gc.enable()
 
 
 class ReadsEveryOutput(nn.Module):
