@@ -16,3 +16,11 @@ __all__ = [
     "load_adapter",
     "ops",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name != "Rollout":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .rollout import Rollout  # imports DeepSpeed and transformers
+
+    return Rollout

@@ -78,7 +78,7 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
         raise TypeError("initialize needs a model")
     settings = engine.settings_among(given)
     started = engine.start(given, settings)
-    engine.add_generate(started[0], given["model"], settings, replays=False)
+    engine.add_generate(started[0], given["model"], settings)
     return started
 
 
@@ -86,7 +86,7 @@ def init_inference(model: nn.Module, config: ConfigSource) -> Any:
     """Injects, and starts the ZeRO inference engine: callable, with `.module` and `.generate()`."""
     settings = engine.settings_for_inference(config, model)
     started = engine.start_inference(model, settings)
-    engine.add_generate(started, model, settings, replays=True)
+    engine.add_generate(started, model, settings)
     return started
 
 

@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
 from typing import Any, NoReturn
@@ -79,7 +79,7 @@ def construct(stock: Callable[..., None], engine: Any, given: dict[str, Any]) ->
     _prepare(given, settings)
     stock(engine, **given)
     _finish(engine, given, settings)
-    add_generate(engine, given["model"], settings, replays=False)
+    add_generate(engine, given["model"], settings)
 
 
 def _engines_settings(config: Any, model: nn.Module) -> Settings | None:
@@ -150,30 +150,32 @@ def start_inference(model: nn.Module, settings: Settings) -> Any:
     return engine
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Runs a call in eval mode and without gradients, and leaves the model as training needs it."""
+    with ExitStack() as turn, torch.no_grad():
+        # Or one thread would restore the mode under another.
+        turn.enter_context(_mode_locks.setdefault(model, threading.RLock()))
+        if training := [module for module in model.modules() if module.training]:
+            for module in training:
+                turn.callback(setattr, module, "training", True)
+            model.eval()
+        else:
+            turn.close()  # no mode is switched, so calls may overlap
+        yield
+
+
 class Evaluator(nn.Module):
-    """The inference engine of a model that can be trained. A call leaves the model as training needs it."""
+    """The inference engine of a model that can be trained."""
 
     def __init__(self, engine: Any) -> None:
         super().__init__()
         self.module = engine.module
         vars(self)["_engine"] = engine  # as a child, it would put each parameter in the state dict twice
-        self._mode_lock = _mode_locks.setdefault(self.module, threading.RLock())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with self.evaluating():
+        with evaluating(self.module):
             return self._engine(*args, **kwargs)
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        with ExitStack() as turn, torch.no_grad():
-            turn.enter_context(self._mode_lock)  # or one thread would restore the mode under another
-            if training := [module for module in self.module.modules() if module.training]:
-                for module in training:
-                    turn.callback(setattr, module, "training", True)
-                self.module.eval()
-            else:
-                turn.close()  # no mode is switched, so calls may overlap
-            yield
 
     def step(self, *args: Any, **kwargs: Any) -> NoReturn:
         _refuse_step()
@@ -228,26 +230,29 @@ def _refuse_step(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-def add_generate(engine: Any, model: Any, settings: Settings, replays: bool) -> None:
-    """Gives `engine` a `generate`: ours if it `replays` or the KV cache is quantized, or else the model's."""
+def add_generate(engine: Any, model: Any, settings: Settings) -> None:
+    """Gives `engine` a `generate`, and for a transformers model a `generate_batch`."""
     if not hasattr(model, "generate"):
         return
-    run, kv_cache = model.generate, settings.block.kv_cache
-    if (replays or kv_cache) and has_transformers_generate(model):
+
+    def evaluated(run: Callable[..., Any], **defaults: Any) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with evaluating(model):
+                result = run(*args, **(defaults | kwargs))
+            ops.check_errors()
+            return result
+
+        return call
+
+    run = model.generate
+    if has_transformers_generate(model):
         from .generation import Generator  # imports transformers, which is optional
 
-        run = Generator(model, kv_cache)
+        run = engine.generator = Generator(model, settings.block.kv_cache)
+        engine.generate_batch = evaluated(run.generate_batch)
     # Under ZeRO-3, a rank that has finished must keep running, or the others wait for its shards.
     sharded = engine.zero_optimization_stage() == 3 and engine.world_size > 1
-    defaults = {"synced_gpus": True} if sharded else {}
-
-    def generate(*args: Any, **kwargs: Any) -> Any:
-        with engine.evaluating() if isinstance(engine, Evaluator) else nullcontext():
-            result = run(*args, **(defaults | kwargs))
-        ops.check_errors()
-        return result
-
-    engine.generate = generate
+    engine.generate = evaluated(run, **{"synced_gpus": True} if sharded else {})
 
 
 def settings_for_inference(source: ConfigSource, model: nn.Module) -> Settings:

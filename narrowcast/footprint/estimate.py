@@ -28,20 +28,19 @@ def _generation(plan: Plan, job: Generation) -> JobMemory:
     with _explaining(plan):
         run = DryRun(plan)
         activations, _ = run.prefill(job.batch, job.prompt_length, use_cache=False)
-        cache = 0 if format else _cache(run, job)
-    if format:
-        cache = sum(_quantized_cache(run, format, job))
+        states, keys_and_values = _cache(run, job)
+    cache = states + (sum(_quantized_cache(run, format, job)) if format else keys_and_values)
     return lambda placement: Footprint({"kv_cache": cache, "activations": activations})
 
 
-def _cache(run: DryRun, job: Generation) -> int:
-    """Any recurrent state, plus so much for each token. Short runs give both, and a long one can be slow."""
+def _cache(run: DryRun, job: Generation) -> tuple[int, int]:
+    """Any recurrent state, and what the tokens add. Short runs give both, and a long one can be slow."""
     short, long = (run.prefill(job.batch, n * PROBE_TOKENS, use_cache=True)[1] for n in (1, 2))
-    return short + (long - short) * (job.length - PROBE_TOKENS) // PROBE_TOKENS
+    return 2 * short - long, (long - short) * job.length // PROBE_TOKENS
 
 
 def _quantized_cache(run: DryRun, format: str, job: Generation) -> Iterator[int]:
-    for layer in plan_kv_cache(run.model, format).layers:
+    for layer in plan_kv_cache(run.model, format).layers.values():
         if layer.head_size is None:
             yield job.batch * job.length * 2 * layer.heads * (layer.key_size + layer.value_size)
         else:

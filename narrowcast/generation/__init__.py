@@ -1,7 +1,8 @@
-"""`engine.generate`: transformers' front end, around a decode step that replays as one CUDA graph."""
+"""`engine.generate` and `engine.generate_batch`, whose decode step replays as one CUDA graph."""
 
+from .batch_job import MAX_BATCH_SIZE
 from .decode_copy import with_packed_attention
 from .generate import Generator
 from .kv_plan import plan_kv_cache
 
-__all__ = ["Generator", "plan_kv_cache", "with_packed_attention"]
+__all__ = ["MAX_BATCH_SIZE", "Generator", "plan_kv_cache", "with_packed_attention"]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .kv_pool import PackedKV
+from .pages import PackedKV
 
 CHECKED = "narrowcast_decode"  # raises if the model asks for more than the kernels do
 UNCHECKED = "narrowcast_unchecked"  # for transformers' loop, which also passes on the keywords of the call
@@ -32,7 +32,7 @@ def unquantized_attention(
 ) -> torch.Tensor:
     """Attention of one token. It is an op, so that the compiled code holds for a cache of any length."""
     if query.is_cuda and max(keys.shape[-1], values.shape[-1]) * query.itemsize <= MAX_HEAD_BYTES:
-        from .attention_kernel import attend  # a PyTorch without CUDA has no Triton
+        from .fixed.attention_kernel import attend  # a PyTorch without CUDA has no Triton
 
         return attend(query, keys, values, visible, sinks, scale)
     scores = query.unflatten(1, (keys.shape[1], -1)).float() @ keys.float().mT * scale

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from .fixed_cache import FixedLayer, FixedQuantizedLayer
-
 MAX_FUSED_SORT = 512
 # Each kind of layer, in each model of the process, compiles for a few batch sizes before the batch turns
 # symbolic. A symbolic float would be a tensor on the host.
@@ -23,23 +21,15 @@ def run_layer(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return type(layer).forward(layer, *args, **kwargs)
 
 
-def run_compiled_layer(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    for given in (*args, *kwargs.values()):  # the cache's length is symbolic from the start
-        if isinstance(given, FixedLayer):
-            torch._dynamo.maybe_mark_dynamic(given.keys, 2)
-            torch._dynamo.maybe_mark_dynamic(given.values, 2)
-        elif isinstance(given, FixedQuantizedLayer):
-            torch._dynamo.maybe_mark_dynamic(given.pages.cache.pool, 0)
-            torch._dynamo.maybe_mark_dynamic(given.pages.cache.block_table, 1)
-        elif isinstance(given, torch.Tensor) and given.dtype == torch.bool and given.ndim == 4:
-            torch._dynamo.maybe_mark_dynamic(given, 3)
+def run_compiled_layer(layer: nn.Module, args: list[Any], kwargs: dict[str, Any], whole: bool = True) -> Any:
+    """Unless it must trace `whole`, code that cannot be traced runs as it is, such as fla's kernels."""
     with torch._dynamo.config.patch(DYNAMO_SETTINGS):
-        return _compiled()(layer, args, kwargs)
+        return _compiled(whole)(layer, args, kwargs)
 
 
 @cache
-def _compiled() -> Callable[..., Any]:
-    return torch.compile(run_layer, backend=_backend, fullgraph=True)
+def _compiled(whole: bool) -> Callable[..., Any]:
+    return torch.compile(run_layer, backend=_backend, fullgraph=whole)
 
 
 def _backend(graph: fx.GraphModule, inputs: list[Any]) -> Any:

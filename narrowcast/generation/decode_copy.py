@@ -2,7 +2,6 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable
 from functools import cache, partial
 from itertools import chain
 from typing import Any
@@ -11,14 +10,14 @@ import torch
 from torch import nn
 from transformers import GradientCheckpointingLayer, PreTrainedConfig
 
-from ..integrations.peft import base_model
+from ..integrations.peft import base_model, make_traceable
 from ..integrations.transformers import generation as hf
 from ..ops import runtime
 from . import attention
-from .fixed_cache import FixedCache
 from .hf_cache import QuantizedCache
 
 PLAIN = (bool, int, float, str, list, tuple, set, dict, torch.dtype)
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 CONTAINERS = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -26,22 +25,25 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def make_decode_copy(model: Any, run_layer: Callable[..., Any]) -> Any:
-    """A copy without hooks, which uses our attention and passes each decoder layer to `run_layer`."""
-    result = _with_attention(model, attention.CHECKED)
+def make_decode_copy(model: Any, attention_name: str) -> Any:
+    """A copy without hooks, which uses the attention that is registered under that name."""
+    result = _with_attention(model, attention_name)
     for module in result.modules():
         vars(module).pop("forward", None)  # which is bound to the original
-        module._forward_hooks.clear()
-        module._forward_pre_hooks.clear()
+        vars(module)["_parameters"] = dict(module._parameters.items())  # ZeRO-3's own class cannot be traced
+        vars(module).update({kind: OrderedDict() for kind in HOOKS})
+        make_traceable(module)
     for config in _configs(result):
-        # Only in this one case does grouped_mm stay on the device.
-        if not (runtime.is_hopper(model.device) and model.dtype == torch.bfloat16):
-            hf.avoid_grouped_mm(config)
         if vars(config).get("output_router_logits"):
             vars(config)["output_router_logits"] = False
-    for index, layer in enumerate(decoder_layers(result)):
-        vars(layer)["forward"] = partial(_with_its_own_cache, run_layer, layer, index)
     return result
+
+
+def keep_experts_on_device(copy: Any) -> None:
+    """Sets up a copy's 16-bit experts for a graph. Only in one case does grouped_mm not wait for the host."""
+    if not (runtime.is_hopper(copy.device) and copy.dtype == torch.bfloat16):
+        for config in _configs(copy):
+            hf.avoid_grouped_mm(config)
 
 
 def with_packed_attention(model: Any) -> Any:
@@ -137,10 +139,3 @@ def _shallow_copy(module: nn.Module) -> Any:
 
 def _call_hook(hook: Any, module: nn.Module, _copy: nn.Module, *args: Any) -> Any:
     return hook(module, *args)
-
-
-def _with_its_own_cache(run: Any, layer: nn.Module, index: int, /, *args: Any, **kwargs: Any) -> Any:
-    def narrow(given: Any) -> Any:
-        return given.layers[index] if isinstance(given, FixedCache) else given
-
-    return run(layer, [narrow(given) for given in args], {name: narrow(v) for name, v in kwargs.items()})

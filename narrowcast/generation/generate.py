@@ -1,10 +1,11 @@
-"""Chooses between our loop and transformers' own, and keeps the last step's graph for the next call."""
+"""`generate` and `generate_batch` of an engine. Chooses between our loops and transformers' own."""
 
 import inspect
 import sys
 import threading
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,18 +13,19 @@ from typing import Any
 import torch
 from transformers import DynamicCache, GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
+from ..integrations.deepspeed.gathering import gathered
 from ..integrations.peft import base_model
 from ..integrations.transformers import generation as hf
-from ..module_inject.parallel import tensor_parallel_group
+from ..module_inject.parallel import parallel_group, tensor_parallel_group
 from ..ops.runtime import capture_lock
-from . import compiler, support
-from .decode_copy import fingerprint, make_decode_copy, with_packed_attention
-from .fixed_cache import FixedCache, FixedQuantizedCache
+from . import batch_job, memory, support
+from .decode_copy import fingerprint, with_packed_attention
+from .fixed import FixedEngine
 from .kv_plan import KVPlan, plan_kv_cache
 from .loop import decode, length_limit
-from .runner import DecodeStep, capacity_for
+from .paged import PagedEngine
+from .support import UnsupportedError
 
-MAX_KEPT_SHARE = 1 / 16  # of the GPU's memory: a larger cache is freed when its call ends
 POSITIONAL = tuple(inspect.signature(GenerationMixin.generate).parameters)[2:]  # after the prompt
 
 
@@ -31,15 +33,12 @@ class Generator:
     """`model.generate` for a transformers model or a PEFT model around one, with any quantized KV cache."""
 
     def __init__(self, model: Any, kv_cache: str | None = None) -> None:
-        self._model = model
+        self._model, self._kv_cache = model, kv_cache
         self._plan = plan_kv_cache(model, kv_cache) if kv_cache else None
         self._lock = threading.RLock()
-        self._warned: set[str] = set()
+        self._warn = _Warnings()
         self._fingerprint: list[Any] = []
-        # These hold while the fingerprint does.
-        self._copies: dict[bool, Any] = {}  # by whether they are compiled
-        self._failures: dict[tuple[int, bool], str] = {}  # by batch size, and whether compiled
-        self._kept: DecodeStep | None = None
+        self._engines: tuple[FixedEngine, PagedEngine] | None = None  # which hold while the fingerprint does
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The prompt stays in its place, where PEFT looks for it.
@@ -47,12 +46,16 @@ class Generator:
         if self._plan and "past_key_values" in kwargs:
             kwargs[hf.CACHE_KEY] = kwargs.pop("past_key_values")
         model = base_model(self._model)
-        with self._lock:
+        with self._turn() as was_gathered:
+            if was_gathered:  # no rank needs another until the call ends
+                kwargs["synced_gpus"] = False
             config, others = hf.split_arguments(model, kwargs)
             plan = self._plan_for(config, others)
-            reasons = chain(support.unsupported_model(model), support.unsupported_call(config, others))
+            reasons = chain(
+                support.unsupported_model(self._model), support.unsupported_call(model, config, others)
+            )
             if reason := next(reasons, None):
-                self._warn("CUDA graphs", reason)
+                self._warn.slower("CUDA graphs", reason)
                 if plan and kwargs.get(hf.CACHE_KEY) is None:
                     kwargs[hf.CACHE_KEY] = plan.new_cache()
                 with _stock_lock(model, config):
@@ -66,13 +69,60 @@ class Generator:
             loop = partial(self._loop, plan, kwargs.get("streamer"))
             return self._model.generate(*prompt, **kwargs | {"custom_generate": loop})
 
+    def generate_batch(
+        self,
+        prompts: Sequence[Sequence[int]],
+        generation_config: Any = None,
+        *,
+        max_new_tokens: int | Sequence[int] | None = None,
+        max_batch_size: int = batch_job.MAX_BATCH_SIZE,
+        max_cache_tokens: int | None = None,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """Continues each prompt, with continuous batching. `options` override the generation config."""
+        model = base_model(self._model)
+        job = batch_job.BatchJob(model, prompts, generation_config, max_new_tokens, options)
+        job.check(max_batch_size, max_cache_tokens)
+        with self._turn(), torch.no_grad():
+            try:
+                if reason := next(support.unsupported_model(self._model), None):
+                    raise UnsupportedError(reason)
+                job.run(self._engines_for(model, self._plan)[1], max_batch_size, max_cache_tokens)
+            except UnsupportedError as error:
+                self._warn.slower("continuous batching", str(error))
+                with _stock_lock(model, job.config):
+                    job.run_one_by_one(self._model, self._plan)
+        return job.outputs()
+
+    def free_memory(self) -> None:
+        """Drops the cache and the graphs that are kept for the next call."""
+        with self._lock:
+            self._fingerprint, self._engines = [], None
+
+    @contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """Holds the lock, and any sharded weights that fit. Says whether it has gathered those."""
+        with self._lock, gathered(self._model, memory.room_for_weights) as was_gathered:
+            try:
+                yield was_gathered
+            finally:
+                # Gathered weights move, and NCCL cannot shut down while a graph holds its collectives.
+                if was_gathered or parallel_group(self._model):
+                    self.free_memory()
+
+    def _engines_for(self, model: Any, plan: KVPlan | None) -> tuple[FixedEngine, PagedEngine]:
+        if (now := [plan is None, *fingerprint(model)]) != self._fingerprint or self._engines is None:
+            paged = PagedEngine(model, self._kv_cache if plan else None, self._warn.slower)
+            self._fingerprint, self._engines = now, (FixedEngine(model, bool(plan), self._warn.slower), paged)
+        return self._engines
+
     def _plan_for(self, config: Any, arguments: dict[str, Any]) -> KVPlan | None:
         """The plan of the quantized cache, if there is one and this call can use it."""
         if self._plan is None:
             return None
         default = None if self._plan.quantizes else "the model's heads are too small or too wide for it"
         if reason := next(support.unsupported_by_kv_cache(self._model, config, arguments), default):
-            self._warn_once(f"generate runs without the quantized KV cache, because {reason}")
+            self._warn.once(f"generate runs without the quantized KV cache, because {reason}")
         return None if reason else self._plan
 
     def _for_stock_loop(self, model: Any, plan: KVPlan | None) -> Any:
@@ -83,7 +133,7 @@ class Generator:
         if replaced is None:
             return with_packed_attention(model)
         # A copy would call the original, whose attention takes only tensors.
-        self._warn_once(f"the KV cache is dequantized for each token, because {replaced} has its own forward")
+        self._warn.once(f"the KV cache is dequantized for each token, because {replaced} has its own forward")
         return model
 
     def _loop(
@@ -99,81 +149,71 @@ class Generator:
     ) -> Any:
         arguments = input_ids, logits_processor, stopping_criteria, generation_config
         new_cache = plan.new_cache if plan else partial(DynamicCache, config=model.config)
+        max_length, step = length_limit(stopping_criteria), None
+        with ExitStack() as stack:
+            if input_ids.shape[1] + 1 < max_length:  # or the prompt's pass is the only one
+                try:
+                    start = input_ids, max_length, generation_config, inputs
+                    step, logits = self._start(stack, model, plan, new_cache, *start)
+                except UnsupportedError as error:
+                    self._warn.slower("CUDA graphs", str(error))
+            if step is None:
+                if plan:
+                    inputs[hf.CACHE_KEY] = new_cache()
+                with _stock_lock(model, generation_config):
+                    return hf.run_stock_loop(
+                        self._for_stock_loop(model, plan), *arguments, streamer=streamer, **inputs
+                    )
+            output = decode(
+                step, logits, *arguments, streamer, _positions(model), tensor_parallel_group(model)
+            )
+            if not generation_config.return_dict_in_generate:
+                return output.sequences
+            output[hf.CACHE_KEY] = new_cache()
+            step.copy_to(output[hf.CACHE_KEY], output.sequences.shape[1] - 1)
+            return output
 
-        def stock(reason: str | None = None) -> Any:
-            if reason:
-                self._warn("CUDA graphs", reason)
-            proxy, inputs[hf.CACHE_KEY] = self._for_stock_loop(model, plan), new_cache()
-            with _stock_lock(model, generation_config):
-                return hf.run_stock_loop(proxy, *arguments, streamer=streamer, **inputs)
-
-        (batch, length), max_length = input_ids.shape, length_limit(stopping_criteria)
-        if length + 1 >= max_length:  # the prompt's pass is the only one
-            return stock()
-        # Again, because PEFT adds hooks and swaps methods inside its generate.
+    def _start(
+        self,
+        stack: ExitStack,
+        model: Any,
+        plan: KVPlan | None,
+        new_cache: Any,
+        input_ids: torch.Tensor,
+        max_length: int,
+        config: Any,
+        inputs: dict[str, Any],
+    ) -> tuple[Any, torch.Tensor]:
+        """The decode step after the prompts, and their last logits."""
+        # Again, because PEFT adds hooks inside its generate.
         if reason := next(support.unsupported_model(model), None):
-            return stock(reason)
-        if (now := [plan is None, *fingerprint(model)]) != self._fingerprint:
-            self._fingerprint, self._copies, self._failures, self._kept = now, {}, {}, None
+            raise UnsupportedError(reason)
         if plan and plan.why_dequantized:
-            return stock(f"the KV cache is dequantized for each token: {plan.why_dequantized}")
-        if reason := next(support.unsupported_step(model, batch, inputs), self._failures.get((batch, False))):
-            return stock(reason)
+            raise UnsupportedError(f"the KV cache is dequantized for each token: {plan.why_dequantized}")
+        if "attention_mask" not in inputs or inputs.get("position_ids") is None:
+            raise UnsupportedError("the model does not take a mask and positions")
+        fixed, paged = self._engines_for(model, plan)
+        if support.is_plain(model, inputs):
+            step = fixed.step(input_ids, max_length, config, inputs | {hf.CACHE_KEY: new_cache()})
+            with suppress(UnsupportedError):
+                return stack.enter_context(step)
+        return stack.enter_context(paged.lockstep(input_ids, max_length, config, inputs))
 
-        # Nothing is kept while it runs, so neither an error nor a nested call can leave it half used.
-        step, self._kept = self._kept, None
-        if step is None or not step.suits(batch, length, max_length):
-            kind = FixedQuantizedCache if plan else FixedCache
-            step = DecodeStep(kind(batch, capacity_for(length, max_length), model.device))
-        inputs[hf.CACHE_KEY] = new_cache()
-        logits = hf.prefill(model, input_ids, generation_config, inputs)
-        if (mask := inputs["attention_mask"]) is None:  # transformers may drop one that hides nothing
-            mask = torch.ones_like(input_ids)
-        step.start(inputs[hf.CACHE_KEY], mask, inputs["position_ids"], max_length)
-        compiled = compiler.is_enabled_on(model.device) and not generation_config.disable_compile
-        if reason := self._prepare(step, model, compiled):
-            del step
-            return stock(reason)
-        output = decode(step, logits, *arguments, streamer, _positions(model), tensor_parallel_group(model))
-        self._kept = step if _is_small(step) else None
-        if not generation_config.return_dict_in_generate:
-            return output.sequences
-        output[hf.CACHE_KEY] = new_cache()
-        step.cache.copy_to(output[hf.CACHE_KEY], output.sequences.shape[1] - 1)
-        return output
 
-    def _prepare(self, step: DecodeStep, model: Any, wants_compiled: bool) -> str | None:
-        """Gives `step` the fastest decode copy that works, or says why none does."""
-        batch, reason = len(step.tokens), None
-        for compiled in (True, False) if wants_compiled else (False,):
-            if (batch, compiled) in self._failures:
-                continue
-            if compiled not in self._copies:
-                run_layer = compiler.run_compiled_layer if compiled else compiler.run_layer
-                self._copies[compiled] = make_decode_copy(model, run_layer)
-            try:
-                if step.model is not self._copies[compiled]:
-                    step.prepare(self._copies[compiled])
-            except Exception as error:
-                if isinstance(error, torch.OutOfMemoryError) and tensor_parallel_group(model):
-                    raise  # the other ranks have gone on, and wait in a collective
-                reason = support.describe_trial(error)
-                if not isinstance(error, torch.OutOfMemoryError):  # which a shorter call may not meet
-                    self._failures[batch, compiled] = reason
-            else:
-                if reason:
-                    self._warn("torch.compile", reason)
-                return None
-        return reason
+class _Warnings:
+    """Gives each warning once."""
 
-    def _warn(self, missing: str, reason: str) -> None:
-        self._warn_once(f"generate runs without {missing}, and so more slowly, because {reason}")
+    def __init__(self) -> None:
+        self._given: set[str] = set()
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
+    def slower(self, missing: str, reason: str) -> None:
+        self.once(f"generate runs without {missing}, and so more slowly, because {reason}")
+
+    def once(self, message: str) -> None:
+        if message not in self._given:
             # First, so that as an error it is raised every time.
             warnings.warn(f"narrowcast: {message}", stacklevel=3)
-            self._warned.add(message)
+            self._given.add(message)
 
 
 def _stock_lock(model: Any, config: Any) -> AbstractContextManager[Any]:
@@ -184,9 +224,3 @@ def _stock_lock(model: Any, config: Any) -> AbstractContextManager[Any]:
 
 def _positions(model: Any) -> int:
     return int(getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize)
-
-
-def _is_small(step: DecodeStep) -> bool:
-    device = step.tokens.device
-    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-    return step.cache.nbytes <= max(MAX_KEPT_SHARE * memory, 2**28)

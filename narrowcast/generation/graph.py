@@ -10,12 +10,21 @@ from typing import Any
 
 import torch
 
+from ..ops.moe import in_order
 from ..ops.runtime import capture_lock
 
 SYNC_WARNING = "called a synchronizing"  # how PyTorch's begins
 
 # A graph's end can free its stream's cuBLAS workspace, so no two live graphs share a stream.
 _spare_streams: dict[int, list[torch.cuda.Stream]] = {}
+
+
+def capture_step(step: Callable[[], torch.Tensor], model: Any) -> Callable[[], torch.Tensor]:
+    """Captures a forward pass of `model`."""
+    with torch.cuda.device(model.device):
+        replay = capture(step)
+    fetches_experts = any(getattr(module, "on_host", None) for module in model.modules())
+    return in_order(model.device)(replay) if fetches_experts else replay
 
 
 def capture(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:

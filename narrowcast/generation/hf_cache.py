@@ -6,7 +6,7 @@ import torch
 from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin
 
-from .kv_pool import PackedKV, Pages
+from .pages import PackedKV, Pages
 
 
 class QuantizedCacheLayer(CacheLayerMixin):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -12,13 +13,14 @@ from transformers import DynamicCache
 
 from ..integrations.peft import base_model
 from ..integrations.transformers import has_transformers_generate
-from ..integrations.transformers.generation import CACHE_KEY
+from ..integrations.transformers.generation import CACHE_KEY, kv_layers
 from ..module_inject.config import ConfigError
 from ..module_inject.layers import GroupedLinear, LinearLike
 from ..module_inject.sharding import whole_shape
 from ..ops.attention import BITS, HEAD_SIZES, TILE_TOKENS, Tile
-from . import compiler, support
-from .decode_copy import make_decode_copy
+from . import support
+from .attention import CHECKED
+from .decode_copy import decoder_layers, make_decode_copy
 from .hf_cache import QuantizedCache, QuantizedCacheLayer
 
 
@@ -57,23 +59,23 @@ class KVLayerPlan:
 
 @dataclass(frozen=True)
 class KVPlan:
-    layers: tuple[KVLayerPlan, ...]
+    layers: dict[int, KVLayerPlan]  # by index in transformers' cache; a recurrent layer has none
     config: Any  # the model's
     why_dequantized: str | None = None  # for each new token; None if attention reads the packed cache
 
     @property
     def quantizes(self) -> bool:
-        return any(layer.head_size for layer in self.layers)
+        return any(layer.head_size for layer in self.layers.values())
 
     def new_cache(self) -> QuantizedCache:
         layers = DynamicCache(config=self.config).layers
-        for index, layer in enumerate(self.layers):
+        for index, layer in self.layers.items():
             if layer.head_size:
                 layers[index] = QuantizedCacheLayer(layer.format, layer.head_size, layer.window)
         return QuantizedCache(layers)
 
     def report_lines(self) -> Iterator[str]:
-        for layer, count in Counter(self.layers).items():
+        for layer, count in Counter(self.layers.values()).items():
             yield f"KV cache of {count} layer{'s' * (count > 1)} with {layer}"
         if self.quantizes and self.why_dequantized:
             yield f"The KV cache is dequantized for each token, because {self.why_dequantized}"
@@ -82,22 +84,26 @@ class KVPlan:
 def plan_kv_cache(given: Any, format: str) -> KVPlan:
     """Plans each layer's cache. It reads no weights, so the model may be sharded or on the meta device."""
     model = base_model(given)
-    reason = "the model has no generate from transformers"
+    reason: str | None = "the model has no generate from transformers"
     if not has_transformers_generate(model) or (reason := next(support.unsupported_cache(model), "")):
         raise ConfigError(f'"kv_cache" cannot be used, because {reason}; remove it')
     config = model.config.get_text_config(decoder=True)
-    attentions = [module for module in model.get_decoder().modules() if _is_attention(module)]
-    by_index = {module.layer_idx: module for module in attentions}
-    layers = tuple(
-        KVLayerPlan(format, getattr(stock, "sliding_window", None), *_sizes(by_index.get(index), config))
-        for index, stock in enumerate(DynamicCache(config=model.config).layers)
-    )
+    stock = kv_layers(model)
+    attentions = filter(_is_attention, model.get_decoder().modules())
+    by_index = {module.layer_idx: module for module in attentions if module.layer_idx in stock}
+    layers = {
+        index: KVLayerPlan(
+            format, getattr(layer, "sliding_window", None), *_sizes(by_index.get(index), config)
+        )
+        for index, layer in stock.items()
+    }
     plan = KVPlan(layers, model.config)
-    if not model.is_backend_compatible() or not attentions:
-        return replace(plan, why_dequantized="the model does not use transformers' attention interface")
-    if not all(layer.head_size for layer in layers):
+    if not all(layer.head_size for layer in layers.values()):
         return replace(plan, why_dequantized="some layers stay in 16 bits")
-    return replace(plan, why_dequantized=_try_packed(model, plan.new_cache(), type(attentions[0]).__name__))
+    reason = _try_packed(model, plan.new_cache(), set(map(type, by_index.values()))) if by_index else None
+    if not by_index or (reason and not model.is_backend_compatible()):
+        reason = "the model does not use transformers' attention interface"
+    return replace(plan, why_dequantized=reason)
 
 
 def _is_attention(module: Any) -> bool:
@@ -119,24 +125,25 @@ def _sizes(attention: nn.Module | None, config: Any) -> tuple[int, int, int]:
     return heads, size, first("v_head_dim") or size
 
 
-def _try_packed(model: Any, cache: QuantizedCache, attention: str) -> str | None:
+def _try_packed(model: Any, cache: QuantizedCache, attentions: set[type]) -> str | None:
     """Why a token fails over the packed cache, which is no tensor and can only be passed on to attention.
 
     It runs on the CPU, through a copy without weights in which each layer stops after its attention.
     """
-    probe, cache.is_read_packed = make_decode_copy(model, _run_until_attended), True
+    probe, cache.is_read_packed = make_decode_copy(model, CHECKED), True
+    for layer in decoder_layers(probe):
+        vars(layer)["forward"] = partial(_run_until_attended, layer, attentions)
     for module in probe.modules():
         _drop_weights(module)
-        if _is_attention(module):
+        if type(module) in attentions:
             module.register_forward_hook(_stop_layer)
     try:
         with torch.no_grad(), torch.device("cpu"), suppress(_Attended):
             probe(input_ids=torch.zeros(1, 1, dtype=torch.int64), use_cache=True, **{CACHE_KEY: cache})
-    except NotImplementedError as error:
-        return str(error)
     except Exception as error:
         computes = "PackedKV" in str(error)
-        return f"{attention} computes with what it has cached" if computes else support.describe_trial(error)
+        name = min(kind.__name__ for kind in attentions)
+        return f"{name} computes with what it has cached" if computes else support.describe_failure(error)
     return None
 
 
@@ -148,9 +155,10 @@ def _stop_layer(*_: Any) -> NoReturn:
     raise _Attended
 
 
-def _run_until_attended(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    with suppress(_Attended):
-        return compiler.run_layer(layer, args, kwargs)
+def _run_until_attended(layer: nn.Module, attentions: set[type], /, *args: Any, **kwargs: Any) -> Any:
+    if attentions.intersection(map(type, layer.modules())):
+        with suppress(_Attended):
+            return type(layer).forward(layer, *args, **kwargs)
     return args[0] if args else kwargs["hidden_states"]
 
 

@@ -1,7 +1,6 @@
 """Greedy decoding and sampling, token for token as in transformers, with the host a step ahead of the GPU."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput
@@ -11,8 +10,18 @@ from ..module_inject.parallel import Group
 from ..ops.runtime import capture_lock
 
 
+class Step(Protocol):
+    runs_ahead: bool  # whether a step that was not needed does no harm
+
+    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Queues a forward pass, and returns its logits."""
+
+    def finish(self, is_finished: list[bool]) -> None:
+        """Tells it the rows whose logits no one will read."""
+
+
 def decode(
-    step: Callable[[torch.Tensor], torch.Tensor],
+    step: Step,
     logits: torch.Tensor,
     sequences: torch.Tensor,
     processors: Any,
@@ -55,7 +64,7 @@ def decode(
 
         at_the_limit = sequences.shape[1] >= length_limit(criteria)
         # Past the model's `positions`, a step that was not needed could fail.
-        ahead = not at_the_limit and sequences.shape[1] <= positions
+        ahead = step.runs_ahead and not at_the_limit and sequences.shape[1] <= positions
         if ahead:
             logits = step(tokens)
         if arrived is not None:
@@ -64,6 +73,8 @@ def decode(
             streamer.put(chosen.clone())  # which the streamer may keep, so not pinned
         if is_finished.all() or at_the_limit:
             break
+        if pads and not config.return_dict_in_generate:
+            step.finish(is_finished.tolist())
         if not ahead:
             logits = step(tokens)
     if streamer is not None:

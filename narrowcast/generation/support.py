@@ -1,18 +1,19 @@
 """The reasons why a call or a model cannot use a replayed step, or the quantized KV cache."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import DynamicCache
 
+from ..integrations.deepspeed.gathering import is_whole
 from ..integrations.deepspeed.moe import moe_layers
 from ..integrations.peft import base_model
 from ..integrations.transformers import generation as hf
 from ..module_inject.layers import QuantizedExperts
 from ..module_inject.parallel import expert_parallel_group
-from ..module_inject.sharding import is_sharded
 from ..ops import runtime
 from ..ops.gemm import Problem, choose
 from .decode_copy import decoder_layers
@@ -22,19 +23,35 @@ ARGUMENTS = (
     *("inputs", "input_ids", "attention_mask", "position_ids", "logits_to_keep", "tokenizer", "streamer"),
     *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "synced_gpus"),
 )
+NEVER_MEDIA = (
+    *("past_key_values", "cache", "inputs_embeds", "custom_generate", "assistant_model", "adapter_names"),
+    *("negative_prompt_ids", "cross_attention_states"),
+)
+SIZED_ON_THE_HOST = "expert_parallel sizes its messages on the host"
 GRAPH_MODES = ("greedy_search", "sample")
 KV_CACHE_MODES = (*GRAPH_MODES, "beam_search", "beam_sample")
 
 
-def unsupported_call(config: Any, arguments: Mapping[str, Any]) -> Iterator[str]:
+class UnsupportedError(Exception):
+    """Why a call must run in transformers' loop."""
+
+
+def unsupported_call(model: Any, config: Any, arguments: Mapping[str, Any]) -> Iterator[str]:
     """Why a call cannot replay a step. `arguments` are those that are no part of the generation `config`."""
     yield from _unsupported_config(config, arguments, GRAPH_MODES, "token_healing")
     given = [name for name, value in arguments.items() if value is not None and name not in ARGUMENTS]
-    yield from (f"{name} is set" for name in given)
+    has_towers = model.config.get_text_config() is not model.config  # whose inputs only the prefill reads
+    yield from (
+        f"{name} is set"
+        for name in given
+        if not has_towers or name in NEVER_MEDIA or name.startswith("output_")
+    )
+    own = ("generate", "_sample", "_update_model_kwargs_for_generation")
+    yield from (f"the model has its own {name}" for name in hf.overridden_methods(model) if name in own)
     if arguments.get("synced_gpus"):
         yield "synced_gpus is set"
-    if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
-        yield "autocast is on"
+    if expert_parallel_group(model):
+        yield SIZED_ON_THE_HOST
 
 
 def unsupported_by_kv_cache(model: Any, config: Any, arguments: Mapping[str, Any]) -> Iterator[str]:
@@ -51,46 +68,88 @@ def unsupported_by_kv_cache(model: Any, config: Any, arguments: Mapping[str, Any
 
 
 def unsupported_cache(model: Any) -> Iterator[str]:
-    """Why none of our caches can take the place of the model's."""
+    """Why a quantized cache cannot take the place of the model's."""
     if model.config.is_encoder_decoder:
         yield "the model is an encoder-decoder"
-    if not hf.caches_only_keys_and_values(model):
-        yield "the model caches more than keys and values"
+    if not hf.kv_layers(model):
+        yield "the model has no layers that cache only keys and values"
 
 
-def unsupported_model(model: Any) -> Iterator[str]:
-    """Why no call of this model can replay a step."""
-    parameters = list(model.parameters())
-    if is_sharded(*parameters):
-        yield "ZeRO-3 fetches the weights during each step"
+def needs_all_ranks(model: Any) -> Iterator[str]:
+    """Why ranks with prompts of their own must make each forward pass together."""
+    if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        yield from _exchanges(model)
     if expert_parallel_group(model):
-        yield "expert_parallel sizes its messages on the host"
-    if len({parameter.device for parameter in parameters}) > 1:
+        yield "the experts are on other ranks"
+
+
+def _exchanges(model: Any) -> Iterator[str]:
+    if not all(map(is_whole, model.parameters())):
+        yield "ZeRO-3 fetches the weights during each step, as they are offloaded or do not fit"
+    yield from (f"{name} is a deepspeed.moe layer, which routes on the host" for name in moe_layers(model))
+
+
+def unsupported_model(given: Any) -> Iterator[str]:
+    """Why no call of this model can replay a step. It may be a PEFT model."""
+    model, adapter = base_model(given), getattr(given, "active_peft_config", None)
+    yield from _exchanges(model)
+    if len({parameter.device for parameter in model.parameters()}) > 1:
         yield "the weights are on several devices"
-    yield from unsupported_cache(model)
-    if not all(getattr(module, "is_causal", True) for module in model.modules()):
+    if model.config.is_encoder_decoder:
+        yield "the model is an encoder-decoder"
+    if not hf.takes_standard_cache(model):
+        yield "the model has a cache of its own"
+    if not getattr(model.config.get_text_config(), "is_causal", True):
         yield "the model's attention is not causal"
-    layers = DynamicCache(config=model.config).layers
-    if not model.is_backend_compatible() or len(layers) != len(decoder_layers(model)):
-        yield "the model is not a stack of layers with one standard attention each"
-    yield from (f"the model has its own {name}" for name in hf.overridden_methods(model))
+    if getattr(adapter, "is_prompt_learning", False) or getattr(adapter, "alora_invocation_tokens", None):
+        yield "the adapter sets itself up for each call"
     if nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks:
         yield "there is a global forward hook, which a replay would skip"
-    yield from (f"{name} is a deepspeed.moe layer, which routes on the host" for name in moe_layers(model))
+    if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+        yield "autocast is on"
     for name, module in model.named_modules():
         yield from (f"{name or 'the model'} {reason}" for reason in _unsupported_module(module))
 
 
-def unsupported_step(model: Any, batch: int, inputs: Mapping[str, Any]) -> Iterator[str]:
-    """Why a step cannot be captured at this batch size, given what transformers would pass to the model."""
-    positions = inputs.get("position_ids")
-    if "attention_mask" not in inputs or positions is None or positions.ndim != 2:
-        yield "the model does not take a mask and one position for each token"
+def is_plain(model: Any, inputs: Mapping[str, Any]) -> bool:
+    """Whether it is a stack of layers with one causal attention each, and gets only tokens and positions."""
+    return (
+        hf.caches_only_keys_and_values(model)
+        and model.is_backend_compatible()
+        and len(DynamicCache(config=model.config).layers) == len(decoder_layers(model))
+        and not any(hf.overridden_methods(model))
+        and all(getattr(m, "is_causal", True) and not hf.rope_rescaling(m) for m in model.modules())
+        and inputs["position_ids"].ndim == 2
+        and not media_inputs(inputs)
+    )
+
+
+def media_inputs(inputs: Mapping[str, Any]) -> list[str]:
+    """The names of a model's inputs other than its text, such as images."""
+    known = (*ARGUMENTS, "use_cache", hf.CACHE_KEY)
+    return [name for name, value in inputs.items() if value is not None and name not in known]
+
+
+def learned_positions(model: Any) -> int | None:
+    """The most tokens of a model that looks its positions up in a table."""
+    config = model.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or 0
+    tables = (
+        m for m in model.modules() if isinstance(m, nn.Embedding) and m is not model.get_input_embeddings()
+    )
+    is_learned = not getattr(config, "rope_parameters", None) and limit
+    return limit if is_learned and any(table.num_embeddings >= limit for table in tables) else None
+
+
+def unsupported_kernels(model: Any, *batches: int) -> Iterator[str]:
+    """Why a step cannot be captured at these batch sizes."""
+    if expert_parallel_group(model):
+        yield SIZED_ON_THE_HOST
     if model.device.type != "cuda":
         return
     top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 1)
     looping = ("reference",) if runtime.is_hopper(model.device) else ("reference", "dequantize_matmul")
-    for path, layer in model.named_modules():
+    for (path, layer), batch in product(model.named_modules(), batches):
         if isinstance(layer, QuantizedExperts):
             for name, held in layer.storage.items():
                 rows = batch * (top_k if getattr(layer, "is_routed", True) else held.shape[0])
@@ -103,7 +162,9 @@ def unsupported_step(model: Any, batch: int, inputs: Mapping[str, Any]) -> Itera
                     yield f"{path}.{name} runs on {kernel} at batch {batch}, which loops on the host"
 
 
-def describe_trial(error: Exception) -> str:
+def describe_failure(error: Exception) -> str:
+    if type(error) is NotImplementedError and str(error):  # as our attention and our probe say why
+        return str(error)
     summary = " ".join(str(error).split())[:400]
     return f"a trial step raised {type(error).__name__}: {summary}"
 
@@ -128,5 +189,6 @@ def _unsupported_module(module: nn.Module) -> Iterator[str]:
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     if "forward" in settings or any(getattr(hook, "__module__", "") not in hf.IDLE_HOOKS for hook in hooks):
         yield "has a hook, which a replay would skip"
-    if any(kind in str(settings.get("rope_type")) for kind in ("dynamic", "longrope")):
+    kinds = settings.get("rope_type")
+    if isinstance(kinds, dict) and any(kind in str(kinds) for kind in ("dynamic", "longrope")):
         yield "rescales its frequencies on the host"

@@ -12,6 +12,7 @@ from narrowcast.generation import Generator, compiler
 from narrowcast.integrations.transformers import generation as hf
 from narrowcast.integrations.transformers import has_transformers_generate
 from support import FAMILIES, tiny_model
+from tests.generation import test_paged as paged
 from tests.generation import test_quantized_generation as quantized
 from tests.generation.test_generation import assert_as_stock, model_of
 
@@ -37,6 +38,28 @@ def test_every_family_decodes_as_in_transformers(family, batch):
 def test_a_custom_loop_gets_what_transformers_own_does(options):
     model = dense_model()
     assert_as_stock(Generator(model), model, prompts("cpu"), **options)
+
+
+@pytest.mark.parametrize("kind", paged.KINDS)
+def test_every_kind_of_layer_runs_over_the_pool(kind):
+    model, options = paged.KINDS[kind](), {"max_new_tokens": 3, "prefill_chunk_size": 8, "eos_token_id": -1}
+    paged.assert_as_alone(model, Generator(model).generate_batch(paged.random_prompts(3, 10), **options))
+
+
+def test_states_images_and_processors_pass_between_transformers_and_the_pool():
+    paged.test_generate_decodes_a_padded_batch_and_returns_a_cache_that_goes_on("DeltaNet", "cpu")
+    paged.test_images_are_read_by_the_models_own_prefill("qwen3_5", "cpu")
+    paged.test_logits_processors_treat_a_request_as_transformers_does({"bad_words_ids": [[5]]}, "cpu")
+
+
+def test_a_neutral_config_leaves_no_processor_of_the_models():
+    model = dense_model()
+    model.generation_config.update(repetition_penalty=2.0, min_p=0.5, do_sample=True, suppress_tokens=[3])
+    config = hf.copy_config(hf.neutral_config(model.generation_config), do_sample=True, top_k=0)
+    config, scores = hf.split_arguments(model, {"generation_config": config})[0], torch.randn(1, 128)
+    assert torch.equal(
+        hf.logits_processors(model, config, torch.tensor([[5]]), 9)(torch.tensor([[5]]), scores), scores
+    )
 
 
 def test_arguments_may_come_by_position_and_reach_a_streamer(capsys):

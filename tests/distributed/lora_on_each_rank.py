@@ -5,12 +5,14 @@ scripts_on_each_rank.py calls `main`. As a script, this resumes from the univers
 
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import deepspeed
 import peft
 import pytest
 import torch
+from deepspeed.runtime.rollout.base import RolloutRequest, SamplingConfig
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -103,8 +105,27 @@ def check_gradients(engine, expected):
     assert relative_error(given, wanted) < 4 * BF16_ROUNDING  # adapters in bf16, against ones in fp32
 
 
+def rollouts_come_from_the_weights_being_trained(engine):
+    """Each rank has prompts and lengths of its own."""
+    tokens, mask = TOKENS[RANK : RANK + 2, :6].to(DEVICE), torch.ones(2, 6, dtype=torch.int64, device=DEVICE)
+    mask[0, :2] = 0
+    rollout, sampling = narrowcast.Rollout(engine), SamplingConfig(3 + RANK, 0.7, n_samples_per_prompt=2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "narrowcast")
+        batch = rollout.generate(RolloutRequest(tokens, mask), sampling)
+    assert torch.equal(batch.input_ids[:, :6], tokens.repeat_interleave(2, 0))
+    assert batch.response_start_idx.tolist() == [6] * 4 and all(m.training for m in engine.modules())
+    assert all(p.numel() == 0 for p in engine.parameters() if hasattr(p, "ds_id"))
+    positions = (batch.attention_mask.cumsum(1) - 1).clamp(min=0)
+    with torch.no_grad():
+        logits = engine(batch.input_ids, batch.attention_mask, position_ids=positions, use_cache=False).logits
+    expected = (logits[:, 5:-1].float() / 0.7).log_softmax(-1).gather(2, batch.input_ids[:, 6:, None])[..., 0]
+    assert (rollout.logprobs - expected)[batch.attention_mask[:, 6:].bool()].abs().median() < 0.05
+
+
 def an_inference_engine_follows_the_training(engine, stage):
     """The steps after this, and those of a resumed engine that never had one, must agree."""
+    rollouts_come_from_the_weights_being_trained(engine)
     inference = narrowcast.init_inference(engine.module, config_of(stage))
     loss = loss_on(inference, TOKENS[0])
     assert inference.generate(TOKENS[:1, :4].to(DEVICE), min_new_tokens=2, max_new_tokens=2).shape == (1, 6)
@@ -228,8 +249,7 @@ def a_saved_adapter_loads_into_a_sharded_model_and_a_stock_one(folder, loss):
         if parameter.dtype == torch.float32:  # as DeepSpeed casts: not the buffers
             parameter.data = parameter.data.bfloat16()
     prompt = {"input_ids": TOKENS[None, RANK, :4].to(DEVICE), "max_new_tokens": 3}
-    with pytest.warns(UserWarning, match="without CUDA graphs"):
-        assert torch.equal(engine.generate(**prompt), whole.generate(**prompt))
+    assert torch.equal(engine.generate(**prompt), whole.generate(**prompt))
 
     unset_hf_deepspeed_config()  # or the stock model would be sharded
     stock = AutoModelForCausalLM.from_pretrained(folder / "model").to(DEVICE)

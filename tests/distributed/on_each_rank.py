@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -22,7 +23,7 @@ from transformers.integrations import HfDeepSpeedConfig
 
 import narrowcast
 from narrowcast.checkpoint.reader import Checkpoint
-from narrowcast.generation import Generator
+from narrowcast.generation import Generator, memory
 from support import finish_rank, load_rounded_weights, quantized_names, relative_error, tiny_model
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -98,7 +99,13 @@ def a_training_engines_ranks_may_finish_generating_apart():
     engine, *_ = narrowcast.initialize(model=tiny_model(), config=TRAINING | zero_3() | {"optimizer": ADAM})
     engine.eval()
     tokens, new = torch.arange(3, 8, device=DEVICE)[None], 2 + 3 * RANK
-    assert engine.generate(tokens, min_new_tokens=new, max_new_tokens=new).shape == (1, 5 + new)
+    options = {"max_new_tokens": new, "output_logits": True, "return_dict_in_generate": True}
+    generate = partial(engine.generate, tokens, suppress_tokens=list(range(127)), **options)  # no near ties
+    gathered = torch.stack(generate().logits)
+    # Only one rank is short of memory, and neither may gather.
+    with mock.patch.object(memory, "WEIGHTS_SHARE", RANK), pytest.warns(UserWarning, match="do not fit"):
+        fetched = torch.stack(generate().logits)
+    assert len(gathered) == len(fetched) == new and relative_error(gathered, fetched) < 0.02
 
 
 def zero_3_takes_a_model_that_starts_with_a_packed_weight():

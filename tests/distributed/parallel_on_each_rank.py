@@ -18,7 +18,7 @@ from transformers import MaxTimeCriteria, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import narrowcast
-from narrowcast.generation import compiler
+from narrowcast.generation import Generator, compiler
 from narrowcast.integrations.deepspeed import groups
 from narrowcast.module_inject.layers import quantized_layers
 from narrowcast.module_inject.parallel import Group, tensor_parallel_group
@@ -139,6 +139,16 @@ def check_inference_engine(folder):
                 assert tokens.equal(expected) or DEVICE.type == "cuda"
     assert [graph.code.count("functional.all_reduce") for graph in graphs] == [2], graphs[0].code
 
+    torch.manual_seed(RANK)
+    prompts, batched = [TOKENS[0], TOKENS[1, :3]], {"do_sample": True, "disable_compile": True}
+    results = [engine.generate_batch(prompts, max_new_tokens=[2, 4], **batched)]
+    torch.manual_seed(0)
+    results.append(Generator(whole).generate_batch(prompts, max_new_tokens=[2, 4], **batched))
+    given, expected = ([output.generated_tokens for output in result.values()] for result in results)
+    assert given == expected or DEVICE.type == "cuda"
+    with pytest.raises(ValueError, match="the same arguments on every rank"):
+        engine.generate_batch(prompts, max_new_tokens=1 + RANK)
+
     out_of_time = [MaxTimeCriteria(0)] * (RANK == 0)
     assert model.generate(**options, stopping_criteria=out_of_time).shape[1] == TOKENS.shape[1] + 1
     with pytest.raises(ValueError, match="different prompts"):
@@ -246,8 +256,12 @@ def check_training(folder):
     assert_same_logits(loaded, alone.eval(), ROWS[RANK])
     options = {"input_ids": ROWS[RANK], "max_new_tokens": RANK + 2}
     with pytest.warns(UserWarning, match="expert_parallel sizes its messages on the host"):
-        tokens = narrowcast.init_inference(model, config).generate(**options)
+        tokens = (inference := narrowcast.init_inference(model, config)).generate(**options)
     assert tokens.equal(alone.generate(**options)) or DEVICE.type == "cuda"
+    prompts = [TOKENS[row, : 2 + row] for row in range(RANK)]  # the first rank has none
+    results = [g.generate_batch(prompts, max_new_tokens=RANK + 2) for g in (inference, Generator(alone))]
+    given, expected = ([output.generated_tokens for output in result.values()] for result in results)
+    assert given == expected or DEVICE.type == "cuda"
 
 
 def check_frozen_experts(folder):

@@ -2,10 +2,13 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from narrowcast.generation import compiler, runner
+from narrowcast.generation import compiler
+from narrowcast.generation.fixed import step as runner
+from narrowcast.generation.paged import kv_pool
+from narrowcast.generation.paged.runner import Runner
 
 
 @pytest.fixture
@@ -76,3 +79,27 @@ def replaying(monkeypatch):
         self._run = partial(tape.replay, logits)
 
     monkeypatch.setattr(runner.DecodeStep, "prepare", taped)
+
+
+@pytest.fixture
+def replaying_pages(monkeypatch):
+    """Tapes each decode step. The attention kernel's reference reads the host, so it is one call."""
+    prepare, attend = Runner.prepare, kv_pool.paged_attention
+
+    def opaque(*args):
+        tape = _get_current_dispatch_mode()
+        with _disable_current_modes():
+            result = attend(*args)
+        if tape:
+            tape.calls.append((attend, args, {}, result))
+        return result
+
+    def taped(self, *args):
+        prepare(self, *args)
+        for rows, step in self._steps.items():
+            with Tape() as tape:
+                logits = step()
+            self._steps[rows] = partial(tape.replay, logits)
+
+    monkeypatch.setattr(kv_pool, "paged_attention", opaque)
+    monkeypatch.setattr(Runner, "prepare", taped)

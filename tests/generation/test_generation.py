@@ -26,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("error:narrowcast")
 
 FP8 = {"narrowcast": {"weights": "fp8"}}
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
 # Windows and chunks end within the prompt, and again among the new tokens.
 SETTINGS = {
     "mixtral": {"sliding_window": 5},
@@ -292,9 +293,8 @@ def with_a_hook():
         (dense_model, lambda: {"use_cache": False}, "use_cache is off"),
         (with_a_hook, dict, "model.norm has a hook"),
         (lambda: dense_model().train(), dict, "training mode"),
-        (lambda: dense_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), dict, "rescales"),
-        (lambda: dense_model("lfm2", layer_types=["conv", "full_attention"]), dict, "more than keys"),
-        (lambda: dense_model("gemma2", head_dim=16), dict, "Gemma2Attention takes softcap"),
+        (lambda: dense_model(max_position_embeddings=8, rope_parameters=DYNAMIC), dict, "rescales"),
+        (lambda: dense_model("bloom"), dict, "mask and positions"),
     ],
 )
 def test_what_a_replay_cannot_do_goes_to_stock_with_one_warning(build, options, reason, device):

@@ -59,8 +59,8 @@ def test_the_report_says_what_is_padded_left_whole_or_dequantized(build, ending)
     [
         (dense_model, "int8", "kv_cache: Input should be 'fp8' or 'int4'"),
         (lambda: torch.nn.Sequential(torch.nn.Linear(8, 8)), "fp8", "no generate from transformers"),
-        (lambda: dense_model("lfm2", layer_types=["conv", "full_attention"]), "fp8", "more than keys"),
-        (lambda: dense_model("recurrent_gemma", num_hidden_layers=3), "fp8", "more than keys"),
+        (lambda: dense_model("lfm2", layer_types=["conv", "conv"]), "fp8", "only keys and values"),
+        (lambda: dense_model("recurrent_gemma", num_hidden_layers=3), "fp8", "only keys and values"),
         (
             lambda: T5ForConditionalGeneration(T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1)),
             "fp8",

@@ -73,7 +73,7 @@ def calls(monkeypatch):
         counts.clear()
         return result
 
-    monkeypatch.setattr("narrowcast.generation.kv_pool.ops", Counting())
+    monkeypatch.setattr("narrowcast.generation.pages.ops", Counting())
     monkeypatch.setattr("narrowcast.generation.generate.plan_kv_cache", plan)
     return counts
 

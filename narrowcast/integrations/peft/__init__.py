@@ -17,3 +17,12 @@ def is_split_over_ranks(model: Any) -> bool:
     """Whether it is an injected PEFT model of which a rank holds only a part."""
     is_ours = base_model(model) is not model and is_injected(model)
     return is_ours and (is_sharded(*model.parameters()) or bool(split_layers(model) or parallel_group(model)))
+
+
+def make_traceable(module: Any) -> None:
+    """Changes a module of a decode copy that is PEFT's adapter on one matrix which no Linear holds."""
+    is_stock = (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "ParamWrapper")
+    if is_stock and module.get_param().ndim == 2 and module.base_layer is module.get_base_layer():
+        from .lora import TraceableParamWrapper
+
+        module.__class__ = TraceableParamWrapper

@@ -6,7 +6,7 @@ A quantized Linear needs nothing, since PEFT only calls it.
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import peft
 import torch
@@ -76,6 +76,18 @@ class ParamWrapper(stock.ParamWrapper):
 def _dense(factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Casts and reorders in one pass, so that neither the GEMM nor its gradient has to."""
     return factor.to(dtype, copy=not factor.is_contiguous(), memory_format=torch.contiguous_format)
+
+
+class TraceableParamWrapper(stock.ParamWrapper):
+    """PEFT's adapter on a router, for a decode copy. PEFT's own changes the router's class in each call."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        weight = self.get_param()
+        for name in () if self.disable_adapters or self.merged else self.active_adapters:
+            if name in self.lora_A:
+                a, b = (cast(nn.Linear, factors[name]).weight for factors in (self.lora_A, self.lora_B))
+                weight = weight + (b @ a * self.scaling[name]).to(weight.dtype)
+        return torch.func.functional_call(self.base_layer, {self.parameter_name: weight}, args, kwargs)
 
 
 class LoraModel(peft.LoraModel):

@@ -1,18 +1,25 @@
 """The private parts of transformers' `generate` that our own loop stands on."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import DynamicCache, GenerationMixin
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import DynamicCache, GenerationConfig, GenerationMixin
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
+from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 # The cache's name among transformers' inputs and outputs. Since 5.24 the older one is only an alias.
 CACHE_KEY = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
 LOOP_METHODS = ("generate", "_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 # The modules whose forward hooks do nothing that a replayed step needs.
-IDLE_HOOKS = ("deepspeed.runtime.engine", "transformers.utils.output_capturing")
+IDLE_HOOKS = (
+    "deepspeed.runtime.engine",
+    "transformers.modeling_utils",
+    "transformers.utils.output_capturing",
+)
+KV_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}
 
 
 def split_arguments(model: Any, arguments: dict[str, Any]) -> Any:
@@ -43,9 +50,123 @@ def overridden_methods(model: Any) -> Iterator[str]:
 
 def caches_only_keys_and_values(model: Any) -> bool:
     kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
-    is_plain = kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and model._supports_default_dynamic_cache()
     # Older transformers lets a model keep state outside its cache, and marks it so.
-    return is_plain and not getattr(model, "_is_stateful", False)
+    return kinds <= KV_LAYERS and takes_standard_cache(model) and not is_stateful(model)
+
+
+def kv_layers(model: Any) -> dict[int, Any]:
+    """The cache's layers of keys and values, by index. Empty, unless the others hold a state or nothing."""
+    layers = DynamicCache(config=model.config).layers
+    others = {type(layer).__name__ for layer in layers if type(layer) not in KV_LAYERS}
+    is_known = others <= {"LinearAttentionLayer", "DummyLayer"} and takes_standard_cache(model)
+    if not is_known or (is_stateful(model) and not others):
+        return {}
+    return {index: layer for index, layer in enumerate(layers) if type(layer) in KV_LAYERS}
+
+
+def takes_standard_cache(model: Any) -> bool:
+    return bool(model._supports_default_dynamic_cache())
+
+
+def is_stateful(model: Any) -> bool:
+    return bool(getattr(model, "_is_stateful", False))
+
+
+def steps_plainly(model: Any, tokens: torch.Tensor) -> bool:
+    """Whether transformers' loop would give a decode step only its token, its position and a mask."""
+    given = {"attention_mask": torch.ones_like(tokens), "position_ids": tokens, "use_cache": True}
+    given[CACHE_KEY] = DynamicCache(config=model.config)
+    inputs = model.prepare_inputs_for_generation(tokens, next_sequence_length=1, **given)
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+    tensors.pop("attention_mask", None)
+    is_last = all(value.shape[-1] == 1 and bool((value == tokens[0, -1]).all()) for value in tensors.values())
+    return is_last and tensors.keys() == {"input_ids", "position_ids"}
+
+
+def applies_soft_cap(model: Any) -> bool:
+    """Whether the model's own attention caps its scores if asked to. transformers' SDPA does not."""
+    return bool(model.config.get_text_config()._attn_implementation != "sdpa")
+
+
+def rope_rescaling(module: Any) -> tuple[str, int] | None:
+    """The kind of a rotary embedding whose frequencies change past some length, and that length."""
+    if (kind := vars(module).get("rope_type")) == "longrope":
+        return kind, module.config.rope_parameters["original_max_position_embeddings"]
+    return (kind, module.original_max_seq_len) if isinstance(kind, str) and "dynamic" in kind else None
+
+
+def holds_state(layer: Any) -> bool:
+    """Whether a layer of the cache has convolution or recurrent states."""
+    return isinstance(layer, LinearAttentionLayer)
+
+
+def recurrent_states_of(layer: Any) -> list[torch.Tensor]:
+    return [states for states in layer.recurrent_states.values() if states is not None]
+
+
+def states_of(layer: Any) -> list[torch.Tensor]:
+    return [states for states in layer.conv_states.values() if states is not None] + recurrent_states_of(
+        layer
+    )
+
+
+def with_states(
+    layer: Any, change: Callable[[torch.Tensor], torch.Tensor], is_first_pass: bool = False
+) -> Any:
+    """A copy of a cache's layer, with each state changed. A first pass overwrites them without reading."""
+    result = copy.copy(layer)
+    vars(result).update(
+        (name, copy.copy(value)) for name, value in vars(layer).items() if isinstance(value, dict)
+    )
+    for states in (result.conv_states, result.recurrent_states):
+        states.update({index: change(tensor) for index, tensor in states.items() if tensor is not None})
+    if is_first_pass:
+        result.has_previous_state = dict.fromkeys(layer.has_previous_state, False)
+    return result
+
+
+def with_length(layer: Any, length: int) -> Any:
+    if hasattr(layer, "cumulative_length_linear"):  # newer transformers counts a recurrent layer's tokens
+        layer.cumulative_length_linear = torch.full_like(layer.cumulative_length_linear, length)
+    return layer
+
+
+def eos_tokens(config: Any) -> list[int]:
+    return [] if config.eos_token_id is None else torch.as_tensor(config.eos_token_id).view(-1).tolist()
+
+
+def copy_config(config: Any, **changes: Any) -> Any:
+    result = copy.copy(config)
+    vars(result).update(changes)
+    return result
+
+
+def neutral_config(defaults: Any) -> Any:
+    """A greedy generation config that takes nothing but the special tokens from the model's `defaults`."""
+    off = {
+        "min_p": 0.0,
+        "top_h": 1.0,
+        "min_new_tokens": 0,
+        "suppress_tokens": [],
+        "begin_suppress_tokens": [],
+    }
+    values = defaults._get_default_generation_params() | {
+        k: v for k, v in off.items() if getattr(defaults, k)
+    }
+    return copy_config(GenerationConfig(), **values | {"max_length": None})
+
+
+def logits_processors(model: Any, config: Any, prompt: torch.Tensor, max_length: int) -> Any:
+    """Those of one request, but for the ones that keep it from ending early."""
+    config = copy_config(config, max_length=max_length, min_length=0, min_new_tokens=None)
+    model._prepare_special_tokens(config, True, device=prompt.device)
+    return model._get_logits_processor(config, prompt.shape[1], prompt, device=prompt.device)
+
+
+def finished_request(name: str, tokens: list[int], logprobs: list[float]) -> GenerationOutput:
+    """A result of `generate_batch`. The new tokens are the last ones, which have `logprobs`."""
+    prompt, new = tokens[: -len(logprobs)], tokens[-len(logprobs) :]
+    return GenerationOutput(name, prompt, new, logprobs, status=RequestStatus.FINISHED)
 
 
 def set_attention(config: Any, name: str) -> None:

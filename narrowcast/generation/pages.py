@@ -73,7 +73,7 @@ class Pages:
         self,
         query: torch.Tensor,
         lengths: torch.Tensor,
-        visible: torch.Tensor,
+        visible: torch.Tensor | None,
         sinks: torch.Tensor | None,
         scale: float,
     ) -> torch.Tensor:

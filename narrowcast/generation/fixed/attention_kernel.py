@@ -1,7 +1,7 @@
 """Attention of one token per sequence, parallel along the keys. It is bound by reading the visible keys.
 
 A program of `_attend` takes one KV head with all its query heads, and every `splits`-th block of keys, so
-that a half-empty cache still spreads evenly. A program of `_merge` joins the splits of one query head.
+that a half-empty cache still spreads evenly. A program of `merge` joins the splits of one query head.
 It is in Triton, which the compiled layers around it need anyway.
 """
 
@@ -9,11 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ..ops.runtime import multiprocessors
+from ...ops.attention.paged_kernel import MAX_SPLITS, MIN_DOT_SIZE, merge
+from ...ops.runtime import multiprocessors
 
 KEYS_IN_BLOCK = 64
-MAX_SPLITS = 64
-MIN_DOT_SIZE = 16
 
 
 def attend(
@@ -37,7 +36,7 @@ def attend(
     _attend[batch, kv_heads, splits](
         *inputs, *strides, sums, tops, totals, scale, length, *sizes, *tiles, KEYS_IN_BLOCK, num_stages=2
     )
-    _merge[batch, heads](sums, tops, totals, sinks, out, splits, value_dim, tiles[-1], MAX_SPLITS)
+    merge[batch, heads](sums, tops, totals, sinks, out, splits, value_dim, tiles[-1], MAX_SPLITS)
     return out
 
 
@@ -99,31 +98,3 @@ def _attend(
     tl.store(totals + part, total, in_group)
     in_bounds = in_group[:, None] & (value_column < VALUE_DIM)
     tl.store(sums + part[:, None] * VALUE_DIM + value_column, weighted, in_bounds)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def _merge(
-    sums: tl.tensor,
-    tops: tl.tensor,
-    totals: tl.tensor,
-    sinks: tl.tensor,  # or None
-    out: tl.tensor,
-    splits: tl.tensor,
-    VALUE_DIM: tl.constexpr,
-    VALUE_TILE: tl.constexpr,
-    SPLIT_TILE: tl.constexpr,
-) -> None:
-    head = tl.program_id(1)
-    row = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + head
-    split, column = tl.arange(0, SPLIT_TILE), tl.arange(0, VALUE_TILE)
-    part, used = row * splits + split, split < splits
-    top, total = tl.load(tops + part, used, float("-inf")), tl.load(totals + part, used, 0.0)
-    in_bounds = used[:, None] & (column[None, :] < VALUE_DIM)
-    weighted = tl.load(sums + part[:, None] * VALUE_DIM + column[None, :], in_bounds, 0.0)
-    highest = tl.max(top, 0)
-    decay = tl.exp(top - highest)
-    denominator = tl.sum(total * decay, 0)
-    if sinks is not None:
-        denominator += tl.exp(tl.load(sinks + head).to(tl.float32) - highest)
-    result = tl.sum(weighted * decay[:, None], 0) / denominator
-    tl.store(out + row * VALUE_DIM + column, result.to(out.dtype.element_ty), column < VALUE_DIM)

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from ..integrations.transformers.generation import CACHE_KEY
-from ..ops.moe import in_order
-from . import graph
-from .fixed_cache import FixedCache
+from ...integrations.transformers.generation import CACHE_KEY
+from .. import graph
+from .cache import FixedCache
 
 CAPACITY_MULTIPLE = 256  # tokens
 HEADROOM = 512  # the least room for new tokens, if that many may come
@@ -22,6 +21,8 @@ def capacity_for(length: int, max_length: int) -> int:
 
 
 class DecodeStep:
+    runs_ahead = True
+
     def __init__(self, cache: FixedCache) -> None:
         self.cache = cache
         self.tokens, self.positions = (cache.slot.new_zeros(len(cache.attention_mask), 1) for _ in range(2))
@@ -45,10 +46,7 @@ class DecodeStep:
         self.model = self._run = None
         run = partial(_forward, model, self.tokens, self.positions, self.cache)
         if self.tokens.is_cuda:
-            with torch.cuda.device(self.tokens.device):
-                self._run = graph.capture(run)
-            if any(getattr(module, "on_host", None) for module in model.modules()):
-                self._run = in_order(self.tokens.device)(self._run)
+            self._run = graph.capture_step(run, model)
         else:
             run()
             self._run = run
@@ -66,6 +64,12 @@ class DecodeStep:
         self.positions += 1
         self._length += 1
         return logits
+
+    def finish(self, is_finished: list[bool]) -> None:
+        """Rows that have ended go on, since the batch has one size."""
+
+    def copy_to(self, empty: Any, length: int) -> None:
+        self.cache.copy_to(empty, length)
 
 
 def _stream_of(tensor: torch.Tensor) -> torch.cuda.Stream | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .kv_pool import PackedKV, Pages
+from ..pages import PackedKV, Pages
 
 
 class FixedLayer:

@@ -1,0 +1,28 @@
+"""How much of a device's memory generation may take."""
+
+import os
+
+import torch
+
+HEADROOM_SHARE, HEADROOM_BYTES = 0.15, 3 * 2**30  # for a prefill's activations, the logits and the graphs
+MAX_KEPT_SHARE = 1 / 16  # of the GPU's memory: a larger cache is freed when its call ends
+WEIGHTS_SHARE = 0.8  # of the pools' budget, that gathered weights may take
+
+
+def pool_budget(device: torch.device) -> int:
+    """The bytes that the pools may take."""
+    if device.type != "cuda":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = torch.cuda.get_per_process_memory_fraction(device) * total
+    room = min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+    return int(room - max(HEADROOM_SHARE * room, min(HEADROOM_BYTES, room / 2)))
+
+
+def room_for_weights(device: torch.device) -> int:
+    return int(WEIGHTS_SHARE * pool_budget(device))
+
+
+def is_worth_keeping(nbytes: int, device: torch.device) -> bool:
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    return nbytes <= max(MAX_KEPT_SHARE * memory, 2**28)

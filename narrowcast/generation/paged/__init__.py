@@ -1,0 +1,7 @@
+"""Generation over one pool of pages: requests -> Scheduler -> ForwardBatch -> Runner -> Sampler."""
+
+from .batch import Request
+from .continuous import run_requests
+from .engine import PagedEngine
+from .lockstep import Lockstep
+from .sampler import Sampler

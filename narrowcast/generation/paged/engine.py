@@ -1,0 +1,138 @@
+"""Makes the runner of a call, and keeps a small one for the next."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from ...integrations.transformers import generation as hf
+from ...module_inject.parallel import tensor_parallel_group
+from .. import compiler, memory, support
+from ..kv_plan import KVLayerPlan
+from ..support import UnsupportedError
+from .capacity import Capacity, plan_capacity
+from .layout import Layout, find_layout
+from .lockstep import Lockstep, padded_requests
+from .runner import Runner
+from .scheduler import pages_for
+
+MAX_PLANNED_TOKENS = 2**15  # new ones in `generate`, unless the model has more positions
+
+
+class PagedEngine:
+    """It holds for as long as the model's fingerprint does."""
+
+    def __init__(self, model: Any, kv_cache: str | None, warn: Callable[[str, str], None]) -> None:
+        self.model, self._kv_cache, self._warn = model, kv_cache, warn
+        self._failures: dict[tuple[int, bool, bool], str] = {}  # by rows, whether compiled, whether in graphs
+        self._kept: tuple[Runner, Any] | None = None
+
+    @cached_property
+    def _layout_or_reason(self) -> Layout | str:
+        try:
+            return find_layout(self.model)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return support.describe_failure(error)
+
+    @property
+    def layout(self) -> Layout:
+        if isinstance(found := self._layout_or_reason, str):
+            raise UnsupportedError(found)
+        return found
+
+    @cached_property
+    def formats(self) -> dict[int, tuple[str, int]]:
+        """Of each layer whose cache is quantized, with the size of its padded heads."""
+        if (format := self._kv_cache) is None:
+            return {}
+        sizes = {i: KVLayerPlan(format, s.window, *s[:3]).head_size for i, s in self.layout.kv.items()}
+        for call in self.layout.attentions:
+            if sizes[call.cache_index] and (call.is_latent or call.params.softcap):
+                self._warn("the quantized KV cache", "its kernel has no soft cap and no latent attention")
+                sizes[call.cache_index] = None
+        return {index: (format, size) for index, size in sizes.items() if size}
+
+    def plan(self, max_lengths: list[int], rows: range, max_tokens: int | None = None) -> Capacity:
+        if not self.layout.rescales_once and max(max_lengths) - 1 > (self.layout.rescale_at or 0):
+            raise UnsupportedError(f"dynamic RoPE rescales with each token past {self.layout.rescale_at}")
+        budget = memory.pool_budget(self.model.device) + (self._kept[0].nbytes if self._kept else 0)
+        if group := tensor_parallel_group(self.model):  # whose ranks must schedule alike
+            budget = int(group.all_gather(torch.tensor(budget, device=self.model.device)).min())
+        return plan_capacity(self.layout, self.formats, max_lengths, budget, rows, max_tokens)
+
+    @contextmanager
+    def runner(self, capacity: Capacity, compiles: bool, needs_graphs: bool) -> Iterator[Runner]:
+        """Nothing is kept while it runs, so neither an error nor a nested call can leave it half used."""
+        device = self.model.device
+        compiles = compiles and compiler.is_enabled_on(device)
+        # The stream is where its memory is, and where its last replay may still run.
+        setup = compiles, needs_graphs, torch.cuda.current_stream(device) if device.type == "cuda" else None
+        kept, self._kept = self._kept, None
+        runner = kept[0] if kept and kept[1] == setup and kept[0].capacity.suits(capacity) else None
+        del kept
+        runner = runner or self._new_runner(capacity, compiles, needs_graphs)
+        yield runner
+        if memory.is_worth_keeping(runner.nbytes, device):
+            self._kept = runner, setup
+
+    @contextmanager
+    def lockstep(
+        self, input_ids: torch.Tensor, max_length: int, config: Any, inputs: dict[str, Any]
+    ) -> Iterator[tuple[Lockstep, torch.Tensor]]:
+        """Runs the padded prompts of `generate`, and gives the decode step and their last logits."""
+        positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 0
+        new_tokens = min(max_length - input_ids.shape[1], max(positions, MAX_PLANNED_TOKENS))
+        requests, is_packed = padded_requests(input_ids, new_tokens, inputs)
+        lengths = [request.max_length for request in requests]
+        if not is_packed and max(lengths) - 1 > (self.layout.rescale_at or max(lengths)):
+            raise UnsupportedError("long RoPE would have to recompute a prompt that is more than its tokens")
+        capacity = self.plan(lengths, range(len(requests), len(requests) + 1))
+        if capacity.pages < sum(pages_for(request.length) for request in requests):
+            raise UnsupportedError("the prompts leave too little memory")
+        with self.runner(capacity, not config.disable_compile, needs_graphs=True) as runner:
+            # A step that was not needed would leave its token in the states that the call returns.
+            runs_ahead = not (self.layout.states and config.return_dict_in_generate)
+            step = Lockstep(runner, runner.start(capacity, config.prefill_chunk_size), requests, runs_ahead)
+            yield step, step.prefill() if is_packed else self._own_prefill(step, input_ids, config, inputs)
+
+    def _own_prefill(
+        self, step: Lockstep, input_ids: torch.Tensor, config: Any, inputs: dict[str, Any]
+    ) -> Any:
+        """The model's own pass, which reads the images and knows their mask."""
+        cache: Any = DynamicCache(config=self.model.config)
+        logits = hf.prefill(self.model, input_ids, config, inputs | {hf.CACHE_KEY: cache})
+        filled = {
+            index for index, layer in enumerate(cache.layers) if getattr(layer, "keys", None) is not None
+        }
+        if filled != self.layout.kv.keys():
+            raise UnsupportedError("some layers attend only to the images")
+        step.load(cache)
+        return logits
+
+    def _new_runner(self, capacity: Capacity, compiles: bool, needs_graphs: bool) -> Runner:
+        """With the fastest decode step that works."""
+        reason = next(support.unsupported_kernels(self.model, capacity.rows, 1), None)
+        ways = [(True, True)] * compiles + [(False, True)] if reason is None else []
+        runner = None
+        for way in ways + [(False, False)] * (not needs_graphs):
+            if (capacity.rows, *way) not in self._failures:
+                try:
+                    runner = runner or Runner(self.model, self.layout, self.formats, capacity)
+                    runner.prepare(*way)
+                except torch.OutOfMemoryError as error:  # which a smaller call may not meet
+                    if needs_graphs and not tensor_parallel_group(self.model):
+                        raise UnsupportedError(support.describe_failure(error)) from None
+                    raise
+                except Exception as error:
+                    self._failures[capacity.rows, *way] = support.describe_failure(error)
+                else:
+                    if reason:
+                        self._warn("torch.compile" if way[1] else "CUDA graphs", reason)
+                    return runner
+            reason = self._failures[capacity.rows, *way]
+        raise UnsupportedError(reason)

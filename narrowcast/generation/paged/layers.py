@@ -1,0 +1,173 @@
+"""A copy of a model that runs packed tokens over the pools.
+
+Its cache stores nothing. Attention is an opaque op that appends and attends, so compiled layers see neither
+the pool nor a length. A recurrent mixer runs transformers' own code on a view of its rows of the state pool.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map
+from transformers import AttentionInterface, AttentionMaskInterface, Cache
+
+from ...integrations.transformers import generation as hf
+from .. import compiler
+from ..decode_copy import decoder_layers, make_decode_copy
+from .batch import ForwardBatch
+from .layout import Layout, empty_mask, keep_latents, output_size
+from .state_pool import StatePool
+
+PAGED = "narrowcast_paged"
+
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+_calls: ContextVar[Iterator[Attend]] = ContextVar("calls")
+_batch: ContextVar[ForwardBatch] = ContextVar("batch")
+
+
+@contextmanager
+def forward_context(batch: ForwardBatch, calls: Iterator[Attend]) -> Iterator[None]:
+    """Inside it, a pass of a copy makes each of `calls` in turn, in place of its attention."""
+    tokens = _batch.set(batch), _calls.set(calls)
+    try:
+        yield
+    finally:
+        _batch.reset(tokens[0])
+        _calls.reset(tokens[1])
+
+
+class PassThroughCache:
+    """What the model gets for a cache. A decoder layer gets one with only its own state."""
+
+    is_compileable = False
+
+    def __init__(self, offsets: torch.Tensor, states: list[tuple[int, Cache]] | None = None) -> None:
+        self.offsets = offsets
+        self.states = states  # for each prompt its tokens and its state; in a decode step, 0 and all rows'
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return keys, values
+
+    def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
+        """A length for each token, so that adding its place in the pass gives its position."""
+        return self.offsets
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return 0
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return 0, 0
+
+
+class RecurrentMixer(nn.Module):
+    """Unpacks the tokens for a mixer: a batch of single tokens, or one prompt after another."""
+
+    def __init__(self, mixer: nn.Module) -> None:
+        super().__init__()
+        self.mixer = mixer
+        vars(mixer)["layer_idx"] = 0  # its cache has no other layer
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        cache = next(given for given in (*args, *kwargs.values()) if isinstance(given, PassThroughCache))
+        assert cache.states is not None
+        packed = (1, len(cache.offsets))
+
+        def run(state: Cache, select: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+            def unpack(given: Any) -> Any:
+                if isinstance(given, torch.Tensor) and given.shape[:2] == packed:
+                    return select(given)
+                return state if given is cache else given
+
+            return self.mixer(*map(unpack, args), **{name: unpack(given) for name, given in kwargs.items()})
+
+        if cache.states[0][0] == 0:
+            return tree_map(_swap, run(cache.states[0][1], _swap))
+        results, first = [], 0
+        for count, state in cache.states:
+            results.append(run(state, partial(torch.narrow, dim=1, start=first, length=count)))
+            first += count
+        return tree_map(lambda *parts: torch.cat(parts, 1), *results)
+
+
+def _swap(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.transpose(0, 1)
+
+
+class RopeTable(nn.Module):
+    """A rotary embedding whose frequencies change past `limit` tokens, looked up.
+
+    Each sequence gets those of its own length. transformers reads the batch's longest on the host.
+    """
+
+    def __init__(self, rotary: nn.Module, limit: int, tokens: int, like: torch.Tensor) -> None:
+        super().__init__()
+        self.limit = limit
+        lengths = [limit, tokens] if tokens > limit else [min(tokens, limit)]
+        parts = [copy.deepcopy(rotary)(like, torch.arange(n, device=like.device)[None]) for n in lengths]
+        self.cos, self.sin = (torch.cat(side, 1)[0] for side in zip(*parts, strict=True))
+
+    def forward(self, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = position_ids + self.limit * (_batch.get().seq_lens > self.limit)
+        return self.cos[rows], self.sin[rows]
+
+
+def make_paged_copy(model: Any, layout: Layout, states: StatePool, max_tokens: int, compiled: bool) -> Any:
+    result = make_decode_copy(model, PAGED)
+    keep_latents(result)
+    state_index = {}
+    for name, index in layout.mixers.items():
+        result.set_submodule(name, mixer := RecurrentMixer(result.get_submodule(name)))
+        state_index[mixer] = index
+    for name, module in list(result.named_modules()):
+        if rescaling := hf.rope_rescaling(module):
+            like = torch.empty(0, dtype=model.dtype, device=model.device)
+            result.set_submodule(name, RopeTable(module, rescaling[1], max_tokens, like))
+    for layer in decoder_layers(result):
+        own = {state_index[module] for module in layer.modules() if module in state_index}
+        if len(own) > 1:
+            raise NotImplementedError(f"{type(layer).__name__} has the states of several layers")
+        run: Any = partial(compiler.run_compiled_layer, whole=not own) if compiled else compiler.run_layer
+        vars(layer)["forward"] = partial(_with_its_own_state, run, layer, states, next(iter(own), None))
+    return result
+
+
+def _with_its_own_state(
+    run: Any, layer: nn.Module, pool: StatePool, index: int | None, /, *args: Any, **kwargs: Any
+) -> Any:
+    def narrow(given: Any) -> Any:
+        if index is None or not isinstance(given, PassThroughCache):
+            return given
+        states = [
+            (end - start, pool.view(index, slice(request.row, request.row + 1), start == 0))
+            for request, start, end in _batch.get().spans
+        ]
+        return PassThroughCache(given.offsets, states or [(0, pool.view(index, slice(len(given.offsets))))])
+
+    return run(layer, [narrow(given) for given in args], {name: narrow(v) for name, v in kwargs.items()})
+
+
+def _attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sinks: torch.Tensor | None, size: int
+) -> torch.Tensor:
+    return next(_calls.get())(query, key, value, sinks).contiguous()
+
+
+_opaque_attend = torch.library.custom_op("narrowcast::paged_attention", _attend, mutates_args=())
+_opaque_attend.register_fake(lambda query, key, value, sinks, size: query.new_empty(*query.shape[:2], size))
+
+
+def _attention(
+    module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **others: Any
+) -> tuple[torch.Tensor, None]:
+    attend = _opaque_attend if torch.compiler.is_dynamo_compiling() else _attend
+    query, key, by_token = (t[0].transpose(0, 1).to(query.dtype) for t in (query, key, value))
+    return attend(query, key, by_token, others.get("s_aux"), output_size(module, value))[None], None
+
+
+AttentionInterface.register(PAGED, _attention)
+AttentionMaskInterface.register(PAGED, lambda device, **_: empty_mask(device))

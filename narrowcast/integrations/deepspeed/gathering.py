@@ -1,0 +1,58 @@
+"""Gathers a ZeRO-3 model once, for a call that makes many forward passes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...module_inject.sharding import is_sharded
+
+# The modules of the hooks that fetch and free weights, some wrapped for a profiler, and of ours beside them.
+ZERO_HOOKS = ("deepspeed.runtime.zero.parameter_offload", "deepspeed.utils.nvtx", f"{__package__}.patches")
+
+
+def is_whole(parameter: Any) -> bool:
+    return not is_sharded(parameter) or parameter.ds_status.name == "AVAILABLE"
+
+
+@contextmanager
+def gathered(model: nn.Module, room: Callable[[torch.device], int]) -> Iterator[bool]:
+    """Makes the model an ordinary one, if its weights fit the `room` of every rank. Says whether it did.
+
+    All ranks must call it. Weights that the config offloads stay where they are.
+    """
+    sharded: list[Any] = [parameter for parameter in model.parameters() if is_sharded(parameter)]
+    if not sharded or not _fit(sharded, room):
+        yield False
+        return
+    import deepspeed
+
+    with ExitStack() as stack:
+        for parameter in sharded:
+            if not is_whole(parameter):  # one at a time, since a list must have one dtype
+                stack.enter_context(deepspeed.zero.GatheredParameters([parameter]))
+        for module in model.modules():
+            for kind in ("_forward_pre_hooks", "_forward_hooks"):
+                hooks = getattr(module, kind)
+                others = {
+                    key: hook
+                    for key, hook in hooks.items()
+                    if getattr(hook, "__module__", "") not in ZERO_HOOKS
+                }
+                stack.callback(setattr, module, kind, hooks)
+                setattr(module, kind, type(hooks)(others))
+        yield True
+
+
+def _fit(parameters: list[Any], room: Callable[[torch.device], int]) -> bool:
+    device = parameters[0].device
+    is_here = all(
+        p.ds_tensor.device == device and p.ds_tensor.final_location is None and p.ds_status.name != "INFLIGHT"
+        for p in parameters
+    )
+    needed = sum(p.ds_numel * p.itemsize for p in parameters if not is_whole(p))
+    fits = torch.tensor(int(is_here and needed <= room(device)), device=device)
+    torch.distributed.all_reduce(fits, torch.distributed.ReduceOp.MIN, parameters[0].ds_process_group)
+    return bool(fits)

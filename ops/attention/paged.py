@@ -1,0 +1,58 @@
+"""Appends a token to each sequence of an unquantized paged cache, and attends from it."""
+
+import torch
+
+from ..runtime import full_precision
+from .layout import PAGE_TOKENS
+from .params import AttentionParams, masked_attention
+
+
+def paged_attention(
+    query: torch.Tensor,  # [batch, heads, key dim]
+    key: torch.Tensor,  # [batch, KV heads, key dim]
+    value: torch.Tensor,  # [batch, KV heads, value dim]
+    key_pages: torch.Tensor,  # [pages, tokens of a page, KV heads, key dim], contiguous
+    value_pages: torch.Tensor,
+    block_table: torch.Tensor,  # [batch, pages of a sequence]
+    lengths: torch.Tensor,  # [batch], without the new token
+    sinks: torch.Tensor | None,
+    params: AttentionParams,
+    latent: bool = False,
+) -> torch.Tensor:
+    """With `latent`, a token's key is `key` followed by `value`, and its value is `key`.
+
+    That is latent attention with its projections absorbed, over the two parts that transformers caches.
+    The lengths and the table are trusted, since only the scheduler makes them.
+    """
+    arguments = query, key, value, key_pages, value_pages, block_table, lengths, sinks, params, latent
+    if query.is_cuda:
+        from .paged_kernel import attend  # a PyTorch without CUDA has no Triton
+
+        return attend(*arguments)
+    with full_precision():
+        return reference(*arguments)
+
+
+def reference(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_pages: torch.Tensor,
+    value_pages: torch.Tensor,
+    block_table: torch.Tensor,
+    lengths: torch.Tensor,
+    sinks: torch.Tensor | None,
+    params: AttentionParams,
+    latent: bool,
+) -> torch.Tensor:
+    page = block_table.gather(1, lengths[:, None] // PAGE_TOKENS)[:, 0]
+    key_pages[page, lengths % PAGE_TOKENS], value_pages[page, lengths % PAGE_TOKENS] = key, value
+    positions = torch.arange(int(lengths.max()) + 1, device=query.device)
+    visible, pages = params.visible(lengths, positions), block_table[:, positions // PAGE_TOKENS]
+    keys, values = (
+        pool[pages, positions % PAGE_TOKENS].masked_fill(~visible[..., None, None], 0)
+        for pool in (key_pages, value_pages)
+    )
+    if latent:
+        keys, values = torch.cat([keys, values], -1), keys
+    return masked_attention(query[:, None], keys, values, visible[:, None], sinks, params)[:, 0]

@@ -1,0 +1,100 @@
+"""The expected values come from a loop over sequences and heads in fp64."""
+
+from functools import partial
+from itertools import accumulate
+
+import pytest
+import torch
+
+from narrowcast.ops.attention import AttentionParams, PackedPrompts, paged_attention, prefill_attention
+from support import relative_error
+
+VARIANTS = {
+    "plain": (AttentionParams(0.2), False),
+    "sliding": (AttentionParams(0.2, window=70), False),
+    "chunked": (AttentionParams(0.2, window=48, chunked=True), False),
+    "soft cap": (AttentionParams(0.2, softcap=1.5), False),
+    "sinks": (AttentionParams(0.2, window=5), True),
+}
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 6e-3}
+
+
+def last_token(query, keys, values, sinks, params):
+    """`query` [heads, dim] belongs to the last of `keys` [tokens, KV heads, dim]."""
+    count = len(keys)
+    if params.window:
+        count = (count - 1) % params.window + 1 if params.chunked else min(count, params.window)
+    keys, values = (
+        t[-count:].double().repeat_interleave(len(query) // t.shape[1], 1) for t in (keys, values)
+    )
+    scores = (keys * query.double()).sum(-1) * params.scale
+    if params.softcap:
+        scores = params.softcap * torch.tanh(scores / params.softcap)
+    weights = scores.exp() / (scores.exp().sum(0) + (0 if sinks is None else sinks.double().exp()))
+    return (weights[..., None] * values).sum(0)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(
+    ("variant", "heads", "kv_heads", "key_dim", "value_dim", "latent"),
+    [
+        *((variant, 8, 2, 64, 64, False) for variant in VARIANTS),
+        ("plain", 6, 6, 24, 8, False),
+        ("sliding", 4, 2, 512, 512, False),
+        ("plain", 20, 1, 512, 64, True),
+    ],
+)
+def test_a_decode_step_appends_its_token_and_attends(
+    variant, heads, kv_heads, key_dim, value_dim, latent, dtype, device
+):
+    (params, has_sinks), lengths = VARIANTS[variant], [0, 63, 64, 150]
+    draw = partial(torch.randn, device=device, dtype=dtype)
+    keys, values = (draw(4, 192, kv_heads, dim) for dim in (key_dim, value_dim))
+    query, sinks = (
+        draw(heads, 4, key_dim + latent * value_dim).transpose(0, 1) / 4,
+        draw(heads) if has_sinks else None,
+    )
+    table = torch.randperm(12, device=device, dtype=torch.int32).view(4, 3)
+    pools = [t.new_full((12, 64, *t.shape[2:]), torch.nan) for t in (keys, values)]
+
+    def stored(more):
+        for row, length in enumerate(lengths):
+            at = torch.arange(length + more, device=device)
+            for pool, given in zip(pools, (keys, values), strict=True):
+                yield pool, (table[row, at // 64], at % 64), given[row, at]
+
+    for pool, slots, given in stored(0):
+        pool[slots] = given
+    new, on_device = [t[range(4), lengths] for t in (keys, values)], torch.tensor(lengths, device=device)
+    result = paged_attention(query, *new, *pools, table, on_device, sinks, params, latent)
+
+    assert all(torch.equal(pool[slots], given) for pool, slots, given in stored(1))
+    assert pools[0].isfinite().sum() == (sum(lengths) + 4) * kv_heads * key_dim
+    keys, values = (torch.cat([keys, values], -1), keys) if latent else (keys, values)
+    for row, length in enumerate(lengths):
+        expected = last_token(query[row], keys[row, : length + 1], values[row, : length + 1], sinks, params)
+        assert relative_error(result[row], expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("start", [0, 100])
+@pytest.mark.parametrize(("variant", "value_dim"), [*((variant, 32) for variant in VARIANTS), ("plain", 16)])
+def test_packed_prompts_see_only_their_own_past(variant, value_dim, start, dtype, device, monkeypatch):
+    monkeypatch.setattr("narrowcast.ops.attention.prefill.MAX_SCORES", 9000)
+    (params, has_sinks), counts = VARIANTS[variant], [9, 1, 75]
+    draw = partial(torch.randn, device=device, dtype=dtype)
+    lengths, sinks = [start + counts[0], *counts[1:]], draw(4) if has_sinks else None
+    queries, keys, values = (
+        [draw(n, *shape) for n in lengths] for shape in ((4, 32), (2, 32), (2, value_dim))
+    )
+    bounds, dropped = [0, *accumulate(counts)], max(params.first_visible(start), 0)
+    prompts = PackedPrompts(bounds, torch.tensor(bounds, dtype=torch.int32, device=device), start)
+
+    packed = torch.cat(queries)[start:], torch.cat(keys)[dropped:], torch.cat(values)[dropped:]
+    expected = [
+        last_token(q[end - 1], k[:end], v[:end], sinks, params)
+        for q, k, v in zip(queries, keys, values, strict=True)
+        for end in range(1, len(q) + 1)
+    ]
+    result = prefill_attention(*packed, prompts, sinks, params)
+    assert relative_error(result, torch.stack(expected[start:])) < TOLERANCE[dtype]
