@@ -18,7 +18,7 @@ from .hf_cache import QuantizedCache
 
 PLAIN = (bool, int, float, str, list, tuple, set, dict, torch.dtype)
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-CONTAINERS = frozenset(vars(nn.Module())) - {"training"}
+IGNORED = frozenset(vars(nn.Module())) - {"training"} | {hf.ROPE_DELTAS}  # by the fingerprint
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
@@ -84,7 +84,7 @@ def fingerprint(model: Any) -> list[Any]:
     for module in model.modules():
         held = chain(vars(module).items(), module._parameters.items(), module._buffers.items())
         facts += id(module), type(module), type(module).forward
-        facts += [(name, _fact(value)) for name, value in held if name not in CONTAINERS]
+        facts += [(name, _fact(value)) for name, value in held if name not in IGNORED]
     return facts
 
 

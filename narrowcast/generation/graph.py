@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,48 +16,53 @@ from ..ops.runtime import capture_lock
 
 SYNC_WARNING = "called a synchronizing"  # how PyTorch's begins
 
-# A graph's end can free its stream's cuBLAS workspace, so no two live graphs share a stream.
+Step = Callable[[], torch.Tensor]
+
+# A graph's end can free its stream's cuBLAS workspace, so only graphs that end together share a stream.
 _spare_streams: dict[int, list[torch.cuda.Stream]] = {}
 
 
-def capture_step(step: Callable[[], torch.Tensor], model: Any) -> Callable[[], torch.Tensor]:
-    """Captures a forward pass of `model`."""
-    with torch.cuda.device(model.device):
-        replay = capture(step)
-    fetches_experts = any(getattr(module, "on_host", None) for module in model.modules())
-    return in_order(model.device)(replay) if fetches_experts else replay
+def capture(steps: list[Step], model: Any) -> list[Step]:
+    """Runs each forward pass of `model` twice, and returns functions that replay them.
 
-
-def capture(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-    """Runs `call` twice, and returns a function that replays it. Each replay overwrites the same result."""
-    caller = torch.cuda.current_stream()
-    with capture_lock:
+    Each replay overwrites its last result.
+    """
+    with torch.cuda.device(model.device), capture_lock:
         spare = _spare_streams.setdefault(torch.cuda.current_device(), [])
         # PyTorch hands out a few streams of each priority in turn, and other threads use the default one's.
-        graph, stream = torch.cuda.CUDAGraph(), spare.pop() if spare else torch.cuda.Stream(priority=-1)
-        caller.synchronize()
-        with torch.cuda.stream(stream):
-            try:
-                call()  # compiles, tunes and makes this stream's workspaces
-                _check_no_sync(call)
-            finally:
-                stream.synchronize()
-            torch.cuda.empty_cache()  # a graph has its own pool, and cannot free the usual one
-            with ExitStack() as after:
-                if gc.isenabled():  # destroying an old graph would abort the capture
-                    gc.disable()
-                    after.callback(gc.enable)
-                graph.capture_begin(capture_error_mode="thread_local")  # other threads use CUDA meanwhile
-                after.callback(graph.capture_end)
-                result = call()
-        stream.synchronize()
+        stream = spare.pop() if spare else torch.cuda.Stream(priority=-1)
+        torch.cuda.current_stream().synchronize()
+        graphs = [_capture(step, stream) for step in steps]
 
-    def replay() -> torch.Tensor:
+    def replay(index: int) -> torch.Tensor:
+        graph, result = graphs[index]
         graph.replay()
         return result
 
     weakref.finalize(replay, spare.append, stream)
-    return replay
+    fetches_experts = any(getattr(module, "on_host", None) for module in model.modules())
+    ordered = in_order(model.device)(replay) if fetches_experts else replay
+    return [partial(ordered, index) for index in range(len(steps))]
+
+
+def _capture(step: Step, stream: torch.cuda.Stream) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        try:
+            step()  # compiles, tunes and makes this stream's workspaces
+            _check_no_sync(step)
+        finally:
+            stream.synchronize()
+        torch.cuda.empty_cache()  # a graph has its own pool, and cannot free the usual one
+        with ExitStack() as after:
+            if gc.isenabled():  # destroying an old graph would abort the capture
+                gc.disable()
+                after.callback(gc.enable)
+            graph.capture_begin(capture_error_mode="thread_local")  # other threads use CUDA meanwhile
+            after.callback(graph.capture_end)
+            result = step()
+    stream.synchronize()
+    return graph, result
 
 
 def _check_no_sync(call: Callable[[], object]) -> None:

@@ -227,6 +227,13 @@ def test_images_are_read_by_the_models_own_prefill(family, device):
     assert relative_error(ours[-1, 0], ours[-1, 2]) > 1e-3
 
 
+def test_a_vision_model_keeps_its_step_for_the_next_call(monkeypatch):
+    generate = partial(Generator(whole_model("qwen3_vl")), **prompts("cpu"), max_new_tokens=3)
+    expected = generate()
+    monkeypatch.delattr(runner.Runner, "prepare")
+    assert torch.equal(generate(), expected)
+
+
 @pytest.mark.parametrize("kind", ["DeltaNet", "sinks", "chunked"])
 def test_attention_layers_take_the_quantized_cache(kind, device):
     windows = {"sinks": {"sliding_window": 40}, "chunked": {"attention_chunk_size": 42}}

@@ -46,7 +46,7 @@ class DecodeStep:
         self.model = self._run = None
         run = partial(_forward, model, self.tokens, self.positions, self.cache)
         if self.tokens.is_cuda:
-            self._run = graph.capture_step(run, model)
+            (self._run,) = graph.capture([run], model)
         else:
             run()
             self._run = run

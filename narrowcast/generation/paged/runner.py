@@ -1,7 +1,6 @@
 """Runs the scheduler's passes: a prefill as it comes, and a decode step as a CUDA graph."""
 
 import inspect
-from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -49,7 +48,7 @@ class Runner:
             else Attention(call, self.kv.layers[call.cache_index], call.cache_index in shared)
             for call in layout.attentions
         ]
-        self._steps: dict[int, Callable[[], torch.Tensor]] = {}
+        self._steps: dict[int, graph.Step] = {}
 
     @property
     def nbytes(self) -> int:
@@ -63,14 +62,15 @@ class Runner:
             keep_experts_on_device(model)
         self._upload_step([])
         # In rising order the layers compile twice: for one row, and then with the count left symbolic.
-        for rows in (*(size for size in GRAPH_SIZES if size < self.capacity.rows), self.capacity.rows):
-            # No reference to the runner, so that its pools are freed at once with it.
-            step: Any = partial(_decode, model, self._attentions, self.tokens[:rows], self._inputs[:, :rows])
-            if graphs and self.device.type == "cuda":
-                step = graph.capture_step(step, model)
-            self._steps[rows] = step
-        if not graphs or self.device.type != "cuda":
-            self._steps[1]()  # one trial, whatever the capacity, since other ranks may take part in it
+        sizes = [*(size for size in GRAPH_SIZES if size < self.capacity.rows), self.capacity.rows]
+        # No step refers to the runner, so that its pools are freed at once with it.
+        run = partial(_decode, model, self._attentions)
+        steps: list[graph.Step] = [partial(run, self.tokens[:rows], self._inputs[:, :rows]) for rows in sizes]
+        if graphs and self.device.type == "cuda":
+            steps = graph.capture(steps, model)
+        else:
+            steps[0]()  # one trial, whatever the capacity, since other ranks may take part in it
+        self._steps = dict(zip(sizes, steps, strict=True))
 
     def start(self, capacity: Capacity, chunk: int | None) -> Scheduler:
         """An empty scheduler for one call, which uses no more than `capacity`."""

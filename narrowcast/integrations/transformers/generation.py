@@ -19,6 +19,7 @@ IDLE_HOOKS = (
     "transformers.modeling_utils",
     "transformers.utils.output_capturing",
 )
+ROPE_DELTAS = "rope_deltas"  # which each call sets on a vision model, and a step with positions never reads
 KV_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}
 
 
