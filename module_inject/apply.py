@@ -60,6 +60,9 @@ class Source(Protocol):
     def load_rest(self, layer: nn.Module) -> None:
         """Puts the layer's other tensors into it."""
 
+    def skip(self, step: Step) -> None:
+        """Leaves the weight unread, since it comes from elsewhere."""
+
     def peek(self, names: list[str]) -> torch.Tensor | ops.QuantizedTensor:
         """Returns the tensor that has these names, and leaves the model as it is."""
 

@@ -22,6 +22,7 @@ from .module_inject.layers import quantized_layers
 from .module_inject.parallel import Splitter, split_adapters
 from .module_inject.planning import Plan, Report, make_plan, plan_split, storage_of, unwrapped
 from .module_inject.quantizers import Batches
+from .module_inject.scatter import ScatteringSource
 from .module_inject.settings import Settings
 from .module_inject.sharding import is_sharded
 
@@ -68,7 +69,10 @@ def run_pipeline(
         check_all_ranks_call("inject")
     kv_cache = describe_kv_cache(plan)  # first, since it may refuse the model
     if split := plan_split(plan):
-        plan, sink = split.plan, Splitter(split.cuts, join_group(split.parallelism))
+        plan, group = split.plan, join_group(split.parallelism, plan.device)
+        if source and calibration is None:  # which every rank does for itself, on whole layers
+            source = ScatteringSource(source, split, group)
+        sink = Splitter(split.cuts, group, gets_shards=isinstance(source, ScatteringSource))
 
     report = apply(plan, source, sink, calibration)
     report = replace(report, kv_cache=kv_cache, split=split.report_lines() if split else ())

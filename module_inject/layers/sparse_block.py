@@ -61,6 +61,7 @@ def _is_sparse(block: nn.Module, experts: BatchedExperts) -> bool:
     """Whether SparseBlock's forward equals the block's own, around toy experts."""
     layer = experts.as_experts()
     count, _, hidden = layer.up.shape
+    count = getattr(experts, "num_experts", count)  # this rank may hold only some
     has_bias = layer.up_bias is not None or layer.down_bias is not None
     if has_bias or experts.fused_activation is None or "forward" in vars(block):
         return False

@@ -19,6 +19,7 @@ class Group:
     rank: int
     size: int
     name: str  # DeepSpeed's, by which it finds the ranks that hold the same shards
+    device: torch.device  # where its collectives want their tensors
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         """The sum over the ranks. It may overwrite `x`."""
@@ -40,6 +41,11 @@ class Group:
         """Overwrites `x`, which is contiguous, with the first rank's."""
         dist.broadcast(x, dist.get_global_rank(self.process_group, 0), self.process_group)
         return x
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self.process_group)
+        return values
 
     def all_to_all(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
         """Sends `sent[r]` of the rows to rank r, and returns the `received[r]` rows from each."""

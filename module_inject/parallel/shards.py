@@ -100,9 +100,7 @@ def _held_names(module: nn.Module) -> list[str]:
 
 
 def _from_each_rank(tensor: torch.Tensor, group: Group) -> list[torch.Tensor]:
-    # NCCL takes only tensors on the GPU, where a model need not be before its engine starts.
-    on_gpu = "nccl" in torch.distributed.get_backend(group.process_group)
-    return list(group.all_gather(tensor.detach().to("cuda" if on_gpu else "cpu")).cpu())
+    return list(group.all_gather(tensor.detach().to(group.device)).cpu())
 
 
 def _packed_from_each_rank(q: QuantizedTensor, group: Group) -> list[QuantizedTensor]:

@@ -18,25 +18,27 @@ from .shards import CUT, Cut, Style, mark_shards, packed_tensors, shard_index
 class Splitter:
     """The pipeline's sink. A weight is quantized whole and then cut, so its codes are one process's."""
 
-    def __init__(self, cuts: Mapping[nn.Module, Cut], group: Group) -> None:
-        self._cuts, self._group = dict(cuts), group
+    def __init__(self, cuts: Mapping[nn.Module, Cut], group: Group, gets_shards: bool = False) -> None:
+        """If it `gets_shards`, the packed weights have been cut already, and only the rest is left."""
+        self._cuts, self._group, self._gets_shards = dict(cuts), group, gets_shards
 
     def add(self, layer: nn.Module) -> None:
         make_sparse(layer)  # which tries a block out on all its experts
         for module in layer.modules():
             if cut := self._cuts.pop(module, None):
-                split_module(module, replace(cut, group=self._group))
+                split_module(module, replace(cut, group=self._group), self._gets_shards)
         mark_shards(layer)
 
 
-def split_module(module: Any, cut: Cut) -> None:
+def split_module(module: Any, cut: Cut, has_packed_shards: bool = False) -> None:
     """Cuts the parameters in place, since an optimizer may hold them."""
     needs_ids = cut.style in (Style.EXPERTS_BY_INDEX, Style.EXPERT_PARALLEL)
     if needs_ids and isinstance(module, BatchedExperts) and not module.is_routed:
         raise ConfigError(f"{type(module).__name__} is not told its tokens' experts; shard it with ZeRO-3")
     for name, slicing in cut.slicings.items():
         if slicing and isinstance(module, QuantizedLayer) and name in module.storage:
-            _keep_packed_shard(module, name, slicing, shard_index(slicing, cut.group))
+            if not has_packed_shards:
+                _keep_packed_shard(module, name, slicing, shard_index(slicing, cut.group))
         elif slicing:
             tensor = getattr(module, name)
             tensor.data = slicing.take(tensor.data, shard_index(slicing, cut.group))

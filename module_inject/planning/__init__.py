@@ -1,6 +1,7 @@
 """Decides what happens to each weight before the model is touched, and reports it."""
 
 from .discovery import REWRITTEN, TOWER, Site, find_sites, tower_of
+from .exchanges import Exchanges, Link, count_exchanges
 from .gpus import GPUS, Gpu
 from .memory import (
     Budget,
@@ -19,5 +20,5 @@ from .offload import check_offload, is_offloaded, keep_on_host, make_caches
 from .plan import Plan, Step, check_values, make_plan, running_device, storage_of, stored_view
 from .report import Calibration, Report, make_report, size_text, whole_bytes
 from .rules import Rules
-from .split import plan_split
+from .split import Split, plan_split
 from .unwrapped import planned_steps, unwrapped

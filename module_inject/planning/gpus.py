@@ -13,6 +13,7 @@ class Gpu(NamedTuple):
     bytes_per_second: float  # the maker's figure; the H100's is measured
     link_bytes_per_second: float
     is_hopper: bool = False  # all that the choice of kernels depends on
+    nvlink_bytes_per_second: float | None = None  # out of a card, as the maker gives it
 
     @property
     def memory(self) -> int:
@@ -20,12 +21,12 @@ class Gpu(NamedTuple):
 
 
 GPUS = {
-    "h100": Gpu("H100", 81559, 3.1e12, PCIE_5, is_hopper=True),
+    "h100": Gpu("H100", 81559, 3.1e12, PCIE_5, is_hopper=True, nvlink_bytes_per_second=450e9),
     "h100-pcie": Gpu("H100 PCIe", 81559, 2.0e12, PCIE_5, is_hopper=True),
-    "h200": Gpu("H200", 143771, 4.8e12, PCIE_5, is_hopper=True),
-    "b200": Gpu("B200", 183359, 8.0e12, PCIE_5),
-    "a100-40gb": Gpu("A100 40GB", 40960, 1.555e12, PCIE_4),
-    "a100-80gb": Gpu("A100 80GB", 81920, 2.039e12, PCIE_4),
+    "h200": Gpu("H200", 143771, 4.8e12, PCIE_5, is_hopper=True, nvlink_bytes_per_second=450e9),
+    "b200": Gpu("B200", 183359, 8.0e12, PCIE_5, nvlink_bytes_per_second=900e9),
+    "a100-40gb": Gpu("A100 40GB", 40960, 1.555e12, PCIE_4, nvlink_bytes_per_second=300e9),
+    "a100-80gb": Gpu("A100 80GB", 81920, 2.039e12, PCIE_4, nvlink_bytes_per_second=300e9),
     "a10g": Gpu("A10G", 23028, 0.6e12, PCIE_4),
     "l4": Gpu("L4", 23034, 0.3e12, PCIE_4),
     "l40s": Gpu("L40S", 46068, 0.864e12, PCIE_4),

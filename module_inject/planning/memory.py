@@ -20,13 +20,13 @@ from ...ops.moe import MAX_EXPERTS
 from ...ops.quant import ceil_div, get_format
 from ..config import Block, ConfigError, Offload, Scheme
 from ..layers import QuantizedExperts
-from ..settings import Parallelism, Settings
+from ..settings import EXPERT_PARALLEL, TENSOR_PARALLEL, Parallelism, Settings
 from .discovery import find_sites
 from .gpus import Gpu
 from .offload import auto_cache_bytes, check_offload, gpu_memory
 from .plan import Plan, make_plan, stored_view
 from .report import Report, Row, kernel_notes, size_text, trained_row
-from .split import plan_split
+from .split import plan_split, sizes_that_divide
 
 NARROWER_FORMATS = ("fp8", "fp6_e2m3", "fp4", "int4")  # most accurate first
 MAX_ADDED_RANKS = 15
@@ -108,11 +108,12 @@ class Budget:
     def fits(self) -> bool:
         return not self.shortages
 
-    def tokens_per_second(self, gpu: Gpu) -> float | None:
-        """The time between ranks is left out, since it depends on how they are connected."""
+    def tokens_per_second(self, gpu: Gpu, exchange_seconds: float = 0.0) -> float | None:
+        """The time in which ZeRO-3 gathers weights from other ranks is left out."""
         if self.memory.gpu is None:
             return None
-        return 1 / (self.gpu_traffic / gpu.bytes_per_second + self.link_traffic / gpu.link_bytes_per_second)
+        reading = self.gpu_traffic / gpu.bytes_per_second + self.link_traffic / gpu.link_bytes_per_second
+        return 1 / (reading + exchange_seconds)
 
 
 class _Tensor(NamedTuple):
@@ -180,9 +181,9 @@ def find_remedies(
         return _place(forecasts[format_text], offload, placement, memory, job).fits
 
     enough = [text for text in forecasts if fits(text, block.offload_experts, placement)]
-    remedies = enough[:1]
+    remedies = [*islice(_wider_splits(plan, placement, memory, job, trains), 1), *enough[:1]]
     if placement.parallelism:  # which goes with neither ZeRO-3 nor offloading
-        return [*remedies, *islice(_wider_splits(plan, placement, memory, job), 1)]
+        return remedies
     for moves in _moves(given, block, placement, memory, trains):
         choices = product((text for text in forecasts if text not in enough), moves.items())
         working = ((move, text) for text, (move, result) in choices if fits(text, *result))
@@ -193,14 +194,22 @@ def find_remedies(
     return remedies
 
 
-def _wider_splits(plan: Plan, placement: Placement, memory: Memory, job: JobMemory | None) -> Iterator[str]:
+def _wider_splits(
+    plan: Plan, placement: Placement, memory: Memory, job: JobMemory | None, trains: bool
+) -> Iterator[str]:
     """Those that fit. The job is counted as it is now, though its share may shrink too."""
-    assert placement.parallelism
-    for size in range(placement.parallelism.size + 1, placement.ranks + MAX_ADDED_RANKS + 2):
+    settings = plan.settings
+    if placement.sharded or settings.block.offload_experts or settings.block.training == "fp8":
+        return
+    trains = trains or "optimizer" in settings.deepspeed or settings.stage in (1, 2)
+    present = placement.parallelism or Parallelism(EXPERT_PARALLEL if trains else TENSOR_PARALLEL, 1)
+    for size in sizes_that_divide(plan, present.key):
+        if not present.size < size <= placement.ranks + MAX_ADDED_RANKS + 1:
+            continue
         ranks = size * ceil_div(placement.ranks, size)
         on_host = ranks - placement.ranks + placement.ranks_per_host
-        wider = Placement(ranks, on_host, parallelism=placement.parallelism._replace(size=size))
-        with suppress(ConfigError):  # the model does not divide by it
+        wider = Placement(ranks, on_host, parallelism=present._replace(size=size))
+        with suppress(ConfigError):  # there is nothing to split, or a kernel does not take the shards
             if make_budget(plan, wider, memory, job).fits:
                 yield f"{ranks} ranks with " * (ranks > placement.ranks) + str(wider.parallelism)
 
@@ -255,7 +264,7 @@ def _forecast(plan: Plan, parallelism: Parallelism | None) -> _Forecast:
         module = model.get_submodule(path)
         is_expert, share = id(module) in experts, 1.0
         if is_expert and parameter.ndim > 1:
-            share = min(_routed_experts(model) / len(parameter), 1)
+            share = min(routed_experts(model) / len(parameter), 1)
         elif isinstance(module, nn.Embedding) and parameter is not head:
             share = 1 / len(parameter)
 
@@ -295,7 +304,7 @@ def packed_bytes(shape: torch.Size, scheme: Scheme) -> tuple[int, int]:
     return codes, math.prod(scales) * dtype.itemsize + perm
 
 
-def _routed_experts(model: nn.Module) -> float:
+def routed_experts(model: nn.Module) -> float:
     """How many a token uses in a layer; all of them, if the model does not say."""
     config: Any = getattr(model, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config

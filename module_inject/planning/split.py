@@ -75,6 +75,9 @@ class Split:
     cuts: dict[nn.Module, Cut] = field(default_factory=dict)
     left_whole: dict[str, str] = field(default_factory=dict)  # the reason, by the name of a weight
 
+    def slicing_of(self, site: Site) -> Slicing | None:
+        return self.cuts[site.module].slicings.get(site.attribute) if site.module in self.cuts else None
+
     def report_lines(self) -> tuple[str, ...]:
         styles = Counter(cut.style for cut in self.cuts.values() if cut.style)
         counts = ", ".join(f"{count} {style.name.lower()}" for style, count in styles.items())
@@ -113,6 +116,10 @@ def plan_split(plan: Plan, wanted: Parallelism | None = None) -> Split | None:
         reasons = "; ".join(sorted(set(split.left_whole.values()))) or "it has no experts"
         raise ConfigError(f"{wanted.key} splits nothing in this model ({reasons}); shard it with ZeRO-3")
     return replace(split, plan=replace(plan, steps=[planner.for_shard(step, split) for step in plan.steps]))
+
+
+def sizes_that_divide(plan: Plan, key: str) -> Iterator[int]:
+    return _Planner(plan).sizes_that_divide(key)
 
 
 def _check_can_stay(plan: Plan, present: Parallelism) -> None:
@@ -156,7 +163,7 @@ class _Planner:
 
     def for_shard(self, step: Step, split: Split) -> Step:
         site = step.sites[0]
-        if (cut := split.cuts.get(site.module)) is None or not (slicing := cut.slicings[site.attribute]):
+        if (slicing := split.slicing_of(site)) is None:
             return step
         held, shape = storage_of(site), slicing.shard_shape(self._shape(site))
         dtype = self.plan.settings.dtype or (held or stored_view(site)).dtype

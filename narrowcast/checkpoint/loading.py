@@ -125,7 +125,7 @@ class Loader:
 
     def load_weight(self, step: Step) -> QuantizedTensor | None:
         names = [site.name for site in step.sites]
-        self._done.update(names)
+        self.skip(step)
         packed = self._packed(names)
         if packed and packed.scheme.has_format_of(step.scheme):
             return packed.read()
@@ -142,6 +142,9 @@ class Loader:
                 if self._done.isdisjoint(names):
                     self._done.update(names)
                     self._read(names)
+
+    def skip(self, step: Step) -> None:
+        self._done.update(site.name for site in step.sites)
 
     def peek(self, names: list[str]) -> torch.Tensor | QuantizedTensor:
         if packed := self._packed(names):

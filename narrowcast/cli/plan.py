@@ -15,14 +15,18 @@ from ..injection import describe_kv_cache
 from ..module_inject.planning import (
     GPUS,
     Budget,
+    Exchanges,
     Gpu,
+    Link,
     Memory,
     Placement,
     Plan,
+    count_exchanges,
     explain,
     find_remedies,
     make_budget,
     make_plan,
+    plan_split,
     size_text,
 )
 from ..module_inject.settings import NO_CONFIG, Settings
@@ -31,6 +35,7 @@ from .common import count, gigabytes
 from .job_options import add_job_options, read_job
 
 DOES_NOT_FIT = 1
+LATENCY_US = 10  # assumed; benchmarks/parallel.py measures it
 PARTS = {
     "kv_cache": "KV cache",
     "adapters": "adapters",
@@ -62,6 +67,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             dest=f"{name}_bytes",
             help=f"of {what} (default: detected)",
         )
+    add = parser.add_argument_group("the link between the ranks of a split model").add_argument
+    add(
+        "--link-gb-per-second",
+        metavar="GB",
+        type=gigabytes,
+        help="out of a rank (default: NVLink's, or PCIe's)",
+    )
+    add(
+        "--link-latency-us", metavar="N", type=count, default=LATENCY_US, help="of a collective (default: 10)"
+    )
     add_job_options(parser)
 
 
@@ -92,12 +107,26 @@ def run(args: argparse.Namespace) -> int:
 
     name = named.name if named else torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     timed = named or GPUS["h100"]
+    bandwidth = args.link_gb_per_second or timed.nvlink_bytes_per_second or timed.link_bytes_per_second
+    link, exchanges = Link(bandwidth, args.link_latency_us / 1e6), _exchanges(plan, job if trains else None)
+    between_ranks = exchanges.seconds(link) if exchanges and not trains else 0.0
     if args.json:
-        print(json.dumps(_as_data(budget, name, timed, remedies) | {"job": job and asdict(job)}, indent=2))
+        data = _as_data(budget, name, timed, between_ranks, remedies) | {"job": job and asdict(job)}
+        if exchanges:
+            data["exchanges"] = exchanges._asdict() | {
+                "seconds": exchanges.seconds(link),
+                "link": link._asdict(),
+            }
+        print(json.dumps(data, indent=2))
     else:
         whose = "the" if named else "this machine's"
         kernels = f"kernels      for {whose} {name}" + "; for a GPU's, give --gpu" * (device.type != "cuda")
-        speed = () if trains or plan.settings.block.training == "fp8" else _speed_lines(budget, timed)
+        speed = (
+            ()
+            if trains or plan.settings.block.training == "fp8"
+            else _speed_lines(budget, timed, between_ranks)
+        )
+        speed = (*speed, *(_exchange_lines(exchanges, link, trains) if exchanges else ()))
         print(budget.report, "", kernels, *_memory_lines(budget, job), *speed, sep="\n")
         fits = "the job fits" if job else "the weights fit"
         print("", fits if budget.fits else explain(budget.shortages, remedies, bool(job)), sep="\n")
@@ -147,8 +176,24 @@ def _memory_lines(budget: Budget, job: object) -> Iterator[str]:
     yield from (f"{size_text(size):>22}  {PARTS[part]}" for part, size in budget.job.gpu.items() if size)
 
 
-def _speed_lines(budget: Budget, gpu: Gpu) -> Iterator[str]:
-    if (speed := budget.tokens_per_second(gpu)) is None:
+def _exchanges(plan: Plan, training: Any) -> Exchanges | None:
+    """Those of a micro-batch of the `training`, or else of decoding one token."""
+    if (split := plan_split(plan)) is None:
+        return None
+    if training is None:
+        return count_exchanges(split, 1)
+    return count_exchanges(split, training.batch * training.length, 1 + training.gradient_checkpointing, True)
+
+
+def _exchange_lines(exchanges: Exchanges, link: Link, trains: bool) -> Iterator[str]:
+    step = "a micro-batch, besides ZeRO's" if trains else "of each token's time"
+    yield f"exchanges    {1e3 * exchanges.seconds(link):.2f} ms {step}. Modelled, not measured:"
+    sent = f"{size_text(exchanges.bytes_sent)} from each rank at {link.bytes_per_second / 1e9:g} GB/s"
+    yield f"             {exchanges.collectives} collectives of {link.latency * 1e6:g} us, and {sent}"
+
+
+def _speed_lines(budget: Budget, gpu: Gpu, between_ranks: float) -> Iterator[str]:
+    if (speed := budget.tokens_per_second(gpu, between_ranks)) is None:
         return
     rate = f"{speed:.2f}" if speed < 10 else f"{speed:.0f}"
     yield f"decoding     at most {rate} tokens a second at batch 1, with the bandwidth of the {gpu.name}:"
@@ -163,7 +208,9 @@ def _speed_lines(budget: Budget, gpu: Gpu) -> Iterator[str]:
         yield f"             {size_text(budget.peer_traffic)} from other ranks, whose time is not counted"
 
 
-def _as_data(budget: Budget, device_name: str, gpu: Gpu, remedies: list[str]) -> dict[str, Any]:
+def _as_data(
+    budget: Budget, device_name: str, gpu: Gpu, between_ranks: float, remedies: list[str]
+) -> dict[str, Any]:
     report = budget.report
     return {
         "fits": budget.fits,
@@ -188,7 +235,7 @@ def _as_data(budget: Budget, device_name: str, gpu: Gpu, remedies: list[str]) ->
             "other_ranks": budget.peer_traffic,
         },
         "assumed_bytes_per_second": {"gpu": gpu.bytes_per_second, "host_link": gpu.link_bytes_per_second},
-        "tokens_per_second": budget.tokens_per_second(gpu),
+        "tokens_per_second": budget.tokens_per_second(gpu, between_ranks),
         "layers": [
             {key: value for key, value in asdict(row).items() if key != "relative_error"}
             for row in report.layers

@@ -1,8 +1,11 @@
 """How much of a device's memory generation may take."""
 
 import os
+from typing import Any
 
 import torch
+
+from ..module_inject.parallel import tensor_parallel_group
 
 HEADROOM_SHARE, HEADROOM_BYTES = 0.15, 3 * 2**30  # for a prefill's activations, the logits and the graphs
 MAX_KEPT_SHARE = 1 / 16  # of the GPU's memory: a larger cache is freed when its call ends
@@ -23,6 +26,10 @@ def room_for_weights(device: torch.device) -> int:
     return int(WEIGHTS_SHARE * pool_budget(device))
 
 
-def is_worth_keeping(nbytes: int, device: torch.device) -> bool:
+def is_worth_keeping(nbytes: int, model: Any) -> bool:
+    device = model.device
+    # NCCL cannot shut down while a graph holds its collectives, so destroy_process_group would hang.
+    if device.type == "cuda" and tensor_parallel_group(model):
+        return False
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
     return nbytes <= max(MAX_KEPT_SHARE * memory, 2**28)

@@ -101,8 +101,30 @@ def test_a_split_model_is_planned_for_one_rank_and_offered_a_wider_split(plan, o
     code, data, _ = plan(f"{options} 1.2", **split)
     assert (code, data["ranks"]) == (1, 2)
     assert data["bytes_per_rank"]["kv_cache"] == 1000 * 2 * 2 * 128 * 2  # two of the four KV heads
-    assert data["remedies"][-1] == '4 ranks with "tensor_parallel": {"autotp_size": 4}'
+    assert data["remedies"][0] == '4 ranks with "tensor_parallel": {"autotp_size": 4}'
     assert "a multiple of 2" in plan("--ranks 3", **split)[2]
+
+
+def test_exchanges_are_modelled_from_their_bytes_and_the_link(plan, one_layer):
+    options = "--json --gpu h100 --link-gb-per-second 100 --link-latency-us 20"
+    data = plan(options, tensor_parallel={"autotp_size": 4})[1]
+    sent = 3 / 4 * (2 * 2 * 2048 * 2 + 151936 * 2)  # two all-reduces of a token, and its logits
+    assert (data["exchanges"]["collectives"], data["exchanges"]["bytes_sent"]) == (3, sent)
+    step = data["bytes_per_token"]["gpu"] / 3.1e12 + 3 * 20e-6 + sent / 100e9
+    assert data["tokens_per_second"] == pytest.approx(1 / step)
+
+    split = {"expert_parallel": {"enabled": True, "autoep_size": 4}}
+    data = plan(f"{options} --train --length 2048", **split)[1]
+    rows = 2048 * 8  # go out in FP8 with a scale; results and both gradients cross in 16 bits
+    sent = 3 / 4 * (4 * 128 * 4 + rows * (2048 + 4) + 3 * rows * 2048 * 2)
+    assert (data["exchanges"]["collectives"], data["exchanges"]["bytes_sent"]) == (6, sent)
+
+
+def test_a_split_is_the_first_remedy_for_weights_that_do_not_fit(plan, one_layer):
+    options = "--json --gpu h100 --weights-only --gpu-memory-gb 1.6"
+    assert plan(options)[1]["remedies"][0] == '2 ranks with "tensor_parallel": {"autotp_size": 2}'
+    first = plan(options, optimizer={"type": "AdamW"})[1]["remedies"][0]
+    assert first == '2 ranks with "expert_parallel": {"enabled": true, "autoep_size": 2}'
 
 
 def test_parameter_offload_moves_every_byte_and_expert_offload_the_routed_ones(plan):

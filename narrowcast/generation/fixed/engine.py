@@ -45,7 +45,7 @@ class FixedEngine:
         step.start(inputs[hf.CACHE_KEY], mask, inputs["position_ids"], max_length)
         self._prepare(step, compiler.is_enabled_on(model.device) and not config.disable_compile)
         yield step, logits
-        self._kept = step if memory.is_worth_keeping(step.cache.nbytes, model.device) else None
+        self._kept = step if memory.is_worth_keeping(step.cache.nbytes, model) else None
 
     def _prepare(self, step: DecodeStep, wants_compiled: bool) -> None:
         """Gives `step` the fastest decode copy that works."""

@@ -77,7 +77,7 @@ class PagedEngine:
         del kept
         runner = runner or self._new_runner(capacity, compiles, needs_graphs)
         yield runner
-        if memory.is_worth_keeping(runner.nbytes, device):
+        if memory.is_worth_keeping(runner.nbytes, self.model):
             self._kept = runner, setup
 
     @contextmanager

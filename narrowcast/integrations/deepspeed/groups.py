@@ -6,6 +6,7 @@ import sys
 from functools import cache
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ...module_inject.config import ConfigError
@@ -16,7 +17,7 @@ from ..ranks import RANK_VARIABLES, check_all_ranks_call, count_ranks
 EXIT_SECONDS = 30  # that a rank has to exit after an uncaught error
 
 
-def join_group(parallelism: Parallelism) -> Group:
+def join_group(parallelism: Parallelism, device: torch.device) -> Group:
     """This rank and its neighbours. Every rank must make the call.
 
     Tensor parallelism too takes a group of experts, since DeepSpeed then knows which ranks are replicas.
@@ -34,9 +35,11 @@ def join_group(parallelism: Parallelism) -> Group:
         )
     check_all_ranks_call(f"loading with {parallelism.key}")
     _limit_the_time_to_exit()
+    if device.type == "cuda":  # as the engine would, later; NCCL sends objects through the current device
+        torch.cuda.set_device(device)
     groups._create_expert_and_data_parallel(size)
     process_group = groups._get_expert_parallel_group(name := f"ep_size_{size}")
-    return Group(process_group, dist.get_rank(process_group), size, name)
+    return Group(process_group, dist.get_rank(process_group), size, name, device)
 
 
 def turn_off_auto_parallelism(parsed_config: Any) -> None:

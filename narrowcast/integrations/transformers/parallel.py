@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from transformers.generation.stopping_criteria import StoppingCriteriaList
 from transformers.generation.utils import GenerationMixin
 
@@ -22,7 +21,7 @@ def _generate(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
         return stock(*call.args, **call.kwargs)
     group: Any = tensor_parallel_group(model)
     _check_same_inputs(group, [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)])
-    with first_ranks_random_numbers(group, model.device):
+    with _first_ranks_random_numbers(group, model.device):
         return stock(model, *args, **kwargs)
 
 
@@ -43,13 +42,13 @@ class _FirstRanksCriteria(StoppingCriteriaList):
 
 
 @contextmanager
-def first_ranks_random_numbers(group: Group, device: torch.device) -> Iterator[None]:
+def _first_ranks_random_numbers(group: Group, device: torch.device) -> Iterator[None]:
     """Lends the other ranks the state of the first one's generator, so that all sample what it does."""
     generator = (
         torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     )
     own = generator.get_state()
-    generator.set_state(group.broadcast(own.to(device, copy=True)).cpu())
+    generator.set_state(group.broadcast(own.to(group.device, copy=True)).cpu())
     try:
         yield
     finally:
@@ -60,8 +59,7 @@ def first_ranks_random_numbers(group: Group, device: torch.device) -> Iterator[N
 def _check_same_inputs(group: Group, tensors: list[torch.Tensor]) -> None:
     """Compares the tokens and the masks, and the shapes of the rest."""
     own = [hash((*t.shape, *([] if t.is_floating_point() else t.flatten().tolist()))) for t in tensors]
-    given: list[Any] = [None] * group.size
-    dist.all_gather_object(given, sorted(own), group.process_group)
+    given = group.all_gather_object(sorted(own))
     if any(other != given[0] for other in given):
         raise ValueError(
             f"the {group.size} ranks of a tensor-parallel model got different prompts; give each the same"

@@ -116,7 +116,8 @@ def test_without_a_gpu_every_rank_needs_host_memory():
     needed = size(injected(model, block))
     assert budget(model, block, ranks=2, gpu=None, host=2 * needed).fits
     with pytest.raises(
-        DoesNotFitError, match=r'host memory for 2 ranks.*\n  "weights": "fp6_e2m3"\n  "zero_opt'
+        DoesNotFitError,
+        match=r'host memory for 2 ranks.*\n  "tensor_parallel.*\n  "weights": "fp6_e2m3"\n  "zero_opt',
     ):
         check_fits(*case(model, block, ranks=2, gpu=None, host=2 * needed - 1))
 
@@ -138,15 +139,19 @@ def follow(remedy, block):
     """The arguments of `budget` after doing what the text says."""
     ranks = re.match(r"(\d+) ranks(?: with | and )?", remedy)
     settings = json.loads("{" + remedy[ranks.end() if ranks else 0 :].replace(" and ", ", ") + "}")
-    zero = {"zero_optimization": settings.pop("zero_optimization", None)}
+    zero = {key: settings.pop(key, None) for key in ("zero_optimization", "tensor_parallel")}
     return block | settings, zero, int(ranks[1]) if ranks else 1
 
 
 @pytest.mark.parametrize(
     ("gpu", "host", "expected"),
     [
-        (0.99, 9, ['"weights": "fp6_e2m3"', "offload_experts", "2 ranks", "offload_param"]),
-        (0.5, 9, ["offload_experts", "3 ranks", "offload_param"]),
+        (
+            0.99,
+            9,
+            ["tensor_parallel", '"weights": "fp6_e2m3"', "offload_experts", "2 ranks", "offload_param"],
+        ),
+        (0.5, 9, ["tensor_parallel", "offload_experts", "3 ranks", "offload_param"]),
         (0.5, 0.6, ['"auto"} and "weights": "fp4"', "3 ranks", '"cpu"}} and "weights": "fp4"']),
         (0.5, 0.01, ["3 ranks"]),
         (0.01, 9, []),
