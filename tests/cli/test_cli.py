@@ -162,18 +162,18 @@ def test_a_quantized_checkpoint_is_planned_as_it_would_be_loaded(folder, capsys,
     assert {row["name"]: (row["scheme"], row["bytes_after"]) for row in planned} == expected
 
 
-def test_a_quantized_checkpoint_is_offered_no_format_that_it_would_refuse(plan, monkeypatch):
+def test_a_quantized_checkpoint_is_offered_another_format_only_with_requantize(plan, monkeypatch):
     model = tiny_model()
     narrowcast.inject(model, {"narrowcast": {"weights": "fp6", "rules": {"re:.*experts.*": None}}})
     model.save_pretrained("half")
     assert "contradicts the checkpoint" in plan(model="half")[2]
     short = plan("--json --gpu-memory-gb 1", {}, "half")[1]["bytes_per_rank"]["gpu"] - 1
     code, out, _ = plan(f"--gpu-memory-gb {short / 1e9}", {}, "half")
-    assert code == 1 and "2 ranks" in out and '"weights"' not in out
+    assert code == 1 and "2 ranks" in out and out.count('"weights"') == out.count('"requantize": true') == 1
     monkeypatch.setattr(Memory, "detect", lambda _: Memory(short, 10**9))
     with pytest.raises(MemoryError, match="2 ranks") as refusal:
         narrowcast.from_pretrained("half")
-    assert '"weights"' not in str(refusal.value)
+    assert '"weights": "fp4", "requantize": true' in str(refusal.value)
 
 
 def test_a_quantized_checkpoint_on_the_hub_is_not_downloaded(plan, monkeypatch):
