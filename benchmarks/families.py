@@ -24,12 +24,14 @@ import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
 
 import narrowcast
+from narrowcast.generation import Generator
+from narrowcast.integrations.transformers import has_transformers_generate
 from narrowcast.module_inject.planning import tower_of
 from tables import print_header, print_row
 from tiny_models import model_class, tiny_model
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "models.md"
-COLUMNS = ("family", "class", "quantized", "error", "noise", "result")
+COLUMNS = ("family", "class", "quantized", "error", "noise", "result", "fast loop")
 CONFIG = {"narrowcast": {"weights": "fp8", "activations": "unquantized"}}
 LINES = re.compile("llama|qwen|gemma|mistral|ministral|phi|glm|granite|nemotron")
 OTHERS = ("falcon", "gpt2")
@@ -115,6 +117,29 @@ def check_checkpoints(stock: Any, model: Any) -> None:
         require_same(narrowcast.from_pretrained(saved), expected, "the saved model")
 
 
+@torch.no_grad()
+def fast_loop(model: Any) -> str:
+    """Whether requests of mixed lengths run over the pool of pages. If they do, they must come out right."""
+    is_autoregressive = has_transformers_generate(model) and "Diffusion" not in type(model).__name__
+    if model.config.is_encoder_decoder or not is_autoregressive:
+        return "no decoder-only model"
+    prompts = [TOKENS[0].tolist(), TOKENS[1, :1].tolist(), TOKENS[1, :9].tolist()]
+    options = {"do_sample": False, "eos_token_id": -1, "prefill_chunk_size": 12, "max_batch_size": 2}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "narrowcast")
+        try:
+            outputs = Generator(model).generate_batch(prompts, max_new_tokens=[4, 2, 3], **options)
+        except UserWarning as fallback:
+            reason = str(fallback).partition("because ")[2]
+            return f"no: {'it computes with its mask or its length' if 'trial step' in reason else reason}"
+    for prompt, output in zip(prompts, outputs.values(), strict=True):
+        new = output.generated_tokens
+        scores = model(input_ids=torch.tensor([prompt + new[:-1]]), use_cache=False).logits[0, -len(new) :]
+        expected = scores.log_softmax(-1)[range(len(new)), new]
+        require(torch.allclose(torch.tensor(output.logprobs), expected, 0, 2e-5), "the fast loop is off")
+    return "yes"
+
+
 def check_adapter(model: Any, names: list[str], has_ties: bool) -> None:
     """Trains LoRA on every quantized weight, and merges it."""
     modules = [name.removesuffix(".weight") for name in names if _is_linear(model, name)]
@@ -156,6 +181,7 @@ def measure(family: str) -> tuple[str, ...]:
     if model.can_generate():
         require(generate(model).equal(generate(rounded)), "it generates other tokens")
     check_checkpoints(stock, model)
+    loop = fast_loop(model)
     measured = error(logits(model), expected)
     has_ties = any(row.scheme and "tied to" in row.note for row in rows)
     check_adapter(model, names, has_ties)
@@ -169,7 +195,7 @@ def measure(family: str) -> tuple[str, ...]:
         left[row.note] += 0 if row.scheme else row.bytes_before
     result = "works" if share >= 0.95 else f"works; {left.most_common(1)[0][0]}"
     result += "; adapters on its tied weights do not merge" * has_ties
-    return f"{share:.0%}", f"{measured:.1%}", f"{noise:.1%}", result
+    return f"{share:.0%}", f"{measured:.1%}", f"{noise:.1%}", result, loop
 
 
 def write_row(cells: tuple[str, ...]) -> None:
@@ -193,12 +219,12 @@ def main() -> None:
     failed = []
     for family in args.families or families():
         try:
-            cells = ("", "", "", f"not run: {NOT_RUN[family]}") if family in NOT_RUN else measure(family)
+            cells = ("", "", "", f"not run: {NOT_RUN[family]}", "") if family in NOT_RUN else measure(family)
         except Exception as failure:  # one family must not hide the others
             if args.families:
                 traceback.print_exc(limit=-4)
             failed.append(family)
-            cells = "", "", "", f"fails: {str(failure).partition(chr(10))[0][:200]}"
+            cells = "", "", "", f"fails: {str(failure).partition(chr(10))[0][:200]}", ""
         row = (f"`{family}`", model_class(family).__name__, *cells)
         print_row(row)
         if args.write:

@@ -38,6 +38,8 @@ class UnsupportedError(Exception):
 
 def unsupported_call(model: Any, config: Any, arguments: Mapping[str, Any]) -> Iterator[str]:
     """Why a call cannot replay a step. `arguments` are those that are no part of the generation `config`."""
+    own = ("generate", "_sample", "_update_model_kwargs_for_generation")
+    yield from (f"the model has its own {name}" for name in hf.overridden_methods(model) if name in own)
     yield from _unsupported_config(config, arguments, GRAPH_MODES, "token_healing")
     given = [name for name, value in arguments.items() if value is not None and name not in ARGUMENTS]
     has_towers = model.config.get_text_config() is not model.config  # whose inputs only the prefill reads
@@ -46,8 +48,6 @@ def unsupported_call(model: Any, config: Any, arguments: Mapping[str, Any]) -> I
         for name in given
         if not has_towers or name in NEVER_MEDIA or name.startswith("output_")
     )
-    own = ("generate", "_sample", "_update_model_kwargs_for_generation")
-    yield from (f"the model has its own {name}" for name in hf.overridden_methods(model) if name in own)
     if arguments.get("synced_gpus"):
         yield "synced_gpus is set"
     if expert_parallel_group(model):

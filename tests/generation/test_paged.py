@@ -330,6 +330,7 @@ def test_an_interrupt_leaves_the_engine_usable(device, monkeypatch):
     ("build", "reason"),
     [
         (lambda: dense_model("bloom"), "continuous batching"),
+        (lambda: whole_model("mllama"), "continuous batching"),
         (lambda: dense_model("recurrent_gemma", num_hidden_layers=3), "continuous batching"),
         (lambda: KINDS["dynamic RoPE"](max_position_embeddings=16), "dynamic RoPE"),
     ],

@@ -123,7 +123,7 @@ class _Probe:
         self.cache.layers.on_use = self._note_state
         vars(self.cache).update(
             update=self._update,
-            get_seq_length=lambda *_, **__: 0,
+            get_seq_length=lambda *_, **__: torch.zeros(PROBE_TOKENS, dtype=torch.int64, device=model.device),
             get_query_offset=lambda *_, **__: 0,
             get_mask_sizes=lambda *_, **__: (2 * MAX_WINDOW + 1, 0),
         )
