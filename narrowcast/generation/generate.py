@@ -218,7 +218,7 @@ class _Warnings:
 
 def _stock_lock(model: Any, config: Any) -> AbstractContextManager[Any]:
     """The lock that keeps captures away while transformers' loop may draw random numbers."""
-    draws = config.do_sample or model.training
+    draws = getattr(config, "do_sample", True) or model.training
     return capture_lock if draws and model.device.type == "cuda" else nullcontext()
 
 

@@ -66,7 +66,7 @@ def kv_layers(model: Any) -> dict[int, Any]:
 
 
 def takes_standard_cache(model: Any) -> bool:
-    return isinstance(model, GenerationMixin) and model._supports_default_dynamic_cache()
+    return hasattr(model, "_supports_default_dynamic_cache") and model._supports_default_dynamic_cache()
 
 
 def is_stateful(model: Any) -> bool:
