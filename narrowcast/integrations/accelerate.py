@@ -1,18 +1,27 @@
-"""Refuses, under accelerate and so the Trainer, packed weights without adapters and split ones under DDP."""
+"""Patches accelerate, and so the Trainer, for the block and for packed weights."""
 
 from typing import Any
 
 from accelerate import Accelerator
-from accelerate.utils import DistributedType, DummyOptim
+from accelerate.utils import DeepSpeedPlugin, DistributedType, DummyOptim
 from torch import nn, optim
 
+from ..module_inject.config import BLOCK
 from ..module_inject.frozen import check_has_adapters, needs_adapters
 from ..module_inject.parallel import parallel_group
 from .patching import Stock, wrap
 
 
+@wrap(DeepSpeedPlugin, "fill_match")
+def _fill_match(stock: Stock, plugin: Any, ds_key_long: str, *args: Any, **kwargs: Any) -> None:
+    """Skips the block, where "auto" is a setting of ours. accelerate refuses one that it cannot fill in."""
+    if not ds_key_long.startswith(f"{BLOCK}."):
+        stock(plugin, ds_key_long, *args, **kwargs)
+
+
 @wrap(Accelerator, "prepare")
 def _prepare(stock: Stock, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Refuses to train packed weights without adapters, and a split model under DDP."""
     known = (*args, *accelerator._models, *accelerator._optimizers)  # they may come in separate calls
     if any(isinstance(arg, nn.Module | optim.Optimizer) for arg in args):
         for model in known:

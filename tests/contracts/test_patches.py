@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from types import FunctionType
 
 import pytest
-from accelerate import Accelerator
+from accelerate import Accelerator, DeepSpeedPlugin
 from deepspeed import DeepSpeedEngine
 from deepspeed.inference.config import DeepSpeedInferenceConfig
 from peft import PeftModel, peft_model
@@ -23,6 +23,7 @@ from support import ROOT
 PATCHED = {
     AveragedModel.update_parameters: "self model",
     Accelerator.prepare: "self args *",
+    DeepSpeedPlugin.fill_match: "self ds_key_long *",
     DeepSpeedEngine.__init__: "self args model optimizer model_parameters * mpu * config * mesh_device *",
     DeepSpeedInferenceConfig.__init__: "self * data",
     DeepSpeedEngine._configure_distributed_model: "self model",
