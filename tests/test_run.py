@@ -38,7 +38,29 @@ def test_a_script_gets_its_arguments_and_its_folder_and_is_told_if_it_starts_no_
     assert "started no DeepSpeed engine" in output.err
 
 
-@pytest.mark.parametrize(("arguments", "complaint"), [([], "^usage"), (["absent.py"], "no script absent.py")])
+def test_a_module_runs_too_and_its_exit_code_is_kept(tmp_path, monkeypatch, capsys):
+    (tmp_path / "tuner.py").write_text("import sys; print(__name__, *sys.argv); sys.exit(int(sys.argv[-1]))")
+    sys.path.insert(0, str(tmp_path))
+    monkeypatch.setattr(sys, "argv", ["run.py", "--local_rank=0", "-m", "tuner", "0"])
+    run.main()
+    output = capsys.readouterr()
+    assert output.out == f"__main__ {tmp_path}/tuner.py --local_rank=0 0\n"
+    assert "started no DeepSpeed engine" in output.err
+    sys.argv = ["run.py", "-m", "tuner", "3"]
+    with pytest.raises(SystemExit, match="3"):
+        run.main()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([], "^usage"),
+        (["-m"], "^usage"),
+        (["absent.py"], "no script absent.py"),
+        (["-m", "absent.cli"], "no module absent.cli"),
+        (["-m", "runpy.py"], "no module runpy.py"),
+    ],
+)
 def test_a_missing_script_is_an_error(arguments, complaint, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["run.py", "--local_rank=0", *arguments])
     with pytest.raises(SystemExit, match=complaint):

@@ -26,6 +26,9 @@ def running(script: Script) -> Iterator[None]:
     current = script
     try:
         yield
+    except SystemExit as exit:
+        if exit.code:
+            raise
     finally:
         current = None
     if not script.has_engine:
