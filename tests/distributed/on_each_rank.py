@@ -132,7 +132,8 @@ def each_rank_keeps_its_own_deepspeed_moe_experts():
     assert quantized_names(model) == {
         f"deepspeed_moe.experts.deepspeed_experts.{e}.{i}.weight" for e in (0, 1) for i in (0, 2)
     }
-    expected, *_ = deepspeed.initialize(model=load_rounded_weights(stock, model), config=config)
+    no_block = {"train_micro_batch_size_per_gpu": 1}
+    expected, *_ = deepspeed.initialize(model=load_rounded_weights(stock, model), config=no_block)
     engine = narrowcast.init_inference(model, config=config)
     expected.eval()
     x = torch.randn(1, 16, 32, device=DEVICE)
