@@ -105,18 +105,13 @@ def load_adapter(
     is_trainable: bool = False,
 ) -> Any:
     """`peft.PeftModel.from_pretrained` for a quantized model. An adapter that does not fit it is an error."""
-    import peft
-
-    from .integrations.peft.lora import undone_on_error
+    from .integrations.peft.lora import load_strictly  # PEFT is optional
 
     directory = os.fspath(directory)
     if directory.startswith((".", "/")) and not os.path.isdir(directory):  # no name on the Hub starts so
         raise FileNotFoundError(f"there is no directory {directory}")
     _check_adaptable(model)
-    with undone_on_error(model):
-        return peft.PeftModel.from_pretrained(
-            model, directory, adapter_name, is_trainable, strict_adapter_check="error"
-        )
+    return load_strictly(model, directory, adapter_name, is_trainable)
 
 
 def _check_adaptable(model: nn.Module) -> None:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import narrowcast
 from narrowcast.integrations.peft import base_model, lora, saving
-from support import assert_unchanged, quantized_names, snapshot
+from support import assert_unchanged, quantized_names, snapshot, tiny_model
 from tests.integrations.test_adapters import (
     adapted_pair,
     assert_same_gradients,
@@ -54,7 +54,16 @@ def test_a_new_adapter_is_cast_by_the_tuners_method():
 
 def test_the_options_that_are_checked_exist():
     checked = {*lora.REFUSED_OPTIONS, "alora_invocation_tokens", "arrow_config", "lora_bias", "lora_dropout"}
-    assert checked <= vars(peft.LoraConfig()).keys()
+    added_later = {"kasa_config"} if peft.__version__.startswith("0.20.") else set()
+    assert checked - vars(peft.LoraConfig()).keys() == added_later
+
+
+@pytest.mark.parametrize(("layers", "complaint"), [(1, "missing"), (3, "unexpected")])
+def test_loading_finds_the_tensors_that_do_not_fit(layers, complaint, tmp_path):
+    config = peft.LoraConfig(target_modules="all-linear")
+    peft.get_peft_model(tiny_model(num_hidden_layers=layers), config).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=f"{complaint} adapter keys"):
+        narrowcast.load_adapter(quantized_and_stock("cpu")[0], tmp_path)
 
 
 def test_saving_and_loading_pass_through_the_patched_functions(tmp_path):

@@ -4,6 +4,7 @@ A quantized Linear needs nothing, since PEFT only calls it.
 """
 
 import copy
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn, cast
@@ -157,7 +158,7 @@ def _check_merge(path: str, layer: Any, names: list[str], safe: bool) -> None:
 @contextmanager
 def adapting(tuner: Any, model: nn.Module, config: peft.PeftConfig) -> Iterator[None]:
     """Lets PEFT's `tuner` add the adapter of `config` as it would to the original model."""
-    with undone_on_error(model), _with_blank_weights(model):
+    with _undone_on_error(model), _with_blank_weights(model):
         _check(model, config)
         yield
     _take_over((tuner, *model.modules()))
@@ -197,8 +198,22 @@ def _take_over(modules: Iterable[Any]) -> None:
             module.__class__ = ParamWrapper
 
 
+def load_strictly(model: nn.Module, directory: str, name: str, is_trainable: bool) -> peft.PeftModel:
+    """`PeftModel.from_pretrained`, for which a missing or unexpected tensor is an error."""
+    load = peft.PeftModel.from_pretrained
+    with _undone_on_error(model):
+        if "strict_adapter_check" in inspect.signature(load).parameters:
+            return load(model, directory, name, is_trainable, strict_adapter_check="error")
+        adapted = load(model, directory, name, is_trainable)
+        keys = adapted.load_adapter(directory, name, is_trainable)  # before PEFT 0.22, only this lists them
+        for kind, names in (("missing", keys.missing_keys), ("unexpected", keys.unexpected_keys)):
+            if names:
+                raise RuntimeError(f"{directory} does not fit this model; {kind} adapter keys: {names}")
+        return adapted
+
+
 @contextmanager
-def undone_on_error(model: nn.Module) -> Iterator[None]:
+def _undone_on_error(model: nn.Module) -> Iterator[None]:
     """Restores `model` on an error, which PEFT may raise after it has wrapped layers and frozen the rest."""
     children = [(module, dict(module._modules)) for module in model.modules()]
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -242,7 +257,7 @@ def _check_method(config: peft.PeftConfig) -> None:
     if not isinstance(config, peft.LoraConfig) or config.peft_type != peft.PeftType.LORA:
         raise TypeError(f"narrowcast's adapters need a peft.LoraConfig, not a {type(config).__name__}")
     for option, reason in REFUSED_OPTIONS.items():
-        if getattr(config, option):
+        if getattr(config, option, None):  # an older PEFT lacks some
             raise ValueError(f"{option} cannot be used on a quantized model, since {reason}; leave it unset")
 
 
