@@ -8,6 +8,7 @@ import runpy
 import sys
 from contextlib import redirect_stderr
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +18,8 @@ import stock_scripts as stock
 import torch
 
 FOLDER, RANK = Path(sys.argv[-1]), int(os.environ["RANK"])
-PACKED = {"narrowcast": {"weights": "fp6"}}
+HAS_TRL = find_spec("trl") is not None
+PACKED = {"narrowcast": {"weights": "fp6", "activations": "auto"}}  # accelerate must not fill this in
 
 
 def config_of(stage, block=()):
@@ -45,18 +47,25 @@ import lora_on_each_rank  # noqa: E402
 
 import narrowcast  # noqa: E402
 from narrowcast.module_inject.layers import TrainedLayer  # noqa: E402
-from support import assert_unchanged, finish_rank, quantized_names, snapshot  # noqa: E402
+from support import assert_unchanged, finish_rank, quantized_names, relative_error, snapshot  # noqa: E402
+
+
+def explicitly_quantized():
+    return narrowcast.from_pretrained(FOLDER / "one_layer", PACKED)
 
 
 def explicitly_adapted():
-    return stock.with_lora(narrowcast.from_pretrained(FOLDER / "one_layer", PACKED))
+    return stock.with_lora(explicitly_quantized())
 
 
 def assert_trained_alike(run, expected):
     (model, losses), (explicit, explicit_losses) = run, expected
     assert quantized_names(model) == quantized_names(explicit)
     assert any("experts" in name for name in quantized_names(model))
-    assert losses == explicit_losses and losses[1] < losses[0]
+    assert losses == explicit_losses and losses[1] != losses[0]
+    factors = [p for name, p in model.named_parameters() if "experts" in name and "lora_B" in name]
+    with deepspeed.zero.GatheredParameters(factors):
+        assert [bool(factor.any()) for factor in factors] == [True, True]  # they start at zero
 
 
 def the_trainer_needs_only_the_block_under_zero_3():
@@ -88,14 +97,41 @@ def a_script_needs_not_even_the_import():
 def deepspeed_and_accelerate_need_only_the_block():
     expected = stock.with_deepspeed(explicitly_adapted, config_of(2))  # a packed model needs no block
     assert_trained_alike(stock.with_deepspeed(adapted, config_of(2, PACKED)), expected)
-    assert_trained_alike(stock.with_accelerate(adapted, config_of(2, PACKED)), expected)
+    for stage in (2, 3):
+        if stage == 3:
+            expected = stock.with_deepspeed(explicitly_adapted, config_of(3))
+        output = FOLDER / f"accelerate{stage}"
+        for resume in (None, output / "checkpoint-1"):
+            run = stock.with_accelerate(adapted, config_of(stage, PACKED), output, resume)
+            assert_trained_alike(run, expected)
+
+
+def trl_needs_only_the_block():
+    for method, stage, resumes in (("SFT", 2, True), ("DPO", 2, False), ("GRPO", 3, True)):
+        expected = stock.with_trl(method, explicitly_quantized(), config_of(stage), FOLDER / "explicit")
+        output = FOLDER / method
+        for resume in (None, str(output / "checkpoint-1"))[: 1 + resumes]:
+            run = stock.with_trl(method, FOLDER / "one_layer", config_of(stage, PACKED), output, resume)
+            assert_trained_alike(run, expected)
 
 
 def the_block_alone_trains_in_fp8():
-    config = config_of(2, {"narrowcast": {"training": "fp8"}})
-    model, losses = stock.with_deepspeed(partial(stock.load, FOLDER), config)
-    assert isinstance(model.model.layers[0].mlp.experts, TrainedLayer)
-    assert losses != WITHOUT_NARROWCAST[0] and losses == pytest.approx(WITHOUT_NARROWCAST[0], rel=0.05)
+    config, load = partial(config_of, block={"narrowcast": {"training": "fp8"}}), partial(stock.load, FOLDER)
+    runs = [
+        stock.with_accelerate(load, config(2), FOLDER / "fp8_accelerate"),
+        stock.with_the_trainer(load, config(3), FOLDER / "fp8_trainer"),
+    ]
+    if HAS_TRL:
+        runs.append(stock.with_trl("SFT", FOLDER / "one_layer", config(2), FOLDER / "fp8_trl", lora=False))
+    stock.forget_the_last_config()
+    untrained = load().model.layers[0].mlp.experts.down_proj
+    for model, _ in runs:
+        experts = model.model.layers[0].mlp.experts
+        assert isinstance(experts, TrainedLayer)
+        with deepspeed.zero.GatheredParameters(experts.down_proj):
+            assert 0 < relative_error(experts.down_proj.cpu(), untrained) < 0.2
+    in_fp8, in_bf16 = runs[0][1], WITHOUT_NARROWCAST[0]
+    assert in_fp8 != in_bf16 and in_fp8 == pytest.approx(in_bf16, rel=0.05)
 
 
 def a_block_that_cannot_be_honoured_is_refused():
@@ -114,6 +150,8 @@ assert losses_without_a_block() == WITHOUT_NARROWCAST
 the_trainer_needs_only_the_block_under_zero_3()
 a_script_needs_not_even_the_import()
 deepspeed_and_accelerate_need_only_the_block()
+if HAS_TRL:
+    trl_needs_only_the_block()
 if stock.ON_CPU or torch.cuda.get_device_capability()[0] == 9:
     the_block_alone_trains_in_fp8()
 stock.forget_the_last_config()

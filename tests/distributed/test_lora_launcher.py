@@ -12,6 +12,7 @@ def test_lora_gives_one_processs_losses_and_resumes_on_every_rank(device, tmp_pa
     ranks = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
     tiny_model().save_pretrained(tmp_path / "model")
     tiny_model(num_hidden_layers=1).save_pretrained(tmp_path / "one_layer")
+    save_word_tokenizer(tmp_path / "one_layer")
     launch(ranks, "tests/distributed/scripts_on_each_rank.py", tmp_path)
     assert len(list(tmp_path.glob("*.done"))) == ranks
 
@@ -25,6 +26,7 @@ def test_lora_gives_one_processs_losses_and_resumes_on_every_rank(device, tmp_pa
     (tmp_path / "rank0.done").unlink()
     launch(1, "tests/distributed/lora_on_each_rank.py", tmp_path)
     assert (tmp_path / "rank0.done").exists()
+    pytest.importorskip("trl", reason="the rest passed, but TRL's trainers did not run")
 
 
 def test_the_example_learns_resumes_and_saves_for_the_stock_model(hopper_or_cpu, tmp_path):
