@@ -16,6 +16,7 @@ import peft
 import pytest
 import torch
 from deepspeed.moe.layer import MoE
+from imported import DATA, assert_has_the_values_of
 from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoModelForCausalLM
@@ -258,6 +259,21 @@ def a_quantized_checkpoint_is_sharded_while_loading(folder):
     assert torch.equal(engine(tokens).logits, alone.to(DEVICE)(tokens).logits)
 
 
+def an_import_is_sharded_while_loading_and_saved_whole(name, folder):
+    config, alone = (
+        FP8 | zero_3() | {"narrowcast": {}},
+        narrowcast.from_pretrained(DATA / name, dtype="bfloat16"),
+    )
+    engine = narrowcast.init_inference(
+        narrowcast.from_pretrained(DATA / name, config, dtype="bfloat16"), config=config
+    )
+    assert all(p.numel() == 0 for p in engine.parameters())
+    tokens = torch.arange(3, 8 + RANK, device=DEVICE)[None]
+    assert torch.equal(engine(tokens).logits, alone.to(DEVICE)(tokens).logits)
+    engine.module.save_pretrained(folder / name)
+    assert_has_the_values_of(narrowcast.from_pretrained(folder / name), name)
+
+
 def a_sharded_model_that_trains_in_fp8_saves_its_whole_weights(folder):
     config = TRAINING | zero_3(reduce_bucket_size=10_000) | {"narrowcast": {"training": "fp8"}}
     model = narrowcast.from_pretrained(folder, config)
@@ -341,6 +357,8 @@ def loading_under_zero_3(folder):
     fp6 = {"narrowcast": {"weights": "fp6"}}
     check(mixtral := saved_model(folder, "mixtral", tie_word_embeddings=True), config | fp6)
     a_quantized_checkpoint_is_sharded_while_loading(mixtral / "quantized")
+    for name in ("gptq_act_order", "modelopt_nvfp4"):
+        an_import_is_sharded_while_loading_and_saved_whole(name, folder)
     if DEVICE == "cpu":  # on a GPU, training in FP8 needs a Hopper
         a_sharded_model_that_trains_in_fp8_saves_its_whole_weights(mixtral)
     transformers_own_adapters_are_saved_whole(folder / "adapter")

@@ -88,7 +88,7 @@ def each_projection(folder, source, quantization, quantize):
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    return values
+    return values.items()
 
 
 def auto_gptq(folder):
@@ -126,16 +126,13 @@ def auto_round(family, symmetric, format, folder):
     _, written = rounder.quantize_and_save(tempfile.mkdtemp(), format=format)
     shutil.move(written if isinstance(written, str) else written[0], folder)
     packing = json.loads((folder / "config.json").read_text())["quantization_config"]["packing_format"]
-    if "awq" in packing:
-        return {
-            path: dequantize_gemm(own["qweight"], own["qzeros"], own["scales"].float(), 4, GROUP_SIZE).T
-            for path, own in layers_in(folder, ".qweight")
-        }
     kind = (qlinear_torch_zp if packing == "auto_round:auto_gptq" else qlinear_torch).QuantLinear
-    return {
-        path: weight_of(kind(4, GROUP_SIZE, 8 * len(own["qweight"]), own["qweight"].shape[1], False), own)
-        for path, own in layers_in(folder, ".qweight")
-    }
+    for path, own in layers_in(folder, ".qweight"):
+        codes = own["qweight"]
+        if "awq" in packing:
+            yield path, dequantize_gemm(codes, own["qzeros"], own["scales"].float(), 4, GROUP_SIZE).T
+        else:
+            yield path, weight_of(kind(4, GROUP_SIZE, 8 * len(codes), codes.shape[1], False), own)
 
 
 def modelopt(family, recipe, folder):
@@ -146,17 +143,16 @@ def modelopt(family, recipe, folder):
     model = AutoModelForCausalLM.from_pretrained(original(family))
     mtq.quantize(model, recipe(mtq), lambda model: model(torch.randint(16, (1, 16))))
     export_hf_checkpoint(model, export_dir=folder)
-    tensors, values = tensors_in(folder), {}
+    tensors = tensors_in(folder)
     for key in [key for key in tensors if key.endswith("weight_scale")]:
         path, scales = key[: -len(".weight_scale")], tensors[key]
         codes = tensors[path] if path in tensors else tensors[path + ".weight"]
         codes, scales = (part.mT.contiguous() if part.ndim == 3 else part for part in (codes, scales))
         if codes.dtype == torch.uint8:
             q = NVFP4QTensor((*codes.shape[:-1], 2 * codes.shape[-1]), torch.float32, codes)
-            values[path] = q.dequantize(scale=scales, double_scale=tensors[key + "_2"], block_sizes={-1: 16})
+            yield path, q.dequantize(scale=scales, double_scale=tensors[key + "_2"], block_sizes={-1: 16})
         else:
-            values[path] = FP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scales)
-    return values
+            yield path, FP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scales)
 
 
 def nvfp4_with_fp8_attention(mtq):
@@ -182,22 +178,19 @@ def llm_compressor(family, presets, folder):
     oneshot(model=model, processor=AutoTokenizer.from_pretrained(source), recipe=recipe)
     model.save_pretrained(folder)
     described = json.loads((folder / "config.json").read_text())["quantization_config"]
-    schemes, values = [QuantizationScheme(**group) for group in described["config_groups"].values()], {}
+    schemes = [QuantizationScheme(**group) for group in described["config_groups"].values()]
     for path, own in layers_in(folder, ".weight_scale"):
         scheme = next(scheme for scheme in schemes if re.match(scheme.targets[0][3:], path))
         if own["weight_scale"].dtype == torch.bfloat16:  # so that it multiplies in fp32
             own["weight_scale"] = own["weight_scale"].float()
         if (global_scale := own.get("weight_global_scale")) is None:
-            values[path] = BaseCompressor.get_value_from_registry(scheme.format).decompress(own, scheme)[
-                "weight"
-            ]
+            compressor = BaseCompressor.get_value_from_registry(scheme.format)
+            yield path, compressor.decompress(own, scheme)["weight"]
         else:  # the steps of its decompress, which would round to bf16
             rows, pairs = own["weight_packed"].shape
             codes = unpack_fp4_from_uint8(own["weight_packed"], rows, 2 * pairs, torch.float32)
-            values[path] = dequantize(
-                codes, own["weight_scale"].float(), None, scheme.weights, global_scale=global_scale
-            )
-    return values
+            scales = own["weight_scale"].float()
+            yield path, dequantize(codes, scales, None, scheme.weights, global_scale=global_scale)
 
 
 def compressed_act_order(folder):
@@ -244,8 +237,8 @@ if __name__ == "__main__":
     for name in sys.argv[1:]:
         folder = Path(os.environ.get("OUTPUT", Path(__file__).parent), name)
         shutil.rmtree(folder, ignore_errors=True)
-        digests = {path: digest(values.detach()) for path, values in sorted(MAKERS[name](folder).items())}
+        digests = {path: digest(values.detach()) for path, values in MAKERS[name](folder)}
         for file in folder.iterdir():
             if not file.name.startswith(("model", "config", "hf_quant")):
                 shutil.rmtree(file) if file.is_dir() else file.unlink()
-        (folder / "digests.json").write_text(json.dumps(digests, indent=2) + "\n")
+        (folder / "digests.json").write_text(json.dumps(digests, indent=2, sort_keys=True) + "\n")
