@@ -248,7 +248,8 @@ def add_generate(engine: Any, model: Any, settings: Settings) -> None:
     if has_transformers_generate(model):
         from .generation import Generator  # imports transformers, which is optional
 
-        run = engine.generator = Generator(model, settings.block.kv_cache)
+        trains = not isinstance(engine, Evaluator) and engine.step is not _refuse_step
+        run = engine.generator = Generator(model, settings.block.kv_cache, keeps_memory=not trains)
         engine.generate_batch = evaluated(run.generate_batch)
     # Under ZeRO-3, a rank that has finished must keep running, or the others wait for its shards.
     sharded = engine.zero_optimization_stage() == 3 and engine.world_size > 1

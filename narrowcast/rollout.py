@@ -31,9 +31,9 @@ class Rollout(RolloutEngine):  # type: ignore[misc]
         ids, mask = (tensor.repeat_interleave(samples, 0) for tensor in (ids, mask))
         defaults = self.engine.module.generation_config
         # The model's own settings, such as a repetition penalty, would sample from another policy.
-        config = hf.neutral_config(defaults)
+        options = hf.neutral_options(defaults)
         if sampling.temperature:
-            config.update(
+            options.update(
                 do_sample=True,
                 temperature=float(sampling.temperature),
                 top_p=sampling.top_p,
@@ -42,9 +42,9 @@ class Rollout(RolloutEngine):  # type: ignore[misc]
         try:
             outputs = self.engine.generate_batch(
                 [row[kept] for row, kept in zip(ids.cpu(), mask.cpu().bool(), strict=True)],
-                config,
                 max_new_tokens=sampling.max_new_tokens,
                 max_batch_size=sampling.continuous_batch_size or MAX_BATCH_SIZE,
+                **options,
             ).values()
         finally:
             self.engine.generator.free_memory()

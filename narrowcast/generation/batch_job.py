@@ -98,7 +98,7 @@ class BatchJob:
             prompt = torch.tensor([request.tokens.tolist()], device=model.device)
             inputs: dict[str, Any] = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
             inputs |= {hf.CACHE_KEY: plan.new_cache()} if plan else {}
-            output = model.generate(**inputs, generation_config=config)
+            output = model.generate(**inputs, generation_config=config, synced_gpus=False)
             tokens = output.sequences[0, -len(output.scores) :]
             request.tokens.extend(tokens.tolist())
             request.logprobs = (

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from ..module_inject.layers import TrainedLayer
+
 MAX_FUSED_SORT = 512
 # Each kind of layer, in each model of the process, compiles for a few batch sizes before the batch turns
 # symbolic. A symbolic float would be a tensor on the host.
@@ -15,6 +17,14 @@ DYNAMO_SETTINGS = {"recompile_limit": 64, "specialize_float": True}
 
 def is_enabled_on(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def compiles(model: Any, warn: Callable[[str, str], None]) -> bool:
+    if not is_enabled_on(model.device):
+        return False
+    if is_trained := any(isinstance(module, TrainedLayer) for module in model.modules()):
+        warn("torch.compile", "each matmul of a layer that trains in FP8 would break its graph")
+    return not is_trained
 
 
 def run_layer(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:

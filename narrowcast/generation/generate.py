@@ -4,7 +4,7 @@ import inspect
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain
@@ -32,8 +32,9 @@ POSITIONAL = tuple(inspect.signature(GenerationMixin.generate).parameters)[2:]  
 class Generator:
     """`model.generate` for a transformers model or a PEFT model around one, with any quantized KV cache."""
 
-    def __init__(self, model: Any, kv_cache: str | None = None) -> None:
-        self._model, self._kv_cache = model, kv_cache
+    def __init__(self, model: Any, kv_cache: str | None = None, keeps_memory: bool = True) -> None:
+        """Unless it `keeps_memory`, each call frees its cache and its graphs, as a training step needs."""
+        self._model, self._kv_cache, self._keeps_memory = model, kv_cache, keeps_memory
         self._plan = plan_kv_cache(model, kv_cache) if kv_cache else None
         self._lock = threading.RLock()
         self._warn = _Warnings()
@@ -46,10 +47,12 @@ class Generator:
         if self._plan and "past_key_values" in kwargs:
             kwargs[hf.CACHE_KEY] = kwargs.pop("past_key_values")
         model = base_model(self._model)
-        with self._turn() as was_gathered:
+        config, others = hf.split_arguments(model, kwargs)
+        with self._turn(
+            partial(memory.cache_of_call, model, config, *prompt, *others.values())
+        ) as was_gathered:
             if was_gathered:  # no rank needs another until the call ends
-                kwargs["synced_gpus"] = False
-            config, others = hf.split_arguments(model, kwargs)
+                kwargs["synced_gpus"] = others["synced_gpus"] = False
             plan = self._plan_for(config, others)
             reasons = chain(
                 support.unsupported_model(self._model), support.unsupported_call(model, config, others)
@@ -100,14 +103,18 @@ class Generator:
             self._fingerprint, self._engines = [], None
 
     @contextmanager
-    def _turn(self) -> Iterator[bool]:
-        """Holds the lock, and any sharded weights that fit. Says whether it has gathered those."""
-        with self._lock, gathered(self._model, memory.room_for_weights) as was_gathered:
+    def _turn(self, cache_bytes: Callable[[], int] = int) -> Iterator[bool]:
+        """Holds the lock, and any sharded weights that fit beside the cache. Says if it gathered them."""
+
+        def room(device: torch.device) -> int:
+            return memory.room_for_weights(device) - cache_bytes()
+
+        with self._lock, gathered(self._model, room) as was_gathered:
             try:
                 yield was_gathered
             finally:
                 # Gathered weights move, and NCCL cannot shut down while a graph holds its collectives.
-                if was_gathered or parallel_group(self._model):
+                if was_gathered or parallel_group(self._model) or not self._keeps_memory:
                     self.free_memory()
 
     def _engines_for(self, model: Any, plan: KVPlan | None) -> tuple[FixedEngine, PagedEngine]:

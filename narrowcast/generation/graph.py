@@ -25,14 +25,25 @@ _spare_streams: dict[int, list[torch.cuda.Stream]] = {}
 def capture(steps: list[Step], model: Any) -> list[Step]:
     """Runs each forward pass of `model` twice, and returns functions that replay them.
 
-    Each replay overwrites its last result.
+    The steps come in rising size. A replay of any of them overwrites the last result.
     """
     with torch.cuda.device(model.device), capture_lock:
         spare = _spare_streams.setdefault(torch.cuda.current_device(), [])
         # PyTorch hands out a few streams of each priority in turn, and other threads use the default one's.
         stream = spare.pop() if spare else torch.cuda.Stream(priority=-1)
         torch.cuda.current_stream().synchronize()
-        graphs = [_capture(step, stream) for step in steps]
+        with torch.cuda.stream(stream):
+            try:
+                for step in steps:
+                    step()  # compiles, tunes and makes this stream's workspaces
+                    _check_no_sync(step)
+            finally:
+                stream.synchronize()
+            torch.cuda.empty_cache()  # graphs have their own pool, and cannot free the usual one
+            graphs: list[tuple[torch.cuda.CUDAGraph, torch.Tensor]] = []
+            for step in reversed(steps):  # the others fit in the memory of the largest
+                graphs.insert(0, _capture(step, graphs[0][0].pool() if graphs else None))
+        stream.synchronize()
 
     def replay(index: int) -> torch.Tensor:
         graph, result = graphs[index]
@@ -45,24 +56,15 @@ def capture(steps: list[Step], model: Any) -> list[Step]:
     return [partial(ordered, index) for index in range(len(steps))]
 
 
-def _capture(step: Step, stream: torch.cuda.Stream) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+def _capture(step: Step, pool: Any) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
-        try:
-            step()  # compiles, tunes and makes this stream's workspaces
-            _check_no_sync(step)
-        finally:
-            stream.synchronize()
-        torch.cuda.empty_cache()  # a graph has its own pool, and cannot free the usual one
-        with ExitStack() as after:
-            if gc.isenabled():  # destroying an old graph would abort the capture
-                gc.disable()
-                after.callback(gc.enable)
-            graph.capture_begin(capture_error_mode="thread_local")  # other threads use CUDA meanwhile
-            after.callback(graph.capture_end)
-            result = step()
-    stream.synchronize()
-    return graph, result
+    with ExitStack() as after:
+        if gc.isenabled():  # destroying an old graph would abort the capture
+            gc.disable()
+            after.callback(gc.enable)
+        graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads use CUDA meanwhile
+        after.callback(graph.capture_end)
+        return graph, step()
 
 
 def _check_no_sync(call: Callable[[], object]) -> None:

@@ -26,6 +26,21 @@ def room_for_weights(device: torch.device) -> int:
     return int(WEIGHTS_SHARE * pool_budget(device))
 
 
+def cache_of_call(model: Any, config: Any, *inputs: Any) -> int:
+    """About the bytes of a `generate`'s KV cache in 16 bits, which cannot wait for room."""
+    text, shapes = (
+        model.config.get_text_config(),
+        [x.shape for x in inputs if torch.is_tensor(x) and x.ndim > 1],
+    )
+    batch, length = shapes[0][:2] if shapes else (1, 1)
+    rows = batch * max(getattr(config, name, None) or 1 for name in ("num_beams", "num_return_sequences"))
+    heads = getattr(text, "num_attention_heads", None) or 1
+    head_size = getattr(text, "head_dim", None) or getattr(text, "hidden_size", 0) // heads
+    width = head_size * (getattr(text, "num_key_value_heads", None) or heads)
+    tokens = rows * (length + (config.max_new_tokens or config.max_length or 0))
+    return int(tokens * getattr(text, "num_hidden_layers", 0) * 4 * width)
+
+
 def is_worth_keeping(nbytes: int, model: Any) -> bool:
     device = model.device
     # NCCL cannot shut down while a graph holds its collectives, so destroy_process_group would hang.

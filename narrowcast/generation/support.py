@@ -9,7 +9,7 @@ from torch import nn
 from transformers import DynamicCache
 
 from ..integrations.deepspeed.gathering import is_whole
-from ..integrations.deepspeed.moe import moe_layers
+from ..integrations.deepspeed.moe import has_experts_elsewhere, moe_layers
 from ..integrations.peft import base_model
 from ..integrations.transformers import generation as hf
 from ..module_inject.layers import QuantizedExperts
@@ -87,6 +87,8 @@ def _exchanges(model: Any) -> Iterator[str]:
     if not all(map(is_whole, model.parameters())):
         yield "ZeRO-3 fetches the weights during each step, as they are offloaded or do not fit"
     yield from (f"{name} is a deepspeed.moe layer, which routes on the host" for name in moe_layers(model))
+    if has_experts_elsewhere(model):
+        yield "DeepSpeed sends tokens to the experts of other ranks"
 
 
 def unsupported_model(given: Any) -> Iterator[str]:

@@ -1,9 +1,11 @@
 """What our decode loop and KV caches take from transformers. Any fallback is an error."""
 
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
+from deepspeed.runtime.rollout.base import RolloutRequest, SamplingConfig
 from transformers import GenerationConfig, TextStreamer
 
 import narrowcast
@@ -52,14 +54,24 @@ def test_states_images_and_processors_pass_between_transformers_and_the_pool():
     paged.test_logits_processors_treat_a_request_as_transformers_does({"bad_words_ids": [[5]]}, "cpu")
 
 
-def test_a_neutral_config_leaves_no_processor_of_the_models():
-    model = dense_model()
-    model.generation_config.update(repetition_penalty=2.0, min_p=0.5, do_sample=True, suppress_tokens=[3])
-    config = hf.copy_config(hf.neutral_config(model.generation_config), do_sample=True, top_k=0)
-    config, scores = hf.split_arguments(model, {"generation_config": config})[0], torch.randn(1, 128)
-    assert torch.equal(
-        hf.logits_processors(model, config, torch.tensor([[5]]), 9)(torch.tensor([[5]]), scores), scores
+def test_a_rollout_samples_from_the_model_whatever_its_generation_config():
+    model, tokens = dense_model(), torch.tensor([[5, 6]])
+    limits = {
+        "repetition_penalty": 2.0,
+        "min_p": 0.5,
+        "top_h": 0.3,
+        "do_sample": True,
+        "bad_words_ids": [[3]],
+    }
+    model.generation_config.update(**limits, stop_strings=["."], forced_eos_token_id=2, max_new_tokens=9)
+    generator = Generator(model)
+    engine = SimpleNamespace(module=model, generator=generator, generate_batch=generator.generate_batch)
+    rollout = narrowcast.Rollout(engine)
+    batch = rollout.generate(
+        RolloutRequest(tokens, torch.ones_like(tokens)), SamplingConfig(max_new_tokens=1)
     )
+    expected = model(tokens).logits[0, -1].log_softmax(0)[batch.input_ids[0, 2]]
+    torch.testing.assert_close(rollout.logprobs[0, 0], expected)
 
 
 def test_arguments_may_come_by_position_and_reach_a_streamer(capsys):

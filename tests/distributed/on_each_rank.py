@@ -103,6 +103,8 @@ def a_training_engines_ranks_may_finish_generating_apart():
     options = {"max_new_tokens": new, "output_logits": True, "return_dict_in_generate": True}
     generate = partial(engine.generate, tokens, suppress_tokens=list(range(127)), **options)  # no near ties
     gathered = torch.stack(generate().logits)
+    generate(output_hidden_states=True)  # for which transformers adds hooks, once
+    assert len(engine(tokens, output_hidden_states=True).hidden_states) == 3
     # Only one rank is short of memory, and neither may gather.
     with mock.patch.object(memory, "WEIGHTS_SHARE", RANK), pytest.warns(UserWarning, match="do not fit"):
         fetched = torch.stack(generate().logits)

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 import narrowcast
 from benchmarks.tiny_models import tiny_model as whole_model
 from decoding import RoundingCache, dense_model, prompts
-from narrowcast.generation import Generator
+from narrowcast.generation import Generator, memory
 from narrowcast.generation.paged import runner, scheduler
 from narrowcast.integrations.transformers.generation import CACHE_KEY
 from support import assert_unchanged, relative_error, snapshot, tiny_model
@@ -111,6 +111,27 @@ def test_generate_decodes_a_padded_batch_and_returns_a_cache_that_goes_on(kind, 
     )
     for row, logits in enumerate(torch.stack(output.logits + more.logits, 1)):
         torch.testing.assert_close(logits, uncached(model, more.sequences[row, row:], 9), rtol=0, atol=2e-4)
+
+
+def test_the_cache_of_a_text_that_ends_early_is_the_stock_one(device):
+    model, options = (
+        KINDS["soft cap"]().to(device),
+        prompts(device, 1) | EVERYTHING | {"disable_compile": True},
+    )
+    options |= {
+        "max_new_tokens": 9,
+        "stopping_criteria": [lambda ids, _: ids.new_tensor([ids.shape[1] == 10]).bool()],
+    }
+    caches = (generate(**options)[CACHE_KEY] for generate in (Generator(model), model.generate))
+    torch.testing.assert_close(
+        *([layer.keys for layer in cache.layers] for cache in caches), rtol=0, atol=2e-4
+    )
+
+
+def test_a_row_that_outgrows_memory_says_so(monkeypatch):
+    monkeypatch.setattr(memory, "pool_budget", lambda device: 20_000)
+    with pytest.raises(torch.OutOfMemoryError, match="use a smaller batch"):
+        Generator(KINDS["convolution"]())(**prompts("cpu", 1, 60), max_new_tokens=9, **GREEDY)
 
 
 def test_rows_that_have_ended_leave_the_step_and_the_rest_sample_as_stock(device, monkeypatch):

@@ -43,7 +43,7 @@ class FixedEngine:
         if (mask := inputs["attention_mask"]) is None:  # transformers may drop one that hides nothing
             mask = torch.ones_like(input_ids)
         step.start(inputs[hf.CACHE_KEY], mask, inputs["position_ids"], max_length)
-        self._prepare(step, compiler.is_enabled_on(model.device) and not config.disable_compile)
+        self._prepare(step, not config.disable_compile and compiler.compiles(model, self._warn))
         yield step, logits
         self._kept = step if memory.is_worth_keeping(step.cache.nbytes, model) else None
 

@@ -9,7 +9,7 @@ import torch
 from transformers import DynamicCache
 
 from ...integrations.transformers import generation as hf
-from ...module_inject.parallel import tensor_parallel_group
+from ...module_inject.parallel import parallel_group, tensor_parallel_group
 from .. import compiler, memory, support
 from ..kv_plan import KVLayerPlan
 from ..support import UnsupportedError
@@ -69,7 +69,7 @@ class PagedEngine:
     def runner(self, capacity: Capacity, compiles: bool, needs_graphs: bool) -> Iterator[Runner]:
         """Nothing is kept while it runs, so neither an error nor a nested call can leave it half used."""
         device = self.model.device
-        compiles = compiles and compiler.is_enabled_on(device)
+        compiles = compiles and compiler.compiles(self.model, self._warn)
         # The stream is where its memory is, and where its last replay may still run.
         setup = compiles, needs_graphs, torch.cuda.current_stream(device) if device.type == "cuda" else None
         kept, self._kept = self._kept, None
@@ -95,8 +95,8 @@ class PagedEngine:
         if capacity.pages < sum(pages_for(request.length) for request in requests):
             raise UnsupportedError("the prompts leave too little memory")
         with self.runner(capacity, not config.disable_compile, needs_graphs=True) as runner:
-            # A step that was not needed would leave its token in the states that the call returns.
-            runs_ahead = not (self.layout.states and config.return_dict_in_generate)
+            # A step that was not needed would leave its token in the cache that the call returns.
+            runs_ahead = not config.return_dict_in_generate
             step = Lockstep(runner, runner.start(capacity, config.prefill_chunk_size), requests, runs_ahead)
             yield step, step.prefill() if is_packed else self._own_prefill(step, input_ids, config, inputs)
 
@@ -120,19 +120,20 @@ class PagedEngine:
         ways = [(True, True)] * compiles + [(False, True)] if reason is None else []
         runner = None
         for way in ways + [(False, False)] * (not needs_graphs):
-            if (capacity.rows, *way) not in self._failures:
-                try:
-                    runner = runner or Runner(self.model, self.layout, self.formats, capacity)
-                    runner.prepare(*way)
-                except torch.OutOfMemoryError as error:  # which a smaller call may not meet
-                    if needs_graphs and not tensor_parallel_group(self.model):
-                        raise UnsupportedError(support.describe_failure(error)) from None
-                    raise
-                except Exception as error:
-                    self._failures[capacity.rows, *way] = support.describe_failure(error)
-                else:
-                    if reason:
-                        self._warn("torch.compile" if way[1] else "CUDA graphs", reason)
-                    return runner
-            reason = self._failures[capacity.rows, *way]
+            if known := self._failures.get((capacity.rows, *way)):
+                reason = known
+                continue
+            try:
+                runner = runner or Runner(self.model, self.layout, self.formats, capacity)
+                runner.prepare(*way)
+            except Exception as error:
+                reason = support.describe_failure(error)
+                if not isinstance(error, torch.OutOfMemoryError):  # which a smaller call may not meet
+                    self._failures[capacity.rows, *way] = reason
+                elif parallel_group(self.model):
+                    raise  # the other ranks have gone on, and wait in a collective
+            else:
+                if reason:
+                    self._warn("torch.compile" if way[1] else "CUDA graphs", reason)
+                return runner
         raise UnsupportedError(reason)

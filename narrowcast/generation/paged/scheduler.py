@@ -67,8 +67,9 @@ class Scheduler:
             request = self.waiting[0]
             leader = leader if leader and leader.tokens == request.tokens else None
             shared = leader.pages[: request.length // PAGE_TOKENS] if leader else []
-            spare -= pages_for(request.length) - len(shared) + _growth(request) * leaves_room
-            if spare < 0 and self.running:
+            needed = pages_for(request.length) - len(shared)
+            spare -= needed + _growth(request) * leaves_room
+            if needed > len(self.free_pages) or (spare < 0 and self.running):
                 break
             request.row = len(self.running)
             self.running.append(self.waiting.popleft())

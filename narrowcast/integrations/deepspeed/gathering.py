@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ...module_inject.sharding import is_sharded
+from .moe import has_experts_elsewhere
 
 # The modules of the hooks that fetch and free weights, some wrapped for a profiler, and of ours beside them.
 ZERO_HOOKS = ("deepspeed.runtime.zero.parameter_offload", "deepspeed.utils.nvtx", f"{__package__}.patches")
@@ -21,10 +22,10 @@ def is_whole(parameter: Any) -> bool:
 def gathered(model: nn.Module, room: Callable[[torch.device], int]) -> Iterator[bool]:
     """Makes the model an ordinary one, if its weights fit the `room` of every rank. Says whether it did.
 
-    All ranks must call it. Weights that the config offloads stay where they are.
+    All ranks must call it. A model with offloaded weights, or with experts on other ranks, stays as it is.
     """
     sharded: list[Any] = [parameter for parameter in model.parameters() if is_sharded(parameter)]
-    if not sharded or not _fit(sharded, room):
+    if not sharded or has_experts_elsewhere(model) or not _fit(sharded, room):
         yield False
         return
     import deepspeed
@@ -34,16 +35,24 @@ def gathered(model: nn.Module, room: Callable[[torch.device], int]) -> Iterator[
             if not is_whole(parameter):  # one at a time, since a list must have one dtype
                 stack.enter_context(deepspeed.zero.GatheredParameters([parameter]))
         for module in model.modules():
-            for kind in ("_forward_pre_hooks", "_forward_hooks"):
-                hooks = getattr(module, kind)
-                others = {
-                    key: hook
-                    for key, hook in hooks.items()
-                    if getattr(hook, "__module__", "") not in ZERO_HOOKS
-                }
-                stack.callback(setattr, module, kind, hooks)
-                setattr(module, kind, type(hooks)(others))
+            for hooks in (module._forward_pre_hooks, module._forward_hooks):
+                stack.enter_context(_without_zeros(hooks))
         yield True
+
+
+@contextmanager
+def _without_zeros(hooks: dict[int, Any]) -> Iterator[None]:
+    """Takes ZeRO's hooks out for a while. Others may come and go meanwhile, as transformers' do."""
+    before = dict(hooks)
+    zeros = {key for key, hook in before.items() if getattr(hook, "__module__", "") in ZERO_HOOKS}
+    for key in zeros:
+        del hooks[key]
+    try:
+        yield
+    finally:
+        restored = {key: hook for key, hook in before.items() if key in zeros or key in hooks} | dict(hooks)
+        hooks.clear()
+        hooks.update(restored)
 
 
 def _fit(parameters: list[Any], room: Callable[[torch.device], int]) -> bool:

@@ -51,6 +51,12 @@ def split_layers(model: nn.Module) -> dict[str, Any]:
     return {name: layer for name, layer in moe_layers(model).items() if getattr(layer, "ep_size", 1) > 1}
 
 
+def has_experts_elsewhere(model: nn.Module) -> bool:
+    """Whether `deepspeed.moe` or AutoEP sends tokens to other ranks in each forward pass."""
+    layers = (module for module in model.modules() if type(module).__module__.startswith("deepspeed."))
+    return any(getattr(layer, "ep_size", 1) > 1 for layer in layers)
+
+
 def holds_split_experts(model: nn.Module, tensors: Tensors) -> bool:
     return bool(_take_experts(model, dict(tensors)))
 

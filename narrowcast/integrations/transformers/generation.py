@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import DynamicCache, GenerationConfig, GenerationMixin
+from transformers import DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 from transformers.generation.utils import GenerateDecoderOnlyOutput
@@ -142,19 +142,14 @@ def copy_config(config: Any, **changes: Any) -> Any:
     return result
 
 
-def neutral_config(defaults: Any) -> Any:
-    """A greedy generation config that takes nothing but the special tokens from the model's `defaults`."""
-    off = {
-        "min_p": 0.0,
-        "top_h": 1.0,
-        "min_new_tokens": 0,
-        "suppress_tokens": [],
-        "begin_suppress_tokens": [],
+def neutral_options(defaults: Any) -> dict[str, Any]:
+    """Keywords that undo a model's generation config, all but its special tokens and how it is run."""
+    kept = ("bos_token_id", "eos_token_id", "pad_token_id", "max_new_tokens", "transformers_version")
+    how = ("disable_compile", "prefill_chunk_size")
+    neutral = defaults._get_default_generation_params()
+    return {
+        key: neutral.get(key) for key in defaults.to_diff_dict() if key not in (*kept, *how) and key[0] != "_"
     }
-    values = defaults._get_default_generation_params() | {
-        k: v for k, v in off.items() if getattr(defaults, k)
-    }
-    return copy_config(GenerationConfig(), **values | {"max_length": None})
 
 
 def logits_processors(model: Any, config: Any, prompt: torch.Tensor, max_length: int) -> Any:
