@@ -76,13 +76,12 @@ def save_gathered(
 ) -> None:
     """transformers' own save, of its adapters or of weights that train in FP8.
 
-    Under ZeRO-3 it would write empty tensors, so they are gathered first.
+    Under ZeRO-3 it would write empty tensors, and of a split model one rank's, so they are gathered first.
     """
-    if state_dict is None and is_sharded(*model.parameters()):
-        tensors = _saved_tensors(model).items()
-        gathered = (
-            (key, _whole(tensor)) for key, tensor in tensors if not key.endswith((CODES, SCALES, PERM))
-        )
+    if parallel_group(model) or (state_dict is None and is_sharded(*model.parameters())):
+        tensors = state_dict or _saved_tensors(model)
+        unpacked = {key: tensor for key, tensor in tensors.items() if not key.endswith((CODES, SCALES, PERM))}
+        gathered = (item for own in by_module(unpacked) for item in _whole_module(model, own).items())
         with _on_all_ranks(gathered):
             if model.should_save_on_this_rank(is_main_process):
                 stock(model, save_directory, is_main_process, dict(gathered), *args, **options)

@@ -12,6 +12,7 @@ from deepspeed.moe.ep_experts import GroupedExperts
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS, DeepSpeedConfig
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.keep_in_fp32 import keep_in_fp32_pattern, tensors_to_keep_in_fp32
 from deepspeed.runtime.swap_tensor.partitioned_param_swapper import AsyncPartitionedParameterSwapper
 from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
@@ -32,6 +33,10 @@ USES = {
     DeepSpeedEngine._broadcast_model: "is_moe_param group_name expert_data_parallel_group",
     DeepSpeedEngine._configure_optimizer: "has_moe_layers",
     DeepSpeedEngine._configure_expert_parallel: "expert_parallel_config enabled",
+    FP16_UnfusedOptimizer.step: (
+        "unscale_and_clip_grads _global_grad_norm fp16_groups "
+        "split_params_grads_into_shared_and_expert_params"
+    ),
     DeepSpeedEngine.autotp_size: "tensor_parallel_config autotp_size",
     DeepSpeedEngine._load_universal_checkpoint_buffers: "module _get_buffer_names",
     DeepSpeedEngine._set_distributed_vars: "world_size",

@@ -18,6 +18,7 @@ from transformers import MaxTimeCriteria, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import narrowcast
+from narrowcast.checkpoint.reader import Checkpoint
 from narrowcast.generation import Generator, compiler
 from narrowcast.integrations.deepspeed import groups
 from narrowcast.module_inject.layers import quantized_layers
@@ -111,6 +112,8 @@ def check_families_and_formats(folder):
         assert expert_bytes(split) * size == expert_bytes(whole)
         assert_same_logits(split, whole)
         split.save_pretrained(folder / f"split{index}")
+        reloaded = narrowcast.from_pretrained(folder / f"split{index}", tensor_parallel(size, {}))
+        torch.testing.assert_close(reloaded.to(DEVICE).state_dict(), split.state_dict(), rtol=0, atol=0)
         if index % RANKS == RANK:
             again = narrowcast.from_pretrained(folder / f"split{index}").to(DEVICE)
             torch.testing.assert_close(again.state_dict(), whole.state_dict(), rtol=0, atol=0)
@@ -119,7 +122,16 @@ def check_families_and_formats(folder):
 def check_inference_engine(folder):
     stock, config = tiny_model("qwen3_moe", DTYPE, **WIDE), tensor_parallel(4)
     whole = injected(stock, {"narrowcast": FP8})
-    model = narrowcast.from_pretrained(saved(stock, folder / "stock"), config)
+    with mock.patch.object(Checkpoint, "as_stored", autospec=True, side_effect=Checkpoint.as_stored) as read:
+        model = narrowcast.from_pretrained(saved(stock, folder / "stock"), config)
+    keys = [call.args[1] for call in read.call_args_list if "_proj" in call.args[1]]
+    by_any_rank = [key for each in tensor_parallel_group(model).all_gather_object(keys) for key in each]
+    assert sorted(by_any_rank) == sorted(
+        key for key in load_file(folder / "stock/model.safetensors") if "_proj" in key
+    )
+    torch.testing.assert_close(
+        model.to(DEVICE).state_dict(), injected(stock, config).state_dict(), rtol=0, atol=0
+    )
     engine = narrowcast.init_inference(model, config)
     assert model.model.layers[0].self_attn.k_proj.weight.shape == (16, 64)  # one of the two KV heads
     assert_same_logits(engine, whole)
@@ -149,6 +161,9 @@ def check_inference_engine(folder):
     with pytest.raises(ValueError, match="the same arguments on every rank"):
         engine.generate_batch(prompts, max_new_tokens=1 + RANK)
 
+    x = torch.ones(1, 64, dtype=DTYPE, device=DEVICE)
+    assert torch.compile(model.lm_head, fullgraph=True, backend="eager")(x).equal(model.lm_head(x))
+
     out_of_time = [MaxTimeCriteria(0)] * (RANK == 0)
     assert model.generate(**options, stopping_criteria=out_of_time).shape[1] == TOKENS.shape[1] + 1
     with pytest.raises(ValueError, match="different prompts"):
@@ -174,14 +189,22 @@ def check_inference_engine(folder):
     model.save_pretrained(folder / "exported", format="compressed-tensors")
     assert_same_logits(narrowcast.from_pretrained(folder / "exported", {"narrowcast": FP8}).to(DEVICE), whole)
 
+    # Only the second rank reads the second layer's weight.
+    stock.model.layers[1].self_attn.q_proj.weight.data[0, 0] = torch.nan
+    with pytest.raises(ValueError, match=r"layers\.1\.self_attn\.q_proj.* holds a NaN"):
+        narrowcast.from_pretrained(saved(stock, folder / "damaged"), tensor_parallel(4))
 
-def adapted(model, seed=0, experts=True):
+
+def lora(experts=True):
     parameters = ["experts.gate_up_proj", "experts.down_proj"] * experts
-    lora = peft.LoraConfig(
+    return peft.LoraConfig(
         r=4, target_modules=["q_proj"], target_parameters=parameters, task_type="CAUSAL_LM"
     )
+
+
+def adapted(model, seed=0, experts=True):
     torch.manual_seed(seed)
-    return narrowcast.get_peft_model(model, lora).train()
+    return narrowcast.get_peft_model(model, lora(experts)).train()
 
 
 def sgd(model):
@@ -268,14 +291,15 @@ def check_frozen_experts(folder):
     """With LoRA on attention alone, ZeRO has no experts to look after, yet gradients pass through them."""
     stock, config = tiny_model("llama4_text", DTYPE), expert_parallel(2, stage=2)
     expected = train_alone(adapted(injected(stock, {"narrowcast": FP8}), experts=False))
-    engine = start(adapted(injected(stock, config), experts=False), config)
+    model = narrowcast.from_pretrained(saved(stock, folder / "llama4"), config)
+    engine = start(adapted(model, experts=False), config)
     losses = [step(engine)]
     engine.save_checkpoint(folder / "frozen")
     engine.load_checkpoint(folder / "frozen")
     assert losses + [step(engine) for _ in range(STEPS - 1)] == pytest.approx(expected, rel=ROUNDING)
 
 
-def check_tokens_cross_in_fp8():
+def check_in_16_bits(folder):
     stock, block = lopsided_model().bfloat16(), {"weights": "fp8", "activations": "fp8"}
     whole, split = injected(stock, {"narrowcast": block}), injected(stock, expert_parallel(4, block=block))
     with mock.patch.object(Group, "all_to_all", autospec=True, side_effect=Group.all_to_all) as exchange:
@@ -285,14 +309,31 @@ def check_tokens_cross_in_fp8():
         dtypes == [torch.uint8, torch.float32, torch.bfloat16] * 2
     )  # codes and scales out, and results back
 
+    # transformers' own adapters, and stage 0's optimizer for 16 bits.
+    for model in (whole, split):
+        torch.manual_seed(0)
+        model.add_adapter(lora())
+    split.save_pretrained(folder / "added")
+    files = (
+        load_file(path / "adapter_model.safetensors")
+        for path in (folder / "added", saved(whole, folder / "whole"))
+    )
+    torch.testing.assert_close(*files, rtol=0, atol=0)
+    torch.stack([loss_on(whole, row) for row in ROWS]).mean().backward()
+    norms = {name: p.grad.float().norm() for name, p in whole.named_parameters() if p.grad is not None}
+    total = torch.stack([*norms.values()]).norm().item()
+    assert torch.stack([norm for name, norm in norms.items() if "experts" not in name]).norm() < 0.9 * total
+    step(engine := start(split, expert_parallel(4, block=block) | {"bf16": {"enabled": True}}))
+    assert engine.get_global_grad_norm() == pytest.approx(total, rel=0.03)
+
 
 def check_trainer(folder):
     config = expert_parallel(2, stage=2) | {"bf16": {"enabled": True}, "gradient_clipping": "auto"}
-    model = adapted(narrowcast.from_pretrained(folder / "stock", config))
     options = {"max_steps": 2, "per_device_train_batch_size": 1, "save_strategy": "no", "disable_tqdm": True}
     arguments = TrainingArguments(
         folder / "trainer", deepspeed=config, bf16=True, use_cpu=DEVICE.type == "cpu", **options
     )
+    model = adapted(narrowcast.from_pretrained(folder / "stock", config))
     trainer = Trainer(
         model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in TOKENS.cpu()]
     )
@@ -322,7 +363,7 @@ def main(folder):
     check_inference_engine(folder)
     check_training(folder)
     check_frozen_experts(folder)
-    check_tokens_cross_in_fp8()
+    check_in_16_bits(folder)
     check_trainer(folder)
     narrowcast.ops.check_errors()
     finish_rank(folder, RANK)

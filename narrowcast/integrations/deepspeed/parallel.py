@@ -12,6 +12,7 @@ import torch
 from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS
 from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
 from ...module_inject.parallel import mark_shards, parallel_group, shard_keys
 from ..patching import Stock, wrap
@@ -35,7 +36,7 @@ def _configure_optimizer(stock: Stock, engine: Any, optimizer: Any, parameters: 
         if len(groups) > len(optimizer.param_groups) and "initial_lr" in groups[0]:
             raise ValueError(
                 "the experts' parameters need groups of their own, but a scheduler counts on the old; "
-                "give lr_scheduler as a function of the optimizer, or name it in the config"
+                "give them one before making it, or give lr_scheduler as a function, or name it in the config"
             )
         optimizer.param_groups[:] = groups
     elif parameters:
@@ -43,6 +44,21 @@ def _configure_optimizer(stock: Stock, engine: Any, optimizer: Any, parameters: 
             parameters if isinstance(parameters[0], dict) else [{"params": parameters}]
         )
     stock(engine, optimizer, parameters)
+    if engine.has_moe_layers and isinstance(engine.optimizer, FP16_UnfusedOptimizer):
+        clip = partial(_clip_with_experts, engine.optimizer, parallel_group(engine.module))
+        engine.optimizer.unscale_and_clip_grads = clip
+
+
+def _clip_with_experts(optimizer: Any, group: Any, norm: float, **options: Any) -> Any:
+    """Adds the experts' gradients to the norm. Stage 0's optimizer for 16 bits leaves them out."""
+    experts = [
+        p.grad for each in optimizer.fp16_groups for p in each if is_moe_param(p) and p.grad is not None
+    ]
+    own = (
+        torch.stack([torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in experts]).square().sum()
+    )
+    optimizer._global_grad_norm = (norm**2 + group.all_reduce(own[None]).item()) ** 0.5
+    return type(optimizer).unscale_and_clip_grads(optimizer, optimizer._global_grad_norm, **options)
 
 
 def _experts_apart(param_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
