@@ -8,7 +8,7 @@ from functools import partial
 import peft
 import pytest
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, MllamaForConditionalGeneration
 
 import narrowcast
 from benchmarks.tiny_models import tiny_model as whole_model
@@ -55,6 +55,7 @@ KINDS = {
     ),
     "Mamba-1": partial(dense_model, "jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1),
     "convolution": partial(dense_model, "lfm2", layer_types=["conv", "full_attention"]),
+    "skipped cross-attention": partial(whole_model, "mllama"),
 }
 
 
@@ -248,6 +249,30 @@ def test_images_are_read_by_the_models_own_prefill(family, device):
     assert relative_error(ours[-1, 0], ours[-1, 2]) > 1e-3
 
 
+def test_cross_attention_to_images_runs_in_transformers_loop():
+    config = whole_model("mllama").config
+    vision = config.vision_config
+    vision.image_size, vision.num_global_layers, vision.intermediate_layers_indices = (
+        vision.patch_size,
+        1,
+        [0],
+    )
+    vision.vision_output_dim, tiles = 2 * vision.hidden_size, vision.max_num_tiles
+    model = MllamaForConditionalGeneration(config).eval()
+    model.model.language_model.layers[3].cross_attn_attn_gate.data.fill_(1)
+    text = prompts("cpu", 1) | {"max_new_tokens": 3} | EVERYTHING | GREEDY
+    image = {
+        "pixel_values": torch.randn(1, 1, tiles, 3, vision.image_size, vision.image_size),
+        "aspect_ratio_ids": torch.ones(1, 1, dtype=torch.int64),
+        "aspect_ratio_mask": torch.ones(1, 1, tiles, dtype=torch.int64),
+        "cross_attention_mask": torch.ones(1, 7, 1, tiles, dtype=torch.int64),
+    }
+    with pytest.warns(UserWarning, match="because the model has its own"):
+        ours = Generator(model)(**text, **image).logits
+    torch.testing.assert_close(ours, model.generate(**text, **image).logits)
+    assert relative_error(ours[-1], model.generate(**text).logits[-1]) > 1e-3
+
+
 def test_a_vision_model_keeps_its_step_for_the_next_call(monkeypatch):
     generate = partial(Generator(whole_model("qwen3_vl")), **prompts("cpu"), max_new_tokens=3)
     expected = generate()
@@ -351,7 +376,7 @@ def test_an_interrupt_leaves_the_engine_usable(device, monkeypatch):
     ("build", "reason"),
     [
         (lambda: dense_model("bloom"), "continuous batching"),
-        (lambda: whole_model("mllama"), "continuous batching"),
+        (lambda: dense_model("xglm", ffn_dim=64), "continuous batching"),
         (lambda: dense_model("recurrent_gemma", num_hidden_layers=3), "continuous batching"),
         (lambda: KINDS["dynamic RoPE"](max_position_embeddings=16), "dynamic RoPE"),
     ],

@@ -46,16 +46,19 @@ class PassThroughCache:
 
     is_compileable = False
 
-    def __init__(self, offsets: torch.Tensor, states: list[tuple[int, Cache]] | None = None) -> None:
-        self.offsets = offsets
+    def __init__(
+        self, offsets: torch.Tensor, skipped: frozenset[int], states: list[tuple[int, Cache]] | None = None
+    ) -> None:
+        self.offsets, self.skipped = offsets, skipped
         self.states = states  # for each prompt its tokens and its state; in a decode step, 0 and all rows'
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         return keys, values
 
-    def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
+    def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor | int:
         """A length for each token, so that adding its place in the pass gives its position."""
-        return self.offsets
+        # Reading the index would make each layer that asks compile anew.
+        return 0 if self.skipped and layer_idx in self.skipped else self.offsets
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
         return 0
@@ -146,7 +149,8 @@ def _with_its_own_state(
             (end - start, pool.view(index, slice(request.row, request.row + 1), start == 0))
             for request, start, end in _batch.get().spans
         ]
-        return PassThroughCache(given.offsets, states or [(0, pool.view(index, slice(len(given.offsets))))])
+        states = states or [(0, pool.view(index, slice(len(given.offsets))))]
+        return PassThroughCache(given.offsets, given.skipped, states)
 
     return run(layer, [narrow(given) for given in args], {name: narrow(v) for name, v in kwargs.items()})
 

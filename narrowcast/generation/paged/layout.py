@@ -58,6 +58,7 @@ class Layout:
     attentions: list[AttentionCall] = field(default_factory=list)  # in the order of a forward pass
     kv: dict[int, KVSpec] = field(default_factory=dict)  # by index in transformers' cache
     states: dict[int, Any] = field(default_factory=dict)  # one sequence's layer of that cache, by index
+    skipped: frozenset[int] = frozenset()  # layers that text leaves empty, such as cross-attention to images
     mixers: dict[str, int] = field(default_factory=dict)  # the index of each one's state
     splits_prompts: bool = True  # whether every mixer goes on from its state in a pass of several tokens
     rescale_at: int | None = None  # the length past which RoPE's frequencies change
@@ -89,18 +90,25 @@ def empty_mask(device: torch.device) -> torch.Tensor:
 
 def find_layout(model: Any) -> Layout:
     """Raises NotImplementedError, or the model's own error, if its layers do anything else."""
-    copy = make_decode_copy(model, PROBE)
-    keep_latents(copy)
     tokens = torch.arange(PROBE_TOKENS, device=model.device)[None]
     if not hf.steps_plainly(model, tokens):
         raise NotImplementedError("the model prepares inputs of its own for each step")
-    probe = _Probe(copy, hf.applies_soft_cap(model))
+    # The first pass is told that all layers are empty, as in the model's own prefill, to see which stay so.
+    layers = frozenset(hf.kv_layers(model))
+    skipped = layers.difference(_watch(model, tokens, layers).cached)
+    return _watch(model, tokens, skipped).finish()
+
+
+def _watch(model: Any, tokens: torch.Tensor, skipped: frozenset[int]) -> "_Probe":
+    copy = make_decode_copy(model, PROBE)
+    keep_latents(copy)
+    probe = _Probe(copy, hf.applies_soft_cap(model), skipped)
     token = _probe.set(probe)
     try:
         copy(input_ids=tokens, position_ids=tokens, use_cache=True, **{hf.CACHE_KEY: probe.cache})
     finally:
         _probe.reset(token)
-    return probe.finish()
+    return probe
 
 
 class _WatchedLayers(list[Any]):
@@ -115,15 +123,16 @@ class _WatchedLayers(list[Any]):
 
 
 class _Probe:
-    def __init__(self, model: Any, caps: bool) -> None:
-        self.layout, self.model, self.caps = Layout(), model, caps
+    def __init__(self, model: Any, caps: bool, skipped: frozenset[int]) -> None:
+        self.layout, self.model, self.caps = Layout(skipped=skipped), model, caps
         self.cache: Any = DynamicCache(config=model.config)
         self.layers = list(self.cache.layers)
         self.cache.layers = _WatchedLayers(self.layers)
         self.cache.layers.on_use = self._note_state
+        lengths = torch.zeros(PROBE_TOKENS, dtype=torch.int64, device=model.device)
         vars(self.cache).update(
             update=self._update,
-            get_seq_length=lambda *_, **__: torch.zeros(PROBE_TOKENS, dtype=torch.int64, device=model.device),
+            get_seq_length=lambda layer_idx=0: 0 if layer_idx in skipped else lengths,
             get_query_offset=lambda *_, **__: 0,
             get_mask_sizes=lambda *_, **__: (2 * MAX_WINDOW + 1, 0),
         )

@@ -64,7 +64,7 @@ class Runner:
         # In rising order the layers compile twice: for one row, and then with the count left symbolic.
         sizes = [*(size for size in GRAPH_SIZES if size < self.capacity.rows), self.capacity.rows]
         # No step refers to the runner, so that its pools are freed at once with it.
-        run = partial(_decode, model, self._attentions)
+        run = partial(_decode, model, self.layout, self._attentions)
         steps: list[graph.Step] = [partial(run, self.tokens[:rows], self._inputs[:, :rows]) for rows in sizes]
         if graphs and self.device.type == "cuda":
             steps = graph.capture(steps, model)
@@ -96,8 +96,8 @@ class Runner:
         batch = self.prefill_batch(spans, block_table)
         last = to_device(list(accumulate(end - start for _, start, end in spans)), self.device) - 1
         if self._keeps_logits:
-            return _forward(self._prefill_copy, self._attentions, batch, logits_to_keep=last)
-        return _forward(self._prefill_copy, self._attentions, batch)[last]
+            return _forward(self._prefill_copy, self.layout, self._attentions, batch, logits_to_keep=last)
+        return _forward(self._prefill_copy, self.layout, self._attentions, batch)[last]
 
     def prefill_batch(self, spans: list[Span], block_table: np.ndarray) -> ForwardBatch:
         self._upload_table(block_table)
@@ -135,15 +135,17 @@ def _upload(values: np.ndarray, target: torch.Tensor) -> None:
 
 
 def _decode(
-    model: Any, attentions: list[Attention], tokens: torch.Tensor, inputs: torch.Tensor
+    model: Any, layout: Layout, attentions: list[Attention], tokens: torch.Tensor, inputs: torch.Tensor
 ) -> torch.Tensor:
     positions, indices, seq_lens, offsets = inputs
-    return _forward(model, attentions, ForwardBatch(tokens, positions, indices, seq_lens, offsets))
+    return _forward(model, layout, attentions, ForwardBatch(tokens, positions, indices, seq_lens, offsets))
 
 
-def _forward(model: Any, attentions: list[Attention], batch: ForwardBatch, **options: Any) -> torch.Tensor:
+def _forward(
+    model: Any, layout: Layout, attentions: list[Attention], batch: ForwardBatch, **options: Any
+) -> torch.Tensor:
     inputs = {"input_ids": batch.tokens[None], "position_ids": batch.positions[None]}
-    options[hf.CACHE_KEY] = PassThroughCache(batch.offsets)
+    options[hf.CACHE_KEY] = PassThroughCache(batch.offsets, layout.skipped)
     with forward_context(batch, (partial(attention, batch) for attention in attentions)):
         logits: torch.Tensor = model(**inputs, **options, use_cache=True, return_dict=True).logits
     return logits[0]
