@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import GradientCheckpointingLayer, PreTrainedConfig
 
 from ..integrations.peft import base_model, make_traceable
 from ..integrations.transformers import generation as hf
+from ..module_inject.layers import GroupedLinear
 from ..ops import runtime
 from . import attention
 from .hf_cache import QuantizedCache
@@ -40,10 +42,41 @@ def make_decode_copy(model: Any, attention_name: str) -> Any:
 
 
 def keep_experts_on_device(copy: Any) -> None:
-    """Sets up a copy's 16-bit experts for a graph. Only in one case does grouped_mm not wait for the host."""
+    """Sets up a copy's experts for a graph. Only in one case does 16-bit grouped_mm not wait for the host."""
     if not (runtime.is_hopper(copy.device) and copy.dtype == torch.bfloat16):
         for config in _configs(copy):
             hf.avoid_grouped_mm(config)
+    for block in copy.modules():
+        if isinstance(router := getattr(block, "router", None), nn.Module) and _takes_counts_on_device(block):
+            router.__class__ = _routing_on_device(type(router))  # type: ignore[arg-type]
+
+
+def _takes_counts_on_device(block: nn.Module) -> bool:
+    """Whether its experts are all GroupedLinear. One that is left in 16 bits splits its rows by a list."""
+    others = [module for module in block.modules() if not isinstance(module, GroupedLinear)]
+    is_mixed = any(getattr(module._parameters.get("weight"), "ndim", 0) == 3 for module in others)
+    return not is_mixed and any(isinstance(module, GroupedLinear) for module in block.modules())
+
+
+class _KeepTensors(TorchFunctionMode):
+    """Makes `tolist` return the tensor."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is torch.Tensor.tolist else func(*args, **kwargs or {})
+
+
+@cache
+def _routing_on_device(kind: Any) -> Any:
+    """A router's class that leaves its experts' counts in a tensor, which GroupedLinear takes too.
+
+    With a `forward` on each instance, each layer would compile anew.
+    """
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with _KeepTensors():
+            return kind.forward(self, *args, **kwargs)
+
+    return type(kind.__name__, (kind,), {"forward": forward})
 
 
 def with_packed_attention(model: Any) -> Any:

@@ -9,6 +9,7 @@ from narrowcast.generation import compiler
 from narrowcast.generation.fixed import step as runner
 from narrowcast.generation.paged import kv_pool
 from narrowcast.generation.paged.runner import Runner
+from narrowcast.module_inject.layers import GroupedLinear
 
 
 @pytest.fixture
@@ -83,15 +84,15 @@ def replaying(monkeypatch):
 
 @pytest.fixture
 def replaying_pages(monkeypatch):
-    """Tapes each decode step. The attention kernel's reference reads the host, so it is one call."""
-    prepare, attend = Runner.prepare, kv_pool.paged_attention
+    """Tapes each decode step. A kernel's reference that reads the host is one call."""
+    prepare = Runner.prepare
 
-    def opaque(*args):
+    def opaque(kernel, *args):
         tape = _get_current_dispatch_mode()
         with _disable_current_modes():
-            result = attend(*args)
+            result = kernel(*args)
         if tape:
-            tape.calls.append((attend, args, {}, result))
+            tape.calls.append((kernel, args, {}, result))
         return result
 
     def taped(self, *args):
@@ -101,5 +102,7 @@ def replaying_pages(monkeypatch):
                 logits = step()
             self._steps[rows] = partial(tape.replay, logits)
 
-    monkeypatch.setattr(kv_pool, "paged_attention", opaque)
+    monkeypatch.setattr(kv_pool, "paged_attention", partial(opaque, kv_pool.paged_attention))
+    grouped = GroupedLinear.forward
+    monkeypatch.setattr(GroupedLinear, "forward", lambda *args: opaque(grouped, *args))
     monkeypatch.setattr(Runner, "prepare", taped)

@@ -4,6 +4,7 @@ import copy
 import random
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -28,6 +29,16 @@ DELTANET = HYBRID | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "head
 DELTANET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 4.0}
 CAPPED = {"head_dim": 16, "sliding_window": 6, "attn_logit_softcapping": 0.1}
+
+
+def quantized_jetmoe(**options):
+    if torch.cuda.is_available():  # where experts in fp32 read their sizes on the host
+        warnings.filterwarnings("ignore", "narrowcast.*without CUDA graphs")
+    model = dense_model("jetmoe", kv_channels=16, num_local_experts=4)
+    narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "activations": "unquantized"} | options})
+    return model
+
+
 # Windows, chunks and the switch to long RoPE fall within a prompt, and again among new tokens.
 KINDS = {
     "plain": partial(dense_model),
@@ -55,6 +66,8 @@ KINDS = {
     ),
     "Mamba-1": partial(dense_model, "jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1),
     "convolution": partial(dense_model, "lfm2", layer_types=["conv", "full_attention"]),
+    "differential": partial(dense_model, "diffllama", num_attention_heads=8, num_key_value_heads=4),
+    "repeated heads": quantized_jetmoe,
     "skipped cross-attention": partial(whole_model, "mllama"),
 }
 
@@ -280,7 +293,7 @@ def test_a_vision_model_keeps_its_step_for_the_next_call(monkeypatch):
     assert torch.equal(generate(), expected)
 
 
-@pytest.mark.parametrize("kind", ["DeltaNet", "sinks", "chunked"])
+@pytest.mark.parametrize("kind", ["DeltaNet", "sinks", "chunked", "differential"])
 def test_attention_layers_take_the_quantized_cache(kind, device):
     windows = {"sinks": {"sliding_window": 40}, "chunked": {"attention_chunk_size": 42}}
     model, given = KINDS[kind](head_dim=64, **windows.get(kind, {})).to(device), random_prompts(61, 130)
@@ -342,6 +355,18 @@ def test_each_kind_of_layer_compiles_for_one_row_and_for_all_other_counts(device
     assert len(traces) == 2 * 2
 
 
+def test_a_router_that_lists_its_counts_traces_whole(traces):
+    model, options = quantized_jetmoe(), {"max_new_tokens": [2, 3], "eos_token_id": -1}
+    assert_as_alone(model, Generator(model).generate_batch(random_prompts(3, 4), **options))
+    assert len(traces) == 2
+    assert not any(node.target in ("tolist", "item") for trace in traces for node in trace.graph.nodes)
+
+
+def test_experts_that_are_left_in_16_bits_still_get_their_counts_as_a_list():
+    model = quantized_jetmoe(rules={"re:.*[.]output_linear": None})
+    assert_as_alone(model, Generator(model).generate_batch(random_prompts(3, 4), max_new_tokens=3, **GREEDY))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 def test_inductors_layers_give_each_request_its_own_answer(kind, compiling):
@@ -386,6 +411,34 @@ def test_any_other_model_takes_its_requests_one_by_one(build, reason):
     with pytest.warns(UserWarning, match=reason):
         outputs = Generator(model).generate_batch(given, max_new_tokens=[3, 1], **GREEDY)
     assert_as_alone(model, outputs)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda t: t.cumsum(2), lambda t: t.flip(2), lambda t: t - t.mean(2, True)]
+)
+def test_attention_that_mixes_cached_tokens_is_refused_even_while_they_are_zeros(change, monkeypatch):
+    model = dense_model()
+    attention = type(model.model.layers[0].self_attn)
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.weight.data.zero_()
+
+    def forward(self, *args, forward=attention.forward, **kwargs):
+        def update(*given):
+            keys, values = kwargs[CACHE_KEY].update(*given)
+            return keys, change(values)
+
+        return forward(self, *args, **kwargs | {CACHE_KEY: SimpleNamespace(update=update)})
+
+    monkeypatch.setattr(attention, "forward", forward)
+    with pytest.raises(UserWarning, match="LlamaAttention computes with what it has cached"):
+        Generator(model).generate_batch([[5, 6]], max_new_tokens=2)
+
+
+def test_generate_keeps_repeated_heads_off_the_pool_whose_cache_it_could_not_return():
+    model = KINDS["differential"](rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+    options = prompts("cpu") | {"max_new_tokens": 3} | GREEDY
+    with pytest.warns(UserWarning, match="repeats the heads"):
+        assert torch.equal(Generator(model)(**options), model.generate(**options))
 
 
 @pytest.mark.parametrize(

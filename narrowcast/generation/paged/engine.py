@@ -85,6 +85,8 @@ class PagedEngine:
         self, input_ids: torch.Tensor, max_length: int, config: Any, inputs: dict[str, Any]
     ) -> Iterator[tuple[Lockstep, torch.Tensor]]:
         """Runs the padded prompts of `generate`, and gives the decode step and their last logits."""
+        if any(index < 0 for index in self.layout.kv):  # the call could neither load nor return its cache
+            raise UnsupportedError("attention repeats the heads that it has cached")
         positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 0
         new_tokens = min(max_length - input_ids.shape[1], max(positions, MAX_PLANNED_TOKENS))
         requests, is_packed = padded_requests(input_ids, new_tokens, inputs)

@@ -1,7 +1,7 @@
 """Finds what a model caches, by watching a few tokens pass through a copy of it.
 
-Layers are recognised by what they do. Attention must get the keys that it cached and a mask that
-transformers built; a recurrent mixer is any module that reads a state from the cache.
+Layers are recognised by what they do. Attention must get the keys that it cached, or copies of their heads,
+and a mask that transformers built; a recurrent mixer is any module that reads a state from the cache.
 """
 
 from collections.abc import Callable
@@ -56,7 +56,8 @@ class AttentionCall(NamedTuple):
 @dataclass
 class Layout:
     attentions: list[AttentionCall] = field(default_factory=list)  # in the order of a forward pass
-    kv: dict[int, KVSpec] = field(default_factory=dict)  # by index in transformers' cache
+    # By index in transformers' cache. A call that gets copies of heads caches those, under a negative index.
+    kv: dict[int, KVSpec] = field(default_factory=dict)
     states: dict[int, Any] = field(default_factory=dict)  # one sequence's layer of that cache, by index
     skipped: frozenset[int] = frozenset()  # layers that text leaves empty, such as cross-attention to images
     mixers: dict[str, int] = field(default_factory=dict)  # the index of each one's state
@@ -111,6 +112,13 @@ def _watch(model: Any, tokens: torch.Tensor, skipped: frozenset[int]) -> "_Probe
     return probe
 
 
+def _copies_heads(given: torch.Tensor, cached: torch.Tensor) -> bool:
+    """Whether each head that is given is one of the cached ones. Both are [1, heads, tokens, size]."""
+    if given.shape[2:] != cached.shape[2:]:
+        return False
+    return bool((given[0, :, None] == cached[0]).flatten(2).all(2).any(1).all())
+
+
 class _WatchedLayers(list[Any]):
     """A cache's layers. It reports each use of one."""
 
@@ -139,6 +147,7 @@ class _Probe:
         self.names = {module: name for name, module in model.named_modules()}
         self.stack: list[tuple[nn.Module, Any, Any]] = []
         self.cached: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.attended: set[int] = set()
         self.masks: list[tuple[torch.Tensor, tuple[int | None, bool]]] = []
         self.mixer_calls: dict[type, tuple[int, Callable[[], Any]]] = {}
         for module in model.modules():
@@ -151,6 +160,9 @@ class _Probe:
     def _update(self, keys: torch.Tensor, values: torch.Tensor, index: int, *_: Any, **__: Any) -> Any:
         if index in self.cached or keys.shape[::2] != (1, PROBE_TOKENS):
             raise NotImplementedError(f"{self._caller} caches in a way of its own")
+        # Noise, since the real ones may be zeros, which look the same after most computations.
+        generator = torch.Generator().manual_seed(index)
+        keys, values = (torch.randn(t.shape, generator=generator, device="cpu").to(t) for t in (keys, values))
         self.cached[index] = keys, values
         return keys, values
 
@@ -191,15 +203,12 @@ class _Probe:
         for keyword, argument in given.items():
             if argument is not None and keyword not in KEYWORDS and not keyword.startswith("output_"):
                 raise NotImplementedError(f"{name} takes {keyword}")
-        index = next(
-            (i for i, (k, v) in self.cached.items() if k.is_set_to(key) and v.is_set_to(value)), None
-        )
-        if index is None:
-            raise NotImplementedError(f"{name} computes with what it has cached")
+        source, index = self._find_cached(key, value)
+        self.attended.add(source)
         storage = attention_mask.untyped_storage() if isinstance(attention_mask, torch.Tensor) else None
         kinds = (kind for mask, kind in self.masks if mask.untyped_storage() is storage)
         window, chunked = next(kinds, (0, False))
-        kept = getattr(self.layers[index], "sliding_window", None)
+        kept = getattr(self.layers[source], "sliding_window", None)
         if window == 0 or (kept and kept != window):
             raise NotImplementedError(f"{name} has a mask of its own")
         if is_latent(module) and getattr(module.kv_b_proj, "bias", None) is not None:
@@ -213,9 +222,19 @@ class _Probe:
         self.layout.kv[index] = KVSpec(key.shape[1], key.shape[3], value.shape[3], query.dtype, kept)
         return query.new_zeros(1, PROBE_TOKENS, query.shape[1], output_size(module, value))
 
+    def _find_cached(self, key: torch.Tensor, value: torch.Tensor) -> tuple[int, int]:
+        """The index in transformers' cache of what attention was given, and its index in the pool."""
+        for index, (keys, values) in self.cached.items():
+            if keys.is_set_to(key) and values.is_set_to(value):
+                return index, index
+        for index, (keys, values) in reversed(self.cached.items()):
+            if _copies_heads(key, keys) and _copies_heads(value, values):
+                return index, -1 - len(self.layout.attentions)
+        raise NotImplementedError(f"{self._caller} computes with what it has cached")
+
     def finish(self) -> Layout:
         layout = self.layout
-        if self.cached.keys() != layout.kv.keys():
+        if self.cached.keys() != self.attended:
             raise NotImplementedError("the model does not use transformers' attention interface")
         for name in layout.mixers:
             inside = (f"{other}." for other in (*layout.mixers, *(call.module for call in layout.attentions)))
