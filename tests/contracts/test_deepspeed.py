@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import deepspeed
 import pytest
 import torch
-from deepspeed import DeepSpeedEngine
+from deepspeed import DeepSpeedEngine, get_accelerator
 from deepspeed.module_inject.auto_ep_config import validate_autoep_config
 from deepspeed.moe.ep_experts import GroupedExperts
 from deepspeed.moe.layer import MoE
@@ -33,10 +33,6 @@ USES = {
     DeepSpeedEngine._broadcast_model: "is_moe_param group_name expert_data_parallel_group",
     DeepSpeedEngine._configure_optimizer: "has_moe_layers",
     DeepSpeedEngine._configure_expert_parallel: "expert_parallel_config enabled",
-    FP16_UnfusedOptimizer.step: (
-        "unscale_and_clip_grads _global_grad_norm fp16_groups "
-        "split_params_grads_into_shared_and_expert_params"
-    ),
     DeepSpeedEngine.autotp_size: "tensor_parallel_config autotp_size",
     DeepSpeedEngine._load_universal_checkpoint_buffers: "module _get_buffer_names",
     DeepSpeedEngine._set_distributed_vars: "world_size",
@@ -78,6 +74,19 @@ def test_the_engines_hooks_and_a_gathered_parameter_are_known_by_name():
     before, after = *engine.module._forward_pre_hooks.values(), *engine.module._forward_hooks.values()
     assert before.__module__ in IDLE_HOOKS and after.__module__ in IDLE_HOOKS
     assert "AVAILABLE" in ZeroParamStatus.__members__
+
+
+def test_stage_0s_optimizer_for_16_bits_clips_by_a_norm_without_the_experts(monkeypatch):
+    monkeypatch.setattr(deepspeed.comm, "get_rank", lambda: 0)
+    shared, expert = (nn.Parameter(torch.zeros(1, device=get_accelerator().device_name())) for _ in range(2))
+    expert.allreduce = False
+    optimizer, norms = FP16_UnfusedOptimizer(torch.optim.SGD([shared, expert]), verbose=False), []
+    optimizer.overflow_checker = SimpleNamespace(check=lambda: False)  # which asks the other ranks
+    optimizer.unscale_and_clip_grads = norms.append
+    (3 * shared + 4 * expert).backward()
+    optimizer.step()
+    assert norms == [optimizer._global_grad_norm] == [3]
+    assert [p.grad.item() for p in optimizer.fp16_groups[0] if is_moe_param(p)] == [4]
 
 
 def test_a_group_of_experts_is_named_by_its_size():

@@ -51,13 +51,12 @@ def _configure_optimizer(stock: Stock, engine: Any, optimizer: Any, parameters: 
 
 def _clip_with_experts(optimizer: Any, group: Any, norm: float, **options: Any) -> Any:
     """Adds the experts' gradients to the norm. Stage 0's optimizer for 16 bits leaves them out."""
-    experts = [
-        p.grad for each in optimizer.fp16_groups for p in each if is_moe_param(p) and p.grad is not None
-    ]
-    own = (
-        torch.stack([torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in experts]).square().sum()
-    )
-    optimizer._global_grad_norm = (norm**2 + group.all_reduce(own[None]).item()) ** 0.5
+    parameters = [parameter for each in optimizer.fp16_groups for parameter in each]
+    own = parameters[0].new_zeros(1, dtype=torch.float32)
+    for parameter in parameters:
+        if is_moe_param(parameter) and parameter.grad is not None:
+            own += torch.linalg.vector_norm(parameter.grad, dtype=torch.float32).square()
+    optimizer._global_grad_norm = (norm**2 + group.all_reduce(own).item()) ** 0.5
     return type(optimizer).unscale_and_clip_grads(optimizer, optimizer._global_grad_norm, **options)
 
 
