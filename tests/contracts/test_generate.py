@@ -1,12 +1,14 @@
-"""What our decode loop and KV caches take from transformers. Any fallback is an error."""
+"""What our decode loop and KV caches take from transformers. An unexpected fallback is an error."""
 
 import warnings
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 from deepspeed.runtime.rollout.base import RolloutRequest, SamplingConfig
 from transformers import GenerationConfig, TextStreamer
+from transformers.models.mllama import modeling_mllama
 
 import narrowcast
 from decoding import dense_model, prompts
@@ -45,7 +47,12 @@ def test_a_custom_loop_gets_what_transformers_own_does(options):
 @pytest.mark.parametrize("kind", paged.KINDS)
 def test_every_kind_of_layer_runs_over_the_pool(kind):
     model, options = paged.KINDS[kind](), {"max_new_tokens": 3, "prefill_chunk_size": 8, "eos_token_id": -1}
-    paged.assert_as_alone(model, Generator(model).generate_batch(paged.random_prompts(3, 10), **options))
+    falls_back = kind == "skipped cross-attention" and hasattr(
+        modeling_mllama, "_has_cached_cross_attention_states"
+    )
+    with pytest.warns(UserWarning, match="reads the cache itself") if falls_back else nullcontext():
+        outputs = Generator(model).generate_batch(paged.random_prompts(3, 10), **options)
+    paged.assert_as_alone(model, outputs)
 
 
 def test_states_images_and_processors_pass_between_transformers_and_the_pool():
