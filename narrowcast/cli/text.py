@@ -1,6 +1,5 @@
 """Reads files of text or chats, and cuts them into batches for calibration."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
@@ -30,18 +29,15 @@ def read_documents(path: Path) -> list[Document]:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with its byte-order mark, with any line endings."""
-    data = path.read_bytes()
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = path.read_text(json.detect_encoding(path.read_bytes()))
     except UnicodeDecodeError as error:
         raise ValueError(
             f"{path} is not text in UTF-8 (at byte {error.start}); unpack or convert it"
         ) from None
     if "\0" in text:
         raise ValueError(f"{path} is binary; give text in UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def _parse(line: str, where: str) -> Document:
