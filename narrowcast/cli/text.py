@@ -1,5 +1,6 @@
 """Reads files of text or chats, and cuts them into batches for calibration."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -29,8 +30,9 @@ def read_documents(path: Path) -> list[Document]:
 
 
 def read_text(path: Path) -> str:
+    data = path.read_bytes()  # once, since it may be a pipe
     try:
-        text = path.read_text(json.detect_encoding(path.read_bytes()))
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         raise ValueError(
             f"{path} is not text in UTF-8 (at byte {error.start}); unpack or convert it"

@@ -1,5 +1,7 @@
 import json
+import os
 import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -168,3 +170,11 @@ def test_a_weight_that_no_gradient_reaches_is_not_taken_for_harmless(monkeypatch
     monkeypatch.setattr(fitting, "measure_divergences", lambda *_: measured)
     config = fitting.Fit(make_plan(model, Settings.parse(INT4)), 40_000).config(None, None)
     assert config["narrowcast"]["rules"]["0.weight"] == {"weights": "fp8_e4m3", "group_size": "row"}
+
+
+def test_text_is_read_from_a_pipe():
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "wb") as pipe:
+        pipe.write(b"one\r\ntwo")
+        pipe.close()
+        assert read_documents(Path(f"/dev/fd/{reader}")) == ["one\ntwo"]
