@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import narrowcast
-from narrowcast.cli.divergence import divergence, log_probabilities
+from narrowcast.cli.divergence import log_probabilities, score_windows
 from narrowcast.module_inject.quantizers import round_to_nearest
 from tables import print_header, print_row
 
@@ -54,13 +54,7 @@ def main() -> None:
     for block in args.block or BLOCKS:
         model = copy.deepcopy(original)
         report = narrowcast.inject(model, {"narrowcast": block})
-        scores = [
-            (F.nll_loss(given, window[1:]), divergence(given, wanted))
-            for given, wanted, window in zip(
-                log_probabilities(model, windows), expected, windows, strict=True
-            )
-        ]
-        losses, divergences = torch.tensor(scores).T
+        _, losses, divergences = score_windows(windows, expected, log_probabilities(model, windows)).T
         perplexity = losses.mean().exp()
         median = divergences.quantile(0.5)  # one fragile window can dominate the mean
         cells = f"{report.bytes_after / 1e9:.3f}", f"{perplexity:.3f}", f"{perplexity / base - 1:+.2%}"

@@ -12,12 +12,11 @@ import time
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import narrowcast
 from narrowcast.cli import main as command
-from narrowcast.cli.divergence import divergence, log_probabilities
+from narrowcast.cli.divergence import log_probabilities, score_windows
 from narrowcast.module_inject.layers import quantized_layers
 from tables import add_results_option, save_json
 
@@ -81,14 +80,8 @@ def main() -> None:
                 -1, WINDOW_TOKENS
             )
             expected = (each.to(device) for each in predictions_of_original(kind, windows, args))
-            scores = [
-                (divergence(given, wanted), F.nll_loss(given, window[1:]) - F.nll_loss(wanted, window[1:]))
-                for given, wanted, window in zip(
-                    log_probabilities(model, windows), expected, windows, strict=True
-                )
-            ]
-            kl, loss = torch.tensor(scores).mean(0)
-            row |= {f"kl_{kind}": float(kl), f"perplexity_ratio_{kind}": float(loss.exp())}
+            before, after, kl = score_windows(windows, expected, log_probabilities(model, windows)).mean(0)
+            row |= {f"kl_{kind}": float(kl), f"perplexity_ratio_{kind}": float((after - before).exp())}
         print(json.dumps(row), flush=True)
         if args.results:
             path = args.results / "quality.json"

@@ -1,7 +1,7 @@
 """How far a quantized language model is from its original, and which of its layers are to blame."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -52,6 +52,17 @@ def _logits_with_cache(model: Any, batch: torch.Tensor, format: str) -> torch.Te
 def divergence(given: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """The KL divergence, in nats a token."""
     return F.kl_div(given, expected, reduction="batchmean", log_target=True)
+
+
+def score_windows(
+    windows: Iterable[torch.Tensor], expected: Iterable[torch.Tensor], given: Iterable[torch.Tensor]
+) -> torch.Tensor:
+    """A row for each window: the original's loss, the quantized model's, and the divergence between them."""
+    scores = [
+        (F.nll_loss(before, window[1:]), F.nll_loss(after, window[1:]), divergence(after, before))
+        for window, before, after in zip(windows, expected, given, strict=True)
+    ]
+    return torch.tensor(scores)
 
 
 def divergence_by_layer(original: Any, quantized: nn.Module, window: torch.Tensor) -> dict[str, float]:

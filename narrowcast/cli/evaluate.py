@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from ..api import from_pretrained
@@ -18,7 +17,7 @@ from ..module_inject.progress import with_progress
 from ..module_inject.quantizers import StreamedModel
 from ..module_inject.settings import Settings, read_deepspeed_config
 from .common import count, load_tokenizer
-from .divergence import divergence, divergence_by_layer, log_probabilities
+from .divergence import divergence_by_layer, log_probabilities, score_windows
 from .text import read_text
 
 
@@ -59,12 +58,7 @@ def _compare(args: argparse.Namespace, stack: ExitStack) -> int:
     original, windows = _streamed(first, stack), windows.to(device)
 
     both = log_probabilities(original, windows), log_probabilities(quantized, windows, kv_cache)
-    pairs = zip(windows, *both, strict=True)
-    scores = [
-        (F.nll_loss(expected, window[1:]), F.nll_loss(given, window[1:]), divergence(given, expected))
-        for window, expected, given in with_progress(pairs, "measuring", len(windows))
-    ]
-    means = torch.tensor(scores).mean(0)
+    means = score_windows(with_progress(windows, "measuring", len(windows)), *both).mean(0)
     before, after = means[:2].exp().tolist()
     layers = divergence_by_layer(original, quantized, windows[0]) if quantized_layers(quantized) else {}
     if args.json:
