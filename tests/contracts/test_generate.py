@@ -12,10 +12,12 @@ from transformers.models.mllama import modeling_mllama
 
 import narrowcast
 from decoding import dense_model, prompts
+from layer_kinds import KINDS, assert_as_alone, random_prompts
 from narrowcast.generation import Generator, compiler
 from narrowcast.integrations.transformers import generation as hf
 from narrowcast.integrations.transformers import has_transformers_generate
 from support import FAMILIES, tiny_model
+from tests.generation import test_generate_batch as batches
 from tests.generation import test_paged as paged
 from tests.generation import test_quantized_generation as quantized
 from tests.generation.test_generation import assert_as_stock, model_of
@@ -44,21 +46,21 @@ def test_a_custom_loop_gets_what_transformers_own_does(options):
     assert_as_stock(Generator(model), model, prompts("cpu"), **options)
 
 
-@pytest.mark.parametrize("kind", paged.KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_layer_runs_over_the_pool(kind):
-    model, options = paged.KINDS[kind](), {"max_new_tokens": 3, "prefill_chunk_size": 8, "eos_token_id": -1}
+    model, options = KINDS[kind](), {"max_new_tokens": 3, "prefill_chunk_size": 8, "eos_token_id": -1}
     falls_back = kind == "skipped cross-attention" and hasattr(
         modeling_mllama, "_has_cached_cross_attention_states"
     )
     with pytest.warns(UserWarning, match="reads the cache itself") if falls_back else nullcontext():
-        outputs = Generator(model).generate_batch(paged.random_prompts(3, 10), **options)
-    paged.assert_as_alone(model, outputs)
+        outputs = Generator(model).generate_batch(random_prompts(3, 10), **options)
+    assert_as_alone(model, outputs)
 
 
 def test_states_images_and_processors_pass_between_transformers_and_the_pool():
     paged.test_generate_decodes_a_padded_batch_and_returns_a_cache_that_goes_on("DeltaNet", "cpu")
     paged.test_images_are_read_by_the_models_own_prefill("qwen3_5", "cpu")
-    paged.test_logits_processors_treat_a_request_as_transformers_does({"bad_words_ids": [[5]]}, "cpu")
+    batches.test_logits_processors_treat_a_request_as_transformers_does({"bad_words_ids": [[5]]}, "cpu")
 
 
 def test_a_rollout_samples_from_the_model_whatever_its_generation_config():
