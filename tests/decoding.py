@@ -23,21 +23,22 @@ def prompts(device, batch=3, length=7):
 class RoundingCache(DynamicCache):
     """Stores what it is given. It returns the past as a plain, unwrapped `ops.KVCache` rounds it."""
 
-    def __init__(self, model, format):
+    def __init__(self, model, format, appends_first=True):
+        """The pool reads the past of a chunk before it appends any, so one more token is still whole."""
         super().__init__(config=model.config)
-        self.format = format
+        self.format, self.appends_first = format, appends_first
 
     def update(self, keys, values, *args, **kwargs):
         both, new = super().update(keys, values, *args, **kwargs), keys.shape[2]
         batch, heads, tokens, _ = both[0].shape
         if tokens == new:
             return both
-        length = tokens - new + 1  # as the first new token sees it
+        length = tokens - new + (self.appends_first or new == 1)  # as the first new token sees it
         cache = ops.KVCache.contiguous(self.format, batch, heads, length, 64, keys.device)
         starts = torch.zeros(batch, dtype=torch.int64, device=keys.device)
         ops.append_kv(cache, *(F.pad(t[:, :, :length], (0, 64 - t.shape[3])) for t in both), starts)
         rounded = ops.dequantize_kv(cache, starts + length, length, keys.dtype)
-        past = length if new == 1 else length - 1
+        past = length if new == 1 else tokens - new
         return [
             torch.cat([old[:, :, :past, : given.shape[3]], given[:, :, past:]], 2)
             for old, given in zip(rounded, both, strict=True)

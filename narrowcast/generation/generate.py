@@ -5,7 +5,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -20,7 +20,6 @@ from ..module_inject.parallel import parallel_group, tensor_parallel_group
 from ..ops.runtime import capture_lock
 from . import batch_job, memory, support
 from .decode_copy import fingerprint, with_packed_attention
-from .fixed import FixedEngine
 from .kv_plan import KVPlan, plan_kv_cache
 from .loop import decode, length_limit
 from .paged import PagedEngine
@@ -39,7 +38,7 @@ class Generator:
         self._lock = threading.RLock()
         self._warn = _Warnings()
         self._fingerprint: list[Any] = []
-        self._engines: tuple[FixedEngine, PagedEngine] | None = None  # which hold while the fingerprint does
+        self._engine: PagedEngine | None = None  # which holds while the fingerprint does
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The prompt stays in its place, where PEFT looks for it.
@@ -90,7 +89,7 @@ class Generator:
             try:
                 if reason := next(support.unsupported_model(self._model), None):
                     raise UnsupportedError(reason)
-                job.run(self._engines_for(model, self._plan)[1], max_batch_size, max_cache_tokens)
+                job.run(self._engine_for(model, self._plan), max_batch_size, max_cache_tokens)
             except UnsupportedError as error:
                 self._warn.slower("continuous batching", str(error))
                 with _stock_lock(model, job.config):
@@ -100,7 +99,7 @@ class Generator:
     def free_memory(self) -> None:
         """Drops the cache and the graphs that are kept for the next call."""
         with self._lock:
-            self._fingerprint, self._engines = [], None
+            self._fingerprint, self._engine = [], None
 
     @contextmanager
     def _turn(self, cache_bytes: Callable[[], int] = int) -> Iterator[bool]:
@@ -117,11 +116,11 @@ class Generator:
                 if was_gathered or parallel_group(self._model) or not self._keeps_memory:
                     self.free_memory()
 
-    def _engines_for(self, model: Any, plan: KVPlan | None) -> tuple[FixedEngine, PagedEngine]:
-        if (now := [plan is None, *fingerprint(model)]) != self._fingerprint or self._engines is None:
-            paged = PagedEngine(model, self._kv_cache if plan else None, self._warn.slower)
-            self._fingerprint, self._engines = now, (FixedEngine(model, bool(plan), self._warn.slower), paged)
-        return self._engines
+    def _engine_for(self, model: Any, plan: KVPlan | None) -> PagedEngine:
+        if (now := [plan is None, *fingerprint(model)]) != self._fingerprint or self._engine is None:
+            self._fingerprint = now
+            self._engine = PagedEngine(model, self._kv_cache if plan else None, self._warn.slower)
+        return self._engine
 
     def _plan_for(self, config: Any, arguments: dict[str, Any]) -> KVPlan | None:
         """The plan of the quantized cache, if there is one and this call can use it."""
@@ -160,8 +159,9 @@ class Generator:
         with ExitStack() as stack:
             if input_ids.shape[1] + 1 < max_length:  # or the prompt's pass is the only one
                 try:
+                    _check_inputs(model, plan, inputs)
                     start = input_ids, max_length, generation_config, inputs
-                    step, logits = self._start(stack, model, plan, new_cache, *start)
+                    step, logits = stack.enter_context(self._engine_for(model, plan).lockstep(*start))
                 except UnsupportedError as error:
                     self._warn.slower("CUDA graphs", str(error))
             if step is None:
@@ -180,31 +180,15 @@ class Generator:
             step.copy_to(output[hf.CACHE_KEY], output.sequences.shape[1] - 1)
             return output
 
-    def _start(
-        self,
-        stack: ExitStack,
-        model: Any,
-        plan: KVPlan | None,
-        new_cache: Any,
-        input_ids: torch.Tensor,
-        max_length: int,
-        config: Any,
-        inputs: dict[str, Any],
-    ) -> tuple[Any, torch.Tensor]:
-        """The decode step after the prompts, and their last logits."""
-        # Again, because PEFT adds hooks inside its generate.
-        if reason := next(support.unsupported_model(model), None):
-            raise UnsupportedError(reason)
-        if plan and plan.why_dequantized:
-            raise UnsupportedError(f"the KV cache is dequantized for each token: {plan.why_dequantized}")
-        if "attention_mask" not in inputs or inputs.get("position_ids") is None:
-            raise UnsupportedError("the model does not take a mask and positions")
-        fixed, paged = self._engines_for(model, plan)
-        if support.is_plain(model, inputs):
-            step = fixed.step(input_ids, max_length, config, inputs | {hf.CACHE_KEY: new_cache()})
-            with suppress(UnsupportedError):
-                return stack.enter_context(step)
-        return stack.enter_context(paged.lockstep(input_ids, max_length, config, inputs))
+
+def _check_inputs(model: Any, plan: KVPlan | None, inputs: dict[str, Any]) -> None:
+    # Again, because PEFT adds hooks inside its generate.
+    if reason := next(support.unsupported_model(model), None):
+        raise UnsupportedError(reason)
+    if plan and plan.why_dequantized:
+        raise UnsupportedError(f"the KV cache is dequantized for each token: {plan.why_dequantized}")
+    if "attention_mask" not in inputs or inputs.get("position_ids") is None:
+        raise UnsupportedError("the model does not take a mask and positions")
 
 
 class _Warnings:

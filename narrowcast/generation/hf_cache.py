@@ -47,6 +47,13 @@ class QuantizedCacheLayer(CacheLayerMixin):
         self.length += 1
         return PackedKV(pages, pages.for_each_sequence(self.length), first)
 
+    def allocate(self, keys: torch.Tensor, values: torch.Tensor, length: int) -> Pages:
+        """Makes it hold `length` tokens of zeros, for the caller to fill in."""
+        self.lazy_initialization(keys, values)
+        assert self.pages is not None
+        self.pages, self.length = self.pages.resized(length), length
+        return self.pages
+
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.length + query_length - self._first_seen, self._first_seen
 

@@ -39,16 +39,9 @@ class Pages:
         """A copy with room for `tokens`."""
         old = self.cache
         table, held = _block_table(old.batch, ceil_div(tokens, PAGE_TOKENS), self.window, old.device)
-        pool = old.pool.new_empty(held * old.batch, *old.pool.shape[1:])
-        pages = replace(self, cache=replace(old, pool=pool, block_table=table, recent=old.recent.clone()))
-        pages.load(self)
-        return pages
-
-    def load(self, other: "Pages") -> None:
-        """Copies as much of `other` as there is room for."""
-        shared = min(len(self.cache.pool), len(other.cache.pool))
-        self.cache.pool[:shared] = other.cache.pool[:shared]
-        self.cache.recent.copy_(other.cache.recent)
+        pool = old.pool.new_zeros(held * old.batch, *old.pool.shape[1:])
+        pool[: len(old.pool)] = old.pool
+        return replace(self, cache=replace(old, pool=pool, block_table=table, recent=old.recent.clone()))
 
     def selected(self, sequences: torch.Tensor) -> "Pages":
         old, sequences = self.cache, sequences.to(self.cache.device)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import DynamicCache
 
 from ..integrations.deepspeed.gathering import is_whole
 from ..integrations.deepspeed.moe import has_experts_elsewhere, moe_layers
@@ -16,7 +15,6 @@ from ..module_inject.layers import QuantizedExperts
 from ..module_inject.parallel import expert_parallel_group
 from ..ops import runtime
 from ..ops.gemm import Problem, choose
-from .decode_copy import decoder_layers
 from .hf_cache import QuantizedCache
 
 ARGUMENTS = (
@@ -111,19 +109,6 @@ def unsupported_model(given: Any) -> Iterator[str]:
         yield "autocast is on"
     for name, module in model.named_modules():
         yield from (f"{name or 'the model'} {reason}" for reason in _unsupported_module(module))
-
-
-def is_plain(model: Any, inputs: Mapping[str, Any]) -> bool:
-    """Whether it is a stack of layers with one causal attention each, and gets only tokens and positions."""
-    return (
-        hf.caches_only_keys_and_values(model)
-        and model.is_backend_compatible()
-        and len(DynamicCache(config=model.config).layers) == len(decoder_layers(model))
-        and not any(hf.overridden_methods(model))
-        and all(getattr(m, "is_causal", True) and not hf.rope_rescaling(m) for m in model.modules())
-        and inputs["position_ids"].ndim == 2
-        and not media_inputs(inputs)
-    )
 
 
 def media_inputs(inputs: Mapping[str, Any]) -> list[str]:

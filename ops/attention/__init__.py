@@ -6,3 +6,4 @@ from .layout import BITS, HEAD_SIZES, PAGE_TOKENS, TILE_TOKENS, Tile
 from .paged import paged_attention
 from .params import AttentionParams
 from .prefill import PackedPrompts, prefill_attention
+from .reference import copy_tokens

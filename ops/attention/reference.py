@@ -90,6 +90,25 @@ def attend(
     return (weights @ values.masked_fill(~seen[:, None, :, None], 0)).flatten(1, 2).to(query.dtype)
 
 
+def copy_tokens(source: KVCache, target: KVCache, positions: torch.Tensor, places: torch.Tensor) -> None:
+    """Copies a sequence's last `positions` to rising `places`, without rounding them again.
+
+    Each cache has one sequence. It has no kernel, since it runs once for a whole text.
+    """
+    end, length = int(positions[-1]) + 1, int(places[-1]) + 1
+    is_recent = places >= length - RECENT_TOKENS
+    old, new = (t.to(source.device)[None] for t in (positions, places))
+    old_recent, new_recent = (t[is_recent].to(source.device)[None] for t in (positions, places))
+    for side in (KEYS, VALUES):
+        rows = source.pool.view(-1)[_packed_bytes(source, side, _pages(source, old), old)]
+        target.pool.view(-1)[_packed_bytes(target, side, _pages(target, new), new)] = rows
+        for find in (_recent_bytes, _tag_bytes):
+            whole = source.recent.view(-1)[find(source, side, old_recent)]
+            target.recent.view(-1)[find(target, side, new_recent)] = whole
+    begins, ends = _spans(target)
+    begins[:], ends[:] = (_spans(source)[0] + length - end).clamp(min=length - RECENT_TOKENS), length
+
+
 def _check_lengths(cache: KVCache, lengths: torch.Tensor, more: int = 0) -> None:
     if (lengths < 0).any() or (lengths > cache.capacity - more).any():
         raise runtime.DeviceError.LENGTH_OUTSIDE_CACHE.error()

@@ -122,11 +122,11 @@ def test_a_config_takes_our_choice_of_attention_and_experts():
 def test_models_with_their_own_loop_or_state_are_told_from_the_others():
     model = dense_model()
     assert has_transformers_generate(model) and not has_transformers_generate(model.model)
-    assert hf.caches_only_keys_and_values(model) and not list(hf.overridden_methods(model))
+    assert hf.kv_layers(model).keys() == {0, 1} and not list(hf.overridden_methods(model))
     model.prepare_inputs_for_generation = dict
     assert list(hf.overridden_methods(model)) == ["prepare_inputs_for_generation"]
-    assert not hf.caches_only_keys_and_values(dense_model("lfm2", layer_types=["conv", "full_attention"]))
-    assert not hf.caches_only_keys_and_values(dense_model("recurrent_gemma", num_hidden_layers=3))
+    assert hf.kv_layers(dense_model("lfm2", layer_types=["conv", "full_attention"])).keys() == {1}
+    assert not hf.kv_layers(dense_model("recurrent_gemma", num_hidden_layers=3))
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text", "qwen2"])

@@ -6,7 +6,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from narrowcast.generation import compiler
-from narrowcast.generation.fixed import step as runner
 from narrowcast.generation.paged import kv_pool
 from narrowcast.generation.paged.runner import Runner
 from narrowcast.module_inject.layers import GroupedLinear
@@ -14,21 +13,15 @@ from narrowcast.module_inject.layers import GroupedLinear
 
 @pytest.fixture
 def preparations(monkeypatch):
-    """The cache's capacity at each capture."""
-    seen, prepare = [], runner.DecodeStep.prepare
+    """The rows of the runner at each capture."""
+    seen, prepare = [], Runner.prepare
 
-    def counting(self, model):
-        seen.append(self.cache.capacity)
-        prepare(self, model)
+    def counting(self, *args):
+        seen.append(self.capacity.rows)
+        prepare(self, *args)
 
-    monkeypatch.setattr(runner.DecodeStep, "prepare", counting)
+    monkeypatch.setattr(Runner, "prepare", counting)
     return seen
-
-
-@pytest.fixture
-def small_caches(monkeypatch):
-    monkeypatch.setattr(runner, "CAPACITY_MULTIPLE", 4)
-    monkeypatch.setattr(runner, "HEADROOM", 4)
 
 
 @pytest.fixture
@@ -71,19 +64,6 @@ class Tape(TorchDispatchMode):
 
 @pytest.fixture
 def replaying(monkeypatch):
-    prepare = runner.DecodeStep.prepare
-
-    def taped(self, model):
-        prepare(self, model)
-        with Tape() as tape:
-            logits = self._run()
-        self._run = partial(tape.replay, logits)
-
-    monkeypatch.setattr(runner.DecodeStep, "prepare", taped)
-
-
-@pytest.fixture
-def replaying_pages(monkeypatch):
     """Tapes each decode step. A kernel's reference that reads the host is one call."""
     prepare = Runner.prepare
 

@@ -45,7 +45,7 @@ def test_more_requests_take_no_more_memory(device):
     for count in (4, 40):
         generator = Generator(dense_model().to(device))
         generator.generate_batch(random_prompts(*[5] * count), max_new_tokens=2, max_batch_size=4, **GREEDY)
-        sizes.append(generator._engines[1]._kept[0].nbytes)
+        sizes.append(generator._engine._kept[0].nbytes)
     assert sizes[0] == sizes[1]
 
 

@@ -18,7 +18,6 @@ from decoding import dense_model, prompts
 from narrowcast import ops
 from narrowcast.engine import Evaluator
 from narrowcast.generation import Generator, compiler
-from narrowcast.generation.attention import unquantized_attention
 from narrowcast.integrations.transformers.generation import CACHE_KEY
 from support import FAMILIES, assert_unchanged, relative_error, snapshot, tiny_model
 
@@ -47,7 +46,11 @@ def assert_as_stock(generate, model, inputs, **options):
     for run in (generate, model.generate):
         torch.manual_seed(1)
         output = run(**options)
-        cache = [(layer.keys, layer.values) for layer in output[CACHE_KEY].layers]
+        seen = F.pad(inputs["attention_mask"], (0, output[CACHE_KEY].get_seq_length()), value=1)
+        seen = seen.repeat_interleave(len(output.sequences) // len(seen), 0)[:, None, :, None]
+        seen = seen[:, :, : output.sequences.shape[1] - 1]  # what the cache holds for padding is never read
+        sides = [side for layer in output[CACHE_KEY].layers for side in (layer.keys, layer.values)]
+        cache = [side * seen[:, :, -side.shape[2] :] for side in sides]
         random_state = torch.rand(4, device=model.device)
         results.append((output.sequences, output.logits, output.scores, cache, random_state))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
@@ -55,13 +58,10 @@ def assert_as_stock(generate, model, inputs, **options):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "llama"])
-def test_every_family_decodes_a_padded_batch_as_stock_while_its_cache_grows(
-    family, device, small_caches, preparations
-):
+def test_every_family_decodes_a_padded_batch_as_stock(family, device):
     model = model_of(family, device)
     before, config = snapshot(model), copy.deepcopy(vars(model.config))
     assert_as_stock(Generator(model), model, prompts(device), max_new_tokens=14, min_new_tokens=14)
-    assert preparations == [12, 20]
     assert_unchanged(model, before)
     assert vars(model.config) == config
 
@@ -95,6 +95,27 @@ def test_options_give_the_stock_tokens_scores_cache_and_random_state(options, de
     assert_as_stock(Generator(model), model, prompts(device), **options)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2", "llama4_text"])
+@pytest.mark.parametrize("case", ["holes", "right padding", "positions"])
+def test_any_mask_and_positions_decode_as_stock(family, case, device):
+    windows = {"attention_chunk_size": 64} if family == "llama4_text" else {}
+    model, inputs = model_of(family, device, bos_token_id=None, **windows), prompts(device)
+    if case == "holes":
+        inputs["attention_mask"][:2, 3:5] = 0
+    elif case == "right padding":
+        inputs = {name: tensor.flip(1) for name, tensor in inputs.items()}
+    else:
+        inputs["position_ids"] = torch.arange(21, device=device).view(3, 7) * 2
+    assert_as_stock(Generator(model), model, inputs)
+
+
+def test_holes_within_a_window_go_to_stock(device):
+    model, inputs = model_of("mixtral", device), prompts(device)
+    inputs["attention_mask"][:2, 3:5] = 0
+    with pytest.warns(UserWarning, match="a window would count the padding"):
+        assert_as_stock(Generator(model), model, inputs)
+
+
 def test_the_streamer_and_the_criteria_see_nothing_of_the_step_after_the_last(device):
     class Recorder(list):
         def put(self, tokens):
@@ -124,13 +145,13 @@ def test_a_stop_string_ends_the_text(device):
     assert assert_as_stock(Generator(model), model, inputs, **options).shape[1] <= 10
 
 
-def test_a_step_is_reused_until_the_batch_the_length_or_the_model_changes(device, preparations):
+def test_a_step_is_reused_until_the_job_outgrows_it_or_the_model_changes(device, preparations):
     model = model_of("llama", device)
     check = partial(assert_as_stock, Generator(model), model)
     check(prompts(device, length=20))
     model.lm_head.weight.data.mul_(2)
     check(prompts(device, length=5))
-    assert preparations == [256]
+    assert preparations == [3]
     check(prompts(device, batch=2))
     check(prompts(device, batch=2, length=300))
     model.lm_head.weight.data = -model.lm_head.weight.data
@@ -140,7 +161,7 @@ def test_a_step_is_reused_until_the_batch_the_length_or_the_model_changes(device
     with torch.inference_mode():
         check(prompts(device, batch=2))
     check(prompts(device, batch=2))
-    assert preparations == [256, 256, 512, 256, 256, 256, 256]
+    assert preparations == [3, 2, 2, 2, 2, 2]
 
 
 def test_a_kept_step_follows_whatever_changes_in_the_model(device, request, monkeypatch):
@@ -181,11 +202,10 @@ def test_a_global_hook_is_called_for_every_token(register, device):
     assert seen.count(model.lm_head) == 4
 
 
-def test_a_limit_that_is_never_reached_takes_no_memory(device, preparations):
+def test_a_limit_may_be_larger_than_memory(device):
     model = model_of("llama", device)
     options = {"max_new_tokens": 10**9, "eos_token_id": list(range(128))}
     assert_as_stock(Generator(model), model, prompts(device), **options)
-    assert preparations == [768]
 
 
 def test_switching_an_adapter_off_takes_effect(device):
@@ -199,16 +219,8 @@ def test_switching_an_adapter_off_takes_effect(device):
         assert not torch.equal(check(), adapted)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "llama"])
-def test_a_step_reads_nothing_on_the_host_and_can_be_replayed(family, replaying, small_caches):
-    model = model_of(family, "cpu")
-    generate = Generator(model)
-    for length in (9, 6):
-        assert_as_stock(generate, model, prompts("cpu", length=length), max_new_tokens=10)
-
-
-@pytest.mark.parametrize(("family", "kinds"), [("qwen3_moe", 1), ("gpt_oss", 2), ("deepseek_v3", 2)])
-def test_each_kind_of_layer_compiles_once_for_all_lengths(family, kinds, device, traces, small_caches):
+@pytest.mark.parametrize(("family", "kinds"), [("qwen3_moe", 1), ("gpt_oss", 1), ("deepseek_v3", 2)])
+def test_each_kind_of_layer_compiles_once_for_all_lengths(family, kinds, device, traces):
     model = model_of(family, device, num_hidden_layers=4)
     generate = Generator(model)
     for length in (7, 30):
@@ -225,7 +237,7 @@ def test_new_batch_sizes_stop_compiling(device, traces):
     assert len(traces) == 2
 
 
-def test_inductors_layers_decode_as_stock(device, compiling, small_caches):
+def test_inductors_layers_decode_as_stock(device, compiling):
     model = model_of("qwen3_moe", device)
     assert_as_stock(Generator(model), model, prompts(device, 1), max_new_tokens=10, disable_compile=False)
 
@@ -251,7 +263,7 @@ def test_a_model_runs_while_another_thread_compiles(device, compiling, monkeypat
 
     monkeypatch.setattr(compiler, "_lower", lower)
     Generator(model_of("llama", device))(tokens, max_new_tokens=2)
-    torch.testing.assert_close(given, [other(tokens).logits])
+    torch.testing.assert_close(given, [other(tokens).logits] * 2)  # for one row, and for the other counts
 
 
 @pytest.mark.parametrize("engines", [1, 2])
@@ -376,23 +388,6 @@ def test_experts_on_the_reference_kernel_go_to_stock():
     narrowcast.inject(model, {"narrowcast": {"weights": "fp8", "kernel": "reference"}})
     with pytest.warns(UserWarning, match="runs on reference at batch 3"):
         assert_as_stock(Generator(model), model, prompts("cuda"))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(
-    ("batch", "heads", "kv_heads", "length", "key_dim", "value_dim"),
-    [(1, 32, 4, 8448, 128, 128), (3, 6, 6, 77, 24, 16), (40, 20, 1, 256, 64, 64)],
-)
-def test_unquantized_attention_equals_sdpa(batch, heads, kv_heads, length, key_dim, value_dim, dtype, device):
-    draw = partial(torch.randn, device=device, dtype=dtype)
-    query, keys = draw(batch, heads, key_dim), draw(batch, kv_heads, length, key_dim)
-    values = draw(batch, length, kv_heads, value_dim).transpose(1, 2)
-    visible = torch.rand(batch, length, device=device) < 0.7
-    visible[:, : length // 3] = False
-    exact = [tensor.double() for tensor in (query[:, :, None], keys, values)]
-    expected = F.scaled_dot_product_attention(*exact, visible[:, None, None], scale=0.2, enable_gqa=True)
-    given = unquantized_attention(query, keys, values, visible, None, 0.2)
-    assert relative_error(given, expected[:, :, 0]) < (1e-5 if dtype == torch.float32 else 5e-3)
 
 
 @pytest.mark.parametrize(

@@ -209,8 +209,9 @@ def test_attention_that_mixes_cached_tokens_is_refused_even_while_they_are_zeros
         Generator(model).generate_batch([[5, 6]], max_new_tokens=2)
 
 
-def test_generate_keeps_repeated_heads_off_the_pool_whose_cache_it_could_not_return():
-    model = KINDS["differential"](rope_parameters={"rope_type": "dynamic", "factor": 2.0})
-    options = prompts("cpu") | {"max_new_tokens": 3} | GREEDY
+def test_repeated_heads_leave_the_pool_only_to_return_a_cache():
+    model, options = KINDS["differential"](), prompts("cpu") | {"max_new_tokens": 3} | GREEDY
+    expected = model.generate(**options)
+    assert torch.equal(Generator(model)(**options), expected)
     with pytest.warns(UserWarning, match="repeats the heads"):
-        assert torch.equal(Generator(model)(**options), model.generate(**options))
+        assert torch.equal(Generator(model)(**options, **EVERYTHING).sequences, expected)

@@ -48,7 +48,7 @@ def test_an_adapter_on_the_router_traces_whole(device, traces):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_step_reads_nothing_on_the_host_and_can_be_replayed(kind, replaying_pages):
+def test_a_step_reads_nothing_on_the_host_and_can_be_replayed(kind, replaying):
     model = KINDS[kind]()
     outputs = Generator(model).generate_batch(random_prompts(9, 2, 5), max_new_tokens=[5, 2, 3], **GREEDY)
     assert_as_alone(model, outputs)

@@ -36,7 +36,7 @@ def assert_logits_are_the_rounding_caches(output, model, inputs, format):
 
 
 @pytest.mark.parametrize("format", ["fp8", "int4"])
-def test_the_step_grows_wraps_its_window_and_is_reused(format, device, small_caches, preparations):
+def test_the_step_wraps_its_window_and_is_reused(format, device, preparations):
     model = sliding_model_with_sinks(device)
     generate = Generator(model, format)
     first = generate(**prompts(device, length=4) | OPTIONS, disable_compile=True)
@@ -44,7 +44,7 @@ def test_the_step_grows_wraps_its_window_and_is_reused(format, device, small_cac
     for length in (PROMPT, PROMPT - 9):
         output = generate(**prompts(device, length=length) | OPTIONS, disable_compile=True)
         assert_logits_are_the_rounding_caches(output, model, prompts(device, length=length), format)
-    assert preparations == [8, 12, 68]
+    assert preparations == [3, 3]
 
 
 def test_transformers_loop_reads_the_cache_after_a_prompt_in_chunks(device):

@@ -11,11 +11,14 @@ import torch
 class Request:
     """One sequence that is being generated."""
 
-    def __init__(self, prompt: Sequence[int], max_length: int, position_offset: int = 0) -> None:
+    def __init__(
+        self, prompt: Sequence[int], max_length: int, position_offset: int = 0, padding: int = 0
+    ) -> None:
         self.tokens = array("q", prompt)
         self.logprobs: list[float] = []
         self.prompt_length, self.max_length = len(prompt), max_length
         self.position_offset = position_offset  # of new tokens, after an image that took fewer positions
+        self.padding = padding  # in `generate`, which the length of transformers' cache would count
         self.length = len(prompt)  # counts a token as soon as it is scheduled, before the host knows it
         self.cached = 0  # tokens
         self.row = -1  # in the block table and every other tensor of requests; -1 while it has none
@@ -40,7 +43,7 @@ class ForwardBatch:
     positions: torch.Tensor  # what the model is told
     indices: torch.Tensor  # each token's place in its sequence
     seq_lens: torch.Tensor  # for each token, its sequence's length so far
-    offsets: torch.Tensor  # `indices` less each token's place in the pass
+    offsets: torch.Tensor  # `indices`, with any padding, less each token's place in the pass
     spans: Sequence[Span] = ()  # only in a prefill
     shared: dict[Any, Any] = field(default_factory=dict)  # what one layer has worked out for the next
 

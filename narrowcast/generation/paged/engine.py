@@ -15,7 +15,7 @@ from ..kv_plan import KVLayerPlan
 from ..support import UnsupportedError
 from .capacity import Capacity, plan_capacity
 from .layout import Layout, find_layout
-from .lockstep import Lockstep, padded_requests
+from .lockstep import Lockstep, PaddedPrompts
 from .runner import Runner
 from .scheduler import pages_for
 
@@ -85,22 +85,34 @@ class PagedEngine:
         self, input_ids: torch.Tensor, max_length: int, config: Any, inputs: dict[str, Any]
     ) -> Iterator[tuple[Lockstep, torch.Tensor]]:
         """Runs the padded prompts of `generate`, and gives the decode step and their last logits."""
-        if any(index < 0 for index in self.layout.kv):  # the call could neither load nor return its cache
-            raise UnsupportedError("attention repeats the heads that it has cached")
         positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 0
         new_tokens = min(max_length - input_ids.shape[1], max(positions, MAX_PLANNED_TOKENS))
-        requests, is_packed = padded_requests(input_ids, new_tokens, inputs)
-        lengths = [request.max_length for request in requests]
-        if not is_packed and max(lengths) - 1 > (self.layout.rescale_at or max(lengths)):
-            raise UnsupportedError("long RoPE would have to recompute a prompt that is more than its tokens")
-        capacity = self.plan(lengths, range(len(requests), len(requests) + 1))
+        prompts = PaddedPrompts(input_ids, new_tokens, inputs)
+        layout, requests, returns_cache = self.layout, prompts.requests, config.return_dict_in_generate
+        if reason := next(self._unsupported(prompts, returns_cache), None):
+            raise UnsupportedError(reason)
+        capacity = self.plan([r.max_length for r in requests], range(len(requests), len(requests) + 1))
         if capacity.pages < sum(pages_for(request.length) for request in requests):
             raise UnsupportedError("the prompts leave too little memory")
         with self.runner(capacity, not config.disable_compile, needs_graphs=True) as runner:
-            # A step that was not needed would leave its token in the cache that the call returns.
-            runs_ahead = not config.return_dict_in_generate
-            step = Lockstep(runner, runner.start(capacity, config.prefill_chunk_size), requests, runs_ahead)
-            yield step, step.prefill() if is_packed else self._own_prefill(step, input_ids, config, inputs)
+            # A step that was not needed would stay in the returned states, or rescale the returned keys.
+            runs_ahead = not (returns_cache and (layout.states or layout.rescale_at))
+            step = Lockstep(runner, runner.start(capacity, config.prefill_chunk_size), prompts, runs_ahead)
+            packed = prompts.is_packed
+            yield step, step.prefill() if packed else self._own_prefill(step, input_ids, config, inputs)
+
+    def _unsupported(self, prompts: PaddedPrompts, returns_cache: bool) -> Iterator[str]:
+        layout, requests = self.layout, prompts.requests
+        if any(index < 0 for index in layout.kv) and (returns_cache or not prompts.is_packed):
+            yield "attention repeats the heads that it has cached, so the pool is unlike transformers' cache"
+        longest = requests[0].max_length + requests[0].padding - 1
+        if prompts.has_holes and any((call.params.window or longest) < longest for call in layout.attentions):
+            yield "the prompts are padded elsewhere than on the left, and a window would count the padding"
+        if layout.rescale_at and not prompts.is_packed:
+            if max(request.max_length for request in requests) - 1 > layout.rescale_at:
+                yield "long RoPE would have to recompute a prompt that is more than its tokens"
+            if any(request.position_offset > 0 for request in requests):
+                yield "position_ids run ahead of the tokens, and RoPE rescales by them"
 
     def _own_prefill(
         self, step: Lockstep, input_ids: torch.Tensor, config: Any, inputs: dict[str, Any]

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ... import ops
-from ...ops.attention import PAGE_TOKENS, AttentionParams, paged_attention
+from ...ops.attention import PAGE_TOKENS, AttentionParams, copy_tokens, paged_attention
+from ..hf_cache import QuantizedCacheLayer
 from ..pages import Pages
 from .batch import ForwardBatch, to_device
 from .layout import KVSpec
@@ -65,6 +66,15 @@ class UnquantizedLayer:
         pages = self.keys, self.values, self.block_table[: len(query)]
         return paged_attention(query, *new, *pages, batch.indices, sinks, params, latent)
 
+    def copy_to(self, empty: Any, columns: dict[int, torch.Tensor], length: int) -> None:
+        """Fills a layer of transformers' cache. `columns` has the places there of each row's tokens."""
+        sides = [t.new_zeros(len(columns), t.shape[2], length, t.shape[3]) for t in self.paged]
+        for index, (row, places) in enumerate(columns.items()):
+            first = _first_held(self.spec.window, len(places))
+            for side, tokens in zip(sides, self.read(row, first, len(places)), strict=True):
+                side[index, :, places[first:]] = tokens.transpose(0, 1)
+        empty.update(*sides)
+
 
 class QuantizedLayer:
     def __init__(
@@ -100,8 +110,21 @@ class QuantizedLayer:
             visible = params.visible(batch.indices, torch.arange(pages.cache.capacity, device=query.device))
         return pages.attend(query, batch.seq_lens, visible, sinks, params.scale)
 
+    def copy_to(self, empty: QuantizedCacheLayer, columns: dict[int, torch.Tensor], length: int) -> None:
+        heads, key_size, value_size, *_ = self.spec
+        like = (self.paged[0].new_empty(len(columns), heads, 0, size) for size in (key_size, value_size))
+        target = empty.allocate(next(like), next(like), length).cache
+        for index, (row, places) in enumerate(columns.items()):
+            held = torch.arange(_first_held(empty.window, len(places)), len(places))
+            copy_tokens(self.pages.cache[row : row + 1], target[index : index + 1], held, places[held])
+
     def _rows(self, first: int, end: int) -> Pages:
         return replace(self.pages, cache=self.pages.cache[first:end])
+
+
+def _first_held(window: int | None, length: int) -> int:
+    """The first token that the next one attends to, or the last one."""
+    return max(length - max(window - 1, 1), 0) if window else 0
 
 
 class KVPool:

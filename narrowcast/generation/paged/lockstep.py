@@ -12,63 +12,59 @@ from .runner import Runner
 from .scheduler import Scheduler
 
 
-def padded_requests(
-    input_ids: torch.Tensor, new_tokens: int, inputs: dict[str, Any]
-) -> tuple[list[Request], bool]:
-    """A request for each row, and whether the prompts are only their tokens, so that they can be packed."""
-    mask, given = inputs["attention_mask"], inputs["position_ids"].cpu()
-    mask = torch.ones_like(input_ids, dtype=torch.bool, device="cpu") if mask is None else mask.cpu().bool()
-    if mask.shape != input_ids.shape or not mask[:, -1].all() or (mask[:, :-1] > mask[:, 1:]).any():
-        raise UnsupportedError("the prompts are padded elsewhere than on the left")
-    # Multimodal RoPE has a position for each of time, height and width. Text has the same in all three.
-    positions = (given[-3:] if given.ndim == 3 else given[None]).expand(-1, *mask.shape)
-    if (positions[:, :, -1] != positions[0, :, -1]).any():
-        raise UnsupportedError("a prompt ends in an image")
-    is_packed = not media_inputs(inputs) and bool((positions == mask.cumsum(1) - 1)[:, mask].all())
-    requests = []
-    for index, (row, kept, last) in enumerate(
-        zip(input_ids.cpu(), mask, positions[0, :, -1].tolist(), strict=True)
-    ):
-        prompt = row[kept].tolist() if is_packed else [index] * int(kept.sum())  # equal tokens, other images
-        requests.append(Request(prompt, len(prompt) + new_tokens, last + 1 - len(prompt)))
-    return requests, is_packed
+class PaddedPrompts:
+    """The rows of `generate` as requests, which leave out the tokens that the mask hides."""
+
+    def __init__(self, input_ids: torch.Tensor, new_tokens: int, inputs: dict[str, Any]) -> None:
+        mask, given = inputs["attention_mask"], inputs["position_ids"].cpu()
+        # transformers may drop a mask that hides nothing.
+        self.mask = mask = (torch.ones_like(input_ids) if mask is None else mask).cpu().bool()
+        if mask.shape != input_ids.shape or not mask.any(1).all():
+            raise UnsupportedError("the mask has another shape than the prompts, or hides all of one")
+        # Multimodal RoPE has a position for each of time, height and width. Text has the same in all three.
+        positions = (given[-3:] if given.ndim == 3 else given[None]).expand(-1, *mask.shape)
+        if (positions[:, :, -1] != positions[0, :, -1]).any():
+            raise UnsupportedError("a prompt ends in an image")
+        self.has_holes = bool((mask[:, :-1] > mask[:, 1:]).any())  # padding elsewhere than on the left
+        counts_up = bool((positions == mask.cumsum(1) - 1)[:, mask].all())
+        self.is_packed = counts_up and not self.has_holes and not media_inputs(inputs)  # only their tokens
+        self.requests = []
+        rows = zip(input_ids.cpu(), mask, positions[0, :, -1].tolist(), strict=True)
+        for index, (row, kept, last) in enumerate(rows):
+            # Unless they are packed, equal tokens must share no pages: they may have other images.
+            prompt = row[kept].tolist() if self.is_packed else [index] * int(kept.sum())
+            count = len(prompt)
+            self.requests.append(Request(prompt, count + new_tokens, last + 1 - count, len(row) - count))
 
 
 class Lockstep:
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, requests: list[Request], runs_ahead: bool
+        self, runner: Runner, scheduler: Scheduler, prompts: PaddedPrompts, runs_ahead: bool
     ) -> None:
         self.runs_ahead = runs_ahead
-        self._runner, self._scheduler, self._requests = runner, scheduler, requests
-        self._index = {request: index for index, request in enumerate(requests)}
+        self._runner, self._scheduler = runner, scheduler
+        self._requests, self._mask = prompts.requests, prompts.mask
+        self._index = {request: index for index, request in enumerate(self._requests)}
         self._new_tokens: list[torch.Tensor] = []  # which the host reads only to recompute a request
         self._order: tuple[list[Request], torch.Tensor] = [], runner.tokens[:0]
-        scheduler.add(requests)
+        scheduler.add(self._requests)
 
     def prefill(self) -> torch.Tensor:
         """Runs the prompts, packed, and returns their last logits."""
         return self._by_index(self._catch_up())
 
     def load(self, prefilled: Any) -> None:
-        """Takes the prompts from the cache of the model's own pass, in which they are padded on the left."""
+        """Takes the prompts from the cache of the model's own pass, in which they are padded."""
         runner, scheduler = self._runner, self._scheduler
         self._admit()
         spans = [Span(request, 0, request.length) for request in self._requests]
         batch = runner.prefill_batch(spans, scheduler.block_table)
+        rows, columns = self._mask.nonzero().T.to(runner.device)
         for index, layer in runner.kv.layers.items():
             given = prefilled.layers[index].keys, prefilled.layers[index].values
-            # A sliding layer has kept only its last tokens.
-            packed = (
-                torch.cat(
-                    [
-                        F.pad(row, (0, 0, end - row.shape[1], 0))
-                        for row, (*_, end) in zip(t, spans, strict=True)
-                    ],
-                    1,
-                )
-                for t in given
-            )
-            layer.write(batch, *(t.transpose(0, 1).to(layer.spec.dtype) for t in packed))
+            # A sliding layer has kept only its last tokens, and no step reads the others.
+            kept = (columns - self._mask.shape[1] + given[0].shape[2]).clamp(min=0)
+            layer.write(batch, *(t[rows, :, kept].to(layer.spec.dtype) for t in given))
         for index in runner.layout.states:
             for mine, theirs in zip(
                 runner.states.tensors(index), hf.states_of(prefilled.layers[index]), strict=True
@@ -104,19 +100,17 @@ class Lockstep:
                 self._scheduler.finish(request)
 
     def copy_to(self, empty: Any, length: int) -> None:
-        """Fills a cache of transformers', padded on the left to `length` tokens."""
+        """Fills a cache of transformers' with `length` tokens, each in its column. Padding is zeros."""
         runner = self._runner
         rows = to_device([request.row for request in self._requests], runner.device)
         for index in runner.layout.states:
             empty.layers[index] = runner.states.copy(index, rows, length)
+        mask = F.pad(self._mask, (0, length - self._mask.shape[1]), value=True)
+        columns = {
+            request.row: row.nonzero()[:, 0] for request, row in zip(self._requests, mask, strict=True)
+        }
         for index, layer in runner.kv.layers.items():
-            kept = layer.spec.window or length
-            pairs = (layer.read(r.row, max(r.cached - kept, 0), r.cached) for r in self._requests)
-            keys, values = (
-                torch.stack([F.pad(row.transpose(0, 1), (0, 0, length - len(row), 0)) for row in side])
-                for side in zip(*pairs, strict=True)
-            )
-            empty.update(keys, values, index)
+            layer.copy_to(empty.layers[index], columns, length)
 
     def _admit(self) -> None:
         self._scheduler.admit(leaves_room=False)

@@ -106,7 +106,10 @@ class Runner:
             for request, start, end in spans
         ]
         tokens, indices, seq_lens = to_device(np.concatenate(columns, 1), self.device)
-        offsets = indices - torch.arange(len(indices), device=self.device)
+        padding = np.repeat(
+            [span.request.padding for span in spans], [end - start for _, start, end in spans]
+        )
+        offsets = indices + to_device(padding - np.arange(len(padding)), self.device)
         return ForwardBatch(tokens, indices, indices, seq_lens, offsets, spans)
 
     def decode(self, spans: list[Span], block_table: np.ndarray) -> torch.Tensor:
@@ -121,6 +124,7 @@ class Runner:
         inputs[1, : len(spans)] = [span.start for span in spans]
         inputs[0, : len(spans)] = [span.start + span.request.position_offset for span in spans]
         inputs[2:] = inputs[1] + 1, inputs[1] - np.arange(inputs.shape[1])
+        inputs[3, : len(spans)] += np.array([span.request.padding for span in spans], np.int64)
         _upload(inputs, self._inputs)
 
     def _upload_table(self, block_table: np.ndarray) -> None:

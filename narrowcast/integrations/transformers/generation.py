@@ -49,12 +49,6 @@ def overridden_methods(model: Any) -> Iterator[str]:
             yield name
 
 
-def caches_only_keys_and_values(model: Any) -> bool:
-    kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
-    # Older transformers lets a model keep state outside its cache, and marks it so.
-    return kinds <= KV_LAYERS and takes_standard_cache(model) and not is_stateful(model)
-
-
 def kv_layers(model: Any) -> dict[int, Any]:
     """The cache's layers of keys and values, by index. Empty, unless the others hold a state or nothing."""
     layers = DynamicCache(config=model.config).layers
@@ -70,6 +64,7 @@ def takes_standard_cache(model: Any) -> bool:
 
 
 def is_stateful(model: Any) -> bool:
+    """Older transformers lets a model keep state outside its cache, and marks it so."""
     return bool(getattr(model, "_is_stateful", False))
 
 
