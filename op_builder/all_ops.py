@@ -85,6 +85,13 @@ class KVCacheBuilder(CUDAOpBuilder):
     FOLDER = "attention"
 
 
+class SamplingBuilder(CUDAOpBuilder):
+    """Chooses tokens from logits: greedily, or with temperature, top-k, top-p and min-p."""
+
+    NAME = "sampling"
+    FOLDER = "sampling"
+
+
 class CompatBuilder(CUDAOpBuilder):
     """The kernels of `narrowcast.compat`, which read other libraries' layouts."""
 
@@ -104,5 +111,6 @@ ALL_OPS: tuple[type[CUDAOpBuilder], ...] = (
     LoraBuilder,
     ExpertCacheBuilder,
     KVCacheBuilder,
+    SamplingBuilder,
     CompatBuilder,
 )

@@ -1,5 +1,10 @@
 """Models, prompts and the oracle of a quantized KV cache, for the tests of generation."""
 
+from contextlib import contextmanager
+from itertools import count
+from unittest import mock
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
@@ -18,6 +23,36 @@ def prompts(device, batch=3, length=7):
     mask = (torch.arange(length) >= torch.arange(batch)[:, None]).long()
     tokens = torch.randint(3, 128, (batch, length), generator=torch.Generator().manual_seed(length))
     return {"input_ids": (tokens * mask).to(device), "attention_mask": mask.to(device)}
+
+
+def uniforms(seeds, index):
+    """Number `index` of each seed's SplitMix64 stream."""
+    bits = seeds.cpu().numpy().astype(np.uint64) + np.uint64((index + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
+    return torch.from_numpy(bits / 2.0**64)
+
+
+def draw_by_inversion(probabilities, seeds, index):
+    cumulative = probabilities.double().cumsum(-1)
+    draws = uniforms(seeds, index).to(cumulative.device)[:, None] * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, draws, right=True)[:, 0]
+
+
+@contextmanager
+def our_random_stream():
+    """Makes one call of transformers' loop draw the random numbers that ours would."""
+    seeds, steps = [], count()
+
+    def multinomial(probabilities, num_samples):
+        if num_samples > 1:  # beams, which only transformers runs
+            return probabilities.multinomial(num_samples)
+        if not seeds:
+            seeds.append(torch.randint(2**62, (len(probabilities),), device=probabilities.device))
+        return draw_by_inversion(probabilities, seeds[0], next(steps))[:, None]
+
+    with mock.patch.object(torch, "multinomial", multinomial):
+        yield
 
 
 class RoundingCache(DynamicCache):

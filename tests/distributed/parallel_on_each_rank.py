@@ -138,17 +138,19 @@ def check_inference_engine(folder):
 
     options = {"input_ids": TOKENS[:2], "max_new_tokens": 4, "do_sample": True}
     torch.manual_seed(0)
-    expected = whole.generate(**options)
+    expected = [Generator(whole)(**options, disable_compile=True)]
+    torch.manual_seed(0)
+    expected.append(whole.generate(**options))  # whose random stream is another
     graphs = []
     with warnings.catch_warnings(), mock.patch.object(compiler, "is_enabled_on", lambda device: True):
         warnings.filterwarnings("error", "narrowcast")  # no fallback
         lower = compiler._lower if DEVICE.type == "cuda" else lambda graph, inputs: graph
         with mock.patch.object(compiler, "_lower", lambda graph, x: graphs.append(graph) or lower(graph, x)):
-            for generate in (engine.generate, model.generate):
+            for generate, unsplit in zip((engine.generate, model.generate), expected, strict=True):
                 torch.manual_seed(RANK)
                 tokens = generate(**options)
                 assert all(tokens.equal(other) for other in tensor_parallel_group(model).all_gather(tokens))
-                assert tokens.equal(expected) or DEVICE.type == "cuda"
+                assert tokens.equal(unsplit) or DEVICE.type == "cuda"
     assert [graph.code.count("functional.all_reduce") for graph in graphs] == [2], graphs[0].code
 
     torch.manual_seed(RANK)

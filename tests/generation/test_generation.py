@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from transformers import DynamicCache, PreTrainedTokenizerFast
 
 import narrowcast
-from decoding import dense_model, prompts
+from decoding import dense_model, our_random_stream, prompts
 from narrowcast import ops
 from narrowcast.engine import Evaluator
 from narrowcast.generation import Generator, compiler
@@ -45,7 +45,8 @@ def assert_as_stock(generate, model, inputs, **options):
     results = []
     for run in (generate, model.generate):
         torch.manual_seed(1)
-        output = run(**options)
+        with our_random_stream():
+            output = run(**options)
         seen = F.pad(inputs["attention_mask"], (0, output[CACHE_KEY].get_seq_length()), value=1)
         seen = seen.repeat_interleave(len(output.sequences) // len(seen), 0)[:, None, :, None]
         seen = seen[:, :, : output.sequences.shape[1] - 1]  # what the cache holds for padding is never read

@@ -10,7 +10,7 @@ from transformers import MllamaForConditionalGeneration
 
 import narrowcast
 from benchmarks.tiny_models import tiny_model as whole_model
-from decoding import RoundingCache, dense_model, prompts
+from decoding import RoundingCache, dense_model, our_random_stream, prompts
 from layer_kinds import EVERYTHING, GREEDY, KINDS, assert_as_alone, random_prompts, uncached
 from narrowcast.generation import Generator, memory
 from narrowcast.generation.paged import runner
@@ -81,7 +81,8 @@ def test_rows_that_have_ended_leave_the_step_and_the_rest_sample_as_stock(device
     results = []
     for generate in (Generator(model), model.generate):
         torch.manual_seed(1)
-        results.append(generate(**prompts(device), max_new_tokens=30, disable_compile=True, **options))
+        with our_random_stream():
+            results.append(generate(**prompts(device), max_new_tokens=30, disable_compile=True, **options))
     assert torch.equal(*results) and sizes[0] == 6 > 2 >= sizes[-1]
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from decoding import RoundingCache, dense_model, prompts
+from decoding import RoundingCache, dense_model, our_random_stream, prompts
 from narrowcast import ops
 from narrowcast.generation import Generator, plan_kv_cache
 from narrowcast.integrations.transformers.generation import CACHE_KEY
@@ -45,7 +45,8 @@ def assert_as_rounded(generate, model, inputs, format="int4", caches=None, **opt
     outputs = []
     for run, cache in ((generate, ours), (model.generate, oracle)):
         torch.manual_seed(1)
-        outputs.append(run(**OPTIONS | inputs | options, past_key_values=cache))
+        with our_random_stream():
+            outputs.append(run(**OPTIONS | inputs | options, past_key_values=cache))
     assert torch.equal(outputs[0].sequences, outputs[1].sequences)
     assert relative_error(*(torch.stack(output.logits) for output in outputs)) < 0.001
     return outputs

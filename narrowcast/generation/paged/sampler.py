@@ -4,7 +4,6 @@ Each request draws from a random stream of its own, so its text does not depend 
 """
 
 from collections.abc import Sequence
-from random import Random
 from typing import Any
 
 import numpy as np
@@ -12,20 +11,18 @@ import torch
 import transformers
 
 from ...integrations.transformers import generation as hf
+from ...integrations.transformers.processors import WARPERS, eos_mask, split_processors
 from ...module_inject.parallel import tensor_parallel_group
+from ...ops.runtime import FLOAT_DTYPES
+from ...ops.sampling import Download, SamplingState, sample
 from .batch import Request, to_device
 
-# These look at nothing but the values of a row's scores, so after top-k they need only those k.
-WARPERS = tuple(
-    getattr(transformers, name)
-    for name in (
-        *("TemperatureLogitsWarper", "TopKLogitsWarper", "TopPLogitsWarper", "MinPLogitsWarper"),
-        *("TypicalLogitsWarper", "EpsilonLogitsWarper", "EtaLogitsWarper", "LogitNormalization"),
-    )
-)
-# With these, a sequence may be padded by repeating a token.
+# These run on the whole batch: they do not read a sequence, or allow it to be padded by repeating a token.
 BATCHED = (
-    *WARPERS,
+    *WARPERS.values(),
+    transformers.TypicalLogitsWarper,
+    transformers.EpsilonLogitsWarper,
+    transformers.EtaLogitsWarper,
     transformers.RepetitionPenaltyLogitsProcessor,
     transformers.SuppressTokensLogitsProcessor,
     transformers.InfNanRemoveLogitsProcessor,
@@ -34,84 +31,81 @@ BATCHED = (
 
 class Sampler:
     def __init__(self, model: Any, config: Any, requests: Sequence[Request]) -> None:
-        seed = int(torch.randint(2**62, (), device="cpu")) if config.do_sample else 0
         self._model, self._config, self._device = model, config, model.device
-        self._seeds = {request: f"{seed} {index}" for index, request in enumerate(requests)}
-        self._group = tensor_parallel_group(model)
-        self._streams: dict[Request, Random] = {}
+        self._group, self._eos = tensor_parallel_group(model), hf.eos_tokens(config)
+        seeds = torch.randint(2**62, (len(requests),), device="cpu").tolist() if config.do_sample else []
+        self._seeds = dict(zip(requests, seeds, strict=False))
+        self._first, self._warpers, _ = self._split_processors(requests[0]) if requests else ([], None, 0)
+        self._is_batched = all(isinstance(processor, BATCHED) for processor in self._first)
         self._own_processors: dict[Request, Any] = {}
-        self._processors = self._make_processors(requests[0]) if requests else []
-        self._is_batched = all(isinstance(processor, BATCHED) for processor in self._processors)
-        self.eos_tokens = hf.eos_tokens(config)
+        self._is_eos: torch.Tensor | None = None
+        self._last: tuple[list[Request], SamplingState] | None = None
 
-    def __call__(self, logits: torch.Tensor, requests: list[Request]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The tokens, and their log-probabilities under the processed scores."""
-        scores, candidates = self._hold_back_eos(logits.to(torch.float32, copy=True), requests), None
-        if self._is_batched:
-            scores, candidates = self._process_together(scores, requests)
-        else:
-            scores = torch.cat(
-                [self._process(request, row[None]) for request, row in zip(requests, scores, strict=True)]
-            )
-        logprobs = scores.log_softmax(-1)
-        chosen = self._draw(logprobs, requests) if self._config.do_sample else scores.argmax(-1, keepdim=True)
-        tokens = chosen if candidates is None else candidates.gather(1, chosen)
-        results = tokens[:, 0].contiguous(), logprobs.gather(1, chosen)[:, 0].contiguous()
-        # The ranks of one model have seeds of their own, and their logits may differ in the last bit.
-        return (
-            (self._group.broadcast(results[0]), self._group.broadcast(results[1])) if self._group else results
+    def __call__(
+        self, logits: torch.Tensor, spans: list[int], requests: list[Request], newest: torch.Tensor
+    ) -> Download:
+        """Chooses each request's token from the logits of its span, and writes it to its row of `newest`."""
+        rows = [request.row for request in requests]
+        in_place = rows == spans == list(range(len(rows)))  # as in most decode steps
+        indices = None if in_place else to_device([spans, rows], self._device)
+        scores = logits[: len(rows)] if indices is None else logits[indices[0]]
+        state = self._state_of(requests)
+        if self._is_eos is None:
+            self._is_eos = eos_mask(self._eos, logits)
+        if self._first or scores.dtype not in FLOAT_DTYPES:
+            is_banned = (state.counts < state.min_counts)[:, None] & self._is_eos
+            scores = self._process(scores.float().masked_fill(is_banned, -torch.inf), requests)
+            state.min_counts.zero_()  # a processor may force the end
+            self._last = None
+        tokens = sample(
+            scores, state, self._warpers, self._is_eos, out=newest[: len(rows)] if in_place else None
         )
+        if self._group:  # its ranks have seeds of their own, and their logits may differ in the last bit
+            self._group.broadcast(state.table)
+            tokens.copy_(state.tokens)
+        if indices is not None:
+            newest[indices[1]] = tokens
+        return Download(state)
 
     def forget(self, request: Request) -> None:
-        self._streams.pop(request, None)
         self._own_processors.pop(request, None)
 
-    def _hold_back_eos(self, scores: torch.Tensor, requests: list[Request]) -> torch.Tensor:
-        min_new, min_length = self._config.min_new_tokens, self._config.min_length or 0
-        early = [
-            len(r.tokens) < (min_length if min_new is None else r.prompt_length + min_new) for r in requests
-        ]
-        if any(early):
-            is_early = to_device(early, self._device, torch.bool)
-            for token in (token for token in self.eos_tokens if 0 <= token < scores.shape[1]):
-                scores[:, token].masked_fill_(is_early, -torch.inf)
-        return scores
+    def _state_of(self, requests: list[Request]) -> SamplingState:
+        """`sample` advances it, so it is uploaded only when the requests change."""
+        if self._last is None or self._last[0] != requests:
+            min_new, min_length = self._config.min_new_tokens, self._config.min_length or 0
+            table = np.zeros((SamplingState.FIELDS, len(requests)), np.int64)
+            table[:3] = (
+                [self._seeds.get(request, 0) for request in requests],
+                [len(request.tokens) - request.prompt_length for request in requests],
+                [min_length - request.prompt_length if min_new is None else min_new for request in requests],
+            )
+            self._last = requests, SamplingState(to_device(table, self._device))
+        return self._last[1]
 
-    def _process_together(self, scores: torch.Tensor, requests: list[Request]) -> tuple[torch.Tensor, Any]:
-        """After top-k it keeps only the candidates, so that top-p does not sort the vocabulary."""
-        candidates = None
-        for processor in self._processors:
-            if isinstance(processor, transformers.TopKLogitsWarper):
-                scores, candidates = scores.topk(min(processor.top_k, scores.shape[1]))
-            else:
-                needs_past = isinstance(processor, transformers.RepetitionPenaltyLogitsProcessor)
-                scores = processor(self._sequences(requests) if needs_past else None, scores)
-        return scores, candidates
+    def _process(self, scores: torch.Tensor, requests: list[Request]) -> Any:
+        """Runs the processors that `sample` does not replace."""
+        if self._is_batched:
+            needs_past = any(
+                isinstance(p, transformers.RepetitionPenaltyLogitsProcessor) for p in self._first
+            )
+            sequences = self._sequences(requests) if needs_past else None
+            for processor in self._first:
+                scores = processor(sequences, scores)
+            return scores
+        for request in requests:
+            if request not in self._own_processors:
+                self._own_processors[request] = self._split_processors(request).ahead
+        pairs = zip(requests, scores.split(1), strict=True)
+        return torch.cat([self._own_processors[r](self._sequences([r]), row) for r, row in pairs])
 
-    def _process(self, request: Request, scores: torch.Tensor) -> Any:
-        if request not in self._own_processors:
-            self._own_processors[request] = self._make_processors(request)
-        return self._own_processors[request](self._sequences([request]), scores)
-
-    def _make_processors(self, request: Request) -> Any:
+    def _split_processors(self, request: Request) -> Any:
         prompt = to_device([request.tokens[: request.prompt_length].tolist()], self._device)
-        return hf.logits_processors(self._model, self._config, prompt, request.max_length)
+        processors = hf.logits_processors(self._model, self._config, prompt, request.max_length)
+        return split_processors(processors, self._config.do_sample, self._eos)
 
     def _sequences(self, requests: list[Request]) -> torch.Tensor:
         padded = np.empty((len(requests), max(len(request.tokens) for request in requests)), np.int64)
         for row, request in zip(padded, requests, strict=True):
             row[: len(request.tokens)], row[len(request.tokens) :] = request.tokens, request.tokens[0]
         return to_device(padded, self._device)
-
-    def _draw(self, logprobs: torch.Tensor, requests: list[Request]) -> torch.Tensor:
-        for request in requests:
-            if request not in self._streams:
-                self._streams[request] = Random(self._seeds[request])
-        draws = to_device(
-            [[self._streams[request].random()] for request in requests], self._device, torch.float64
-        )
-        # In fp32 the sum's rounding would outweigh the rarest tokens, and could pick a masked one.
-        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-        return torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True).clamp(
-            max=logprobs.shape[1] - 1
-        )
