@@ -51,6 +51,7 @@ PATCHED = {
     Pipeline.check_model_type: "self supported_models",
     PreTrainedConfig.save_pretrained: "self save_directory *",
     PreTrainedModel.save_pretrained: "self save_directory *",
+    Trainer.__init__: "self *",
     Trainer.save_model: "self *",
     Trainer._load_from_checkpoint: "self resume_from_checkpoint model",
     Trainer._load_best_model: "self",

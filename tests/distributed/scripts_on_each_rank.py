@@ -114,6 +114,15 @@ def trl_needs_only_the_block():
             run = stock.with_trl(method, FOLDER / "one_layer", config_of(stage, PACKED), output, resume)
             assert_trained_alike(run, expected)
 
+    with mock.patch("trl.trainer.grpo_trainer.VLLMGeneration", side_effect=RuntimeError("vLLM starts")):
+        for model, block, message in (
+            (FOLDER / "one_layer", PACKED, "use_vllm=False"),
+            (explicitly_quantized(), {}, "use_vllm=False"),
+            (FOLDER / "one_layer", {"narrowcast": {"weights": "fp8", "training": "fp8"}}, "vLLM starts"),
+        ):
+            with pytest.raises((ValueError, RuntimeError), match=message):
+                stock.with_trl("GRPO", model, config_of(2, block), FOLDER / "vllm", use_vllm=True)
+
 
 def the_block_alone_trains_in_fp8():
     config, load = partial(config_of, block={"narrowcast": {"training": "fp8"}}), partial(stock.load, FOLDER)

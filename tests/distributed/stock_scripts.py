@@ -82,7 +82,7 @@ def with_the_trainer(make_model, config, output, loads_first=False, resume=None)
     return train(Trainer(model or make_model(), arguments, train_dataset=ROWS), resume)
 
 
-def with_trl(method, model, config, output, resume=None, lora=True):
+def with_trl(method, model, config, output, resume=None, lora=True, **settings):
     """`model` may be a folder, which TRL then loads."""
     import trl
     from datasets import Dataset
@@ -91,7 +91,7 @@ def with_trl(method, model, config, output, resume=None, lora=True):
     config = config | {"train_micro_batch_size_per_gpu": "auto"}
     # All steps lie in one epoch, since GRPO shuffles a later one differently after resuming.
     rows = [{"prompt": f"w{i} w6 w7", "chosen": " w8 w9", "rejected": " w20 w21"} for i in range(3, 7)]
-    settings, extra = {"gradient_checkpointing": method == "SFT"}, {}
+    settings["gradient_checkpointing"], extra = method == "SFT", {}
     if method == "SFT":
         rows = [{"text": row["prompt"] + row["chosen"]} for row in rows]
     if method == "GRPO":

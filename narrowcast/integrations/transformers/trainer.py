@@ -1,4 +1,4 @@
-"""Makes the Trainer save whole adapters, and resume with every weight."""
+"""Makes the Trainer save whole adapters, resume with every weight, and keep packed weights from vLLM."""
 
 import os
 from typing import Any
@@ -6,10 +6,30 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.trainer import Trainer
 
+from ...module_inject.config import BLOCK, ConfigError, parse_block
 from ...module_inject.frozen import has_adapters
-from ...module_inject.layers import is_injected
+from ...module_inject.layers import is_injected, quantized_layers
 from ..patching import Stock, wrap
 from ..peft import is_split_over_ranks
+
+
+@wrap(Trainer, "__init__")
+def _construct(stock: Stock, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """TRL's trainers start vLLM after this. Its asynchronous ones always do, and have no `use_vllm`."""
+    stock(trainer, *args, **kwargs)
+    if getattr(trainer.args, "use_vllm", hasattr(trainer.args, "vllm_server_base_url")) and _packs(trainer):
+        raise ConfigError(
+            "TRL would send vLLM this model's packed weights, which vLLM cannot read; set use_vllm=False, "
+            f'or train a 16-bit checkpoint, with "training": "fp8" or without the {BLOCK} block'
+        )
+
+
+def _packs(trainer: Any) -> bool:
+    """Whether the model is packed, or will be when its engine starts."""
+    plugin = trainer.accelerator.state.deepspeed_plugin
+    block = parse_block(plugin.deepspeed_config) if plugin and BLOCK in plugin.deepspeed_config else None
+    will_pack = block is not None and block.changes_weights and block.training != "fp8"
+    return will_pack or bool(quantized_layers(trainer.model))
 
 
 @wrap(Trainer, "save_model", when=lambda trainer: is_split_over_ranks(trainer.model))
