@@ -15,6 +15,7 @@ from .memory import (
     forecast_report,
     make_budget,
     packed_bytes,
+    pool_limit,
 )
 from .offload import check_offload, is_offloaded, keep_on_host, make_caches
 from .plan import Plan, Step, check_values, make_plan, running_device, storage_of, stored_view

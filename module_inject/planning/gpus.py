@@ -10,7 +10,7 @@ RESERVED_MIB = 1024  # for the driver and the CUDA context
 class Gpu(NamedTuple):
     name: str
     mebibytes: int  # as nvidia-smi shows them
-    bytes_per_second: float  # the maker's figure; the H100's is measured
+    bytes_per_second: float  # the maker's figure, of an A100's SXM version; the H100's is measured
     link_bytes_per_second: float
     is_hopper: bool = False  # all that the choice of kernels depends on
     nvlink_bytes_per_second: float | None = None  # out of a card, as the maker gives it
@@ -35,4 +35,5 @@ GPUS = {
     "rtx5090": Gpu("RTX 5090", 32607, 1.792e12, PCIE_5),
     "rtx-a6000": Gpu("RTX A6000", 49140, 0.768e12, PCIE_4),
     "rtx-pro-6000": Gpu("RTX PRO 6000", 97887, 1.792e12, PCIE_5),
+    "rtx-pro-6000-server": Gpu("RTX PRO 6000 Server Edition", 97887, 1.597e12, PCIE_5),
 }

@@ -28,6 +28,7 @@ from .plan import Plan, make_plan, stored_view
 from .report import Report, Row, kernel_notes, size_text, trained_row
 from .split import plan_split, sizes_that_divide
 
+HEADROOM_SHARE, HEADROOM_BYTES = 0.15, 3 * 2**30  # for a prefill's activations, the logits and the graphs
 NARROWER_FORMATS = ("fp8", "fp6_e2m3", "fp4", "int4")  # most accurate first
 MAX_ADDED_RANKS = 15
 
@@ -65,6 +66,11 @@ class Placement:
         return cls(ranks, ranks_per_host, settings.stage == 3, offloaded, on_nvme, settings.parallelism)
 
 
+def pool_limit(free: float) -> int:
+    """The most that generation's pool takes of a GPU's `free` bytes."""
+    return int(free - max(HEADROOM_SHARE * free, min(HEADROOM_BYTES, free / 2)))
+
+
 class Footprint(NamedTuple):
     """The bytes that a job takes on one rank, besides the model's weights."""
 
@@ -92,12 +98,19 @@ class Budget:
     peer_traffic: int  # from other ranks
 
     @property
+    def max_pool(self) -> int:
+        """The bytes up to which generation's pool of pages may grow, beside the weights."""
+        return pool_limit(max((self.memory.gpu or 0) - self.gpu + sum(self.job.gpu.values()), 0))
+
+    @property
     def shortages(self) -> list[str]:
         ranks = self.placement.ranks_per_host
-        needs = (
+        needs = [
             ("GPU memory", self.gpu, self.memory.gpu or 0),
             ("host memory" + f" for {ranks} ranks" * (ranks > 1), self.host_peak * ranks, self.memory.host),
-        )
+        ]
+        if self.memory.gpu is not None and self.gpu <= self.memory.gpu:
+            needs.append(("KV cache in the pool of pages", self.job.gpu.get("kv_cache", 0), self.max_pool))
         return [
             f"{size_text(needed)} of {what} ({size_text(there)} is available)"
             for what, needed, there in needs

@@ -110,8 +110,11 @@ def run(args: argparse.Namespace) -> int:
     bandwidth = args.link_gb_per_second or timed.nvlink_bytes_per_second or timed.link_bytes_per_second
     link, exchanges = Link(bandwidth, args.link_latency_us / 1e6), _exchanges(plan, job if trains else None)
     between_ranks = exchanges.seconds(link) if exchanges and not trains else 0.0
+    generates = not trains and plan.settings.block.training != "fp8"
     if args.json:
         data = _as_data(budget, name, timed, between_ranks, remedies) | {"job": job and asdict(job)}
+        if generates and memory.gpu is not None:
+            data["bytes_available"]["pool"] = budget.max_pool
         if exchanges:
             data["exchanges"] = exchanges._asdict() | {
                 "seconds": exchanges.seconds(link),
@@ -121,11 +124,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         whose = "the" if named else "this machine's"
         kernels = f"kernels      for {whose} {name}" + "; for a GPU's, give --gpu" * (device.type != "cuda")
-        speed = (
-            ()
-            if trains or plan.settings.block.training == "fp8"
-            else _speed_lines(budget, timed, between_ranks)
-        )
+        speed = (*_pool_lines(budget), *_speed_lines(budget, timed, between_ranks)) if generates else ()
         speed = (*speed, *(_exchange_lines(exchanges, link, trains) if exchanges else ()))
         print(budget.report, "", kernels, *_memory_lines(budget, job), *speed, sep="\n")
         fits = "the job fits" if job else "the weights fit"
@@ -174,6 +173,12 @@ def _memory_lines(budget: Budget, job: object) -> Iterator[str]:
     whole = budget.host - budget.job.host if memory.gpu is None else budget.gpu
     yield f"{size_text(whole - sum(budget.job.gpu.values())):>22}  weights"
     yield from (f"{size_text(size):>22}  {PARTS[part]}" for part, size in budget.job.gpu.items() if size)
+
+
+def _pool_lines(budget: Budget) -> Iterator[str]:
+    if budget.memory.gpu is not None and budget.max_pool:
+        limit = size_text(budget.max_pool)
+        yield f"KV cache     generation's pool of pages takes what a call can use, up to {limit}"
 
 
 def _exchanges(plan: Plan, training: Any) -> Exchanges | None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ..generation import plan_kv_cache
 from ..module_inject.config import ConfigError
 from ..module_inject.planning import Footprint, JobMemory, Plan, find_sites, forecast_report
-from ..ops.attention import KVCache
+from ..ops.attention import PAGE_TOKENS, KVCache
+from ..ops.quant import ceil_div
 from ..ops.runtime import suggestion
 from .dry_run import DryRun
 from .job import Generation, Job, Training, is_named
@@ -25,6 +27,7 @@ def estimate(plan: Plan, job: Job) -> JobMemory:
 
 def _generation(plan: Plan, job: Generation) -> JobMemory:
     format = plan.settings.block.kv_cache
+    job = replace(job, length=ceil_div(job.length, PAGE_TOKENS) * PAGE_TOKENS)  # the pool gives whole pages
     with _explaining(plan):
         run = DryRun(plan)
         activations, _ = run.prefill(job.batch, job.prompt_length, use_cache=False)

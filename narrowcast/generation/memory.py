@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ..module_inject.parallel import tensor_parallel_group
+from ..module_inject.planning import pool_limit
 
-HEADROOM_SHARE, HEADROOM_BYTES = 0.15, 3 * 2**30  # for a prefill's activations, the logits and the graphs
 MAX_KEPT_SHARE = 1 / 16  # of the GPU's memory: a larger cache is freed when its call ends
 WEIGHTS_SHARE = 0.8  # of the pools' budget, that gathered weights may take
 
@@ -19,7 +19,7 @@ def pool_budget(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     allowed = torch.cuda.get_per_process_memory_fraction(device) * total
     room = min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
-    return int(room - max(HEADROOM_SHARE * room, min(HEADROOM_BYTES, room / 2)))
+    return pool_limit(room)
 
 
 def room_for_weights(device: torch.device) -> int:

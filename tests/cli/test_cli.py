@@ -86,21 +86,25 @@ def test_a_config_that_trains_is_not_approved_for_its_weights_alone(plan, one_la
 
 
 def test_the_batch_that_is_offered_is_the_largest_that_fits(plan, one_layer):
-    options = "--json --gpu l4 --gpu-memory-gb 3 --length 100000 --prompt-length 1"
+    options = "--json --gpu l4 --gpu-memory-gb 3 --length 64000 --prompt-length 1"
     code, data, _ = plan(f"{options} --batch 8")
-    per_sequence = 100_000 * 2 * 4 * 128 * 2  # a key and a value for each of 4 heads, in 16 bits
+    per_sequence = 64_000 * 2 * 4 * 128 * 2  # a key and a value for each of 4 heads, in 16 bits
     assert (code, data["bytes_per_rank"]["kv_cache"]) == (1, 8 * per_sequence)
-    assert data["remedies"][:2] == [
-        '"kv_cache": "fp8"',
-        f"--batch {(3e9 - data['bytes_after']) // per_sequence:.0f}",
-    ]
+    pool = (3e9 - data["bytes_after"]) // 2  # of so little memory, it leaves half
+    assert data["bytes_available"]["pool"] == pool and data["bytes_per_rank"]["gpu"] < 3e9
+    assert data["remedies"][:2] == ['"kv_cache": "fp8"', f"--batch {pool // per_sequence:.0f}"]
+
+
+def test_the_limit_of_the_pool_is_shown_even_without_a_job(plan, one_layer):
+    weights = plan("--json")[1]["bytes_after"]
+    assert f"up to {0.85 * (80 - weights / 1e9):.2f} GB" in plan("--gpu h100 --gpu-memory-gb 80")[1]
 
 
 def test_a_split_model_is_planned_for_one_rank_and_offered_a_wider_split(plan, one_layer):
     options, split = "--json --gpu l4 --length 1000 --gpu-memory-gb", {"tensor_parallel": {"autotp_size": 2}}
     code, data, _ = plan(f"{options} 1.2", **split)
     assert (code, data["ranks"]) == (1, 2)
-    assert data["bytes_per_rank"]["kv_cache"] == 1000 * 2 * 2 * 128 * 2  # two of the four KV heads
+    assert data["bytes_per_rank"]["kv_cache"] == 1024 * 2 * 2 * 128 * 2  # two of the four KV heads
     assert data["remedies"][0] == '4 ranks with "tensor_parallel": {"autotp_size": 4}'
     assert "a multiple of 2" in plan("--ranks 3", **split)[2]
 

@@ -9,6 +9,7 @@ from narrowcast.footprint import Generation, Lora, Training, estimate
 from narrowcast.integrations.transformers.models import meta_model
 from narrowcast.module_inject.planning import Placement, make_plan
 from narrowcast.module_inject.settings import Settings
+from narrowcast.ops.attention import PAGE_TOKENS
 from support import ROOT, tiny_model
 
 FP8 = {"weights": "fp8", "activations": "unquantized"}
@@ -22,10 +23,10 @@ def planned(model, job, block=FP8, ranks=1, **config):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "llama4_text", "gpt2"])
 @torch.no_grad()
-def test_the_kv_cache_is_the_one_that_the_model_fills(family):
+def test_the_kv_cache_is_the_one_that_the_model_fills_in_whole_pages(family):
     model = tiny_model(family)
     layers = model(torch.ones(3, 20, dtype=torch.int64)).past_key_values.layers
-    expected = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
+    expected = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers) * PAGE_TOKENS / 20
     assert planned(model, Generation(3, 20, 4)).gpu["kv_cache"] == pytest.approx(expected, rel=0.01)
 
 
