@@ -1,5 +1,7 @@
 """Microseconds to choose tokens from bf16 logits, beside transformers' warpers and `torch.multinomial`.
 
+A cell has ours, and then theirs.
+
 python benchmarks/sampling.py [--rows 1 8 64 256] [--vocabulary 151936]
 """
 
@@ -20,7 +22,7 @@ CASES: dict[str, dict[str, float] | None] = {
     "top-p": {"temperature": 0.6, "top_p": 0.9},
     "min-p": {"temperature": 0.6, "min_p": 0.05},
 }
-# Top-p keeps a few tokens of a trained model's logits, and a third of the vocabulary with random weights.
+# The logits' deviation. Top-p keeps a few tokens of a trained model, and a third of them with random weights.
 SPREADS = {"peaked": 4.0, "flat": 1.0}
 
 
@@ -40,7 +42,7 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, default=151936)
     args = parser.parse_args()
     torch.manual_seed(0)
-    print(f"| ours / PyTorch | {' | '.join(CASES)} |\n|{'---|' * (len(CASES) + 1)}")
+    print(f"| rows | {' | '.join(CASES)} |\n|{'---|' * (len(CASES) + 1)}")
     for shape, spread in SPREADS.items():
         for rows in args.rows:
             logits = (torch.randn(rows, args.vocabulary, device="cuda") * spread).bfloat16()

@@ -14,7 +14,7 @@ PYBIND11_MODULE(sampling, module) {
                                   {field(0), field(1), field(2), field(3), field(4), field(5)},
                                   is_eos,
                                   pads,
- pad_token,
+                                  pad_token,
                                   summaries,
                                   out};
     summarize_chunks(problem, stream);

@@ -63,7 +63,8 @@ static __device__ __noinline__ Prefix scan(Mass own) {
   __syncthreads();
   if (warp == 0) shared.warp_sums[lane_id()] = sum_up_to_lane(shared.warp_sums[lane_id()]);
   __syncthreads();
-  const Prefix prefix{(warp ? shared.warp_sums[warp - 1] : 0) + in_warp - own, own, shared.warp_sums[kWarps - 1]};
+  const Prefix prefix{(warp ? shared.warp_sums[warp - 1] : 0) + in_warp - own, own,
+                      shared.warp_sums[kWarps - 1]};
   __syncthreads();
   return prefix;
 }

@@ -1,5 +1,6 @@
 // The tokens that may still be chosen, and the search for where top-k or top-p cuts them off. Up to 1024 are
-// held in registers. More are read from the row in each pass, which skips the chunks whose maximum is too low.
+// held in registers. More are read from the row in each pass, which skips the chunks whose maximum is too
+// low.
 #pragma once
 
 #include "sampling/block.cuh"
@@ -80,7 +81,8 @@ struct Candidates {
   __device__ Mass weigh_chunks() const {
     return histogram([&] {
       if (are_held) {
-        if (range.has(held)) add_to_bin(token_of(held) / kChunkTokens, mass(logit_of(held), Measure::kWeight));
+        if (range.has(held))
+          add_to_bin(token_of(held) / kChunkTokens, mass(logit_of(held), Measure::kWeight));
         return;
       }
       const float low = logit_of(range.low), above = logit_of(range.low + kLastToken + 1);
@@ -167,7 +169,8 @@ __device__ __noinline__ Key select(Candidates<T> candidates, Measure measure, Ma
       const int count = candidates.gather();
       if (count <= kMaxRanked) return rank(candidates, count, measure, target);
     }
-    target = is_first ? narrow_by_logit(candidates, measure, target) : narrow_by_key(candidates, measure, target);
+    target =
+        is_first ? narrow_by_logit(candidates, measure, target) : narrow_by_key(candidates, measure, target);
   }
 }
 

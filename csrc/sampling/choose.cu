@@ -1,6 +1,6 @@
-// The second launch: a block to a row. It finds the least token that top-k, top-p and min-p keep, and draws by
-// inverting the cumulative distribution in the vocabulary's order: first a chunk, then a token in it. Bound by
-// latency, unless thousands of tokens are kept.
+// The second launch: a block to a row. It finds the least token that top-k, top-p and min-p keep, and draws
+// by inverting the cumulative distribution in the vocabulary's order: first a chunk, then a token in it.
+// Bound by latency, unless thousands of tokens are kept.
 #include "sampling/candidates.cuh"
 
 namespace narrowcast {
@@ -91,8 +91,9 @@ __global__ void __launch_bounds__(kThreads) choose_kernel(SamplingProblem proble
 }  // namespace
 
 void choose_tokens(const SamplingProblem& problem, Stream stream) {
-  with_dtype(problem.logits.dtype,
-             [&]<typename T>(T) { launch(choose_kernel<T>, {problem.logits.rows, kThreads}, stream, problem); });
+  with_dtype(problem.logits.dtype, [&]<typename T>(T) {
+    launch(choose_kernel<T>, {problem.logits.rows, kThreads}, stream, problem);
+  });
 }
 
 }  // namespace narrowcast

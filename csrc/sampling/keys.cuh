@@ -51,12 +51,14 @@ struct LinearBins {
   }
 
   __device__ int of(float logit) const {
-    return __float_as_uint(top) - __float_as_uint(fmaxf(__fmaf_rd(logit, inverse, kMagic), top - (kBins - 1)));
+    return __float_as_uint(top) -
+           __float_as_uint(fmaxf(__fmaf_rd(logit, inverse, kMagic), top - (kBins - 1)));
   }
 
   __device__ Range range(int bin) const {
     const auto edge = [&](int above) { return key_of((top - kMagic - above) * width); };
-    return {bin == kBins - 1 ? whole.low : max(edge(bin), whole.low), bin == 0 ? whole.high : edge(bin - 1) - 1};
+    return {bin == kBins - 1 ? whole.low : max(edge(bin), whole.low),
+            bin == 0 ? whole.high : edge(bin - 1) - 1};
   }
 };
 

@@ -30,7 +30,8 @@ __device__ inline float weight_of(float logit, float max, float scale) {
 template <typename T>
 __device__ T sum_over_lanes(T value, int lanes = kWarpSize) {
 #pragma unroll
-  for (int distance = 1; distance < lanes; distance *= 2) value += __shfl_xor_sync(kWholeWarp, value, distance);
+  for (int distance = 1; distance < lanes; distance *= 2)
+    value += __shfl_xor_sync(kWholeWarp, value, distance);
   return value;
 }
 

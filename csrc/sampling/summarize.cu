@@ -9,7 +9,8 @@ namespace {
 constexpr int kWarps = 4;
 
 template <typename T>
-__global__ void __launch_bounds__(kWarps* kWarpSize) summarize_kernel(SamplingProblem problem, Divisor chunks) {
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    summarize_kernel(SamplingProblem problem, Divisor chunks) {
   const int64_t warp = global_thread() / kWarpSize;
   const auto [row, chunk] = chunks.divide(warp);
   if (row >= problem.logits.rows) return;

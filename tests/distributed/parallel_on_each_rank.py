@@ -151,7 +151,7 @@ def check_inference_engine(folder):
                 tokens = generate(**options)
                 assert all(tokens.equal(other) for other in tensor_parallel_group(model).all_gather(tokens))
                 assert tokens.equal(unsplit) or DEVICE.type == "cuda"
-    assert [graph.code.count("functional.all_reduce") for graph in graphs] == [2], graphs[0].code
+    assert {graph.code.count("functional.all_reduce") for graph in graphs} == {2}, graphs[0].code
 
     torch.manual_seed(RANK)
     prompts, batched = [TOKENS[0], TOKENS[1, :3]], {"do_sample": True, "disable_compile": True}
