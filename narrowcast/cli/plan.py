@@ -114,7 +114,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         data = _as_data(budget, name, timed, between_ranks, remedies) | {"job": job and asdict(job)}
         if generates and memory.gpu is not None:
-            data["bytes_available"]["pool"] = budget.max_pool
+            data["bytes_available"] = asdict(memory) | {"pool": budget.max_pool}
         if exchanges:
             data["exchanges"] = exchanges._asdict() | {
                 "seconds": exchanges.seconds(link),

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from ...integrations.transformers import generation as hf
-from ...integrations.transformers.processors import WARPERS, eos_mask, split_processors
+from ...integrations.transformers.processors import WARPERS, SplitProcessors, eos_mask, split_processors
 from ...module_inject.parallel import tensor_parallel_group
 from ...ops.runtime import FLOAT_DTYPES
 from ...ops.sampling import Download, SamplingState, sample
@@ -35,7 +35,8 @@ class Sampler:
         self._group, self._eos = tensor_parallel_group(model), hf.eos_tokens(config)
         seeds = torch.randint(2**62, (len(requests),), device="cpu").tolist() if config.do_sample else []
         self._seeds = dict(zip(requests, seeds, strict=False))
-        self._first, self._warpers, _ = self._split_processors(requests[0]) if requests else ([], None, 0)
+        split = self._split_processors(requests[0]) if requests else SplitProcessors([], None, 0)
+        self._first, self._warpers = split.ahead, split.warpers
         self._is_batched = all(isinstance(processor, BATCHED) for processor in self._first)
         self._own_processors: dict[Request, Any] = {}
         self._is_eos: torch.Tensor | None = None
@@ -99,7 +100,7 @@ class Sampler:
         pairs = zip(requests, scores.split(1), strict=True)
         return torch.cat([self._own_processors[r](self._sequences([r]), row) for r, row in pairs])
 
-    def _split_processors(self, request: Request) -> Any:
+    def _split_processors(self, request: Request) -> SplitProcessors:
         prompt = to_device([request.tokens[: request.prompt_length].tolist()], self._device)
         processors = hf.logits_processors(self._model, self._config, prompt, request.max_length)
         return split_processors(processors, self._config.do_sample, self._eos)
