@@ -5,7 +5,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -20,10 +20,12 @@ from ..module_inject.parallel import parallel_group, tensor_parallel_group
 from ..ops.runtime import capture_lock
 from . import batch_job, memory, support
 from .decode_copy import fingerprint, with_packed_attention
+from .hf_cache import Fill
 from .kv_plan import KVPlan, plan_kv_cache
 from .loop import decode, length_limit
-from .paged import PagedEngine
+from .paged import PaddedPrompts, PagedEngine
 from .support import UnsupportedError
+from .waiting import PoolFullError, finish_in_halves, why_no_row_waits
 
 POSITIONAL = tuple(inspect.signature(GenerationMixin.generate).parameters)[2:]  # after the prompt
 
@@ -155,30 +157,66 @@ class Generator:
     ) -> Any:
         arguments = input_ids, logits_processor, stopping_criteria, generation_config
         new_cache = plan.new_cache if plan else partial(DynamicCache, config=model.config)
-        max_length, step = length_limit(stopping_criteria), None
-        with ExitStack() as stack:
-            if input_ids.shape[1] + 1 < max_length:  # or the prompt's pass is the only one
-                try:
-                    _check_inputs(model, plan, inputs)
-                    start = input_ids, max_length, generation_config, inputs
-                    step, logits = stack.enter_context(self._engine_for(model, plan).lockstep(*start))
-                except UnsupportedError as error:
-                    self._warn.slower("CUDA graphs", str(error))
-            if step is None:
-                if plan:
-                    inputs[hf.CACHE_KEY] = new_cache()
-                with _stock_lock(model, generation_config):
-                    return hf.run_stock_loop(
-                        self._for_stock_loop(model, plan), *arguments, streamer=streamer, **inputs
-                    )
-            output = decode(
-                step, logits, *arguments, streamer, _positions(model), tensor_parallel_group(model)
+        full = reason = None
+        try:
+            if input_ids.shape[1] + 1 < length_limit(
+                stopping_criteria
+            ):  # or the prompt's pass is the only one
+                _check_inputs(model, plan, inputs)
+                engine = self._engine_for(model, plan)
+                output, pool = _decode(engine, *arguments, streamer, inputs)
+                if not generation_config.return_dict_in_generate:
+                    return output.sequences
+                output[hf.CACHE_KEY] = engine.lend(new_cache(), pool)
+                return output
+        except UnsupportedError as error:
+            reason = str(error)
+        except PoolFullError as error:
+            is_text = PaddedPrompts(input_ids, 0, inputs).is_packed
+            reason = (
+                why_no_row_waits(*arguments[1:], streamer) if is_text else "the prompts are not plain text"
             )
-            if not generation_config.return_dict_in_generate:
-                return output.sequences
-            output[hf.CACHE_KEY] = new_cache()
-            step.copy_to(output[hf.CACHE_KEY], output.sequences.shape[1] - 1)
-            return output
+            if reason and error.new_tokens:
+                advice = "use a smaller batch or fewer new tokens, or generate_batch, in which requests wait"
+                raise torch.OutOfMemoryError(
+                    f"{error}, and no row can wait, since {reason}; {advice}"
+                ) from None
+            if not reason and (error.new_tokens or len(input_ids) > 1):
+                full = error.with_traceback(None)  # whose frames hold the pool
+            reason = str(error)
+        if full:
+            self._warn.slower("one pass for the whole batch", str(reason))
+
+            def run(texts: torch.Tensor, **changes: Any) -> Any:
+                changes[hf.CACHE_KEY] = new_cache()  # in case it runs in transformers' loop
+                return self._loop(plan, None, model, texts, *arguments[1:], **inputs | changes)
+
+            return finish_in_halves(run, full, input_ids, inputs["attention_mask"], *arguments[2:])
+        if reason:
+            self._warn.slower("CUDA graphs", reason)
+        if plan:
+            inputs[hf.CACHE_KEY] = new_cache()
+        with _stock_lock(model, generation_config):
+            return hf.run_stock_loop(
+                self._for_stock_loop(model, plan), *arguments, streamer=streamer, **inputs
+            )
+
+
+def _decode(
+    engine: PagedEngine,
+    input_ids: torch.Tensor,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
+    inputs: dict[str, Any],
+) -> tuple[Any, dict[int, Fill]]:
+    """The output without its cache, and how to read each layer of that from the pool."""
+    model = engine.model
+    with engine.lockstep(input_ids, length_limit(criteria), config, inputs) as (step, logits):
+        arguments = input_ids, processors, criteria, config, streamer
+        output = decode(step, logits, *arguments, _positions(model), tensor_parallel_group(model))
+        return output, step.fills(output.sequences.shape[1] - 1) if config.return_dict_in_generate else {}
 
 
 def _check_inputs(model: Any, plan: KVPlan | None, inputs: dict[str, Any]) -> None:

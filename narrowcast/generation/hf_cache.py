@@ -1,5 +1,8 @@
-"""A transformers Cache that holds its keys and values in FP8 or INT4, and grows a page at a time."""
+"""Our forms of transformers' Cache: one in FP8 or INT4 that grows by pages, and a view of the pool."""
 
+import threading
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -7,6 +10,10 @@ from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin
 
 from .pages import PackedKV, Pages
+
+Fill = Callable[[Any], Any]  # takes an empty layer of a cache, and returns it filled from the pool
+
+_view_lock = threading.RLock()
 
 
 class QuantizedCacheLayer(CacheLayerMixin):
@@ -110,3 +117,50 @@ class QuantizedCache(Cache):
                 "a quantized KV cache cannot be cropped, since a sliding layer overwrites its past; "
                 "start from an empty cache, or from a copy.deepcopy that was made earlier"
             )
+
+
+class PoolView:
+    """Mixed into a cache whose tokens still lie in the pool. It copies them out when its layers are read."""
+
+    _layers: list[Any]
+    _fills: dict[int, Fill]
+    _origin: tuple[type, bool]  # the cache's own class, and whether it was made in inference mode
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "layers":
+            detach(self)
+        return object.__getattribute__(self, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        detach(self)
+        return self.__reduce_ex__(protocol)
+
+
+def as_view(empty: Any, fills: dict[int, Fill]) -> None:
+    state = vars(empty)
+    state.update(
+        _layers=state.pop("layers"), _fills=fills, _origin=(type(empty), torch.is_inference_mode_enabled())
+    )
+    empty.__class__ = _view_class(type(empty))
+
+
+def detach(view: Any) -> None:
+    """Makes a view an ordinary cache. It lets go of each layer of the pool as soon as it has copied it."""
+    with _view_lock:
+        if not isinstance(view, PoolView):
+            return
+        (kind, is_inference), layers, fills = view._origin, view._layers, view._fills
+        with torch.inference_mode(is_inference), torch.no_grad():
+            for index in list(fills):
+                layers[index] = fills[index](layers[index])
+                del fills[index]
+        if torch.cuda.is_initialized():  # the next call may write the pool on another stream
+            torch.cuda.current_stream().synchronize()
+        vars(view)["layers"], view.__class__ = layers, kind
+        for name in ("_layers", "_fills", "_origin"):
+            del vars(view)[name]
+
+
+@cache
+def _view_class(kind: Any) -> type:
+    return type(kind.__name__, (PoolView, kind), {})

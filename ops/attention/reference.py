@@ -23,6 +23,7 @@ from .layout import (
 )
 
 FITS = 2  # of int4's scale and shift to its codes, by least squares
+COPIED_TOKENS = 8192  # at a time, since each byte has an index of eight
 
 
 def append(cache: KVCache, keys: torch.Tensor, values: torch.Tensor, starts: torch.Tensor) -> None:
@@ -90,23 +91,36 @@ def attend(
     return (weights @ values.masked_fill(~seen[:, None, :, None], 0)).flatten(1, 2).to(query.dtype)
 
 
-def copy_tokens(source: KVCache, target: KVCache, positions: torch.Tensor, places: torch.Tensor) -> None:
-    """Copies a sequence's last `positions` to rising `places`, without rounding them again.
+def copy_tokens(source: KVCache, target: KVCache, places: torch.Tensor, length: int) -> None:
+    """Copies the last tokens of sequences, without rounding them again. In `target` each ends at `length`.
 
-    Each cache has one sequence. It has no kernel, since it runs once for a whole text.
+    `places` is [4, tokens]: each one's row and position in `source`, and then in `target`.
     """
-    end, length = int(positions[-1]) + 1, int(places[-1]) + 1
-    is_recent = places >= length - RECENT_TOKENS
-    old, new = (t.to(source.device)[None] for t in (positions, places))
-    old_recent, new_recent = (t[is_recent].to(source.device)[None] for t in (positions, places))
+    for rows, positions, new_rows, new_positions in places[:, None].split(COPIED_TOKENS, 2):
+        pages = source.block_table[rows, positions // PAGE_TOKENS].long()
+        new_pages = target.block_table[new_rows, new_positions // PAGE_TOKENS].long()
+        for side in (KEYS, VALUES):
+            packed = source.pool.view(-1)[_packed_bytes(source, side, pages, positions)]
+            target.pool.view(-1)[_packed_bytes(target, side, new_pages, new_positions)] = packed
+    rows, positions, new_rows, new_positions = places[:, None, places[3] >= length - RECENT_TOKENS]
+    slots, new_slots, tile = (
+        positions % RECENT_TOKENS,
+        new_positions % RECENT_TOKENS,
+        Tile(16, source.head_size),
+    )
     for side in (KEYS, VALUES):
-        rows = source.pool.view(-1)[_packed_bytes(source, side, _pages(source, old), old)]
-        target.pool.view(-1)[_packed_bytes(target, side, _pages(target, new), new)] = rows
-        for find in (_recent_bytes, _tag_bytes):
-            whole = source.recent.view(-1)[find(source, side, old_recent)]
-            target.recent.view(-1)[find(target, side, new_recent)] = whole
+        whole = source.recent.view(-1)[_bytes(source.recent, tile, side, rows, slots)]
+        target.recent.view(-1)[_bytes(target.recent, tile, side, new_rows, new_slots)] = whole
+    _all_tags(target)[new_rows, :, :, new_slots] = _all_tags(source)[rows, :, :, slots]
+    rows, positions, new_rows, _ = places[:, places[3] == length - 1]
     begins, ends = _spans(target)
-    begins[:], ends[:] = (_spans(source)[0] + length - end).clamp(min=length - RECENT_TOKENS), length
+    shifted = _spans(source)[0][rows] + (length - 1 - positions[:, None]).int()
+    begins[new_rows], ends[new_rows] = shifted.clamp(min=length - RECENT_TOKENS), length
+
+
+def _all_tags(cache: KVCache) -> torch.Tensor:
+    """A view, [batch, heads, sides, slots]."""
+    return cache.recent[..., -SPAN_BYTES - TAG_BYTES : -SPAN_BYTES].view(torch.int32).unflatten(-1, (2, -1))
 
 
 def _check_lengths(cache: KVCache, lengths: torch.Tensor, more: int = 0) -> None:

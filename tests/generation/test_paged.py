@@ -12,7 +12,7 @@ import narrowcast
 from benchmarks.tiny_models import tiny_model as whole_model
 from decoding import RoundingCache, dense_model, our_random_stream, prompts
 from layer_kinds import EVERYTHING, GREEDY, KINDS, assert_as_alone, random_prompts, uncached
-from narrowcast.generation import Generator, memory
+from narrowcast.generation import Generator
 from narrowcast.generation.paged import runner
 from narrowcast.integrations.transformers.generation import CACHE_KEY
 from support import assert_unchanged, relative_error, snapshot, tiny_model
@@ -66,12 +66,6 @@ def test_the_cache_of_a_text_that_ends_early_is_the_stock_one(device):
     torch.testing.assert_close(
         *([layer.keys for layer in cache.layers] for cache in caches), rtol=0, atol=2e-4
     )
-
-
-def test_a_row_that_outgrows_memory_says_so(monkeypatch):
-    monkeypatch.setattr(memory, "pool_budget", lambda device: 20_000)
-    with pytest.raises(torch.OutOfMemoryError, match="use a smaller batch"):
-        Generator(KINDS["convolution"]())(**prompts("cpu", 1, 60), max_new_tokens=9, **GREEDY)
 
 
 def test_rows_that_have_ended_leave_the_step_and_the_rest_sample_as_stock(device, monkeypatch):

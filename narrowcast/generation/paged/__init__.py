@@ -3,5 +3,5 @@
 from .batch import Request
 from .continuous import run_requests
 from .engine import PagedEngine
-from .lockstep import Lockstep
+from .lockstep import PaddedPrompts
 from .sampler import Sampler

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from transformers import DynamicCache
@@ -11,8 +12,10 @@ from transformers import DynamicCache
 from ...integrations.transformers import generation as hf
 from ...module_inject.parallel import parallel_group, tensor_parallel_group
 from .. import compiler, memory, support
+from ..hf_cache import Fill, as_view, detach
 from ..kv_plan import KVLayerPlan
 from ..support import UnsupportedError
+from ..waiting import PoolFullError
 from .capacity import Capacity, plan_capacity
 from .layout import Layout, find_layout
 from .lockstep import Lockstep, PaddedPrompts
@@ -29,6 +32,7 @@ class PagedEngine:
         self.model, self._kv_cache, self._warn = model, kv_cache, warn
         self._failures: dict[tuple[int, bool, bool], str] = {}  # by rows, whether compiled, whether in graphs
         self._kept: tuple[Runner, Any] | None = None
+        self._views = WeakSet[Any]()  # returned caches that read the kept runner's pool
 
     @cached_property
     def _layout_or_reason(self) -> Layout | str:
@@ -72,6 +76,8 @@ class PagedEngine:
         compiles = compiles and compiler.compiles(self.model, self._warn)
         # The stream is where its memory is, and where its last replay may still run.
         setup = compiles, needs_graphs, torch.cuda.current_stream(device) if device.type == "cuda" else None
+        for view in list(self._views):
+            detach(view)
         kept, self._kept = self._kept, None
         runner = kept[0] if kept and kept[1] == setup and kept[0].capacity.suits(capacity) else None
         del kept
@@ -93,13 +99,22 @@ class PagedEngine:
             raise UnsupportedError(reason)
         capacity = self.plan([r.max_length for r in requests], range(len(requests), len(requests) + 1))
         if capacity.pages < sum(pages_for(request.length) for request in requests):
-            raise UnsupportedError("the prompts leave too little memory")
+            raise PoolFullError("the prompts leave too little memory", [], [False] * len(requests))
         with self.runner(capacity, not config.disable_compile, needs_graphs=True) as runner:
             # A step that was not needed would stay in the returned states, or rescale the returned keys.
             runs_ahead = not (returns_cache and (layout.states or layout.rescale_at))
             step = Lockstep(runner, runner.start(capacity, config.prefill_chunk_size), prompts, runs_ahead)
             packed = prompts.is_packed
             yield step, step.prefill() if packed else self._own_prefill(step, input_ids, config, inputs)
+
+    def lend(self, empty: Any, fills: dict[int, Fill]) -> Any:
+        """Makes the last call's cache a view of the pool, if that stays in memory anyway."""
+        as_view(empty, fills)
+        if self._kept:
+            self._views.add(empty)
+        else:  # the pool may be far larger than the text
+            detach(empty)
+        return empty
 
     def _unsupported(self, prompts: PaddedPrompts, returns_cache: bool) -> Iterator[str]:
         layout, requests = self.layout, prompts.requests

@@ -5,7 +5,7 @@ row instead, in which a token takes the slot of one that has left the window.
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,29 @@ from .layout import KVSpec
 from .scheduler import pages_for
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # keys and values, each [tokens, heads, size]
+
+
+class PaddedTokens(NamedTuple):
+    """Where the pool's tokens belong in a cache of transformers'."""
+
+    shape: torch.Size  # of its mask
+    # [5, tokens]: each one's row and position in the pool, its sequence and column there, and its age
+    places: torch.Tensor
+    by_window: dict[int | None, torch.Tensor]
+
+    @classmethod
+    def of(cls, mask: torch.Tensor, rows: torch.Tensor) -> "PaddedTokens":
+        mask = mask.to(rows.device)
+        (sequences, columns), positions = mask.nonzero().T, mask.cumsum(1)[mask] - 1
+        ages = mask.sum(1)[sequences] - positions
+        return cls(mask.shape, torch.stack([rows[sequences], positions, sequences, columns, ages]), {})
+
+    def within(self, window: int | None) -> torch.Tensor:
+        """The places of those that the next token attends to, and at least of the last."""
+        if window not in self.by_window:
+            kept = self.places[4] < max(window or self.shape[1] + 1, 2)
+            self.by_window[window] = self.places[:4, kept]
+        return self.by_window[window]
 
 
 class UnquantizedLayer:
@@ -66,14 +89,15 @@ class UnquantizedLayer:
         pages = self.keys, self.values, self.block_table[: len(query)]
         return paged_attention(query, *new, *pages, batch.indices, sinks, params, latent)
 
-    def copy_to(self, empty: Any, columns: dict[int, torch.Tensor], length: int) -> None:
-        """Fills a layer of transformers' cache. `columns` has the places there of each row's tokens."""
-        sides = [t.new_zeros(len(columns), t.shape[2], length, t.shape[3]) for t in self.paged]
-        for index, (row, places) in enumerate(columns.items()):
-            first = _first_held(self.spec.window, len(places))
-            for side, tokens in zip(sides, self.read(row, first, len(places)), strict=True):
-                side[index, :, places[first:]] = tokens.transpose(0, 1)
+    def copy_to(self, tokens: PaddedTokens, empty: Any) -> Any:
+        """Fills a layer of transformers' cache, and returns it."""
+        (batch, length), (rows, positions, sequences, columns) = tokens.shape, tokens.within(self.spec.window)
+        where = self.block_table[rows, positions // PAGE_TOKENS], positions % PAGE_TOKENS
+        sides = [pool.new_zeros(batch, pool.shape[2], length, pool.shape[3]) for pool in self.paged]
+        for side, pool in zip(sides, self.paged, strict=True):
+            side[sequences, :, columns] = pool[where]
         empty.update(*sides)
+        return empty
 
 
 class QuantizedLayer:
@@ -110,21 +134,15 @@ class QuantizedLayer:
             visible = params.visible(batch.indices, torch.arange(pages.cache.capacity, device=query.device))
         return pages.attend(query, batch.seq_lens, visible, sinks, params.scale)
 
-    def copy_to(self, empty: QuantizedCacheLayer, columns: dict[int, torch.Tensor], length: int) -> None:
-        heads, key_size, value_size, *_ = self.spec
-        like = (self.paged[0].new_empty(len(columns), heads, 0, size) for size in (key_size, value_size))
-        target = empty.allocate(next(like), next(like), length).cache
-        for index, (row, places) in enumerate(columns.items()):
-            held = torch.arange(_first_held(empty.window, len(places)), len(places))
-            copy_tokens(self.pages.cache[row : row + 1], target[index : index + 1], held, places[held])
+    def copy_to(self, tokens: PaddedTokens, empty: QuantizedCacheLayer) -> QuantizedCacheLayer:
+        (batch, length), (heads, key_size, value_size, *_) = tokens.shape, self.spec
+        keys, values = (self.paged[0].new_empty(batch, heads, 0, size) for size in (key_size, value_size))
+        target = empty.allocate(keys, values, length).cache
+        copy_tokens(self.pages.cache, target, tokens.within(empty.window), length)
+        return empty
 
     def _rows(self, first: int, end: int) -> Pages:
         return replace(self.pages, cache=self.pages.cache[first:end])
-
-
-def _first_held(window: int | None, length: int) -> int:
-    """The first token that the next one attends to, or the last one."""
-    return max(length - max(window - 1, 1), 0) if window else 0
 
 
 class KVPool:

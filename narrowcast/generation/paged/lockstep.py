@@ -1,13 +1,17 @@
 """The padded batch of `generate` on the pools. All of its rows get a token in each step."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from ...integrations.transformers import generation as hf
+from ..hf_cache import Fill
 from ..support import UnsupportedError, media_inputs
+from ..waiting import PoolFullError
 from .batch import Request, Span, to_device
+from .kv_pool import PaddedTokens
 from .runner import Runner
 from .scheduler import Scheduler
 
@@ -77,9 +81,7 @@ class Lockstep:
         runner, scheduler = self._runner, self._scheduler
         self._new_tokens.append(tokens)
         if self._requests[0].prompt_length + len(self._new_tokens) >= self._requests[0].max_length:
-            raise RuntimeError(
-                f"the text is past {len(self._new_tokens)} new tokens and the model's positions"
-            )
+            raise self._full(f"the text is past the model's positions and {len(self._new_tokens)} new tokens")
         results = []
         if spans := scheduler.next_decode():
             requests = list(scheduler.running)
@@ -99,26 +101,23 @@ class Lockstep:
             if has_ended and not request.is_finished:
                 self._scheduler.finish(request)
 
-    def copy_to(self, empty: Any, length: int) -> None:
-        """Fills a cache of transformers' with `length` tokens, each in its column. Padding is zeros."""
+    def fills(self, length: int) -> dict[int, Fill]:
+        """For each layer of a cache of `length` tokens, what reads it from the pool. Padding is zeros."""
         runner = self._runner
         rows = to_device([request.row for request in self._requests], runner.device)
+        tokens = PaddedTokens.of(F.pad(self._mask, (0, length - self._mask.shape[1]), value=True), rows)
+        fills: dict[int, Fill] = {i: partial(layer.copy_to, tokens) for i, layer in runner.kv.layers.items()}
         for index in runner.layout.states:
-            empty.layers[index] = runner.states.copy(index, rows, length)
-        mask = F.pad(self._mask, (0, length - self._mask.shape[1]), value=True)
-        columns = {
-            request.row: row.nonzero()[:, 0] for request, row in zip(self._requests, mask, strict=True)
-        }
-        for index, layer in runner.kv.layers.items():
-            layer.copy_to(empty.layers[index], columns, length)
+            fills[index] = partial(_replace, runner.states.copy(index, rows, length))
+        return fills
 
     def _admit(self) -> None:
         self._scheduler.admit(leaves_room=False)
         if self._scheduler.waiting:
-            raise torch.OutOfMemoryError(
-                "the batch's KV cache has outgrown memory; use a smaller batch, or generate_batch, "
-                "in which requests wait for room"
-            )
+            raise self._full("the batch's KV cache has outgrown memory")
+
+    def _full(self, message: str) -> PoolFullError:
+        return PoolFullError(message, self._new_tokens, [request.is_finished for request in self._requests])
 
     def _catch_up(self) -> list[tuple[list[Request], torch.Tensor]]:
         """Prefills the requests that have no row."""
@@ -146,3 +145,7 @@ class Lockstep:
                 to_device([self._index[request] for request in requests], self._runner.device),
             )
         return self._order[1]
+
+
+def _replace(layer: Any, _empty: Any) -> Any:
+    return layer
