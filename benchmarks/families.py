@@ -25,7 +25,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, mo
 
 import narrowcast
 from narrowcast.generation import Generator
-from narrowcast.integrations.transformers import has_transformers_generate
+from narrowcast.integrations.transformers import has_transformers_generate, stock_generate
 from narrowcast.module_inject.planning import tower_of
 from tables import print_header, print_row
 from tiny_models import model_class, tiny_model
@@ -69,7 +69,8 @@ def logits(model: Any) -> torch.Tensor:
 
 def generate(model: Any) -> torch.Tensor:
     torch.manual_seed(0)
-    output = model.generate(input_ids=TOKENS[:1], max_new_tokens=3)
+    with stock_generate():  # the fast loop has a column of its own
+        output = model.generate(input_ids=TOKENS[:1], max_new_tokens=3)
     return getattr(output, "sequences", output)
 
 

@@ -32,6 +32,7 @@ from .module_inject.settings import (
     setting,
     without_auto,
 )
+from .module_inject.walk import all_modules
 
 TRAINING_KEYS = ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps")
 MISSPELT = 0.8  # how like the block's name a key must be to count as an attempt at it
@@ -156,7 +157,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     with ExitStack() as turn, torch.no_grad():
         # Or one thread would restore the mode under another.
         turn.enter_context(_mode_locks.setdefault(model, threading.RLock()))
-        if training := [module for module in model.modules() if module.training]:
+        if training := [module for module in all_modules(model) if module.training]:
             for module in training:
                 turn.callback(setattr, module, "training", True)
             model.eval()

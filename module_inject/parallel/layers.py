@@ -7,6 +7,7 @@ from torch import nn
 
 from ...ops.moe import Experts
 from ..layers import QuantizedExperts, QuantizedLinear
+from ..walk import all_modules
 from .all_to_all import run_remote_experts
 from .group import Group
 from .shards import Style
@@ -77,4 +78,4 @@ def expert_parallel_group(model: nn.Module) -> Group | None:
 
 
 def _group(model: nn.Module, *kinds: type[ParallelLayer]) -> Group | None:
-    return next((module.parallel_group for module in model.modules() if isinstance(module, kinds)), None)
+    return next((module.parallel_group for module in all_modules(model) if isinstance(module, kinds)), None)

@@ -2,7 +2,7 @@
 
 from .batch_job import MAX_BATCH_SIZE
 from .decode_copy import with_packed_attention
-from .generate import Generator
+from .generate import Generator, ModelGenerator
 from .kv_plan import plan_kv_cache
 
-__all__ = ["MAX_BATCH_SIZE", "Generator", "plan_kv_cache", "with_packed_attention"]
+__all__ = ["MAX_BATCH_SIZE", "Generator", "ModelGenerator", "plan_kv_cache", "with_packed_attention"]

@@ -2,13 +2,14 @@
 
 import operator
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from ..integrations.transformers import generation as hf
-from ..module_inject.parallel import Group, tensor_parallel_group
+from ..module_inject.parallel import parallel_group, tensor_parallel_group
 from ..module_inject.progress import with_progress
 from ..ops.attention import PAGE_TOKENS
 from . import support
@@ -53,12 +54,12 @@ class BatchJob:
         for name, value in (("max_batch_size", max_batch_size), ("max_cache_tokens", max_cache_tokens)):
             if value is not None and operator.index(value) < 1:
                 raise ValueError(f"{name} is {value}, but must be at least 1")
-        if group := tensor_parallel_group(self._model):
-            self._check_same_on(group, max_batch_size, max_cache_tokens)
         if limit := support.learned_positions(self._model):
             self._refuse_longer(limit, "the model has positions for")
 
-    def _check_same_on(self, group: Group, *limits: int | None) -> None:
+    def check_same_on_all_ranks(self, *limits: int | None) -> None:
+        if (group := tensor_parallel_group(self._model)) is None:
+            return
         digest = zlib.crc32(repr((limits, self.config)).encode())
         for request in self.requests.values():
             digest = zlib.crc32(request.tokens.tobytes() + b"%d" % request.max_length, digest)
@@ -77,9 +78,10 @@ class BatchJob:
     def run(self, engine: PagedEngine, max_batch_size: int, max_cache_tokens: int | None) -> None:
         requests = list(self.requests.values())
         lengths = [request.max_length for request in requests] or [2]  # other ranks may need this one
-        capacity = engine.plan(lengths, range(1, max_batch_size + 1), max_cache_tokens)
-        self._refuse_longer(capacity.pages * PAGE_TOKENS, "the whole KV cache holds only")
-        sampler = Sampler(self._model, self.config, requests)
+        with refusing_together(self._model):
+            capacity = engine.plan(lengths, range(1, max_batch_size + 1), max_cache_tokens)
+            self._refuse_longer(capacity.pages * PAGE_TOKENS, "the whole KV cache holds only")
+            sampler = Sampler(self._model, self.config, requests)
         with engine.runner(capacity, not self.config.disable_compile, needs_graphs=False) as runner:
             scheduler = runner.start(capacity, self.config.prefill_chunk_size)
             scheduler.add(_equal_prompts_together(requests))
@@ -110,6 +112,26 @@ class BatchJob:
             name: hf.finished_request(name, request.tokens.tolist(), request.logprobs)
             for name, request in self.requests.items()
         }
+
+
+@contextmanager
+def refusing_together(model: Any) -> Iterator[None]:
+    """An error on one rank of a split model is raised on all, or the others would wait for it for ever."""
+    if (group := parallel_group(model)) is None:
+        yield
+        return
+    try:
+        yield
+    except Exception as error:
+        group.all_gather_object((str(error), isinstance(error, support.UnsupportedError)))
+        raise
+    for rank, refusal in enumerate(group.all_gather_object(None)):
+        if refusal and refusal[1]:
+            raise support.UnsupportedError(refusal[0])
+        if refusal:
+            raise ValueError(
+                f"rank {rank} of the split model refused its call of generate_batch: {refusal[0]}"
+            )
 
 
 def _equal_prompts_together(requests: list[Request]) -> list[Request]:

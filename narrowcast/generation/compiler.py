@@ -8,6 +8,7 @@ import torch
 from torch import fx, nn
 
 from ..module_inject.layers import TrainedLayer
+from ..module_inject.walk import all_modules
 
 MAX_FUSED_SORT = 512
 # Each kind of layer, in each model of the process, compiles for a few batch sizes before the batch turns
@@ -22,7 +23,7 @@ def is_enabled_on(device: torch.device) -> bool:
 def compiles(model: Any, warn: Callable[[str, str], None]) -> bool:
     if not is_enabled_on(model.device):
         return False
-    if is_trained := any(isinstance(module, TrainedLayer) for module in model.modules()):
+    if is_trained := any(isinstance(module, TrainedLayer) for module in all_modules(model)):
         warn("torch.compile", "each matmul of a layer that trains in FP8 would break its graph")
     return not is_trained
 

@@ -3,7 +3,7 @@
 import copy
 from collections import OrderedDict
 from functools import cache, partial
-from itertools import chain
+from types import MethodType
 from typing import Any
 
 import torch
@@ -12,15 +12,18 @@ from torch.overrides import TorchFunctionMode
 from transformers import GradientCheckpointingLayer, PreTrainedConfig
 
 from ..integrations.peft import base_model, make_traceable
+from ..integrations.transformers import GENERATOR
 from ..integrations.transformers import generation as hf
 from ..module_inject.layers import GroupedLinear
+from ..module_inject.walk import all_modules
 from ..ops import runtime
 from . import attention
 from .hf_cache import QuantizedCache
 
-PLAIN = (bool, int, float, str, list, tuple, set, dict, torch.dtype)
+# A method is among them, since it is bound anew at each lookup.
+BY_VALUE = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size, MethodType))
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-IGNORED = frozenset(vars(nn.Module())) - {"training"} | {hf.ROPE_DELTAS}  # by the fingerprint
+IGNORED = frozenset(vars(nn.Module())) - {"training"} | {hf.ROPE_DELTAS, GENERATOR}  # by the fingerprint
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
@@ -100,7 +103,7 @@ def with_packed_attention(model: Any) -> Any:
             past.is_read_packed = False
 
     def proxy(module: nn.Module) -> Any:
-        result = _shallow_copy(module)
+        result = shallow_copy(module)
         if module is base:
             vars(result)["_call_impl"] = call
         for name, child in module.named_children():
@@ -111,24 +114,43 @@ def with_packed_attention(model: Any) -> Any:
     return proxy(model)
 
 
-def fingerprint(model: Any) -> list[Any]:
-    """What a copy or a graph holds fixed: modules, addresses, and settings such as the active adapter."""
-    facts: list[Any] = [torch.is_inference_mode_enabled(), *(repr(vars(c)) for c in _configs(model))]
-    for module in model.modules():
-        held = chain(vars(module).items(), module._parameters.items(), module._buffers.items())
-        facts += id(module), type(module), type(module).forward
-        facts += [(name, _fact(value)) for name, value in held if name not in IGNORED]
-    return facts
+class Fingerprint:
+    """What a copy or a graph holds fixed. Every call takes one, so it makes one pass and few objects."""
 
+    def __init__(self, model: Any) -> None:
+        # Modules, shapes, and settings such as the active adapter.
+        self.structure: list[Any] = [torch.is_inference_mode_enabled(), model.device]
+        self.addresses: list[int] = []
+        self._configs: set[int] = set()
+        for module in all_modules(model):
+            self.structure += id(module), type(module), type(module).forward
+            for held in (vars(module), module._parameters, module._buffers):
+                for name, value in held.items():
+                    if name in IGNORED:
+                        continue
+                    if type(value) in BY_VALUE:  # most are, and need no call
+                        self.structure += name, value
+                    else:
+                        self.structure.append(name)
+                        self._note(value)
 
-def _fact(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        # A kernel takes a scalar on the host by value.
-        scalar = repr(value) if value.is_cpu and value.ndim == 0 else None
-        return value.data_ptr(), value.dtype, value.shape, value.stride(), scalar
-    if isinstance(value, PLAIN):
-        return repr(value)
-    return value if callable(value) else id(value)  # a method is bound anew at each lookup
+    def _note(self, value: Any) -> None:
+        if (kind := type(value)) in BY_VALUE:
+            self.structure.append(value)
+        elif isinstance(value, (list, set, dict)) or kind is tuple:
+            self.structure.append(len(value))
+            for item in (*value, *value.values()) if isinstance(value, dict) else value:
+                self._note(item)
+        elif isinstance(value, torch.Tensor):
+            self.addresses.append(value.data_ptr())
+            self.structure += value.dtype, (shape := value.shape), value.stride()
+            if not shape and value.is_cpu:  # a kernel takes a scalar on the host by value
+                self.structure.append(repr(value))
+        else:
+            self.structure.append((id(value), value))  # held, so that no other takes its id; never compared
+            if id(value) not in self._configs and PreTrainedConfig in kind.__mro__:
+                self._configs.add(id(value))
+                self.structure.append(repr(vars(value)))
 
 
 def _configs(model: nn.Module) -> list[PreTrainedConfig]:
@@ -150,7 +172,7 @@ def _with_attention(model: Any, name: str) -> Any:
 
 
 def _copy_modules(module: nn.Module, configs: dict[int, Any]) -> Any:
-    result = _shallow_copy(module)
+    result = shallow_copy(module)
     for name, value in vars(module).items():
         if isinstance(value, PreTrainedConfig):
             vars(result)[name] = copy.deepcopy(value, configs)
@@ -159,11 +181,12 @@ def _copy_modules(module: nn.Module, configs: dict[int, Any]) -> Any:
     return result
 
 
-def _shallow_copy(module: nn.Module) -> Any:
+def shallow_copy(module: nn.Module) -> Any:
     """A copy with attributes of its own. It shares parameters and children, and its hooks get `module`."""
     result = object.__new__(type(module))
     vars(result).update(vars(module), _modules=dict(module._modules), _buffers=dict(module._buffers))
     vars(result).pop("_compiled_call_impl", None)  # which `module.compile()` binds to the original
+    vars(result).pop(GENERATOR, None)  # which would then keep itself alive
     for kind in ("_forward_pre_hooks", "_forward_hooks"):
         hooks = vars(module)[kind].items()
         vars(result)[kind] = OrderedDict((key, partial(_call_hook, hook, module)) for key, hook in hooks)

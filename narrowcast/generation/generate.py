@@ -1,5 +1,6 @@
 """`generate` and `generate_batch` of an engine. Chooses between our loops and transformers' own."""
 
+import gc
 import inspect
 import sys
 import threading
@@ -16,10 +17,11 @@ from transformers import DynamicCache, GenerationMixin, StoppingCriteriaList, St
 from ..integrations.deepspeed.gathering import gathered
 from ..integrations.peft import base_model
 from ..integrations.transformers import generation as hf
+from ..integrations.transformers import stock_generate
 from ..module_inject.parallel import parallel_group, tensor_parallel_group
 from ..ops.runtime import capture_lock
 from . import batch_job, memory, support
-from .decode_copy import fingerprint, with_packed_attention
+from .decode_copy import Fingerprint, shallow_copy, with_packed_attention
 from .hf_cache import Fill
 from .kv_plan import KVPlan, plan_kv_cache
 from .loop import decode, length_limit
@@ -39,7 +41,8 @@ class Generator:
         self._plan = plan_kv_cache(model, kv_cache) if kv_cache else None
         self._lock = threading.RLock()
         self._warn = _Warnings()
-        self._fingerprint: list[Any] = []
+        self._fingerprint: Any = None
+        self._is_kept = keeps_memory  # after the current call
         self._engine: PagedEngine | None = None  # which holds while the fingerprint does
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -85,9 +88,11 @@ class Generator:
     ) -> dict[str, Any]:
         """Continues each prompt, with continuous batching. `options` override the generation config."""
         model = base_model(self._model)
-        job = batch_job.BatchJob(model, prompts, generation_config, max_new_tokens, options)
-        job.check(max_batch_size, max_cache_tokens)
-        with self._turn(), torch.no_grad():
+        with self._turn(), torch.no_grad():  # first, since under ZeRO-3 the other ranks wait for this one
+            with batch_job.refusing_together(model):
+                job = batch_job.BatchJob(model, prompts, generation_config, max_new_tokens, options)
+                job.check(max_batch_size, max_cache_tokens)
+            job.check_same_on_all_ranks(max_batch_size, max_cache_tokens)
             try:
                 if reason := next(support.unsupported_model(self._model), None):
                     raise UnsupportedError(reason)
@@ -101,7 +106,9 @@ class Generator:
     def free_memory(self) -> None:
         """Drops the cache and the graphs that are kept for the next call."""
         with self._lock:
-            self._fingerprint, self._engine = [], None
+            if self._engine:  # its layout takes no memory, and still holds
+                self._engine = self._engine.renewed(None)
+                self._fingerprint.addresses = None
 
     @contextmanager
     def _turn(self, cache_bytes: Callable[[], int] = int) -> Iterator[bool]:
@@ -110,18 +117,29 @@ class Generator:
         def room(device: torch.device) -> int:
             return memory.room_for_weights(device) - cache_bytes()
 
-        with self._lock, gathered(self._model, room) as was_gathered:
+        with self._lock, stock_generate(), gathered(self._model, room) as was_gathered:
+            # Gathered weights move, and NCCL cannot shut down while a graph holds its collectives.
+            is_split = parallel_group(self._model) is not None
+            self._is_kept = self._keeps_memory and not was_gathered and not is_split
             try:
                 yield was_gathered
             finally:
-                # Gathered weights move, and NCCL cannot shut down while a graph holds its collectives.
-                if was_gathered or parallel_group(self._model) or not self._keeps_memory:
+                if is_split:  # every rank must probe the layout, or none
+                    self._engine = None
+                if not self._is_kept:
                     self.free_memory()
 
     def _engine_for(self, model: Any, plan: KVPlan | None) -> PagedEngine:
-        if (now := [plan is None, *fingerprint(model)]) != self._fingerprint or self._engine is None:
-            self._fingerprint = now
-            self._engine = PagedEngine(model, self._kv_cache if plan else None, self._warn.slower)
+        before, now = self._fingerprint, Fingerprint(model)
+        now.structure.append(plan is None)
+        # The engine gets a copy, since a model that holds its generator must not be held by it.
+        if self._engine is None or now.structure != before.structure:
+            self._engine = PagedEngine(
+                shallow_copy(model), self._kv_cache if plan else None, self._warn.slower
+            )
+        elif now.addresses != before.addresses:
+            self._engine = self._engine.renewed(shallow_copy(model))
+        self._fingerprint, self._engine.is_kept = now, self._is_kept
         return self._engine
 
     def _plan_for(self, config: Any, arguments: dict[str, Any]) -> KVPlan | None:
@@ -162,7 +180,10 @@ class Generator:
             if input_ids.shape[1] + 1 < length_limit(
                 stopping_criteria
             ):  # or the prompt's pass is the only one
-                _check_inputs(model, plan, inputs)
+                # Again, because PEFT adds hooks inside its generate.
+                if model is not self._model and (reason := next(support.unsupported_model(model), None)):
+                    raise UnsupportedError(reason)
+                _check_inputs(plan, inputs)
                 engine = self._engine_for(model, plan)
                 output, pool = _decode(engine, *arguments, streamer, inputs)
                 if not generation_config.return_dict_in_generate:
@@ -202,6 +223,31 @@ class Generator:
             )
 
 
+class ModelGenerator(Generator):
+    """What a quantized model's own `generate` keeps. It holds the model only during a call."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+    def run(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            self._model = model
+            try:
+                return self(*args, **kwargs)
+            finally:
+                self._model = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the model makes its own
+
+    def __del__(self) -> None:
+        """Frees the weights with the model. The copies of its layers hold them, and refer to themselves."""
+        if self._engine is not None and not sys.is_finalizing():
+            self._engine = None
+            if gc.isenabled():  # which it is not during a capture
+                gc.collect()
+
+
 def _decode(
     engine: PagedEngine,
     input_ids: torch.Tensor,
@@ -219,10 +265,7 @@ def _decode(
         return output, step.fills(output.sequences.shape[1] - 1) if config.return_dict_in_generate else {}
 
 
-def _check_inputs(model: Any, plan: KVPlan | None, inputs: dict[str, Any]) -> None:
-    # Again, because PEFT adds hooks inside its generate.
-    if reason := next(support.unsupported_model(model), None):
-        raise UnsupportedError(reason)
+def _check_inputs(plan: KVPlan | None, inputs: dict[str, Any]) -> None:
     if plan and plan.why_dequantized:
         raise UnsupportedError(f"the KV cache is dequantized for each token: {plan.why_dequantized}")
     if "attention_mask" not in inputs or inputs.get("position_ids") is None:

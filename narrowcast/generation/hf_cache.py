@@ -137,11 +137,9 @@ class PoolView:
 
 
 def as_view(empty: Any, fills: dict[int, Fill]) -> None:
-    state = vars(empty)
-    state.update(
-        _layers=state.pop("layers"), _fills=fills, _origin=(type(empty), torch.is_inference_mode_enabled())
-    )
-    empty.__class__ = _view_class(type(empty))
+    state, kind = vars(empty), empty.__class__
+    state.update(_layers=state.pop("layers"), _fills=fills, _origin=(kind, torch.is_inference_mode_enabled()))
+    empty.__class__ = _view_class(kind)
 
 
 def detach(view: Any) -> None:

@@ -13,6 +13,8 @@ from ..integrations.peft import base_model
 from ..integrations.transformers import generation as hf
 from ..module_inject.layers import QuantizedExperts
 from ..module_inject.parallel import expert_parallel_group
+from ..module_inject.sharding import is_sharded
+from ..module_inject.walk import all_modules, all_parameters
 from ..ops import runtime
 from ..ops.gemm import Problem, choose
 from .hf_cache import QuantizedCache
@@ -82,8 +84,10 @@ def needs_all_ranks(model: Any) -> Iterator[str]:
 
 
 def _exchanges(model: Any) -> Iterator[str]:
-    if not all(map(is_whole, model.parameters())):
+    if is_sharded(*(parameters := all_parameters(model))) and not all(map(is_whole, parameters)):
         yield "ZeRO-3 fetches the weights during each step, as they are offloaded or do not fit"
+    if not any(kind.__module__.startswith("deepspeed.") for kind in set(map(type, all_modules(model)))):
+        return
     yield from (f"{name} is a deepspeed.moe layer, which routes on the host" for name in moe_layers(model))
     if has_experts_elsewhere(model):
         yield "DeepSpeed sends tokens to the experts of other ranks"
@@ -91,9 +95,12 @@ def _exchanges(model: Any) -> Iterator[str]:
 
 def unsupported_model(given: Any) -> Iterator[str]:
     """Why no call of this model can replay a step. It may be a PEFT model."""
-    model, adapter = base_model(given), getattr(given, "active_peft_config", None)
+    model = base_model(given)
+    # While a PEFT model generates, the one inside it has the outer one's method.
+    outer = getattr(model.prepare_inputs_for_generation, "__self__", None) if given is model else given
+    adapter = getattr(outer, "active_peft_config", None)
     yield from _exchanges(model)
-    if len({parameter.device for parameter in model.parameters()}) > 1:
+    if len({parameter.device for parameter in all_parameters(model)}) > 1:
         yield "the weights are on several devices"
     if model.config.is_encoder_decoder:
         yield "the model is an encoder-decoder"
@@ -107,8 +114,10 @@ def unsupported_model(given: Any) -> Iterator[str]:
         yield "there is a global forward hook, which a replay would skip"
     if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
         yield "autocast is on"
-    for name, module in model.named_modules():
-        yield from (f"{name or 'the model'} {reason}" for reason in _unsupported_module(module))
+    if any(map(_unsupported_module, all_modules(model))):
+        for name, module in model.named_modules():
+            if reason := _unsupported_module(module):
+                yield f"{name or 'the model'} {reason}"
 
 
 def media_inputs(inputs: Mapping[str, Any]) -> list[str]:
@@ -122,7 +131,7 @@ def learned_positions(model: Any) -> int | None:
     config = model.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or 0
     tables = (
-        m for m in model.modules() if isinstance(m, nn.Embedding) and m is not model.get_input_embeddings()
+        m for m in all_modules(model) if isinstance(m, nn.Embedding) and m is not model.get_input_embeddings()
     )
     is_learned = not getattr(config, "rope_parameters", None) and limit
     return limit if is_learned and any(table.num_embeddings >= limit for table in tables) else None
@@ -169,13 +178,18 @@ def _unsupported_config(
         yield "use_cache is off"
 
 
-def _unsupported_module(module: nn.Module) -> Iterator[str]:
+def _unsupported_module(module: nn.Module) -> str | None:
     settings = vars(module)
     if module.training:
-        yield "is in training mode"
+        return "is in training mode"
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    if "forward" in settings or any(getattr(hook, "__module__", "") not in hf.IDLE_HOOKS for hook in hooks):
-        yield "has a hook, which a replay would skip"
+    if "forward" in settings or (hooks and not all(map(_is_idle, hooks))):
+        return "has a hook, which a replay would skip"
     kinds = settings.get("rope_type")
     if isinstance(kinds, dict) and any(kind in str(kinds) for kind in ("dynamic", "longrope")):
-        yield "rescales its frequencies on the host"
+        return "rescales its frequencies on the host"
+    return None
+
+
+def _is_idle(hook: Any) -> bool:
+    return getattr(hook, "__module__", "") in hf.IDLE_HOOKS

@@ -12,6 +12,7 @@ PATCHES = (
     ("transformers.modeling_utils", "transformers.loading"),
     ("transformers.modeling_utils", "transformers.parallel"),
     ("transformers.modeling_utils", "transformers.saving"),
+    ("transformers.modeling_utils", "transformers.fast_generate"),
     ("transformers.pipelines.base", "transformers.pipelines"),
     ("transformers.trainer", "transformers.trainer"),
     ("transformers.quantizers.auto", "transformers.quantizer"),

@@ -120,7 +120,8 @@ def copy_tokens(source: KVCache, target: KVCache, places: torch.Tensor, length: 
 
 def _all_tags(cache: KVCache) -> torch.Tensor:
     """A view, [batch, heads, sides, slots]."""
-    return cache.recent[..., -SPAN_BYTES - TAG_BYTES : -SPAN_BYTES].view(torch.int32).unflatten(-1, (2, -1))
+    words = cache.recent[..., -SPAN_BYTES - TAG_BYTES : -SPAN_BYTES].view(torch.int32)
+    return words.view(cache.batch, cache.heads, 2, RECENT_TOKENS)
 
 
 def _check_lengths(cache: KVCache, lengths: torch.Tensor, more: int = 0) -> None:

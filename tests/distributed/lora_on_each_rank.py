@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import narrowcast
+from narrowcast.integrations.transformers import stock_generate
 from support import assert_needs_every_rank, finish_rank, relative_error
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -249,7 +250,7 @@ def a_saved_adapter_loads_into_a_sharded_model_and_a_stock_one(folder, loss):
         if parameter.dtype == torch.float32:  # as DeepSpeed casts: not the buffers
             parameter.data = parameter.data.bfloat16()
     prompt = {"input_ids": TOKENS[None, RANK, :4].to(DEVICE), "max_new_tokens": 3}
-    assert torch.equal(engine.generate(**prompt), whole.generate(**prompt))
+    assert torch.equal(engine.generate(**prompt), stock_generate()(whole.generate)(**prompt))
 
     unset_hf_deepspeed_config()  # or the stock model would be sharded
     stock = AutoModelForCausalLM.from_pretrained(folder / "model").to(DEVICE)

@@ -25,6 +25,7 @@ from transformers.integrations import HfDeepSpeedConfig
 import narrowcast
 from narrowcast.checkpoint.reader import Checkpoint
 from narrowcast.generation import Generator, memory
+from narrowcast.integrations.transformers import stock_generate
 from support import finish_rank, load_rounded_weights, quantized_names, relative_error, tiny_model
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -62,7 +63,7 @@ def inference_equals_the_injected_model(stage):
     assert torch.equal(engine(tokens).logits, alone.to(DEVICE)(tokens).logits)
     assert torch.equal(
         engine.generate(tokens, max_new_tokens=2 + 2 * RANK),
-        alone.generate(tokens, max_new_tokens=2 + 2 * RANK),
+        stock_generate()(alone.generate)(tokens, max_new_tokens=2 + 2 * RANK),
     )
     assert narrowcast.inject(engine.module, config) == narrowcast.inject(alone, config)
     with pytest.raises(RuntimeError, match="has no optimizer"):
@@ -83,7 +84,11 @@ def generate_uses_the_quantized_kv_cache(config, trains=False):
     options |= {"max_new_tokens": 3 + RANK, "min_new_tokens": 3 + RANK}
     given, expected, whole = (
         torch.stack(generate(tokens, **options).logits)
-        for generate in (engine.generate, Generator(alone.to(DEVICE), "int4"), alone.generate)
+        for generate in (
+            engine.generate,
+            Generator(alone.to(DEVICE), "int4"),
+            stock_generate()(alone.generate),
+        )
     )
     assert relative_error(given, expected) < 0.1 * relative_error(whole, expected)
 
@@ -214,7 +219,7 @@ def a_model_sharded_while_loading_equals_the_whole_one(folder, config):
     tokens = torch.arange(3 + 9 * RANK, 8 + 12 * RANK, device=DEVICE)[None]
     assert torch.equal(engine(tokens).logits, alone(tokens).logits)
     length = {"max_new_tokens": 2 + 2 * RANK}
-    assert torch.equal(engine.generate(tokens, **length), alone.generate(tokens, **length))
+    assert torch.equal(engine.generate(tokens, **length), stock_generate()(alone.generate)(tokens, **length))
     a_sharded_model_saves_all_of_itself(engine, alone, folder / "quantized")
 
 

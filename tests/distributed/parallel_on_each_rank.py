@@ -21,6 +21,7 @@ import narrowcast
 from narrowcast.checkpoint.reader import Checkpoint
 from narrowcast.generation import Generator, compiler
 from narrowcast.integrations.deepspeed import groups
+from narrowcast.integrations.transformers import stock_generate
 from narrowcast.module_inject.layers import quantized_layers
 from narrowcast.module_inject.parallel import Group, tensor_parallel_group
 from support import assert_needs_every_rank, finish_rank, relative_error, tiny_model
@@ -138,19 +139,17 @@ def check_inference_engine(folder):
 
     options = {"input_ids": TOKENS[:2], "max_new_tokens": 4, "do_sample": True}
     torch.manual_seed(0)
-    expected = [Generator(whole)(**options, disable_compile=True)]
-    torch.manual_seed(0)
-    expected.append(whole.generate(**options))  # whose random stream is another
+    expected = Generator(whole)(**options, disable_compile=True)
     graphs = []
     with warnings.catch_warnings(), mock.patch.object(compiler, "is_enabled_on", lambda device: True):
         warnings.filterwarnings("error", "narrowcast")  # no fallback
         lower = compiler._lower if DEVICE.type == "cuda" else lambda graph, inputs: graph
         with mock.patch.object(compiler, "_lower", lambda graph, x: graphs.append(graph) or lower(graph, x)):
-            for generate, unsplit in zip((engine.generate, model.generate), expected, strict=True):
+            for generate in (engine.generate, model.generate):
                 torch.manual_seed(RANK)
                 tokens = generate(**options)
                 assert all(tokens.equal(other) for other in tensor_parallel_group(model).all_gather(tokens))
-                assert tokens.equal(unsplit) or DEVICE.type == "cuda"
+                assert tokens.equal(expected) or DEVICE.type == "cuda"
     assert {graph.code.count("functional.all_reduce") for graph in graphs} == {2}, graphs[0].code
 
     torch.manual_seed(RANK)
@@ -282,7 +281,13 @@ def check_training(folder):
     options = {"input_ids": ROWS[RANK], "max_new_tokens": RANK + 2}
     with pytest.warns(UserWarning, match="expert_parallel sizes its messages on the host"):
         tokens = (inference := narrowcast.init_inference(model, config)).generate(**options)
-    assert tokens.equal(alone.generate(**options)) or DEVICE.type == "cuda"
+    assert tokens.equal(stock_generate()(alone.generate)(**options)) or DEVICE.type == "cuda"
+    for bad, message in (
+        ({"max_new_tokens": 0}, "raise max_new_tokens"),
+        ({"max_cache_tokens": 1}, "holds only"),
+    ):
+        with pytest.raises(ValueError, match=f"rank 1 of.*{message}" if RANK != 1 else message):
+            inference.generate_batch([[5, 6]], **bad if RANK == 1 else {})
     prompts = [TOKENS[row, : 2 + row] for row in range(RANK)]  # the first rank has none
     results = [g.generate_batch(prompts, max_new_tokens=RANK + 2) for g in (inference, Generator(alone))]
     given, expected = ([output.generated_tokens for output in result.values()] for result in results)

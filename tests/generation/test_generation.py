@@ -18,6 +18,7 @@ from decoding import dense_model, our_random_stream, prompts
 from narrowcast import ops
 from narrowcast.engine import Evaluator
 from narrowcast.generation import Generator, compiler
+from narrowcast.integrations.transformers import stock_generate
 from narrowcast.integrations.transformers.generation import CACHE_KEY
 from support import FAMILIES, assert_unchanged, relative_error, snapshot, tiny_model
 
@@ -43,7 +44,7 @@ def model_of(family, device, **settings):
 def assert_as_stock(generate, model, inputs, **options):
     options = {"max_new_tokens": 6, "disable_compile": True} | EVERYTHING | inputs | options
     results = []
-    for run in (generate, model.generate):
+    for run in (generate, stock_generate()(model.generate)):
         torch.manual_seed(1)
         with our_random_stream():
             output = run(**options)
@@ -148,13 +149,17 @@ def test_a_stop_string_ends_the_text(device):
 
 def test_a_step_is_reused_until_the_job_outgrows_it_or_the_model_changes(device, preparations):
     model = model_of("llama", device)
-    check = partial(assert_as_stock, Generator(model), model)
+    check = partial(assert_as_stock, generate := Generator(model), model)
     check(prompts(device, length=20))
     model.lm_head.weight.data.mul_(2)
     check(prompts(device, length=5))
     assert preparations == [3]
-    check(prompts(device, batch=2))
     check(prompts(device, batch=2, length=300))
+    generate.generate_batch([[5, 6]], max_new_tokens=2, disable_compile=True)
+    assert preparations == [3]
+    check(prompts(device, batch=2, length=520))
+    check(prompts(device))
+    assert preparations == [3, 3]
     model.lm_head.weight.data = -model.lm_head.weight.data
     check(prompts(device, batch=2))
     model.model.layers[1].mlp.act_fn = torch.nn.Tanh().eval()
@@ -162,7 +167,7 @@ def test_a_step_is_reused_until_the_job_outgrows_it_or_the_model_changes(device,
     with torch.inference_mode():
         check(prompts(device, batch=2))
     check(prompts(device, batch=2))
-    assert preparations == [3, 2, 2, 2, 2, 2]
+    assert preparations == [3, 3, 2, 2, 2, 2]
 
 
 def test_a_kept_step_follows_whatever_changes_in_the_model(device, request, monkeypatch):

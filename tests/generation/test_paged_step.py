@@ -10,7 +10,7 @@ from benchmarks.tiny_models import tiny_model as whole_model
 from decoding import dense_model, prompts
 from layer_kinds import GREEDY, KINDS, assert_as_alone, quantized_jetmoe, random_prompts
 from narrowcast.generation import Generator
-from narrowcast.generation.paged import runner
+from narrowcast.generation.paged import layout, runner
 from support import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error:narrowcast", "ignore:`past_key_values` is deprecated")
@@ -21,6 +21,16 @@ def test_a_vision_model_keeps_its_step_for_the_next_call(monkeypatch):
     expected = generate()
     monkeypatch.delattr(runner.Runner, "prepare")
     assert torch.equal(generate(), expected)
+
+
+def test_a_training_engine_probes_its_layers_in_one_pass_for_all_calls(monkeypatch):
+    model, passes, watch = KINDS["convolution"](), [], layout._watch
+    monkeypatch.setattr(layout, "_watch", lambda *args: passes.append(args) or watch(*args))
+    generator = Generator(model, keeps_memory=False)
+    for _ in range(2):
+        model.lm_head.weight.data = -model.lm_head.weight.data
+        assert_as_alone(model, generator.generate_batch(random_prompts(4), max_new_tokens=3, **GREEDY))
+    assert len(passes) == 1
 
 
 @pytest.mark.parametrize("kind", ["plain", "latent"])

@@ -231,6 +231,6 @@ def test_the_model_is_unchanged_after_a_step_that_was_interrupted():
 def test_a_layer_compiles_once_for_all_capacities(traces, preparations):
     model = model_of("gpt_oss", num_hidden_layers=4, sliding_window=100)
     generate = Generator(model, "fp8")
-    for length in (7, 260):
+    for length in (7, 520):
         assert_as_rounded(generate, model, prompts("cpu", 1, length), "fp8", max_new_tokens=3)
     assert preparations == [1, 1] and len(traces) == 1

@@ -44,7 +44,7 @@ def test_the_step_wraps_its_window_and_is_reused(format, device, preparations):
     for length in (PROMPT, PROMPT - 9):
         output = generate(**prompts(device, length=length) | OPTIONS, disable_compile=True)
         assert_logits_are_the_rounding_caches(output, model, prompts(device, length=length), format)
-    assert preparations == [3, 3]
+    assert preparations == [3]
 
 
 def test_transformers_loop_reads_the_cache_after_a_prompt_in_chunks(device):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -16,7 +16,7 @@ from ..hf_cache import Fill, as_view, detach
 from ..kv_plan import KVLayerPlan
 from ..support import UnsupportedError
 from ..waiting import PoolFullError
-from .capacity import Capacity, plan_capacity
+from .capacity import Capacity, page_and_row_bytes, plan_capacity
 from .layout import Layout, find_layout
 from .lockstep import Lockstep, PaddedPrompts
 from .runner import Runner
@@ -30,6 +30,7 @@ class PagedEngine:
 
     def __init__(self, model: Any, kv_cache: str | None, warn: Callable[[str, str], None]) -> None:
         self.model, self._kv_cache, self._warn = model, kv_cache, warn
+        self.is_kept = True  # for later calls
         self._failures: dict[tuple[int, bool, bool], str] = {}  # by rows, whether compiled, whether in graphs
         self._kept: tuple[Runner, Any] | None = None
         self._views = WeakSet[Any]()  # returned caches that read the kept runner's pool
@@ -61,13 +62,24 @@ class PagedEngine:
                 sizes[call.cache_index] = None
         return {index: (format, size) for index, size in sizes.items() if size}
 
+    @cached_property
+    def _bytes_at(self) -> Callable[[int], tuple[int, int]]:
+        return lru_cache(partial(page_and_row_bytes, self.layout, self.formats))
+
+    def renewed(self, model: Any) -> "PagedEngine":
+        """An engine without a runner, for a model in which only addresses have changed."""
+        engine = PagedEngine(model, self._kv_cache, self._warn)
+        if "_layout_or_reason" in vars(self):
+            engine._layout_or_reason = self._layout_or_reason
+        return engine
+
     def plan(self, max_lengths: list[int], rows: range, max_tokens: int | None = None) -> Capacity:
         if not self.layout.rescales_once and max(max_lengths) - 1 > (self.layout.rescale_at or 0):
             raise UnsupportedError(f"dynamic RoPE rescales with each token past {self.layout.rescale_at}")
         budget = memory.pool_budget(self.model.device) + (self._kept[0].nbytes if self._kept else 0)
         if group := tensor_parallel_group(self.model):  # whose ranks must schedule alike
             budget = int(group.all_gather(torch.tensor(budget, device=self.model.device)).min())
-        return plan_capacity(self.layout, self.formats, max_lengths, budget, rows, max_tokens)
+        return plan_capacity(self._bytes_at, max_lengths, budget, rows, max_tokens)
 
     @contextmanager
     def runner(self, capacity: Capacity, compiles: bool, needs_graphs: bool) -> Iterator[Runner]:
@@ -75,16 +87,28 @@ class PagedEngine:
         device = self.model.device
         compiles = compiles and compiler.compiles(self.model, self._warn)
         # The stream is where its memory is, and where its last replay may still run.
-        setup = compiles, needs_graphs, torch.cuda.current_stream(device) if device.type == "cuda" else None
+        setup = compiles, torch.cuda.current_stream(device) if device.type == "cuda" else None
         for view in list(self._views):
             detach(view)
         kept, self._kept = self._kept, None
-        runner = kept[0] if kept and kept[1] == setup and kept[0].capacity.suits(capacity) else None
+        earlier = kept[0].capacity if kept else None
+        suits = kept and kept[1] == setup and kept[0].capacity.suits(capacity)
+        runner = kept[0] if kept and suits and (kept[0].has_graphs or not needs_graphs) else None
         del kept
-        runner = runner or self._new_runner(capacity, compiles, needs_graphs)
+        runner = runner or self._new_runner(self._with_spare(capacity, earlier), compiles, needs_graphs)
         yield runner
         if memory.is_worth_keeping(runner.nbytes, self.model):
             self._kept = runner, setup
+
+    def _with_spare(self, wanted: Capacity, earlier: Capacity | None) -> Capacity:
+        """Room that saves later calls a capture, if the runner can then still be kept."""
+        for size in (wanted.with_spare(earlier), wanted.with_spare(None)) if self.is_kept else ():
+            page_bytes, row_bytes = self._bytes_at(size.width)
+            nbytes = (size.pages + 1) * page_bytes + size.rows * row_bytes
+            fits = nbytes <= memory.pool_budget(self.model.device) // 2
+            if fits and memory.is_worth_keeping(nbytes, self.model):
+                return size
+        return wanted
 
     @contextmanager
     def lockstep(
@@ -162,6 +186,7 @@ class PagedEngine:
                 elif parallel_group(self.model):
                     raise  # the other ranks have gone on, and wait in a collective
             else:
+                runner.has_graphs = way[1]
                 if reason:
                     self._warn("torch.compile" if way[1] else "CUDA graphs", reason)
                 return runner

@@ -5,6 +5,7 @@ and a mask that transformers built; a recurrent mixer is any module that reads a
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -94,8 +95,11 @@ def find_layout(model: Any) -> Layout:
     tokens = torch.arange(PROBE_TOKENS, device=model.device)[None]
     if not hf.steps_plainly(model, tokens):
         raise NotImplementedError("the model prepares inputs of its own for each step")
-    # The first pass is told that all layers are empty, as in the model's own prefill, to see which stay so.
     layers = frozenset(hf.kv_layers(model))
+    with suppress(Exception):  # most models fill every layer, and need only this pass
+        if (probe := _watch(model, tokens, frozenset())).cached.keys() >= layers:
+            return probe.finish()
+    # This pass is told that all layers are empty, as in the model's own prefill, to see which stay so.
     skipped = layers.difference(_watch(model, tokens, layers).cached)
     return _watch(model, tokens, skipped).finish()
 

@@ -49,6 +49,7 @@ class Runner:
             for call in layout.attentions
         ]
         self._steps: dict[int, graph.Step] = {}
+        self.has_graphs = False
 
     @property
     def nbytes(self) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ...module_inject.sharding import is_sharded
+from ...module_inject.walk import all_parameters
 from .moe import has_experts_elsewhere
 
 # The modules of the hooks that fetch and free weights, some wrapped for a profiler, and of ours beside them.
@@ -24,7 +25,9 @@ def gathered(model: nn.Module, room: Callable[[torch.device], int]) -> Iterator[
 
     All ranks must call it. A model with offloaded weights, or with experts on other ranks, stays as it is.
     """
-    sharded: list[Any] = [parameter for parameter in model.parameters() if is_sharded(parameter)]
+    sharded: list[Any] = (
+        list(filter(is_sharded, model.parameters())) if is_sharded(*all_parameters(model)) else []
+    )
     if not sharded or has_experts_elsewhere(model) or not _fit(sharded, room):
         yield False
         return

@@ -1,6 +1,13 @@
 """What uses the private names of transformers. Only its modules import transformers, which is optional."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
+
+GENERATOR = "narrowcast_generator"  # on a quantized model: what its `generate` keeps between calls
+
+is_stock = ContextVar("is_stock", default=False)
 
 
 class EngineConfig(dict[str, Any]):
@@ -20,3 +27,13 @@ class EngineConfig(dict[str, Any]):
 def has_transformers_generate(model: object) -> bool:
     """Whether it is a transformers model that generates, or a wrapper that passes attributes on to one."""
     return hasattr(model, "_prepare_generation_config")
+
+
+@contextmanager
+def stock_generate() -> Iterator[None]:
+    """Inside it, a quantized model's `generate` is transformers' own."""
+    token = is_stock.set(True)
+    try:
+        yield
+    finally:
+        is_stock.reset(token)
