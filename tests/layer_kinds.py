@@ -30,6 +30,7 @@ def quantized_jetmoe(**options):
 # Windows, chunks and the switch to long RoPE fall within a prompt, and again among new tokens.
 KINDS = {
     "plain": partial(dense_model),
+    "learned positions": partial(dense_model, "opt", ffn_dim=64, word_embed_proj_dim=64, init_std=0.1),
     "sinks": partial(tiny_model, "gpt_oss", torch.float32, sliding_window=4),
     "chunked": partial(
         tiny_model, "llama4_text", torch.float32, attention_chunk_size=4, no_rope_layers=[1, 0], floor_scale=3

@@ -41,7 +41,8 @@ class Generator:
         self._plan = plan_kv_cache(model, kv_cache) if kv_cache else None
         self._lock = threading.RLock()
         self._warn = _Warnings()
-        self._fingerprint: Any = None
+        self._fingerprint: Fingerprint | None = None
+        self._probed: Any = None  # the layout of the last engine
         self._is_kept = keeps_memory  # after the current call
         self._engine: PagedEngine | None = None  # which holds while the fingerprint does
 
@@ -106,9 +107,8 @@ class Generator:
     def free_memory(self) -> None:
         """Drops the cache and the graphs that are kept for the next call."""
         with self._lock:
-            if self._engine:  # its layout takes no memory, and still holds
-                self._engine = self._engine.renewed(None)
-                self._fingerprint.addresses = None
+            if self._engine:
+                self._probed, self._engine = self._engine.probed, None
 
     @contextmanager
     def _turn(self, cache_bytes: Callable[[], int] = int) -> Iterator[bool]:
@@ -124,21 +124,24 @@ class Generator:
             try:
                 yield was_gathered
             finally:
-                if is_split:  # every rank must probe the layout, or none
-                    self._engine = None
                 if not self._is_kept:
                     self.free_memory()
+                if is_split:  # every rank must probe the layout, or none
+                    self._probed = None
 
     def _engine_for(self, model: Any, plan: KVPlan | None) -> PagedEngine:
         before, now = self._fingerprint, Fingerprint(model)
         now.structure.append(plan is None)
-        # The engine gets a copy, since a model that holds its generator must not be held by it.
-        if self._engine is None or now.structure != before.structure:
+        if before is None or now.structure != before.structure:
+            self._engine = self._probed = None
+        elif now.addresses != before.addresses:
+            self.free_memory()
+        if self._engine is None:
+            # It gets a copy, since a model that holds its generator must not be held by it.
             self._engine = PagedEngine(
                 shallow_copy(model), self._kv_cache if plan else None, self._warn.slower
             )
-        elif now.addresses != before.addresses:
-            self._engine = self._engine.renewed(shallow_copy(model))
+            self._engine.probed = self._probed
         self._fingerprint, self._engine.is_kept = now, self._is_kept
         return self._engine
 
@@ -242,8 +245,8 @@ class ModelGenerator(Generator):
 
     def __del__(self) -> None:
         """Frees the weights with the model. The copies of its layers hold them, and refer to themselves."""
-        if self._engine is not None and not sys.is_finalizing():
-            self._engine = None
+        if self._fingerprint is not None and not sys.is_finalizing():
+            self._engine = self._fingerprint = None
             if gc.isenabled():  # which it is not during a capture
                 gc.collect()
 

@@ -286,8 +286,8 @@ def check_training(folder):
         ({"max_new_tokens": 0}, "raise max_new_tokens"),
         ({"max_cache_tokens": 1}, "holds only"),
     ):
-        with pytest.raises(ValueError, match=f"rank 1 of.*{message}" if RANK != 1 else message):
-            inference.generate_batch([[5, 6]], **bad if RANK == 1 else {})
+        with pytest.raises(ValueError, match=f"rank 1 of.*{message}" if RANK % 2 == 0 else message):
+            inference.generate_batch([[5, 6]], **bad if RANK % 2 else {})
     prompts = [TOKENS[row, : 2 + row] for row in range(RANK)]  # the first rank has none
     results = [g.generate_batch(prompts, max_new_tokens=RANK + 2) for g in (inference, Generator(alone))]
     given, expected = ([output.generated_tokens for output in result.values()] for result in results)

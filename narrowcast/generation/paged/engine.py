@@ -30,23 +30,22 @@ class PagedEngine:
 
     def __init__(self, model: Any, kv_cache: str | None, warn: Callable[[str, str], None]) -> None:
         self.model, self._kv_cache, self._warn = model, kv_cache, warn
+        self.probed: Layout | str | None = None  # or why there is none; it holds wherever the weights lie
         self.is_kept = True  # for later calls
         self._failures: dict[tuple[int, bool, bool], str] = {}  # by rows, whether compiled, whether in graphs
         self._kept: tuple[Runner, Any] | None = None
         self._views = WeakSet[Any]()  # returned caches that read the kept runner's pool
 
-    @cached_property
-    def _layout_or_reason(self) -> Layout | str:
-        try:
-            return find_layout(self.model)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            return support.describe_failure(error)
-
     @property
     def layout(self) -> Layout:
-        if isinstance(found := self._layout_or_reason, str):
+        if self.probed is None:
+            try:
+                self.probed = find_layout(self.model)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                self.probed = support.describe_failure(error)
+        if isinstance(found := self.probed, str):
             raise UnsupportedError(found)
         return found
 
@@ -65,13 +64,6 @@ class PagedEngine:
     @cached_property
     def _bytes_at(self) -> Callable[[int], tuple[int, int]]:
         return lru_cache(partial(page_and_row_bytes, self.layout, self.formats))
-
-    def renewed(self, model: Any) -> "PagedEngine":
-        """An engine without a runner, for a model in which only addresses have changed."""
-        engine = PagedEngine(model, self._kv_cache, self._warn)
-        if "_layout_or_reason" in vars(self):
-            engine._layout_or_reason = self._layout_or_reason
-        return engine
 
     def plan(self, max_lengths: list[int], rows: range, max_tokens: int | None = None) -> Capacity:
         if not self.layout.rescales_once and max(max_lengths) - 1 > (self.layout.rescale_at or 0):

@@ -62,6 +62,7 @@ class Layout:
     states: dict[int, Any] = field(default_factory=dict)  # one sequence's layer of that cache, by index
     skipped: frozenset[int] = frozenset()  # layers that text leaves empty, such as cross-attention to images
     mixers: dict[str, int] = field(default_factory=dict)  # the index of each one's state
+    needs_mask: bool = False  # or it would make one of the cache's length, as OPT does; attention ignores it
     splits_prompts: bool = True  # whether every mixer goes on from its state in a pass of several tokens
     rescale_at: int | None = None  # the length past which RoPE's frequencies change
     rescales_once: bool = True  # as long RoPE does; dynamic RoPE changes them with each token
@@ -96,21 +97,26 @@ def find_layout(model: Any) -> Layout:
     if not hf.steps_plainly(model, tokens):
         raise NotImplementedError("the model prepares inputs of its own for each step")
     layers = frozenset(hf.kv_layers(model))
-    with suppress(Exception):  # most models fill every layer, and need only this pass
-        if (probe := _watch(model, tokens, frozenset())).cached.keys() >= layers:
-            return probe.finish()
+    for needs_mask in (False, True):
+        with suppress(Exception):  # most models fill every layer, and need only the first pass
+            if (probe := _watch(model, tokens, frozenset(), needs_mask)).cached.keys() >= layers:
+                return probe.finish()
     # This pass is told that all layers are empty, as in the model's own prefill, to see which stay so.
     skipped = layers.difference(_watch(model, tokens, layers).cached)
     return _watch(model, tokens, skipped).finish()
 
 
-def _watch(model: Any, tokens: torch.Tensor, skipped: frozenset[int]) -> "_Probe":
+def _watch(model: Any, tokens: torch.Tensor, skipped: frozenset[int], needs_mask: bool = False) -> "_Probe":
     copy = make_decode_copy(model, PROBE)
     keep_latents(copy)
     probe = _Probe(copy, hf.applies_soft_cap(model), skipped)
+    probe.layout.needs_mask, inputs = (
+        needs_mask,
+        {"attention_mask": torch.ones_like(tokens)} if needs_mask else {},
+    )
     token = _probe.set(probe)
     try:
-        copy(input_ids=tokens, position_ids=tokens, use_cache=True, **{hf.CACHE_KEY: probe.cache})
+        copy(input_ids=tokens, position_ids=tokens, use_cache=True, **inputs, **{hf.CACHE_KEY: probe.cache})
     finally:
         _probe.reset(token)
     return probe

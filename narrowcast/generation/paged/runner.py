@@ -150,6 +150,8 @@ def _forward(
     model: Any, layout: Layout, attentions: list[Attention], batch: ForwardBatch, **options: Any
 ) -> torch.Tensor:
     inputs = {"input_ids": batch.tokens[None], "position_ids": batch.positions[None]}
+    if layout.needs_mask:
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     options[hf.CACHE_KEY] = PassThroughCache(batch.offsets, layout.skipped)
     with forward_context(batch, (partial(attention, batch) for attention in attentions)):
         logits: torch.Tensor = model(**inputs, **options, use_cache=True, return_dict=True).logits
