@@ -7,7 +7,7 @@ import torch
 
 from ..gemm import MAX_ROWS, Activation, GatedActivation, PackedWeight, parse_activation
 from ..quant import QuantizedTensor, check_quantized
-from ..runtime import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor, register_op
+from ..runtime import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor, needs_gradient, register_op
 from .decode import try_unsorted
 from .experts import Experts, run_sorted
 
@@ -80,7 +80,15 @@ def run_experts(
     if is_gated and isinstance(up, PackedWeight) and isinstance(down, PackedWeight):
         up_bias = None if experts.up_bias is None else experts.up_bias.to(x.dtype).contiguous()
         down_bias = None if experts.down_bias is None else experts.down_bias.to(x.dtype).contiguous()
-        return _frozen_layer(x, weights, up_bias, down_bias, ids, up, down, activation)
+        arguments = x, weights, up_bias, down_bias, ids, up, down, activation
+        if not needs_gradient(x, weights, up_bias, down_bias):
+            return _frozen_layer(*arguments)
+        # Gradient checkpointing reruns a block only until its last tensor is saved. With the inputs saved
+        # first, it stops short of the experts, and `_recompute` is their only second run.
+        carrier = _gradient_carrier(*arguments)
+        with torch.no_grad():
+            y = _frozen_layer(*arguments)
+        return carrier + y
     return run_sorted(x, experts, ids, weights)
 
 
@@ -102,7 +110,26 @@ def _recompute(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, .
     return tuple(next(found) if n else None for n in needed)
 
 
-@register_op("moe", lambda x, w, *rest: x.new_empty(w.shape[0], rest[4].shape[1]), _save, _recompute)
+def _empty_output(x: torch.Tensor, weights: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return x.new_empty(weights.shape[0], rest[4].shape[1])
+
+
+@register_op("moe_gradient_carrier", _empty_output, _save, _recompute)
+def _gradient_carrier(
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    up_bias: torch.Tensor | None,
+    down_bias: torch.Tensor | None,
+    ids: torch.Tensor,
+    up: PackedWeight,
+    down: PackedWeight,
+    activation: GatedActivation,
+) -> torch.Tensor:
+    """Zeros, with the backward pass of `_frozen_layer`. Only its inputs are kept."""
+    return x.new_zeros(weights.shape[0], down.shape[1])
+
+
+@register_op("moe", _empty_output)
 def _frozen_layer(
     x: torch.Tensor,
     weights: torch.Tensor,
@@ -113,7 +140,7 @@ def _frozen_layer(
     down: PackedWeight,
     activation: GatedActivation,
 ) -> torch.Tensor:
-    """A layer of packed weights, in three to seven launches. Only its inputs are kept for `_recompute`."""
+    """A layer of packed weights, in three to seven launches."""
     y = try_unsorted(x, weights, up_bias, down_bias, ids, up, down, activation)
     if y is not None:
         return y

@@ -1,10 +1,12 @@
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from narrowcast import ops
 from narrowcast.ops.gemm import DenseWeight, LoraWeight, LowRank, PackedWeight, TrainedWeight
 from narrowcast.ops.gemm.activations import GATES, activate
 from narrowcast.ops.gemm.kernels import dequantize_matmul
+from narrowcast.ops.gemm.plan import GemmPlan
 from narrowcast.ops.moe import Experts, run_experts
 from support import STOCK_GATES, assert_matmul_close, exact, loop_of_matmuls, relative_error
 
@@ -46,6 +48,16 @@ def test_a_frozen_layer_passes_gradients_and_keeps_no_weight_for_them(device, fo
         y = ops.moe(x, *frozen, ids, weights, activations="unquantized")
     assert max(saved) == x.numel()
     gradients_agree(y, dense_layer(x, *map(exact, frozen), ids, weights), (x, weights), 0.01)
+
+
+def test_under_gradient_checkpointing_a_frozen_layer_runs_twice_and_not_three_times(device, monkeypatch):
+    x, ids, weights = routed_tokens(device)
+    frozen, gemms = [ops.quantize(torch.randn(shape, device=device) / 8, "fp6") for shape in SHAPES], []
+    run = GemmPlan.run
+    monkeypatch.setattr(GemmPlan, "run", lambda *arguments: gemms.append(1) or run(*arguments))
+    y = checkpoint(lambda x: x + ops.moe(x.tanh(), *frozen, ids, weights), x, use_reentrant=False)
+    gradients_agree(y, x + dense_layer(x.tanh(), *map(exact, frozen), ids, weights), (x, weights), 0.01)
+    assert len(gemms) == 2 * len(frozen)
 
 
 @pytest.mark.parametrize("rank", [3, 8])
