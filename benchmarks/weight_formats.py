@@ -96,7 +96,8 @@ def our_checked_gemm(case: Case, q: ops.QuantizedTensor) -> Gemm:
     x, sizes = case.x, case.sizes
     call = partial(ops.linear, x, q) if sizes is None else partial(ops.grouped_gemm, x, q, sizes)
     choice = ops.select_kernel(q, rows=len(x))
-    weight = as_multiplied(q).bfloat16() if choice.name == "mixed_input" else ops.dequantize(q)
+    is_converted = choice.name in ("mixed_input", "convert_matmul")
+    weight = as_multiplied(q).bfloat16() if is_converted else ops.dequantize(q)
     if choice.activations == "fp8":
         x = ops.dequantize(ops.quantize(x, "fp8", "row"))
     check_close(choice.name, call(), pytorch_gemm(x, weight, sizes)(), OUR_TOLERANCE)

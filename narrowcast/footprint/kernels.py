@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..module_inject.planning import Step
 from ..ops.gemm import KERNELS, KernelChoice, LowRank
+from ..ops.gemm.kernels import convert_matmul
 from ..ops.gemm.kernels.dequantize_matmul import BUFFER_BYTES, GRADIENT_BUFFER_BYTES
 
 
@@ -63,13 +64,16 @@ class PlannedWeight:
         assert self.step is not None
         return next(choice for choice in self.step.kernels if m <= (choice.most_rows or m))
 
+    def converted_bytes(self, m: int) -> int:
+        return convert_matmul.chunk_size(self.shape)[1] if self.choice(m).name == "convert_matmul" else 0
+
     def gemm(self, x: torch.Tensor) -> torch.Tensor:
         n, k, size = self.shape[-2], x.shape[-1], self.shape.numel()
         m, shape, trains = x.numel() // k, (*x.shape[:-1], n), self.values.requires_grad
         inputs, kept, scratch = [x, self.values], [x] * trains, (0, 0)
         if self.is_packed:
             choice, dequantized = self.choice(m), size * x.itemsize
-            forward = m * k * (choice.activations == "fp8")
+            forward = m * k * (choice.activations == "fp8") + self.converted_bytes(m)
             forward += min(dequantized, BUFFER_BYTES) * (choice.name == "dequantize_matmul")
             backward = min(dequantized, GRADIENT_BUFFER_BYTES if len(self.shape) == 3 else BUFFER_BYTES)
             scratch = forward, 0 if self.on_hopper else backward
@@ -89,7 +93,7 @@ def run_experts(weights: list[PlannedWeight], x: torch.Tensor, routing: torch.Te
     choice = ups[0].choice(m) if is_frozen and len(ups) == 1 and not torch.is_grad_enabled() else None
     if choice and KERNELS[choice.name].epilogue_multiple:
         rows = m * k * (1 if choice.activations == "fp8" else x.itemsize)
-        hidden = kernel((m, down.shape[-1]), x, scratch=(rows, 0))
+        hidden = kernel((m, down.shape[-1]), x, scratch=(rows + ups[0].converted_bytes(m), 0))
     else:
         gate_up = [up.gemm(kernel((m, k), x)) for up in ups]
         hidden = kernel((m, down.shape[-1]), *gate_up, kept=gate_up)

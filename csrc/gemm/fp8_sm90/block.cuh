@@ -16,11 +16,11 @@ constexpr int kLoadBoxM = 32, kStoreBoxM = 64;  // of a TMA box
 // described as overlapping windows of 64 rows, window w ending before row w, and a box is slid over a
 // window's edge until as many rows remain inside as are wanted.
 struct RaggedOutput : TensorMap {
-  RaggedOutput(const Gemm& gemm, int64_t row_bytes, int box_outputs)
-      : TensorMap(static_cast<char*>(gemm.output) - kStoreBoxM * row_bytes,
+  RaggedOutput(const Gemm& gemm, OutputColumns columns, int box_outputs)
+      : TensorMap(static_cast<uint16_t*>(gemm.output) + columns.first - int64_t(kStoreBoxM) * columns.stride,
                   {{gemm.output_n(), 2, box_outputs},
-                   {kStoreBoxM, row_bytes, kStoreBoxM},
-                   {gemm.m + 1, row_bytes}}) {}
+                   {kStoreBoxM, 2 * int64_t(columns.stride), kStoreBoxM},
+                   {gemm.m + 1, 2 * int64_t(columns.stride)}}) {}
 
   __device__ void store_rows(const void* source, int first_output, int first_row, int rows) const {
     store(source, {first_output, kStoreBoxM - rows, first_row + rows});
@@ -31,6 +31,12 @@ struct RaggedOutput : TensorMap {
 struct RaggedK {
   const int32_t* first_chunks;
   int group_m;
+};
+
+// What only some of the GEMMs take.
+struct Options {
+  OutputColumns columns;
+  RaggedK ragged;
 };
 
 struct Parameters {
@@ -45,6 +51,7 @@ struct Parameters {
   int scales_offset, tokens_offset;  // in a stage
   int steps;                         // of a tile, unless ragged
   RaggedK ragged;
+  int zeroed_width;  // of the rows in no group, which the GEMM of the first columns zeroes for all
 
   template <bool kRagged>
   __device__ int steps_of(const Tile& tile) const {

@@ -49,4 +49,14 @@ __device__ __forceinline__ void start_multiplying(float* sums, const uint8_t* a,
   wgmma::commit();
 }
 
+// Multiplies the sums of a lane's two rows by a factor each, in place. No wgmma may be writing them.
+template <int kColumns>
+__device__ __forceinline__ void rescale(float* first_sum, float upper_change, float lower_change) {
+  auto& sums = *reinterpret_cast<wgmma::Sums<kColumns>*>(first_sum);
+  wgmma::pin(sums);
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) sums[i] *= i / 2 % 2 ? lower_change : upper_change;
+  wgmma::pin(sums);
+}
+
 }  // namespace narrowcast

@@ -1,4 +1,6 @@
 // The GEMM of E4M3 weights with fast accumulation.
+#include <array>
+
 #include "gemm/fp8_sm90/fast_consumer.cuh"
 #include "gemm/fp8_sm90/kernel.cuh"
 #include "gemm/fp8_sm90/mainloop.cuh"
@@ -6,14 +8,13 @@
 namespace narrowcast {
 
 template <DType kDType>
-static void launch_fast(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
-  (gemm.gated() ? launch_gemm<FastConsumer<Mainloop, FixedOutput<true, kDType>>>
-                : launch_gemm<FastConsumer<Mainloop, FixedOutput<false, kDType>>>)(gemm, tiling, stream);
-}
+constexpr std::array kLaunchers = {launch_gemm<FastConsumer<Mainloop, FixedOutput<false, kDType>>>,
+                                   launch_gemm<FastConsumer<Mainloop, FixedOutput<true, kDType>>>};
 
-void fast_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
-  (gemm.dtype == DType::kBFloat16 ? launch_fast<DType::kBFloat16>
-                                  : launch_fast<DType::kFloat16>)(gemm, tiling, stream);
+void fast_gemm(const Gemm& gemm, const Fp8Tiling& tiling, OutputColumns columns, Stream stream) {
+  const auto launchers =
+      gemm.dtype == DType::kBFloat16 ? kLaunchers<DType::kBFloat16> : kLaunchers<DType::kFloat16>;
+  launchers[gemm.gated()](gemm, tiling, {.columns = columns}, stream);
 }
 
 }  // namespace narrowcast

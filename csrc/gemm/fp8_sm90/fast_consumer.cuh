@@ -11,19 +11,20 @@ namespace narrowcast {
 
 // Which epilogue runs. Fixing it keeps a kernel under 64 KB of code, beyond which a call takes microseconds
 // longer.
-template <bool kGated, DType kDType>
+template <bool kIsGated, DType kDType>
 struct FixedOutput {
-  __device__ static bool gated(const Gemm&) { return kGated; }
+  static constexpr bool kGated = kIsGated;
   __device__ static DType dtype(const Gemm&) { return kDType; }
 };
 
-// One kernel for all epilogues, which builds four times as fast.
-struct AnyOutput {
-  __device__ static bool gated(const Gemm& gemm) { return gemm.gated(); }
+// One kernel for both dtypes, which halves the build and costs an instruction for each pair of outputs.
+template <bool kIsGated>
+struct AnyDType {
+  static constexpr bool kGated = kIsGated;
   __device__ static DType dtype(const Gemm& gemm) { return gemm.dtype; }
 };
 
-template <typename Mainloop, typename Output = AnyOutput>
+template <typename Mainloop, typename Output>
 class FastConsumer {
  public:
   static constexpr int kWarpgroups = 2, kRegisters = 216, kProducerRegisters = 72;
@@ -44,7 +45,7 @@ class FastConsumer {
     for (Tile tile; (tile = next_tile(shared_.tiles, mainloop_.pipeline)).m > 0;) {
       fetch_scales(tile);  // the multiplying hides the latency of these loads
       mainloop_.run(tile, sums_, weight_scales_);
-      !kRagged&& Output::gated(p_.gemm) ? store<true>(tile) : store<false>(tile);
+      store(tile);
     }
   }
 
@@ -63,18 +64,13 @@ class FastConsumer {
     }
   }
 
-  template <bool kGated>
-  __device__ __forceinline__ void store(const Tile& tile) {
-    Output::dtype(p_.gemm) == DType::kBFloat16 ? store_as<DType::kBFloat16, kGated>(tile)
-                                               : store_as<DType::kFloat16, kGated>(tile);
-  }
-
   // The epilogue. The sums are [N, M], so stmatrix transposes them.
-  template <DType kDType, bool kGated>
-  __device__ __forceinline__ void store_as(const Tile& tile) {
+  __device__ __forceinline__ void store(const Tile& tile) {
+    constexpr bool kGated = Output::kGated;
     constexpr int kOutputs = kGated ? 1 : 2;  // that a lane has of each token
     constexpr int kRowBytes = kOutputs * TensorMap::kRowBytes / 2;
-    const float2 bias = unpack_pair(kDType, bias_bits_[0] | bias_bits_[1] << 16);
+    const DType dtype = Output::dtype(p_.gemm);
+    const float2 bias = unpack_pair(dtype, bias_bits_[0] | bias_bits_[1] << 16);
     float* const column_terms = shared_.column_terms[consumer_];
     column_terms[thread_in_consumer()] = token_scales_[0] * Mainloop::kUnit;
     column_terms[thread_in_consumer() + kWarpgroupSize] = token_scales_[1] * Mainloop::kUnit;
@@ -98,7 +94,7 @@ class FastConsumer {
           return kGated ? activate(p_.gemm.activation, value(0, column), value(1, column))
                         : value(m % 2, column);
         };
-        matrices[m / 4][m % 4] = pack_pair(kDType, output(0), output(1));
+        matrices[m / 4][m % 4] = pack_pair(dtype, output(0), output(1));
       }
 #pragma unroll
       for (int i = 0; i < kStoreBoxM / 32 * kOutputs; ++i) {

@@ -58,15 +58,16 @@ void allow_shared_memory() {
 
 template <typename Consumer>
 void launch_tiles(const TensorMap& weights, const TensorMap& tokens, const Gemm& gemm,
-                  const Fp8Tiling& tiling, RaggedK ragged, Stream stream) {
+                  const Fp8Tiling& tiling, Options options, Stream stream) {
   const int tile_n = Consumer::tile_n(tiling), cluster_n = tiling.cluster_size * tile_n;
   const int scales_offset = tile_n * kStep * Consumer::kWeightBits / 8;
   const int tokens_offset = scales_offset + Consumer::kStagesScales * tile_n * kScaleChunkBytes;
   const int stage_bytes = tokens_offset + tiling.tile_m * kStep;
   const int stages = Shared<Consumer::kWarpgroups>::kPipelineBytes / stage_bytes;
+  const OutputColumns columns = options.columns.stride ? options.columns : OutputColumns{0, gemm.output_n()};
   const Parameters parameters{weights,
                               tokens,
-                              {gemm, 2 * int64_t(gemm.output_n()), Consumer::store_box_n(gemm)},
+                              {gemm, columns, Consumer::store_box_n(gemm)},
                               gemm,
                               {gemm.group_sizes, gemm.groups, gemm.m, gemm.errors},
                               {tiling.tile_m, cluster_n, ceil_div(gemm.n, cluster_n)},
@@ -76,20 +77,21 @@ void launch_tiles(const TensorMap& weights, const TensorMap& tokens, const Gemm&
                               scales_offset,
                               tokens_offset,
                               ceil_div(gemm.k, kStep),
-                              ragged};
+                              options.ragged,
+                              columns.first == 0 ? columns.stride : 0};
   launch(fp8_gemm_kernel<Consumer>, {tiling.blocks, kThreads<Consumer>, kSharedBytes, tiling.cluster_size},
          stream, parameters);
 }
 
 template <typename Consumer>
-void launch_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
+void launch_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Options options, Stream stream) {
   allow_shared_memory<Consumer>();
   constexpr int kBits = Consumer::kWeightBits;
   const int64_t k = gemm.k, token_bytes = kBits < 8 ? round_up(k, kStep) : k;
   launch_tiles<Consumer>(
       map_codes(gemm, k * kBits / 8, kStep * kBits / 8, Consumer::tile_n(tiling), kGateRun),
       {gemm.tokens, {{token_bytes, 1, kStep}, {gemm.m, token_bytes, kLoadBoxM}, {1, gemm.m * token_bytes}}},
-      gemm, tiling, {}, stream);
+      gemm, tiling, options, stream);
 }
 
 }  // namespace narrowcast

@@ -42,6 +42,77 @@ class Mainloop {
   const int consumer_;
 };
 
+// For weights with a scale for each step, as convert.cu leaves them. The sums are kept in units of the
+// current step's scale, and are multiplied in place when that changes, while the other consumer has the
+// tensor cores. A row's word 0 is its last unit, for the epilogue, and word s is the change ahead of step s.
+class RescalingMainloop : public Mainloop {
+ public:
+  static constexpr int kStepM = 2 * wgmma::kColumnStep;
+
+  using Mainloop::Mainloop;
+
+  __device__ __forceinline__ void run(const Tile& tile, wgmma::Sums<kMaxTileM>& sums,
+                                      float (&weight_scales)[2]) {
+    Changes changes(p_, tile);
+    wgmma::with_width<kStepM, kMaxTileM, kStepM>(tile.m, [&](auto width) __attribute__((always_inline)) {
+#pragma unroll 1
+      for (int step = 0; step < p_.steps; ++step, pipeline.advance()) {
+        // A wide tile goes in two halves, so that one is multiplied while the other is rescaled.
+        constexpr int kHalf = kMaxTileM / 2;
+        pipeline.wait_until_full();
+        multiply_tokens<0, (width.value < kHalf ? width.value : kHalf)>(step, changes, sums);
+        wgmma::wait<1>();  // waits for nothing, but without it ptxas waits for the first half
+        if constexpr (width.value > kHalf) multiply_tokens<kHalf, width.value - kHalf>(step, changes, sums);
+        changes.take_after(step);
+        wgmma::wait<0>();
+        wgmma::pin(sums);
+        release_(pipeline.empty());
+      }
+    });
+  }
+
+ private:
+  // Those of a lane's two rows. A quad has the same rows, so it loads four steps' at once, four steps ahead.
+  class Changes {
+   public:
+    float of_row[2] = {};
+
+    __device__ Changes(const Parameters& p, const Tile& tile) : p_(p) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r)
+        rows_[r] = p.gemm.scales_of(tile.group,
+                                    n_of(p.gemm, tile, threadIdx.x / kWarpSize * 16 + 8 * r + lane_id() / 4));
+      load(1);
+    }
+
+    __device__ void take_after(int step) {
+      if (step % 4 == 0) {
+        current_[0] = ahead_[0], current_[1] = ahead_[1];
+        load(step + 5);
+      }
+#pragma unroll
+      for (int r = 0; r < 2; ++r) of_row[r] = __shfl_sync(kWholeWarp, current_[r], step, 4);
+    }
+
+   private:
+    __device__ void load(int first_step) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) ahead_[r] = __ldg(rows_[r] + min(first_step + lane_id() % 4, p_.steps - 1));
+    }
+
+    const Parameters& p_;
+    const float* rows_[2];
+    float current_[2] = {}, ahead_[2];
+  };
+
+  template <int kFirst, int kCount>
+  __device__ __forceinline__ void multiply_tokens(int step, const Changes& changes, float* sums) {
+    rescale<kCount>(sums + kFirst / 2, changes.of_row[0], changes.of_row[1]);
+    start_multiplying<kCount>(sums + kFirst / 2, pipeline.stage() + consumer_ * wgmma::kRows * kStep,
+                              pipeline.stage() + p_.tokens_offset + kFirst * kStep, step > 0);
+  }
+};
+
 // A ragged K can be any length, so a tile is half as wide, and its sums are promoted to fp32 every few steps.
 class RaggedMainloop : public Mainloop {
  public:

@@ -103,7 +103,7 @@ __device__ void produce(const Parameters& p, Shared<Consumer::kWarpgroups>& shar
     if (producer == 0) shared.tiles[pipeline.index()] = {};
     pipeline.full().arrive();
   }
-  zero_rows_from<uint4>(schedule.rows_in_groups(), p.gemm, p.gemm.output_n(), threadIdx.x % kWarpgroupSize,
+  zero_rows_from<uint4>(schedule.rows_in_groups(), p.gemm, p.zeroed_width, threadIdx.x % kWarpgroupSize,
                         kWarpgroupSize);
 }
 

@@ -10,9 +10,9 @@ void narrowcast::ragged_gemm(const Gemm& gemm, const Fp8Tiling& tiling, const in
   const auto map_chunks = [&](const void* codes, int64_t rows, int box_rows) {
     return TensorMap(codes, {{kStep, 1, kStep}, {rows, kStep, box_rows}, {gemm.k / kStep, rows * kStep}});
   };
-  using Consumer = FastConsumer<RaggedMainloop>;
+  using Consumer = FastConsumer<RaggedMainloop, AnyDType<false>>;
   allow_shared_memory<Consumer>();
   launch_tiles<Consumer>(map_chunks(gemm.codes, gemm.n, tiling.consumers * wgmma::kRows),
-                         map_chunks(gemm.tokens, group_m, kLoadBoxM), gemm, tiling, {first_chunks, group_m},
-                         stream);
+                         map_chunks(gemm.tokens, group_m, kLoadBoxM), gemm, tiling,
+                         {.ragged = {first_chunks, group_m}}, stream);
 }

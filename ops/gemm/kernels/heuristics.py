@@ -66,6 +66,12 @@ def fp8_tiling(problem: Problem, m: int) -> Fp8Tiling:
 
 
 def mixed_input_tiling(problem: Problem, m: int) -> Fp8Tiling:
+    if problem.groups == 1:
+        tile_m, consumers = min(
+            itertools.product((64, 128, 256), (1, 2)), key=lambda tile: _mixed_input_cost(problem, m, *tile)
+        )
+        is_largest = (tile_m, consumers) == (256, 2)
+        return _with_grid(problem, m, tile_m, consumers, consumers * CONSUMER_N, may_pair=is_largest)
     tiling = fp8_tiling(problem, m)
     if tiling.tile_m > 128 and _likely_group_m(m, problem.groups) <= 128:  # for the deeper pipeline
         return _with_grid(problem, m, 128, 2, 2 * CONSUMER_N)
@@ -105,6 +111,16 @@ def _with_grid(
 def _likely_group_m(m: int, groups: int) -> int:
     """The rows that most groups stay within."""
     return min(m, ceil_div(3 * m, 2 * groups) + 4)
+
+
+def _mixed_input_cost(problem: Problem, m: int, tile_m: int, consumers: int) -> float:
+    """In proportion to a dense GEMM's time. Fitted on an H100.
+
+    Converting a tile's weights takes as long as multiplying 290 tokens. A second consumer adds only half,
+    since it converts while the first multiplies.
+    """
+    tokens = ceil_div(m, 32 * ceil_div(m, tile_m)) * 32
+    return _waves(problem, m, tile_m, consumers * CONSUMER_N) * (tokens + 290) * (consumers + 1)
 
 
 def _wgmma_cost(tiling: WgmmaTiling, m: int, n: int, steps: int, bits: int) -> float:

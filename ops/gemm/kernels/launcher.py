@@ -9,7 +9,7 @@ from ..plan import GemmPlan, Operands, Problem
 
 
 def launch_gemm(
-    plan: GemmPlan, operands: Operands, function: str, *format: str, tiling: tuple[int, ...]
+    plan: GemmPlan, operands: Operands, function: str, *format: str, tiling: tuple[object, ...]
 ) -> torch.Tensor:
     x, weight, group_sizes, bias, out = operands
     tokens, token_scales = (x, None) if isinstance(x, torch.Tensor) else (x.codes, x.scales.contiguous())

@@ -1,16 +1,31 @@
 """The GEMM of FP6, FP4 and int4 weights on Hopper's FP8 tensor cores, in csrc/gemm/fp8_sm90/mixed_input."""
 
+import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from ...quant import Grouping, QuantizedTensor, dequantize, int4
 from ..plan import GemmPlan, Operands, Problem
-from . import fp8_sm90, weight_only
+from . import convert_matmul, fp8_sm90, weight_only
 from .heuristics import STEP_K
 from .launcher import launch_gemm
 
 HEADROOM = 2  # kHeadroom in to_e4m3.cuh
+
+
+class Speed(NamedTuple):
+    """The kernel's, for one kind of scales. Fitted on an H100."""
+
+    saved: float  # the share of the weight-only kernel's time
+    max_group_m: int  # beyond which it is faster to convert each weight once, into memory
+
+
+# Scales along K cost a pass over the sums, and small groups a rounding too.
+ROW_SCALES, STEP_SCALES = Speed(0.46, 4096), Speed(0.33, 1792)
+SMALL_GROUPS = {4: Speed(0.27, 1280), 6: Speed(0.15, 896)}  # by the format's bits
+SAVED_BY_CONVERTING_ONCE = 0.4
 
 
 def unsupported_reason(problem: Problem) -> str | None:
@@ -22,20 +37,35 @@ def unsupported_reason(problem: Problem) -> str | None:
 
 
 def max_unquantized_m(problem: Problem) -> int | None:
-    """The M up to which the weight-only kernel is faster; None if it always is. Fitted on an H100."""
-    (n, k), group = problem.shape[-2:], Grouping.of(problem.shape, problem.group_size).group_columns
-    # The share of time saved. Scales along K cost a pass over the sums, and small groups a rounding too.
-    if group == k:
-        saved = 0.46
-    elif group >= STEP_K:
-        saved = 0.33
-    else:
-        saved = 0.27 if problem.bits == 4 else 0.15
+    """The M up to which the weight-only kernel is faster; None if it always is."""
+    limits = [_break_even_m(problem, _speed(problem).saved)]
+    if (first := max_m(problem)) and (even := _break_even_m(problem, SAVED_BY_CONVERTING_ONCE)):
+        limits.append(max(first, even))
+    return min(filter(None, limits), default=None)
+
+
+def max_m(problem: Problem) -> int | None:
+    """The M beyond which `convert_matmul` is faster; None if its chunks would be narrower than its tiles."""
+    if convert_matmul.chunk_size(problem.shape)[0] < min(problem.shape[-2], convert_matmul.CLUSTER_N):
+        return None
+    return _speed(problem).max_group_m * problem.groups
+
+
+def _speed(problem: Problem) -> Speed:
+    group = Grouping.of(problem.shape, problem.group_size).group_columns
+    if group == problem.shape[-1] and problem.format != "int4":  # whose zero point costs as much as a scale
+        return ROW_SCALES
+    return STEP_SCALES if group >= min(STEP_K, problem.shape[-1]) else SMALL_GROUPS[problem.bits]
+
+
+def _break_even_m(problem: Problem, saved: float) -> int | None:
+    """The M at which saving that share of a GEMM pays for quantizing its input."""
+    n, k = problem.shape[-2:]
     # Quantizing a row costs as much as 420 of its outputs, or half that in an MoE layer.
     if problem.groups > 1:
         return 112 * problem.groups if saved * n > 210 else None
-    gain = (saved * n - 420) * min(k / 4096, 1)
-    return max(int(7e5 / gain), 128) if gain > 0 else None
+    gain = (saved * n - 420) * min(math.sqrt(k / 4096), 1.4)
+    return max(int(5e5 / gain), 128) if gain > 0 else None
 
 
 def run(plan: GemmPlan, operands: Operands) -> torch.Tensor:

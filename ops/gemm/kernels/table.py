@@ -21,7 +21,15 @@ from ..activations import GatedActivation
 from ..groups import group_ends
 from ..inputs import InputLayout
 from ..plan import GemmPlan, Kernel, Operands, Problem
-from . import dequantize_matmul, fp8_sm90, heuristics, mixed_input, weight_only_sm80, weight_only_sm90
+from . import (
+    convert_matmul,
+    dequantize_matmul,
+    fp8_sm90,
+    heuristics,
+    mixed_input,
+    weight_only_sm80,
+    weight_only_sm90,
+)
 from .launcher import gemm_sizes
 
 ACTIVATIONS = ("auto", "fp8", "unquantized")
@@ -67,6 +75,16 @@ KERNELS = {
         mixed_input.run,
         MixedInputGemmBuilder,
         heuristics.mixed_input_tiling,
+        max_m=mixed_input.max_m,
+        needs_hopper=True,
+        needs_fp8_activations=True,
+        epilogue_multiple=16,
+    ),
+    "convert_matmul": Kernel(
+        mixed_input.unsupported_reason,
+        convert_matmul.run,
+        Fp8GemmBuilder,
+        convert_matmul.chunking,
         needs_hopper=True,
         needs_fp8_activations=True,
         epilogue_multiple=16,
@@ -174,9 +192,7 @@ def _input_layout(problem: Problem, choice: KernelChoice) -> InputLayout | None:
     if (problem.format, problem.group_size) == ("fp8_e4m3", BLOCK):
         return InputLayout(BLOCK[1])
     # The reference rounds as the mixed-input kernel does, wherever that one could run.
-    is_mixed_input = choice.name in ("mixed_input", "reference") and not mixed_input.unsupported_reason(
-        problem
-    )
+    is_mixed_input = choice.name != "dequantize_matmul" and not mixed_input.unsupported_reason(problem)
     return InputLayout("row", interleaved=is_mixed_input)
 
 

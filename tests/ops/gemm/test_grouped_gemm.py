@@ -84,6 +84,7 @@ def test_random_shapes_equal_a_loop_of_matmuls(device, seed):
         ("fp8_promoting", "fp8", (128, 128)),
         ("mixed_input", "fp4", 32),
         ("mixed_input", "int4", 128),
+        ("convert_matmul", "fp4", 32),
         ("dequantize_matmul", "fp6", "row"),
         ("dequantize_matmul", "int4", 32),
     ],

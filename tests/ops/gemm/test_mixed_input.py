@@ -10,6 +10,7 @@ import torch
 from narrowcast import ops
 from narrowcast.ops.gemm.activations import GATES
 from narrowcast.ops.gemm.inputs import InputLayout, QuantizedInput, dequantize_input, quantize_input
+from narrowcast.ops.gemm.kernels import convert_matmul
 from narrowcast.ops.gemm.kernels.heuristics import Fp8Tiling
 from narrowcast.ops.gemm.kernels.mixed_input import as_multiplied
 from narrowcast.ops.gemm.plan import Operands
@@ -20,32 +21,43 @@ DEFAULT_SCHEMES = [("fp6", "row"), ("fp6_e2m3", 64), ("fp4", 32), ("int4", 128)]
 every_format = pytest.mark.parametrize("format", FORMATS)
 
 
+@pytest.fixture(params=["mixed_input", "convert_matmul"])
+def options(request, hopper_or_cpu):
+    """Those that force each kernel in turn."""
+    if hopper_or_cpu == "cuda":
+        return {"kernel": request.param}
+    if request.param != "mixed_input":
+        pytest.skip("both kernels have the same reference")
+    return {"activations": "fp8"}
+
+
 def weights(device, *shape):
     """Rows and runs of 32 differ in size, so that a scale taken from the wrong place shows."""
     sizes = torch.rand(*shape[:-1], shape[-1] // 32, device=device).add(0.1).repeat_interleave(32, -1)
     return torch.randn(shape, device=device) * sizes * torch.rand(*shape[:-1], 1, device=device).add(0.2)
 
 
-def read_back(q, dtype=torch.bfloat16):
+def read_back(q, options):
     """What a GEMM multiplies by, to the rounding of its output."""
-    identity = torch.eye(q.shape[1], device=q.device, dtype=dtype)
-    assert ops.select_kernel(q, activations="fp8").name == ("mixed_input" if q.codes.is_cuda else "reference")
-    return ops.linear(identity, q, activations="fp8").T.double()
+    identity = torch.eye(q.shape[1], device=q.device, dtype=torch.bfloat16)
+    return ops.linear(identity, q, **options).T.double()
 
 
 @every_format
 @pytest.mark.parametrize("group_size", ["row", "tensor", 128, 256, (128, 128)], ids=str)
 @pytest.mark.parametrize("k", [64, 1216, 2048])
-def test_with_a_scale_for_128_weights_or_more_every_weight_is_exact(hopper_or_cpu, format, group_size, k):
+def test_with_a_scale_for_128_weights_or_more_every_weight_is_exact(
+    hopper_or_cpu, options, format, group_size, k
+):
     q = ops.quantize(weights(hopper_or_cpu, 136, k), format, group_size)
-    torch.testing.assert_close(read_back(q), exact(q), rtol=1.25 * 2**-8, atol=0)
+    torch.testing.assert_close(read_back(q, options), exact(q), rtol=1.25 * 2**-8, atol=0)
 
 
 @every_format
 @pytest.mark.parametrize("group_size", [32, 64])
 @pytest.mark.parametrize("k", [128, 1216, 2048])
 def test_smaller_groups_are_rounded_to_e4m3_under_the_largest_scale_of_128(
-    hopper_or_cpu, format, group_size, k
+    hopper_or_cpu, options, format, group_size, k
 ):
     q = ops.quantize(weights(hopper_or_cpu, 136, k), format, group_size)
     values, scales = exact(q).cpu().numpy(), q.scales.bfloat16().double().cpu().numpy().repeat(group_size, 1)
@@ -57,25 +69,25 @@ def test_smaller_groups_are_rounded_to_e4m3_under_the_largest_scale_of_128(
         expected[step] = halves.astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * unit
 
     expected = torch.from_numpy(expected).to(q.device)
-    torch.testing.assert_close(read_back(q), expected, rtol=1.25 * 2**-8, atol=0)
+    torch.testing.assert_close(read_back(q, options), expected, rtol=1.25 * 2**-8, atol=0)
     assert relative_error(expected, exact(q)) < 0.02
 
 
 @pytest.mark.parametrize(("format", "group_size"), [("fp4", 32), ("fp6", 128), ("int4", 128)], ids=str)
-def test_scales_may_be_zero_or_far_apart_along_a_row(hopper_or_cpu, format, group_size):
+def test_scales_may_be_zero_or_far_apart_along_a_row(hopper_or_cpu, options, format, group_size):
     sizes = torch.tensor([0, 1e-12, 1, 0, 1e12, 1e-30, 1e11, 0], device=hopper_or_cpu)
     rows = torch.stack([sizes.roll(shift) for shift in range(8)] + [0 * sizes] * 8).repeat_interleave(128, 1)
-    q = ops.quantize(weights(hopper_or_cpu, 16, 1024) * rows, format, group_size)
-    x = ops.quantize(torch.randn(200, 1024, device=hopper_or_cpu), "fp8")
-    assert_matmul_close(ops.linear(x, q), exact(x) @ as_multiplied(q).double().T)
+    q = ops.quantize(weights(hopper_or_cpu, 16, 5120) * rows.repeat(1, 5), format, group_size)
+    x = ops.quantize(torch.randn(200, 5120, device=hopper_or_cpu), "fp8")
+    assert_matmul_close(ops.linear(x, q, **options), exact(x) @ as_multiplied(q).double().T)
 
 
 @pytest.mark.parametrize(("format", "group_size"), DEFAULT_SCHEMES, ids=str)
-def test_a_nan_weight_spoils_its_output_alone(hopper_or_cpu, format, group_size):
+def test_a_nan_weight_spoils_its_output_alone(hopper_or_cpu, options, format, group_size):
     values = weights(hopper_or_cpu, 64, 512)
     values[3, 0] = values[20, 300] = values[41, 511] = math.nan
     x = torch.randn(200, 512, device=hopper_or_cpu).bfloat16()
-    y = ops.linear(x, ops.quantize(values, format, group_size), activations="fp8")
+    y = ops.linear(x, ops.quantize(values, format, group_size), **options)
     assert y[:, [3, 20, 41]].isnan().all() and y.isfinite().sum() == 200 * 61
 
 
@@ -85,7 +97,8 @@ def test_a_nan_weight_spoils_its_output_alone(hopper_or_cpu, format, group_size)
     "tiling", [(32, 2, 1, 3), (64, 1, 2, 6), (128, 2, 1, 114), (256, 2, 1, 3), (256, 2, 2, 114)], ids=str
 )
 @pytest.mark.parametrize(("k", "gate"), [(64, None), (1152, "silu"), (1216, "gpt_oss"), (2048, None)])
-def test_every_tiling_gives_the_same_result(format, group_size, tiling, k, gate):
+@pytest.mark.parametrize("chunk_n", [None, 144])
+def test_every_tiling_gives_the_same_result(chunk_n, format, group_size, tiling, k, gate):
     sizes, n = [*range(0, 272, 32), *range(1, 272, 32), 5 * 256 + 5], 336 if gate else 328
     x = ops.quantize(weights("cuda", sum(sizes) + 70, k), "fp8")
     q = ops.quantize(weights("cuda", len(sizes), n, k) / 4, format, group_size)
@@ -94,11 +107,24 @@ def test_every_tiling_gives_the_same_result(format, group_size, tiling, k, gate)
     rows = QuantizedInput(**vars(x), dtype=bias.dtype)
     operands = Operands(rows, q, torch.tensor(sizes, device="cuda"), bias, guarded[64:-64])
 
-    y = run_tiled("mixed_input", Fp8Tiling(*tiling), operands, GATES.get(gate))
+    kernel, tiling = "mixed_input", Fp8Tiling(*tiling)
+    if chunk_n:
+        _, size = convert_matmul.chunk_size((len(sizes), chunk_n, k))
+        kernel, tiling = "convert_matmul", convert_matmul.Chunking(tiling, chunk_n, size)
+    y = run_tiled(kernel, tiling, operands, GATES.get(gate))
 
     expected = loop_of_matmuls(exact(x), as_multiplied(q).double(), sizes, bias)
     assert_matmul_close(y, STOCK_GATES[gate](expected) if gate else expected)
     assert y is operands.out and guarded[:64].isnan().all() and guarded[-64:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    "shape", [(8, 32), (28672, 4096), (151936, 4096), (32, 4096, 7168), (900, 2056, 7168)], ids=str
+)
+def test_chunks_are_even_and_fit_the_buffer(shape):
+    (chunk_n, size), n = convert_matmul.chunk_size(shape), shape[-2]
+    assert chunk_n % 16 == 0 and math.prod(shape) // n * chunk_n < size <= 2**28
+    assert -n % chunk_n < 256 * math.ceil(n / chunk_n)
 
 
 @pytest.mark.parametrize("k", [32, 128, 1184, 20480, 70016])

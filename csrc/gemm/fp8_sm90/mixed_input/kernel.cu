@@ -8,7 +8,10 @@ namespace narrowcast {
 
 template <typename Format, ScaleSpan kSpan>
 void launch_mixed_input(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
-  launch_gemm<FastConsumer<MixedInputMainloop<Format, kSpan>>>(gemm, tiling, stream);
+  using Mainloop = MixedInputMainloop<Format, kSpan>;
+  const auto launch = gemm.gated() ? launch_gemm<FastConsumer<Mainloop, AnyDType<true>>>
+                                   : launch_gemm<FastConsumer<Mainloop, AnyDType<false>>>;
+  launch(gemm, tiling, {}, stream);
 }
 
 template <typename Format>
@@ -16,8 +19,7 @@ void mixed_input_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) 
   if constexpr (Format::kBits >= 8) {
     throw std::invalid_argument("the mixed-input kernel takes formats of fewer than 8 bits");
   } else {
-    const ScaleLayout& layout = gemm.scale_layout;
-    const int group = layout.half_columns ? layout.half_columns : 1 << layout.log_columns;
+    const int group = group_columns(gemm.scale_layout);
     // An INT4 row's zero point arrives as a step's does.
     constexpr ScaleSpan kRow = kHasZeroPoint<Format> ? ScaleSpan::kStep : ScaleSpan::kRow;
     const auto launch = group >= gemm.k  ? launch_mixed_input<Format, kRow>

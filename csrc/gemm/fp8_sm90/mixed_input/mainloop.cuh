@@ -12,7 +12,7 @@
 #include "common/divide.cuh"
 #include "common/reduce.cuh"
 #include "gemm/fp8_sm90/consumer.cuh"
-#include "gemm/fp8_sm90/mixed_input/to_e4m3.cuh"
+#include "gemm/fp8_sm90/to_e4m3.cuh"
 #include "gemm/scale_chunk.cuh"
 
 namespace narrowcast {
@@ -47,8 +47,7 @@ class WeightRow {
     const float scale =
         step_of<Format>(__uint_as_float(kHasZeroPoint<Format> ? word : permute_bytes(word, 0, bytes)));
     const float of_step = kSpan == ScaleSpan::kRun ? team_max(fabsf(scale), 4) : scale, previous = unit;
-    // The floor keeps the sums finite when a step's weights are all but zero.
-    floor_ = fmaxf(floor_, fabsf(of_step) * 0x1p-32f);
+    floor_ = fmaxf(floor_, fabsf(of_step) * kFloorShare);
     unit = fabsf(of_step) < floor_ ? floor_ : of_step;
     const float inverse = approximate_reciprocal(unit);
     change = previous * inverse;
@@ -61,7 +60,7 @@ class WeightRow {
   InterleavedRun<Format> run_;
   Converter converter_;
   uint32_t chunk_word_ = 0;  // a quad holds its row's chunk, a word to a lane
-  float floor_ = 0x1p-126f;
+  float floor_ = kSmallestUnit;
 };
 
 template <typename Format, ScaleSpan kSpan>
@@ -91,24 +90,22 @@ class MixedInputMainloop {
     first_column_ = kSpan == ScaleSpan::kRun ? in_register(run * kRun) : 0;
     rows_[0] = rows_[1] = {};
 
-    wgmma::with_width<kStepM, kMaxTileM, kStepM>(tile.m, [&](auto width) __attribute__((always_inline)) {
-      // A step is converted while the one before is multiplied. Each turn ends with nothing in flight, or
-      // ptxas would serialize all the wgmmas.
-      Fragments even, odd;
-      convert(0, even);
+    // A step is converted while the one before is multiplied. Each turn ends with nothing in flight, or ptxas
+    // would serialize all the wgmmas.
+    Fragments even, odd;
+    convert(0, even);
 #pragma unroll 1
-      for (int step = 0; step < p_.steps; step += 2) {
-        multiply<width.value, false>(step, even, sums);
-        if (step + 1 == p_.steps) {
-          finish(sums);
-          break;
-        }
-        convert(step + 1, odd);
-        multiply<width.value, true>(step + 1, odd, sums);
-        if (step + 2 < p_.steps) convert(step + 2, even);
+    for (int step = 0; step < p_.steps; step += 2) {
+      multiply<false>(tile.m, step, even, sums);
+      if (step + 1 == p_.steps) {
         finish(sums);
+        break;
       }
-    });
+      convert(step + 1, odd);
+      multiply<true>(tile.m, step + 1, odd, sums);
+      if (step + 2 < p_.steps) convert(step + 2, even);
+      finish(sums);
+    }
     if constexpr (kStagesScales) weight_scales[0] = rows_[0].unit, weight_scales[1] = rows_[1].unit;
   }
 
@@ -135,7 +132,7 @@ class MixedInputMainloop {
           rows_[r].read_scale_chunk(stage + scales_ + channel_in(p_.gemm, 8 * r) * kScaleChunkBytes);
       }
       const int column = step * kStep + first_column_;
-      const uint32_t bytes = !layout.half_columns ? 0x3210 : column & layout.half_columns ? 0x3244 : 0x1044;
+      const uint32_t bytes = scale_bytes(layout, column);
 #pragma unroll
       for (Row& row : rows_) row.take_scale(column >> layout.log_columns, bytes);
     }
@@ -143,13 +140,19 @@ class MixedInputMainloop {
 
   // A wide tile that is rescaled goes in two halves, so that one is multiplied while the other is rescaled.
   // With kInFlight, the wgmmas of the step before may still be running.
-  template <int kTileM, bool kInFlight>
-  __device__ __forceinline__ void multiply(int step, const Fragments& weights, float* sums) {
+  template <bool kInFlight>
+  __device__ __forceinline__ void multiply(int tile_m, int step, const Fragments& weights, float* sums) {
     constexpr int kHalf = kStagesScales ? kMaxTileM / 2 : kMaxTileM;
-    if (kInFlight && kStagesScales) wgmma::wait<(kTileM > kHalf)>();
-    multiply_tokens < 0, kTileM<kHalf ? kTileM : kHalf>(step, weights, sums);
+    if (kInFlight && kStagesScales) wgmma::wait<1>();
+    multiply_tokens<0, kHalf>(tile_m, step, weights, sums);
     wgmma::wait<1>();
-    if constexpr (kTileM > kHalf) multiply_tokens<kHalf, kTileM - kHalf>(step, weights, sums);
+    if constexpr (kStagesScales) {
+      if (tile_m > kHalf) {
+        multiply_tokens<kHalf, kHalf>(tile_m - kHalf, step, weights, sums);
+      } else {
+        wgmma::begin(), wgmma::commit();  // an empty batch, so that every tile has the same waits
+      }
+    }
     if (kInFlight) release_previous();
     pipeline.advance();
   }
@@ -160,21 +163,20 @@ class MixedInputMainloop {
     release_previous();
   }
 
-  template <int kFirst, int kCount>
-  __device__ __forceinline__ void multiply_tokens(int step, const Fragments& weights, float* all_sums) {
-    auto& sums = *reinterpret_cast<wgmma::Sums<kCount>*>(all_sums + kFirst / 2);
-    if constexpr (kStagesScales) {
-      wgmma::pin(sums);
-#pragma unroll
-      for (int i = 0; i < kCount / 2; ++i) sums[i] = sums[i] * rows_[i / 2 % 2].change;
-      wgmma::pin(sums);
-    }
+  // Only this is compiled for each width. With the converting too, a kernel would be far over 64 KB.
+  template <int kFirst, int kMaxCount>
+  __device__ __forceinline__ void multiply_tokens(int count, int step, const Fragments& weights,
+                                                  float* sums) {
     const uint64_t tokens = wgmma::descriptor(pipeline.stage() + p_.tokens_offset + kFirst * kStep);
-    wgmma::begin();
+    wgmma::with_width<kStepM, kMaxCount, kStepM>(count, [&](auto width) __attribute__((always_inline)) {
+      if constexpr (kStagesScales) rescale<width.value>(sums + kFirst / 2, rows_[0].change, rows_[1].change);
+      wgmma::begin();
 #pragma unroll
-    for (int i = 0; i < kWgmmas; ++i)
-      wgmma::multiply<kCount>(sums, weights[i], tokens + i * wgmma::kNextK, i > 0 || step > 0);
-    wgmma::commit();
+      for (int i = 0; i < kWgmmas; ++i)
+        wgmma::multiply<width.value>(sums + kFirst / 2, weights[i], tokens + i * wgmma::kNextK,
+                                     i > 0 || step > 0);
+      wgmma::commit();
+    });
   }
 
   __device__ void release_previous() const {

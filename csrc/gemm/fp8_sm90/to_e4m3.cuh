@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/codes.cuh"
+#include "gemm/gemm.h"
 
 namespace narrowcast {
 
@@ -18,6 +19,10 @@ struct EightCodes {
 // Scaled values are converted times 2, to stay clear of the subnormals. E2M3's factor just fits fp16 then.
 constexpr float kHeadroom = 2;
 
+// A step's unit is at least this share of any earlier one's, and at least kSmallestUnit. That keeps the sums
+// finite when a step's weights are all but zero.
+constexpr float kFloorShare = 0x1p-32f, kSmallestUnit = 0x1p-126f;
+
 constexpr uint32_t kEachByte = 0x01010101, kByteSigns = 0x80 * kEachByte;
 
 // Unlike __byte_perm, a selector with its top bit set fills the byte with that byte's sign.
@@ -25,6 +30,16 @@ __device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t s
   uint32_t bytes;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
   return bytes;
+}
+
+// How many weights of a row share a scale, or with one scale to a row at least K.
+inline int group_columns(const ScaleLayout& layout) {
+  return layout.half_columns ? layout.half_columns : 1 << layout.log_columns;
+}
+
+// The selectors that take the scale of `column` from its word.
+__device__ inline uint32_t scale_bytes(const ScaleLayout& layout, int column) {
+  return !layout.half_columns ? 0x3210 : column & layout.half_columns ? 0x3244 : 0x1044;
 }
 
 __device__ inline uint32_t select_bits(uint32_t mask, uint32_t if_set, uint32_t if_clear) {
