@@ -82,7 +82,8 @@ class BatchJob:
             capacity = engine.plan(lengths, range(1, max_batch_size + 1), max_cache_tokens)
             self._refuse_longer(capacity.pages * PAGE_TOKENS, "the whole KV cache holds only")
             sampler = Sampler(self._model, self.config, requests)
-        with engine.runner(capacity, not self.config.disable_compile, needs_graphs=False) as runner:
+        compiles, may_spare = not self.config.disable_compile, max_cache_tokens is None
+        with engine.runner(capacity, compiles, needs_graphs=False, may_spare=may_spare) as runner:
             scheduler = runner.start(capacity, self.config.prefill_chunk_size)
             scheduler.add(_equal_prompts_together(requests))
             for _ in with_progress(run_requests(runner, scheduler, sampler), "generating", len(requests)):

@@ -49,6 +49,12 @@ def test_more_requests_take_no_more_memory(device):
     assert sizes[0] == sizes[1]
 
 
+def test_the_pool_is_no_larger_than_max_cache_tokens():
+    generator = Generator(dense_model())
+    generator.generate_batch(random_prompts(5, 5, 5), max_new_tokens=2, max_cache_tokens=128, **GREEDY)
+    assert generator._engine._kept[0].capacity.pages == 2
+
+
 @pytest.mark.parametrize(
     "options",
     [

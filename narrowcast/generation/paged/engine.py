@@ -74,7 +74,9 @@ class PagedEngine:
         return plan_capacity(self._bytes_at, max_lengths, budget, rows, max_tokens)
 
     @contextmanager
-    def runner(self, capacity: Capacity, compiles: bool, needs_graphs: bool) -> Iterator[Runner]:
+    def runner(
+        self, capacity: Capacity, compiles: bool, needs_graphs: bool, may_spare: bool = True
+    ) -> Iterator[Runner]:
         """Nothing is kept while it runs, so neither an error nor a nested call can leave it half used."""
         device = self.model.device
         compiles = compiles and compiler.compiles(self.model, self._warn)
@@ -87,14 +89,16 @@ class PagedEngine:
         suits = kept and kept[1] == setup and kept[0].capacity.suits(capacity)
         runner = kept[0] if kept and suits and (kept[0].has_graphs or not needs_graphs) else None
         del kept
-        runner = runner or self._new_runner(self._with_spare(capacity, earlier), compiles, needs_graphs)
+        if runner is None:
+            size = self._with_spare(capacity, earlier) if may_spare and self.is_kept else capacity
+            runner = self._new_runner(size, compiles, needs_graphs)
         yield runner
         if memory.is_worth_keeping(runner.nbytes, self.model):
             self._kept = runner, setup
 
     def _with_spare(self, wanted: Capacity, earlier: Capacity | None) -> Capacity:
         """Room that saves later calls a capture, if the runner can then still be kept."""
-        for size in (wanted.with_spare(earlier), wanted.with_spare(None)) if self.is_kept else ():
+        for size in (wanted.with_spare(earlier), wanted.with_spare(None)):
             page_bytes, row_bytes = self._bytes_at(size.width)
             nbytes = (size.pages + 1) * page_bytes + size.rows * row_bytes
             fits = nbytes <= memory.pool_budget(self.model.device) // 2
