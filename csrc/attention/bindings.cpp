@@ -8,7 +8,8 @@ namespace {
 
 using CacheFields =
     std::tuple<Address, Address, Address, bool, Address, bool, int, int, int, int, int, int, Address>;
-using StridedFields = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;
+using StridedFields = std::tuple<Address, int64_t, int64_t, int64_t>;
+using IntegersFields = std::tuple<Address, bool>;
 
 Cache cache_of(const CacheFields& fields) {
   const auto& [pool, recent, table, wide_table, lengths, wide_lengths, bits, head_size, heads, batch,
@@ -30,9 +31,13 @@ Cache cache_of(const CacheFields& fields) {
 
 PYBIND11_MODULE(kv_cache, module) {
   module.def("append", [](const CacheFields& cache, StridedFields keys, StridedFields values, int dtype,
-                          int tokens, Address stream) {
-    append(cache_of(cache), std::make_from_tuple<Strided>(keys), std::make_from_tuple<Strided>(values),
-           DType(dtype), tokens, stream);
+                          IntegersFields bounds, IntegersFields rows, int sequences, int tokens, int window,
+                          Address stream) {
+    using std::make_from_tuple;
+    append(cache_of(cache),
+           {make_from_tuple<Strided>(keys), make_from_tuple<Strided>(values), DType(dtype),
+            make_from_tuple<Integers>(bounds), make_from_tuple<Integers>(rows), sequences, tokens, window},
+           stream);
   });
 
   module.def("dequantize",

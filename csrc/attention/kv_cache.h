@@ -18,14 +18,24 @@ struct Cache {
   ErrorFlags errors;
 };
 
-// [batch, heads, tokens, head size]
+// [sequences, heads, tokens, head size], in which each key or value is contiguous and starts on 16 bytes.
 struct Strided {
   const void* data;
-  int64_t sequence_stride, head_stride, token_stride, dim_stride;
+  int64_t sequence_stride, head_stride, token_stride;
+};
+
+struct Append {
+  Strided keys, values;
+  DType dtype;
+  Integers bounds;  // [sequences + 1] if the sequences are packed along the tokens, or null
+  Integers rows;    // [sequences]: each packed one's row of the block table, or null for the first rows
+  int sequences, tokens;
+  int window;  // the last tokens of each sequence that are stored
+  int tiles;   // that an unpacked sequence may touch, which `append` works out
 };
 
 // Appends after each sequence's length. A sequence without room is left as it was.
-void append(const Cache&, Strided keys, Strided values, DType, int tokens, Stream);
+void append(const Cache&, Append, Stream);
 
 // `output` is [2, batch, heads, tokens, head size], and zero past each length.
 void dequantize(const Cache&, void* output, DType, int first, int tokens, Stream);

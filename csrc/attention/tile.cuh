@@ -42,9 +42,13 @@ struct Tile {
   }
 
   // A packed token's first scale and first two bytes of codes, by which it can be told from another.
+  __device__ static uint32_t tag_of(uint32_t scale, uint8_t first, uint8_t second) {
+    return scale ^ uint32_t(first | second << 8) << 16;
+  }
+
   __device__ static uint32_t tag_of(const uint8_t* tile, int side, int token) {
-    const uint32_t codes = tile[code_at(side, token, 0)] | tile[code_at(side, token, 1)] << 8;
-    return reinterpret_cast<const uint32_t&>(tile[scale_at(side, 0, token)]) ^ codes << 16;
+    return tag_of(reinterpret_cast<const uint32_t&>(tile[scale_at(side, 0, token)]),
+                  tile[code_at(side, token, 0)], tile[code_at(side, token, 1)]);
   }
 
   __device__ static uint8_t* find(const Cache& cache, int64_t page, int head, uint32_t token) {
@@ -121,8 +125,7 @@ struct alignas(16) RecentTokens {
 
 // A step of a Hadamard transform, between lanes.
 __device__ inline float butterfly(float own, int distance) {
-  const float other = __shfl_xor_sync(kWholeWarp, own, distance);
-  return lane_id() & distance ? other - own : other + own;
+  return fmaf(own, lane_id() & distance ? -1 : 1, __shfl_xor_sync(kWholeWarp, own, distance));
 }
 
 // The steps of the transform between the values that one lane holds.
@@ -142,7 +145,8 @@ __device__ void butterflies_within_lane(float (&values)[kCount]) {
 // The signs applied before and after the transform. Without them, an offset of all channels would become one
 // outlier.
 __device__ inline float with_sign(float value, int dim) {
-  return __popc(dim & dim >> 3) % 2 ? -value : value;
+  const int both = dim & dim >> 3;
+  return value * ((both ^ both >> 1 ^ both >> 2) & 1 ? -1 : 1);
 }
 
 // The Hadamard rotation of 64 values, with kCount neighbours to a lane. It is its own inverse, and spreads a
@@ -151,7 +155,7 @@ template <int kCount>
 __device__ void rotate(float (&values)[kCount]) {
   const int dim = kCount * lane_id() % kRotated;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = with_sign(values[i], dim + i) / 8;
+  for (int i = 0; i < kCount; ++i) values[i] *= with_sign(1.f / 8, dim + i);
   butterflies_within_lane(values);
 #pragma unroll
   for (int distance = 1; distance < kRotated / kCount; distance *= 2) {

@@ -4,7 +4,7 @@ Page p of sequence b lies at p x batch + b in the pool, so that growing only add
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -50,11 +50,10 @@ class Pages:
         pool = pool.flatten(0, 1).contiguous()
         return replace(self, cache=replace(old, pool=pool, block_table=table, recent=recent))
 
-    def append(self, keys: torch.Tensor, values: torch.Tensor, starts: torch.Tensor) -> None:
-        if self.window and keys.shape[2] > self.window:  # the earlier tokens would race for the same slots
-            skipped = keys.shape[2] - self.window
-            keys, values, starts = keys[:, :, skipped:], values[:, :, skipped:], starts + skipped
-        ops.append_kv(self.cache, self._padded(keys), self._padded(values.to(keys.dtype)), starts)
+    def append(self, keys: torch.Tensor, values: torch.Tensor, starts: torch.Tensor, **packing: Any) -> None:
+        sides = self._padded(keys), self._padded(values.to(keys.dtype))
+        # Tokens before the window would race for the same slots.
+        ops.append_kv(self.cache, *sides, starts, window=self.window, **packing)
 
     def read(self, first: int, length: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         """Dequantizes from token `first` to the last."""

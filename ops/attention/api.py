@@ -1,5 +1,6 @@
 """Appending to a quantized KV cache, reading it back, and attending to it."""
 
+import math
 from typing import Any
 
 import torch
@@ -30,20 +31,38 @@ BLOCKS_PER_MULTIPROCESSOR = 4
 MAX_SPLITS = 64
 
 
-def append_kv(cache: KVCache, keys: torch.Tensor, values: torch.Tensor, starts: torch.Tensor) -> None:
+def append_kv(
+    cache: KVCache,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    starts: torch.Tensor,
+    *,
+    cu_seqlens: torch.Tensor | None = None,
+    rows: torch.Tensor | None = None,
+    window: int | None = None,
+) -> None:
     """Quantizes `keys` and `values`, [batch, heads, tokens, head size], into each sequence from its start on.
 
-    `starts` is [batch]: the lengths so far.
+    `starts` is [batch]: the lengths so far. With `cu_seqlens` [sequences + 1], the batch is 1 and the
+    sequences lie one after another along the tokens. Each then has a start, and a row of the block table in
+    `rows`, which by default are the first. With a `window`, only that many last tokens of each are stored.
     """
-    _check_lengths(cache, "starts", starts)
+    if cu_seqlens is not None:
+        _check_packed(cache, starts, cu_seqlens, rows)
+    elif rows is not None:
+        raise ValueError("rows is for packed sequences; give cu_seqlens too, or slice the cache")
+    else:
+        _check_lengths(cache, "starts", starts)
+    _check_window(window)
+    batch = cache.batch if cu_seqlens is None else 1
     for name, tensor in (("keys", keys), ("values", values)):
         check_tensor(name, tensor, (keys.dtype,) if name == "values" else FLOAT_DTYPES, cache.device)
-        if tensor.shape != (cache.batch, cache.heads, *keys.shape[2:3], cache.head_size):
+        if tensor.shape != (batch, cache.heads, *keys.shape[2:3], cache.head_size):
             raise ValueError(
                 f"{name} has shape {list(tensor.shape)}, but keys and values must both be "
-                f"[{cache.batch}, {cache.heads}, tokens, {cache.head_size}]"
+                f"[{batch}, {cache.heads}, tokens, {cache.head_size}]"
             )
-    _append(keys.detach(), values.detach(), starts, cache)
+    _append(keys.detach(), values.detach(), starts, cu_seqlens, rows, window, cache)
 
 
 def dequantize_kv(
@@ -88,8 +107,7 @@ def decode_attention(
             f"query has shape {list(query.shape)}, but must be "
             f"[{cache.batch}, a multiple of {cache.heads}, {cache.head_size}]"
         )
-    if window is not None and window < 1:
-        raise ValueError(f"window is {window}, but must be at least 1")
+    _check_window(window)
     if visible is not None:
         check_tensor("visible", visible, (torch.bool,), cache.device)
         if visible.ndim != 2 or visible.shape[0] != cache.batch:
@@ -118,6 +136,25 @@ def _check_lengths(cache: KVCache, name: str, lengths: torch.Tensor) -> None:
         raise ValueError(f"{name} has shape {list(lengths.shape)}, but the cache has {cache.batch} sequences")
 
 
+def _check_packed(
+    cache: KVCache, starts: torch.Tensor, cu_seqlens: torch.Tensor, rows: torch.Tensor | None
+) -> None:
+    check_cache(cache)
+    for name, tensor, more in (("starts", starts, 0), ("cu_seqlens", cu_seqlens, 1), ("rows", rows, 0)):
+        if tensor is not None:
+            check_tensor(name, tensor, INDEX_DTYPES, cache.device)
+            if tensor.shape != (starts.numel() + more,):
+                raise ValueError(
+                    f"{name} has shape {list(tensor.shape)}, but must be [{starts.numel() + more}] "
+                    f"for {starts.numel()} starts"
+                )
+
+
+def _check_window(window: int | None) -> None:
+    if window is not None and window < 1:
+        raise ValueError(f"window is {window}, but must be at least 1")
+
+
 def _launch(function: str, cache: KVCache, lengths: torch.Tensor, *arguments: object) -> None:
     """The first arguments are the fields of Cache in csrc/attention/kv_cache.h."""
     table, lengths = cache.block_table.contiguous(), lengths.contiguous()
@@ -128,15 +165,37 @@ def _launch(function: str, cache: KVCache, lengths: torch.Tensor, *arguments: ob
 
 
 @register_op("append_kv", lambda *_: None, mutates=("cache_pool", "cache_recent"))
-def _append(keys: torch.Tensor, values: torch.Tensor, starts: torch.Tensor, cache: KVCache) -> None:
-    if keys.numel() == 0:
+def _append(
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    starts: torch.Tensor,
+    cu_seqlens: torch.Tensor | None,
+    rows: torch.Tensor | None,
+    window: int | None,
+    cache: KVCache,
+) -> None:
+    if keys.numel() == 0 or starts.numel() == 0:
         return
+    tokens = keys.shape[2]
+    window = min(window or tokens, tokens)
     if not keys.is_cuda:
         with full_precision():
-            reference.append(cache, keys, values, starts)
+            if cu_seqlens is None:
+                reference.append(cache, keys, values, starts, window)
+            else:
+                reference.append_packed(cache, keys, values, starts, window, cu_seqlens, rows)
         return
-    sides = [(t.data_ptr(), *t.stride()) for t in (keys, values)]
-    _launch("append", cache, starts, *sides, DTYPE_CODES[keys.dtype], keys.shape[2])
+    keys, values = (_with_aligned_heads(t).expand(len(starts), -1, -1, -1) for t in (keys, values))
+    packing = [t if t is None else t.contiguous() for t in (cu_seqlens, rows)]
+    sides, dtype = [(t.data_ptr(), *t.stride()[:3]) for t in (keys, values)], DTYPE_CODES[keys.dtype]
+    _launch("append", cache, starts, *sides, dtype, *map(integers, packing), len(starts), tokens, window)
+
+
+def _with_aligned_heads(tensor: torch.Tensor) -> torch.Tensor:
+    """The kernel loads 16 bytes at a time."""
+    *outer, inner = tensor.stride()
+    is_aligned = (tensor.data_ptr() | math.gcd(*outer) * tensor.itemsize) % 16 == 0
+    return tensor if is_aligned and inner == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _empty_output(_: Any, cache: KVCache, first: int, tokens: int, dtype: torch.dtype) -> torch.Tensor:

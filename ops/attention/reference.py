@@ -1,6 +1,7 @@
 """The KV-cache ops in plain PyTorch: the CPU back end, and the kernels' oracle."""
 
 from functools import cache
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -26,8 +27,12 @@ FITS = 2  # of int4's scale and shift to its codes, by least squares
 COPIED_TOKENS = 8192  # at a time, since each byte has an index of eight
 
 
-def append(cache: KVCache, keys: torch.Tensor, values: torch.Tensor, starts: torch.Tensor) -> None:
+def append(
+    cache: KVCache, keys: torch.Tensor, values: torch.Tensor, starts: torch.Tensor, window: int
+) -> None:
     _check_lengths(cache, starts, keys.shape[2])
+    skipped = max(keys.shape[2] - window, 0)
+    keys, values, starts = keys[:, :, skipped:], values[:, :, skipped:], starts + skipped
     positions = starts[:, None] + torch.arange(keys.shape[2], device=cache.device)
     pages, last = _pages(cache, positions), slice(-RECENT_TOKENS, None)
     for side, given in ((KEYS, keys), (VALUES, values)):
@@ -41,6 +46,24 @@ def append(cache: KVCache, keys: torch.Tensor, values: torch.Tensor, starts: tor
     kept = torch.where((begins <= starts) & (starts <= ends), begins, starts)
     ends[:] = starts + keys.shape[2]
     begins[:] = kept.maximum(ends - RECENT_TOKENS)
+
+
+def append_packed(
+    cache: KVCache,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    starts: torch.Tensor,
+    window: int,
+    cu_seqlens: torch.Tensor,
+    rows: torch.Tensor | None,
+) -> None:
+    for index, (first, end) in enumerate(pairwise(cu_seqlens.tolist())):
+        row = index if rows is None else int(rows[index])
+        if not (0 <= first <= end <= keys.shape[2] and 0 <= row < cache.batch):
+            raise runtime.DeviceError.LENGTH_OUTSIDE_CACHE.error()
+        if first < end:
+            given = keys[:, :, first:end], values[:, :, first:end], starts[index : index + 1]
+            append(cache[row : row + 1], *given, window)
 
 
 def dequantize(

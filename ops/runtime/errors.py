@@ -25,7 +25,8 @@ class DeviceError(Enum):
     )
     LENGTH_OUTSIDE_CACHE = (
         ValueError,
-        "the KV cache is full, or a length is negative; give each sequence room for all its tokens",
+        "the KV cache is full, or a length is negative; give each sequence room for all its tokens. "
+        "Of packed sequences, cu_seqlens must rise within the tokens given, and rows lie in the table",
     )
     PAGE_OUTSIDE_POOL = IndexError, "the block table names a page outside the pool; fill it in before use"
 

@@ -5,6 +5,7 @@ row instead, in which a token takes the slot of one that has left the window.
 """
 
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -109,11 +110,13 @@ class QuantizedLayer:
         self.paged, self.per_row = [cache.pool], [cache.recent]
 
     def write(self, batch: ForwardBatch, keys: torch.Tensor, values: torch.Tensor) -> None:
-        first = 0
-        for request, start, end in batch.spans:
-            k, v = (t[first : first + end - start].transpose(0, 1)[None] for t in (keys, values))
-            self._rows(request.row, request.row + 1).append(k, v, batch.indices[first : first + 1])
-            first += end - start
+        if "packing" not in batch.shared:
+            bounds = [0, *accumulate(end - start for _, start, end in batch.spans)]
+            lists = [span.start for span in batch.spans], bounds, [span.request.row for span in batch.spans]
+            batch.shared["packing"] = [to_device(numbers, keys.device) for numbers in lists]
+        starts, cu_seqlens, rows = batch.shared["packing"]
+        keys, values = (t.transpose(0, 1)[None] for t in (keys, values))
+        self.pages.append(keys, values, starts, cu_seqlens=cu_seqlens, rows=rows)
 
     def read(self, row: int, first: int, end: int) -> Pair:
         keys, values = self._rows(row, row + 1).read(first, end, self.spec.dtype)

@@ -1,5 +1,6 @@
 import random
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 import torch
@@ -83,6 +84,43 @@ def test_appending_in_pieces_gives_the_same_cache(device, format):
         relative_error(*pair) < 0.002
         for pair in zip(*(ops.dequantize_kv(c, starts) for c in caches), strict=True)
     )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("seed", range(6))
+def test_packed_sequences_are_stored_as_each_is_alone(device, format, seed):
+    draw, head_size = random.Random(seed), HEAD_SIZES[seed % 3]
+    counts = draw.sample([0, 1, 2, 15, 16, 17, 18, 33, 100], 6)
+    starts, rows, window = (
+        [draw.randrange(80) for _ in counts],
+        draw.sample(range(7), 6),
+        [None, 20][seed % 2],
+    )
+    bounds = [0, *accumulate(counts)]
+    # Past seed 3 the heads start off the kernel's alignment.
+    wide = torch.randn(2, 1, bounds[-1], 2, head_size + 8, device=device).bfloat16()
+    both = wide.narrow(4, seed // 4, head_size).transpose(2, 3)
+    packed, alone = (ops.KVCache.contiguous(format, 7, 2, 180, head_size, device) for _ in range(2))
+
+    packing = {"cu_seqlens": ints(bounds, device), "rows": ints(rows, device).long(), "window": window}
+    ops.append_kv(packed, *both, ints(starts, device), **packing)
+
+    for row, start, piece in zip(rows, starts, both.split(counts, 3), strict=True):
+        kept = piece[:, :, :, -(window or 100) :].contiguous()
+        ops.append_kv(alone[row : row + 1], *kept, ints([start + piece.shape[3] - kept.shape[3]], device))
+    assert torch.equal(packed.pool, alone.pool) and torch.equal(packed.recent, alone.recent)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "rows"), [([0, 5, 3], [0, 1]), ([0, 0, 9], [0, 1]), ([-1, 2, 2], [0, 1]), ([0, 0, 4], [0, 2])]
+)
+def test_packed_sequences_outside_the_tokens_or_the_table_are_an_error(device, bounds, rows):
+    cache, ones = ops.KVCache.contiguous("fp8", 2, 1, 64, 64, device), torch.ones(1, 1, 4, 64, device=device)
+    with pytest.raises(ValueError, match="cu_seqlens must rise"):
+        packing = {"cu_seqlens": ints(bounds, device), "rows": ints(rows, device)}
+        ops.append_kv(cache, ones, ones, ints([0, 0], device), **packing)
+        ops.check_errors()
+    assert not cache.pool.any()
 
 
 @pytest.mark.gpu
@@ -298,6 +336,8 @@ def test_a_full_cache_or_a_bad_page_is_an_error_and_writes_nothing(device, lengt
             lambda c, n: ops.append_kv(c, torch.ones(1, 2, 3, 64), torch.ones(1, 2, 4, 64), n),
             "values has shape",
         ),
+        (lambda c, n: ops.append_kv(c, n, n, n, cu_seqlens=n), r"cu_seqlens has shape .1., but must be .2."),
+        (lambda c, n: ops.append_kv(c, n, n, n, rows=n), "give cu_seqlens too"),
         (lambda c, n: ops.dequantize_kv(c, n.repeat(2)), "1 sequences"),
         (lambda c, n: ops.dequantize_kv(c, n, 65), "room for 0 to 64"),
         (lambda c, n: ops.dequantize_kv(replace(c, head_size=128), n), "do not fit together"),
