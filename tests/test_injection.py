@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import narrowcast
+from narrowcast.integrations.transformers import stock_generate
 from support import assert_unchanged, snapshot, tiny_model
 
 
@@ -18,6 +19,7 @@ def test_a_block_without_a_format_is_for_a_model_that_is_quantized_already():
         narrowcast.initialize(model=model, config={"narrowcast": {}, "optimizer": {"type": "Adam"}})
 
 
+@stock_generate()
 def test_a_static_cache_generates_the_same_tokens(device):
     model = tiny_model(dtype=torch.float32).to(device)
     narrowcast.inject(model, {"narrowcast": {"weights": "fp8"}})

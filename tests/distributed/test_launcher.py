@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import narrowcast
+from narrowcast.integrations.transformers import stock_generate
 from support import ROOT, save_word_tokenizer, tiny_model
 
 
@@ -69,7 +70,9 @@ def test_the_example_prints_the_report_and_the_injected_models_text(device, tmp_
     model.save_pretrained(tmp_path)
     model = type(model).from_pretrained(tmp_path).to(device)
     report = narrowcast.inject(model, ROOT / "examples/mixed.json")
-    tokens = model.generate(torch.tensor([[5, 6, 7]], device=device), max_new_tokens=6)[0, 3:]
+    tokens = stock_generate()(model.generate)(torch.tensor([[5, 6, 7]], device=device), max_new_tokens=6)[
+        0, 3:
+    ]
 
     options = ["--deepspeed_config", "examples/mixed.json", "--model", tmp_path, "--max_new_tokens=6"]
     output = launch(1, "examples/generate.py", *options, "--prompt", "w5 w6 w7", through_runner=True)

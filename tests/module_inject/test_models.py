@@ -86,7 +86,7 @@ def test_codes_and_scales_survive(device, change):
     assert len(packed) == 24
     torch.testing.assert_close({name: model.get_parameter(name) for name in packed}, packed, rtol=0, atol=0)
     assert model.generate(
-        torch.tensor([[5, 6]], device=device), max_new_tokens=2, min_new_tokens=2
+        torch.tensor([[5, 6]], device=device), max_new_tokens=2, min_new_tokens=2, disable_compile=True
     ).shape == (1, 4)
 
 
