@@ -32,9 +32,11 @@ FORMATS: dict[str, tuple[str, GroupSize]] = {
     "fp4/32": ("fp4", 32),
     "fp4/128": ("fp4", 128),
     "int4/128": ("int4", 128),
+    "nvfp4/16": ("nvfp4", 16),
+    "int4/128/act_order": ("int4", 128),
 }
-# Only if they are asked for, with --no-humming.
-IMPORTED: dict[str, tuple[str, GroupSize]] = {"int4/128/act_order": ("int4", 128), "nvfp4/16": ("nvfp4", 16)}
+# These are compared with another of ours, in place of Humming.
+BASELINES = {"nvfp4/16": "fp4/32", "int4/128/act_order": "int4/128"}
 FEW_TOKENS = {"dense": [1, 16, 64, 128], "grouped": [1, 16, 128]}
 MANY_TOKENS = {"dense": [256, 1024, 4096], "grouped": [1024, 8192]}
 DECODE_TOKENS = (1, 16)
@@ -86,7 +88,7 @@ def pytorch_gemm(x: torch.Tensor, weight: torch.Tensor, sizes: torch.Tensor | No
 
 
 def quantized(weight: torch.Tensor, format: str) -> ops.QuantizedTensor:
-    q = ops.quantize(weight, *(FORMATS | IMPORTED)[format])
+    q = ops.quantize(weight, *FORMATS[format])
     if not format.endswith("act_order"):
         return q
     return replace(q, perm=torch.rand(*q.shape[:-2], q.shape[-1], device=q.device).argsort().int())
@@ -132,7 +134,7 @@ def measure_weight(
     ours = {format: quantized(weight, format) for format in formats}
     peers = {}
     if with_humming:
-        for format in formats:
+        for format in with_peers(formats):
             with noting_failure(f"Humming {format} on {of_weight[0].name}", failures):
                 peers[format] = humming_peer.quantize(weight, *FORMATS[format], fp8_input=many_tokens)
 
@@ -159,8 +161,12 @@ def measure_weight(
                 )
 
 
+def with_peers(formats: list[str]) -> list[str]:
+    return [format for format in formats if format not in BASELINES]
+
+
 def contenders(formats: list[str]) -> list[str]:
-    return ["bf16", *formats, *(f"Humming {format}" for format in formats)]
+    return ["bf16", *formats, *(f"Humming {format}" for format in with_peers(formats))]
 
 
 def time_cell(time: float | None) -> str:
@@ -193,6 +199,10 @@ def print_summaries(results: list[Result], formats: list[str]) -> None:
     touched = [(r, share) for r, share in shares if r.kind == "grouped" and r.touched_bytes >= LARGE_BYTES]
     print_means(f"{title} touched", formats, touched)
     print_means("speed against Humming", formats, [(r, r.humming / r.ours) for r in results if r.humming])
+    times = {(r.shape, r.tokens, r.format): r.ours for r in results}
+    baselines = [(r, times.get((r.shape, r.tokens, BASELINES.get(r.format, "")))) for r in results]
+    over_baselines = [(r, r.ours / baseline) for r, baseline in baselines if baseline]
+    print_means("time over fp4/32's or int4/128's", list(BASELINES), over_baselines, with_totals=False)
     print_means("speed against bf16", formats, [(r, r.bf16 / r.ours) for r in results], with_totals=False)
 
     print_header("worst case", "time over bf16's", "shape", "tokens", "kernel")
@@ -209,7 +219,7 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", choices=FEW_TOKENS, default=list(FEW_TOKENS))
     parser.add_argument("--tokens", type=int, nargs="+")
     parser.add_argument("--many-tokens", action="store_true", help="with FP8 activations for Humming")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS | IMPORTED, default=list(FORMATS))
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--no-humming", action="store_true")
     add_results_option(parser)
     args = parser.parse_args()

@@ -157,6 +157,25 @@ struct Fp4E2M1 : Minifloat<2, 1> {
   }
 };
 
+// value = code x (scale x global scale). A row of stored scales is an E4M3 byte for each 16 codes, padded to
+// whole words, and then a word with the global scale in fp32. A negative one divides by its magnitude.
+struct Nvfp4 : Fp4E2M1 {
+  static constexpr int kGroup = 16;
+
+  template <typename Index>
+  __host__ __device__ static Index global_scale_word(Index columns) {
+    return (columns + 4 * kGroup - 1) / (4 * kGroup);
+  }
+
+  __device__ static float group_scale(uint8_t stored, float global_scale) {
+    const float scale = Fp8E4M3::decode_pair(stored).x;
+    return global_scale < 0 ? scale / -global_scale : scale * global_scale;
+  }
+};
+
+template <typename Format>
+constexpr bool kHasGlobalScale = std::is_same_v<Format, Nvfp4>;
+
 // value = (code - zero) x scale. The zero point is kept in the low four bits of the stored scale.
 struct Int4 {
   static constexpr int kBits = 4;
@@ -208,6 +227,13 @@ void with_format(const std::string& name, Function function) {
   if (name == "fp12_e4m7") return function(Fp12E4M7{});
   if (name == "int4") return function(Int4{});
   throw std::invalid_argument("no kernel knows the format " + name);
+}
+
+// The same, for the kernels that also read two levels of scales.
+template <typename Function>
+void with_any_format(const std::string& name, Function function) {
+  if (name == "nvfp4") return function(Nvfp4{});
+  with_format(name, function);
 }
 
 template <typename Function>

@@ -35,15 +35,20 @@ struct Grid {
   int shared_bytes = 0;
   int cluster_size = 1;
   int rows = 1;  // of blocks: gridDim.y
+  // Programmatic dependent launch, from sm_90 on. The kernel must call wait_for_previous_grid.
+  bool starts_early = false;
 };
 
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, Stream stream, const Arguments&... arguments) {
   if (grid.blocks > INT32_MAX) throw std::length_error("the tensor is too large for one launch: split it");
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {unsigned(grid.cluster_size), 1, 1};
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeClusterDimension},
+                                      {cudaLaunchAttributeProgrammaticStreamSerialization}};
+  attributes[0].val.clusterDim = {unsigned(grid.cluster_size), 1, 1};
+  attributes[1].val.programmaticStreamSerializationAllowed = 1;
+  const unsigned first = grid.cluster_size == 1, count = 1 + grid.starts_early - first;
   const cudaLaunchConfig_t config{dim3(grid.blocks, grid.rows), dim3(grid.threads), size_t(grid.shared_bytes),
-                                  cudaStream_t(stream),         &cluster,           grid.cluster_size > 1};
+                                  cudaStream_t(stream),         attributes + first, count};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

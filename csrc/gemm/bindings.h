@@ -12,7 +12,7 @@ using GemmSizes = std::tuple<int, int, int, int, int, int, int, std::tuple<int64
                              std::tuple<int, float, float, float, float, float>, Address>;
 
 // `routing` is the group sizes, or with a `top_k` the slots' ids.
-inline Gemm gemm_of(const GemmTensors& tensors, const GemmSizes& sizes) {
+inline Gemm gemm_of(const GemmTensors& tensors, const GemmSizes& sizes, bool starts_early = false) {
   const auto& [tokens, token_scales, codes, scales, bias, output, routing, wide] = tensors;
   const auto& [dtype, scales_per_token, top_k, groups, m, n, k, scale_layout, activation, errors] = sizes;
   const Integers integers{routing, wide}, none{};
@@ -32,7 +32,8 @@ inline Gemm gemm_of(const GemmTensors& tensors, const GemmSizes& sizes) {
           .k = k,
           .scale_layout = std::make_from_tuple<ScaleLayout>(scale_layout),
           .activation = std::make_from_tuple<GatedActivation>(activation),
-          .errors = errors};
+          .errors = errors,
+          .starts_early = starts_early};
 }
 
 }  // namespace narrowcast

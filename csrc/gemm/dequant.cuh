@@ -12,6 +12,7 @@
 namespace narrowcast {
 
 // With kScaled, scales multiply the dequantized weights. Otherwise a row has one, which the epilogue applies.
+// NVFP4 has both kinds, and so its weights are exact: a code times an E4M3 scale fits either 16-bit type.
 template <typename TheFormat, DType kTheDType, bool kIsScaled>
 class Dequantizer {
   static constexpr bool kIsBFloat16 = kTheDType == DType::kBFloat16;
@@ -21,6 +22,12 @@ class Dequantizer {
   using Format = TheFormat;
   static constexpr DType kDType = kTheDType;
   static constexpr bool kScaled = kIsScaled;
+  static constexpr bool kHasRowScale = !kScaled || kHasGlobalScale<Format>;
+
+  // Where in a row of scales the epilogue's is.
+  __device__ static int row_scale_word(int k) {
+    return kHasGlobalScale<Format> ? Nvfp4::global_scale_word(k) : 0;
+  }
 
   // The scales of the two rows that a lane has in an MMA, one in each half.
   struct Scales {
@@ -28,7 +35,7 @@ class Dequantizer {
   };
 
   // Whether the scales are bf16 numbers, which may be stored two to a word.
-  static constexpr bool kBf16Scales = kScaled && Format::kBits < 8 && !kHasZeroPoint<Format>;
+  static constexpr bool kBf16Scales = !kHasRowScale && Format::kBits < 8 && !kHasZeroPoint<Format>;
 
   // Makes Scales from the two rows' stored words, or with kBf16Scales from their low or high halves.
   __device__ static Scales prepare(float first, float second, bool low) {
@@ -52,6 +59,15 @@ class Dequantizer {
       constexpr float kTop = power_of_two(Format::kHighestExponent);
       return {as_pair(pack_pair(kDType, first * kTop, second * kTop))};
     }
+  }
+
+  // The same from NVFP4's scales, which are the `byte`th of the two rows' words.
+  __device__ static Scales prepare_e4m3(float first, float second, int byte) {
+    const uint32_t both =
+        __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x4400 + byte * 0x1111);
+    // In fp16 this leaves the scales times 2^7, and in bf16 times 2^94. Neither overflows.
+    const uint32_t scales = Dequantizer<Fp8E4M3, kDType, false>::convert({both & 0x00ff00ff, 0}, {});
+    return {__hmul2(as_pair(scales), power<kIsBFloat16 ? kMissingBias : 15>())};
   }
 
   // The Scales of another lane, among each `width`.
@@ -81,7 +97,7 @@ class Dequantizer {
       values = place(codes);
       if constexpr (kIsBFloat16 && !kScaled) values = __hmul2(values, power<kMissingBias - kLogUnit>());
       // fp16 has no range for a scale that also corrects the bias.
-      if constexpr (!kIsBFloat16 && kScaled)
+      if constexpr (!kIsBFloat16 && !kHasRowScale)
         values = __hmul2(values, power<kMissingBias - Format::kHighestExponent>());
     }
     if constexpr (kScaled) values = __hmul2(values, scales.factors);
@@ -97,11 +113,14 @@ class Dequantizer {
 
     __device__ OutputScale(float row_scale, float bias) : bias(bias) {
       constexpr float kUnit = power_of_two(kLogUnit);
+      if (kHasGlobalScale<Format> && row_scale < 0) row_scale = __fdividef(-1, row_scale);
       first = row_scale > 1 ? row_scale : row_scale * kUnit;
       second = row_scale > 1 ? kUnit : 1;
     }
 
-    __device__ float operator()(float sum) const { return fmaf(kScaled ? sum : sum * second, first, bias); }
+    __device__ float operator()(float sum) const {
+      return fmaf(kHasRowScale ? sum * second : sum, first, bias);
+    }
   };
 
  private:
@@ -114,8 +133,12 @@ class Dequantizer {
     }
   }();
   // Dequantized weights are their values over 2^kLogUnit. In bf16, that leaves room for scales up to 2^32,
-  // and for sums of any tokens. In fp16 without scales, the bias is left to the fp32 sums.
-  static constexpr int kLogUnit = kHasZeroPoint<Format> ? 0 : kIsBFloat16 ? 32 : kScaled ? 0 : kMissingBias;
+  // and for sums of any tokens. In fp16, as much of the bias as no scale corrects is left to the fp32 sums.
+  static constexpr int kLogUnit = kHasZeroPoint<Format>     ? 0
+                                  : kIsBFloat16             ? 32
+                                  : kHasGlobalScale<Format> ? kMissingBias - 7
+                                  : kScaled                 ? 0
+                                                            : kMissingBias;
 
   __device__ static Pair as_pair(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
 

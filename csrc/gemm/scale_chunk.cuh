@@ -36,4 +36,19 @@ __device__ inline void load_scale_chunk(const Gemm& gemm, int group, int first_n
   }
 }
 
+// The same for NVFP4. Its rows end in a global scale, so few are aligned, and it needs a chunk every other
+// stage. This copies words too, but finds only the first one's address in full.
+__device__ inline void load_nvfp4_scale_chunk(const Gemm& gemm, int group, int first_n, int column,
+                                              uint32_t chunk) {
+  constexpr int kRowsAtOnce = kWarpSize / kScaleChunkWords;
+  const int log_columns = gemm.scale_layout.log_columns, n = first_n + lane_id() / kScaleChunkWords;
+  const int word = ((column >> log_columns) & -kScaleChunkWords) + lane_id() % kScaleChunkWords;
+  const float* source = gemm.scales_of(group, n) + min(word, (gemm.k - 1) >> log_columns);
+  const int pitch = gemm.activation.row_of(kRowsAtOnce) * gemm.scale_layout.row_stride;
+#pragma unroll
+  for (int i = 0; i < wgmma::kRows; i += kRowsAtOnce, source += pitch) {
+    if (i < gemm.n - n) copy_4_bytes(chunk + i * kScaleChunkBytes + lane_id() * sizeof(float), source);
+  }
+}
+
 }  // namespace narrowcast

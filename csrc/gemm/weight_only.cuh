@@ -1,6 +1,8 @@
 // What the weight-only kernel families share: from a Gemm's run-time properties to their template arguments.
 #pragma once
 
+#include "common/ptx/grid.cuh"
+#include "common/ptx/memory.cuh"
 #include "gemm/dequant.cuh"
 #include "gemm/weight_only.h"
 
@@ -20,11 +22,25 @@ void with_dequant(const Gemm& gemm, Function function) {
     throw std::invalid_argument("the weight-only kernels take formats of at most 8 bits");
   } else {
     with_either<DType::kBFloat16, DType::kFloat16>(gemm.dtype == DType::kBFloat16, [&]<typename Type>(Type) {
-      with_either<true, kHasZeroPoint<Format>>(
+      with_either<true, kHasZeroPoint<Format> || kHasGlobalScale<Format>>(
           1 << gemm.scale_layout.log_columns < gemm.k || gemm.scale_layout.half_columns,
           [&]<typename Scaled>(Scaled) { function(Dequantizer<Format, Type::value, Scaled::value>{}); });
     });
   }
+}
+
+// Only INT4 comes in activation order, so the other formats' kernels have no code for Gemm::starts_early.
+template <typename Dequant>
+constexpr bool kCanStartEarly = kHasZeroPoint<typename Dequant::Format>;
+
+// Starts to fetch `columns` of channel `n` into L2, with the first of their scales.
+template <typename Dequant>
+__device__ void prefetch_row(const Gemm& gemm, int group, int n, int first_column, int columns) {
+  constexpr int kBits = Dequant::Format::kBits;
+  const int64_t row = int64_t(group) * gemm.n + gemm.activation.row_of(n);
+  prefetch_to_l2(gemm.codes + (row * gemm.k + first_column) / 8 * kBits,
+                 min(columns, gemm.k - first_column) / 8 * kBits);
+  prefetch_to_l2(gemm.scales_of(group, n) + (first_column >> gemm.scale_layout.log_columns));
 }
 
 // Each family defines this in its kernel.cu, which op_builder compiles once for each format, in parallel.
@@ -34,7 +50,7 @@ void launch_format(const Gemm&, const Tiling&, Stream);
 // Each family instantiates this in its dispatch.cu.
 template <typename Tiling>
 void weight_only_gemm(const std::string& format, const Gemm& gemm, const Tiling& tiling, Stream stream) {
-  with_format(format, [&]<typename Format>(Format) { launch_format<Format>(gemm, tiling, stream); });
+  with_any_format(format, [&]<typename Format>(Format) { launch_format<Format>(gemm, tiling, stream); });
 }
 
 }  // namespace narrowcast

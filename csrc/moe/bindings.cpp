@@ -29,6 +29,11 @@ PYBIND11_MODULE(routing, module) {
         stream);
   });
 
+  module.def("permute_columns", [](Address input, Address output, Address perm, Address routing, bool wide,
+                                   int top_k, int groups, int m, int k, Address errors, Address stream) {
+    permute_columns({input, output, perm, {routing, wide}, top_k, groups, m, k, errors}, stream);
+  });
+
   module.def("combine",
              [](Address rows, Address output, int dtype, Address row_of_slot, bool wide, int unsorted_experts,
                 Address weights, int weights_dtype, int tokens, int top_k, int width, Address stream) {

@@ -35,6 +35,20 @@ struct PermuteArgs {
 
 void permute(const PermuteArgs&, Stream);
 
+constexpr int kMaxPermutedColumns = 49152;  // a row must fit the shared memory of any card
+
+// The matrices hold 16-bit values, and all three are 16-byte aligned. K is a multiple of 8.
+struct PermuteColumnsArgs {
+  const void* input;    // [M, K], or with a `top_k`, [M / top_k, K]
+  void* output;         // [M, K]
+  const int32_t* perm;  // [groups, K]
+  Integers routing;     // the group sizes, or with a `top_k` each row's group; without data, one group
+  int top_k, groups, m, k;
+  ErrorFlags errors;
+};
+
+void permute_columns(const PermuteColumnsArgs&, Stream);
+
 // output[t] = the sum over the slots s of token t of weights[s] * rows[row_of_slot[s]].
 struct CombineArgs {
   const void* rows;

@@ -21,6 +21,13 @@ struct Work {
   Divisor items_per_row, blocks_per_slice;
 };
 
+struct Nvfp4Scale {
+  uint8_t stored;
+  float global_scale;
+
+  __device__ operator float() const { return Nvfp4::group_scale(stored, global_scale); }
+};
+
 struct Slice {
   int64_t source, target, block;
   bool valid;  // an invalid slice comes out as NaN
@@ -39,9 +46,16 @@ struct Slice {
 
   template <typename Scale>
   __device__ Scale scale(const Work& work, int64_t row, int64_t column) const {
-    const auto* scales = static_cast<const Scale*>(work.args.scales);
-    return valid ? __ldg(scales + work.layout.scale_index(source * work.rows_per_slice + row, column))
-                 : Scale(NAN);
+    row += source * work.rows_per_slice;
+    if constexpr (std::is_same_v<Scale, Nvfp4Scale>) {
+      const int64_t last = Nvfp4::global_scale_word(work.layout.columns);
+      const float* words = static_cast<const float*>(work.args.scales) + row * (last + 1);
+      return {__ldg(reinterpret_cast<const uint8_t*>(words) + column / Nvfp4::kGroup),
+              valid ? __ldg(words + last) : NAN};
+    } else {
+      const auto* scales = static_cast<const Scale*>(work.args.scales);
+      return valid ? __ldg(scales + work.layout.scale_index(row, column)) : Scale(NAN);
+    }
   }
 };
 
@@ -122,17 +136,19 @@ Grouping groups_as_rows(const Grouping& grouping) {
 
 void dequantize(const std::string& format, const Grouping& grouping, const Dequantization& args,
                 const Selection& selection, Stream stream) {
-  with_format(format, [&]<typename Format>(Format) {
+  with_any_format(format, [&]<typename Format>(Format) {
     const bool vectorized =
         (Format::kBits < 8 ? is_interleaved<Format>(grouping.columns) : grouping.columns % 8 == 0) &&
         GroupLayout(grouping, Format::kBits).groups_hold_runs_of(8) &&
         is_aligned(args.codes, EightCodes<Format>::kAlignment) && is_aligned(args.values, 16);
-    const GroupLayout layout(vectorized ? groups_as_rows(grouping) : grouping, Format::kBits);
+    const GroupLayout layout(vectorized && !kHasGlobalScale<Format> ? groups_as_rows(grouping) : grouping,
+                             Format::kBits);
     const int64_t rows_per_slice = layout.rows / selection.slices;
     const int64_t items_per_row = vectorized ? layout.columns / 8 : layout.columns;
     const int64_t items = rows_per_slice * items_per_row;
     const int64_t blocks = ceil_div(items, vectorized ? kThreads * kVectorsPerThread : kThreads);
-    auto kernel = vectorized ? vector_kernel<Format, float> : scalar_kernel<Format, float>;
+    using Scale = std::conditional_t<kHasGlobalScale<Format>, Nvfp4Scale, float>;
+    auto kernel = vectorized ? vector_kernel<Format, Scale> : scalar_kernel<Format, Scale>;
     if constexpr (kMayHaveBf16Scales<Format>) {
       if (args.scales_dtype == DType::kBFloat16)
         kernel = vectorized ? vector_kernel<Format, __nv_bfloat16> : scalar_kernel<Format, __nv_bfloat16>;

@@ -9,7 +9,7 @@ namespace narrowcast {
 
 // The other formats' kernels are built for fp32 scales alone.
 template <typename Format>
-constexpr bool kMayHaveBf16Scales = Format::kBits < 8 && !kHasZeroPoint<Format>;
+constexpr bool kMayHaveBf16Scales = Format::kBits < 8 && !kHasZeroPoint<Format> && !kHasGlobalScale<Format>;
 
 struct GroupLayout {
   int64_t rows, columns, row_bytes, scales_per_row, scale_rows_per_matrix;

@@ -78,10 +78,3 @@ def group_of_rows(rows: int, group_sizes: torch.Tensor) -> torch.Tensor:
     return torch.searchsorted(
         group_sizes.cumsum(0), torch.arange(rows, device=group_sizes.device), right=True
     )
-
-
-def perm_of_rows(x: torch.Tensor, perm: torch.Tensor, group_sizes: torch.Tensor | None) -> torch.Tensor:
-    """A weight's activation order as an index into `x` [M, K], in which each row has its own group's."""
-    if group_sizes is None:
-        return perm.expand_as(x)
-    return perm[group_of_rows(len(x), group_sizes).clamp_(max=len(perm) - 1)]

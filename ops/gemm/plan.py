@@ -11,8 +11,9 @@ import torch
 
 from ...op_builder.builder import CUDAOpBuilder
 from ..quant import FORMATS, GroupSize, QuantizedTensor
+from .activation_order import permute_columns
 from .activations import GatedActivation
-from .groups import add_bias, perm_of_rows
+from .groups import add_bias
 from .inputs import Input, InputLayout, quantize_input
 
 MAX_ROWS = 2**30
@@ -72,16 +73,18 @@ class GemmPlan(NamedTuple):
     fuses_activation: bool
     tiling: Any = None
     sizes: tuple[object, ...] = ()  # GemmSizes in csrc/gemm/bindings.h
+    follows_permutation: bool = False  # so a weight-only kernel on Hopper may start while that one runs
 
     def run(self, operands: Operands) -> torch.Tensor:
-        """Runs the kernel, and in PyTorch the permuting of `x` and whatever its epilogue cannot do."""
+        """Runs the kernel, after any permuting of `x`, and in PyTorch whatever its epilogue cannot do."""
         x, weight, group_sizes, bias, _ = operands
         if weight.perm is not None:
             assert isinstance(x, torch.Tensor)
-            x = x.gather(1, perm_of_rows(x, weight.perm, group_sizes))
-            operands = Operands(x, replace(weight, perm=None), *operands[2:])
+            permuted = permute_columns(x, weight.perm, group_sizes)
+            operands = Operands(permuted, replace(weight, perm=None), *operands[2:])
+            self = self._replace(follows_permutation=True)
         if self.input_layout is not None:
-            operands = Operands(quantize_input(x, self.input_layout), *operands[1:])
+            operands = Operands(quantize_input(operands.x, self.input_layout), *operands[1:])
         if bias is None or group_sizes is None or self.kernel.epilogue_multiple:
             y = self.kernel.run(self, operands)
         else:

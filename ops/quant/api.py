@@ -1,6 +1,5 @@
 """Quantize, dequantize and selective dequantize."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -70,7 +69,7 @@ def _quantize(
     if x.numel() == 0:
         codes = x.new_empty(shape_of_codes, dtype=torch.uint8)
         scales = x.new_ones(shape_of_scales, dtype=scales_dtype)
-    elif x.is_cuda and format.in_cuda:
+    elif x.is_cuda and format.name != "nvfp4":  # only weights take it, once, so PyTorch is fast enough
         x = x.contiguous()
         codes = x.new_empty(shape_of_codes, dtype=torch.uint8)
         scales = x.new_empty(shape_of_scales, dtype=scales_dtype)
@@ -146,8 +145,9 @@ def _dequantize(q: QuantizedTensor, indexes: torch.Tensor | None, out: torch.Ten
         out.view(rows).scatter_(2, perm.view(rows).long().expand_as(out.view(rows)), stored.view(rows))
         return out
     grouping = Grouping.of(q.shape, q.group_size)
-    if out.is_cuda and FORMATS[q.format].in_cuda:
-        tensors = (q.codes.data_ptr(), *typed(q.scales), *typed(out))
+    if out.is_cuda:
+        words = q.scales.view(torch.float32) if q.format == "nvfp4" else q.scales
+        tensors = (q.codes.data_ptr(), *typed(words), *typed(out))
         count, slices = (1, 1) if indexes is None else (len(indexes), q.shape[0])
         selection = (*integers(indexes), count, slices, runtime.error_flags().address)
         launch(QuantizerBuilder, "dequantize", out.device, q.format, grouping, *tensors, *selection)
@@ -158,7 +158,4 @@ def _dequantize(q: QuantizedTensor, indexes: torch.Tensor | None, out: torch.Ten
         codes, scales = (tensor.index_select(0, indexes % q.shape[0]) for tensor in (codes, scales))
     codes, scales, values = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (codes, scales, out))
     reference.dequantize(codes, scales, FORMATS[q.format], grouping, values)
-    if indexes is not None and out.is_cuda:  # the host has not checked them, and only a kernel can set a flag
-        is_outside = (indexes < -q.shape[0]) | (indexes >= q.shape[0])
-        out.view(len(indexes), -1).masked_fill_(is_outside[:, None], math.nan)
     return out

@@ -1,4 +1,4 @@
-"""The weight formats. csrc/common/formats.cuh has the same in CUDA, but for NVFP4."""
+"""The weight formats. csrc/common/formats.cuh has the same in CUDA."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,6 @@ class Format:
     torch_dtype: torch.dtype | None = field(default=None, kw_only=True)
     # (first, step): the search's candidate i is the usual scale x 2^(first + i x step)
     search_range: tuple[float, float] = field(default=(0, 1 / 32), kw_only=True)
-    in_cuda: bool = field(default=True, kw_only=True)  # whether our kernels read and write it
 
     @property
     def block_codes(self) -> int:
@@ -119,7 +118,7 @@ FORMATS = {
         FloatFormat("fp6_e3m2", 6, 2),
         FloatFormat("fp6_e2m3", 6, 3, default_group_size=64, search_range=(-1 / 32, 1 / 64)),
         FloatFormat("fp4_e2m1", 4, 1, default_group_size=32, search_range=(-1 / 4, 1 / 32)),
-        Nvfp4Format("nvfp4", 4, 1, default_group_size=nvfp4.GROUP_SIZE, in_cuda=False),
+        Nvfp4Format("nvfp4", 4, 1, default_group_size=nvfp4.GROUP_SIZE),
         FloatFormat("fp12_e4m7", 12, 7),
         Format("int4", 4, default_group_size=128, search_range=(-3 / 8, 1 / 64)),
     )

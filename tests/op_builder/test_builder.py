@@ -122,7 +122,7 @@ def test_an_op_includes_nothing_from_another_ops_folder(builder):
 
 
 def test_cuda_and_python_list_the_same_formats():
-    assert list(format_types()) == [name for name, format in FORMATS.items() if format.in_cuda]
+    assert sorted(format_types()) == sorted(FORMATS)
 
 
 @needs_nvcc

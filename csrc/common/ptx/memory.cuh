@@ -1,6 +1,8 @@
 // Moving data to and from shared memory: ldmatrix, stmatrix, cp.async and prefetches.
 #pragma once
 
+#include <nv/target>
+
 #include "common/types.h"
 
 namespace narrowcast {
@@ -80,6 +82,12 @@ __device__ inline void prefetch_to_l1(const void* address) {
 
 __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// The address and the size are multiples of 16 bytes. Before sm_90, this does nothing.
+__device__ inline void prefetch_to_l2(const void* address, int bytes) {
+  NV_IF_TARGET(NV_PROVIDES_SM_90,
+               (asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));))
 }
 
 }  // namespace narrowcast

@@ -16,6 +16,8 @@
 
 namespace narrowcast {
 
+constexpr int kEarlyColumns = 2048;  // what a block fetches of its weights while it waits for the tokens
+
 // Each slice's sums, which reuse the pipeline's memory. The padding spreads a quad's tokens over the banks.
 template <typename Stage>
 using SliceSums = float[Stage::kSlices][Stage::kTileM][Stage::kTileN + 4];
@@ -66,8 +68,13 @@ __global__ void __launch_bounds__(Stage::kThreads, kMinBlocks<Stage>)
   // A thread's outputs all belong to one channel. Its scale and bias are loaded now, to hide their latency.
   const int column = threadIdx.x % Stage::kTileN, n = first_n + column;
   const bool real = in_group && n < gemm.n;
-  const float scale = real && !Dequant::kScaled ? __ldg(gemm.scales_of(tile.group, n)) : 1;
+  const float* row_scale = gemm.scales_of(tile.group, n) + Dequant::row_scale_word(gemm.k);
+  const float scale = real && Dequant::kHasRowScale ? __ldg(row_scale) : 1;
   const uint32_t bias = real && gemm.bias ? __ldg(gemm.bias_of(tile.group, n)) : 0;
+  if (kCanStartEarly<Dequant> && gemm.starts_early) {
+    if (real && threadIdx.x < Stage::kTileN) prefetch_row<Dequant>(gemm, tile.group, n, 0, kEarlyColumns);
+    wait_for_previous_grid();
+  }
   if (in_group) multiply_tile<Stage>(gemm, tile, first_n, sums);
 
   const typename Dequant::OutputScale scaled(scale, unpack_pair(Dequant::kDType, bias).x);
@@ -96,7 +103,9 @@ void launch_tiles(const Gemm& gemm, Stream stream) {
   static_assert(kBytes <= kMaxSharedBytes);
   const auto kernel = weight_only_mma_kernel<Stage>;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
-  launch(kernel, {m_tiles, Stage::kThreads, kBytes, 1, ceil_div(gemm.n, Stage::kTileN)}, stream, gemm);
+  const int n_tiles = ceil_div(gemm.n, Stage::kTileN);
+  const bool starts_early = gemm.starts_early && kCanStartEarly<typename Stage::Dequant>;
+  launch(kernel, {m_tiles, Stage::kThreads, kBytes, 1, n_tiles, starts_early}, stream, gemm);
 }
 
 template <typename Format, typename Tiling>

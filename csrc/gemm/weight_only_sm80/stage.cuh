@@ -107,7 +107,14 @@ class StageLoader {
   __device__ void load(uint32_t stage) {
     codes_.copy_step(stage, [](int row) { return Stage::row_of(row) * Stage::kCodePitch; });
     tokens_.copy_step(stage, [](int row) { return row * Stage::kTokenPitch; });
-    if constexpr (Stage::Dequant::kScaled) {
+    if constexpr (kHasGlobalScale<typename Stage::Dequant::Format>) {  // a word for each slice
+#pragma unroll
+      for (int i = 0; i < Stage::kSlices; i += kLanes) {
+        if (i < min(scales_in_step_, scales_in_row_))
+          copy_4_bytes(stage + scale_target_ + i * Stage::kScalePitch, scales_ + i);
+      }
+      scales_ += Stage::kSlices, scales_in_row_ -= Stage::kSlices;
+    } else if constexpr (Stage::Dequant::kScaled) {
       const int first = column_ >> log_columns_, count = min(scales_in_step_, scales_in_row_ - first);
 #pragma unroll
       for (int i = 0; i < Stage::kStageK / kRun; i += kLanes) {

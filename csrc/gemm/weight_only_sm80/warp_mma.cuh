@@ -11,6 +11,7 @@ template <typename Stage>
 class WarpMma {
   using Dequant = Stage::Dequant;
   static constexpr int kMmasAlongM = Stage::kTileM / 8;
+  static constexpr bool kIsNvfp4 = kHasGlobalScale<typename Dequant::Format>;
 
  public:
   const int slice, first_n;
@@ -56,10 +57,17 @@ class WarpMma {
 #pragma unroll
     for (int i = 0; i < kRuns * kRun * Stage::kBits / 128; ++i)
       load_matrices(stage + codes_ + 16 * i, pieces[i]);
+    // In NVFP4 a word has a row's four scales for this slice. Each lane of a quad converts one of them.
+    typename Dequant::Scales own[2];
+    if constexpr (kIsNvfp4) {
+      const auto stored = load_shared<float4>(stage + scales_[0]);
+      own[0] = Dequant::prepare_e4m3(stored.x, stored.y, lane_id() % 4);
+      own[1] = Dequant::prepare_e4m3(stored.z, stored.w, lane_id() % 4);
+    }
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       typename Dequant::Scales scales[2];
-      if constexpr (Dequant::kScaled) {
+      if constexpr (Dequant::kScaled && !kIsNvfp4) {
         const auto stored = load_shared<float4>(stage + scales_[run]);
         const bool low = ~(column | run * kRun) & half_columns;
         scales[0] = Dequant::prepare(stored.x, stored.y, low);
@@ -69,6 +77,8 @@ class WarpMma {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const int j = i / 4, row = i % 4;
+        if (kIsNvfp4 && j % 2 == 0 && row % 2 == 0)
+          scales[row / 2] = Dequant::from_lane(own[row / 2], 2 * run + j / 2);
         CodePair codes;
         if constexpr (Stage::kBits == 8) {
           codes = Dequant::unpack_fp8(pieces[2 * run + j / 2][row], j % 2);

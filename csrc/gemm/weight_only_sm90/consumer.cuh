@@ -74,8 +74,8 @@ __device__ void consume(const Parameters& p, Control& control, int warp) {
 
     wgmma::RsSums sums = {};
     wgmma::pin(sums);
-    wgmma::with_width<wgmma::kColumnStep, kMaxTileM>(width_for<kMaxTileM>(tokens), [&](auto width) {
-      if constexpr (width_for<kMaxTileM>(width.value) == width.value) {
+    wgmma::with_width<wgmma::kColumnStep, kMaxTileM>(width_for<Dequant, kMaxTileM>(tokens), [&](auto width) {
+      if constexpr (width_for<Dequant, kMaxTileM>(width.value) == width.value) {
         multiply<Dequant, width.value, kBatch>(p, pipeline, reader, first_step, end_step, sums);
       }
     });

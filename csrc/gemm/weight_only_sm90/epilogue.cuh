@@ -15,7 +15,7 @@ class Epilogue {
   // There are no registers to hold a scale and a bias while a tile is multiplied, so they wait in L1.
   __device__ static void prefetch_for(const Gemm& gemm, const Tile& tile, int warp) {
     const int n = n_of(gemm, tile, warp, lane_id() % 2);
-    if (!Dequant::kScaled) prefetch_to_l1(gemm.scales_of(tile.group, n));
+    if (Dequant::kHasRowScale) prefetch_to_l1(row_scale_of(gemm, tile, n));
     if (gemm.bias) prefetch_to_l1(gemm.bias_of(tile.group, n));
   }
 
@@ -74,9 +74,13 @@ class Epilogue {
     return min(tile.first_n + warp * kWarpRows + n_in_warp(lane_id() / 4, row), gemm.n - 1);
   }
 
+  __device__ static const float* row_scale_of(const Gemm& gemm, const Tile& tile, int n) {
+    return gemm.scales_of(tile.group, n) + Dequant::row_scale_word(gemm.k);
+  }
+
   __device__ static Dequant::OutputScale scale_of(const Gemm& gemm, const Tile& tile, int warp, int row) {
     const int n = n_of(gemm, tile, warp, row);
-    return {Dequant::kScaled ? 1 : __ldg(gemm.scales_of(tile.group, n)),
+    return {Dequant::kHasRowScale ? __ldg(row_scale_of(gemm, tile, n)) : 1,
             gemm.bias ? unpack_pair(Dequant::kDType, __ldg(gemm.bias_of(tile.group, n))).x : 0};
   }
 

@@ -50,17 +50,18 @@ void launch_format(const Gemm& gemm, const Tiling& tiling, Stream stream) {
   const int tiles = ceil_div(gemm.m, shape.m) * shape.n_tiles;
   const SplitK split_k = SplitK::of(tiles, tiling.blocks, tiling.max_splits);
   const bool paired = !gemm.group_sizes.data && split_k.tail_tiles == tiles && split_k.splits == 2;
+  const bool is_small = tiling.tile_m <= kSmallTileM;
   const int64_t k = gemm.k;
 
   with_dequant<Format>(gemm, [&]<typename Dequant>(Dequant) {
-    const auto kernel = tiling.tile_m <= kSmallTileM
-                            ? weight_only_wgmma_kernel<Dequant, kSmallTileM>
-                            : weight_only_wgmma_kernel<Dequant, wgmma::kMaxRsColumns>;
+    const auto kernel = is_small ? weight_only_wgmma_kernel<Dequant, kSmallTileM>
+                                 : weight_only_wgmma_kernel<Dequant, wgmma::kMaxRsColumns>;
     // First, because it gives a new thread the context that a TensorMap needs.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
     using Staged = StagedWeights<Dequant>;
     const int tokens_offset = tiling.consumers * Staged::kBytes;
-    const int stage_bytes = tokens_offset + tiling.tile_m * kStep * size_of(gemm.dtype);
+    const int width = is_small ? tiling.tile_m : width_for<Dequant, wgmma::kMaxRsColumns>(tiling.tile_m);
+    const int stage_bytes = tokens_offset + width * kStep * size_of(gemm.dtype);
     // More than about 100 KB of codes in flight only lets some SMs starve the others.
     const int wanted_stages = tiling.consumers * Staged::kCodeBytes > 16 * 1024 ? 4 : kMaxStages;
     const int stages = std::min<int>((kSharedBytes - sizeof(Control)) / stage_bytes, wanted_stages);
@@ -76,8 +77,11 @@ void launch_format(const Gemm& gemm, const Tiling& tiling, Stream stream) {
         ceil_div(gemm.k, kStep),
         {stages, stage_bytes},
         tokens_offset};
-    const Grid grid{paired ? 2 * tiles : tiling.blocks, (tiling.consumers + 1) * kWarpgroupSize,
-                    int(sizeof(Control)) + stages * stage_bytes, paired ? 2 : 1};
+    const Grid grid{.blocks = paired ? 2 * tiles : tiling.blocks,
+                    .threads = (tiling.consumers + 1) * kWarpgroupSize,
+                    .shared_bytes = int(sizeof(Control)) + stages * stage_bytes,
+                    .cluster_size = paired ? 2 : 1,
+                    .starts_early = gemm.starts_early && kCanStartEarly<Dequant> && is_small};
     launch(kernel, grid, stream, parameters);
   });
 }

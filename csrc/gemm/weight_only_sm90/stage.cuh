@@ -16,11 +16,12 @@ constexpr int kWarpRows = 16;
 // once.
 constexpr int kSmallTileM = 64;
 
-// The wgmma width for a tile of `tokens`. The kernel for large tiles has fewer small widths, to save code.
-template <int kMaxTileM>
+// The wgmma width for a tile of `tokens`. The kernel for large tiles has fewer small widths, to save code,
+// and in NVFP4, whose loop is longer, fewer large ones.
+template <typename Dequant, int kMaxTileM>
 __host__ __device__ constexpr int width_for(int tokens) {
-  return kMaxTileM > kSmallTileM && tokens <= kSmallTileM ? round_up(tokens, 32)
-                                                          : round_up(tokens, wgmma::kColumnStep);
+  const bool is_coarse = tokens <= kSmallTileM || kHasGlobalScale<typename Dequant::Format>;
+  return kMaxTileM > kSmallTileM && is_coarse ? round_up(tokens, 32) : round_up(tokens, wgmma::kColumnStep);
 }
 
 // A lane holds rows g and g + 8 of its warp's 16. It takes neighbouring channels for them, which it can store
@@ -40,6 +41,7 @@ template <typename Dequant>
 class WeightReader {
   using Format = Dequant::Format;
   using Staged = StagedWeights<Dequant>;
+  static constexpr bool kIsNvfp4 = kHasGlobalScale<Format>;
 
  public:
   __device__ explicit WeightReader(int warp) {
@@ -56,16 +58,25 @@ class WeightReader {
   __device__ void read_scale_chunk(uint32_t stage) {
     const float first = load_shared<float>(stage + scales_),
                 second = load_shared<float>(stage + (scales_ ^ kScaleChunkBytes));
-    chunk_ = Dequant::prepare(first, second, false);
-    low_chunk_ = Dequant::prepare(first, second, true);
+    if constexpr (kIsNvfp4) {
+#pragma unroll
+      for (int byte = 0; byte < 4; ++byte) chunk_[byte] = Dequant::prepare_e4m3(first, second, byte);
+    } else {
+      chunk_[0] = Dequant::prepare(first, second, false);
+      chunk_[1] = Dequant::prepare(first, second, true);
+    }
   }
 
-  // Hands each lane of a quad the scales of the run with its number.
+  // Hands each lane of a quad the scales of the run with its number. NVFP4's stay where they are.
   __device__ void begin_step(int step, const ScaleLayout& layout) {
+    if constexpr (kIsNvfp4) {
+      first_word_ = 2 * step;
+      return;
+    }
     const int column = step * kStep + lane_id() % kStepRuns * kRun;
-    step_ = Dequant::from_lane(chunk_, column >> layout.log_columns);
+    step_ = Dequant::from_lane(chunk_[0], column >> layout.log_columns);
     if constexpr (Dequant::kBf16Scales) {
-      const auto low = Dequant::from_lane(low_chunk_, column >> layout.log_columns);
+      const auto low = Dequant::from_lane(chunk_[1], column >> layout.log_columns);
       if (~column & layout.half_columns) step_ = low;
     }
   }
@@ -77,10 +88,13 @@ class WeightReader {
       load_matrices(row, first_bytes_);
       if constexpr (Format::kBits == 6) load_matrices(row + 32, third_bytes_);
     }
-    const auto scales = Dequant::from_lane(step_, run);
+    typename Dequant::Scales scales;
+    if constexpr (!kIsNvfp4) scales = Dequant::from_lane(step_, run);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int j = i / 2, row = i % 2;
+      if (kIsNvfp4 && i % 4 == 0)
+        scales = Dequant::from_lane(chunk_[run % 2 * 2 + j / 2], first_word_ + run / 2);
       CodePair codes;
       if constexpr (Format::kBits == 8) {
         // The other row and the later pieces differ in bits that the swizzle only flips.
@@ -98,7 +112,10 @@ class WeightReader {
  private:
   uint32_t codes_, scales_;  // from the start of a stage
   uint32_t first_bytes_[4], third_bytes_[2];
-  Dequant::Scales chunk_{}, low_chunk_{}, step_{};
+  Dequant::Scales
+      chunk_[4]{};  // from this lane's word: whole or its high half, and its low half; or its bytes
+  Dequant::Scales step_{};
+  int first_word_;  // of the step's two, in NVFP4
 };
 
 }  // namespace narrowcast

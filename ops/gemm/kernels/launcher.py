@@ -2,14 +2,14 @@
 
 import torch
 
-from ...quant import Grouping, scales_shape
+from ...quant import FORMATS, Grouping
 from ...runtime import DTYPE_CODES, address, aligned, error_flags, integers, launch
 from ..activations import GatedActivation
 from ..plan import GemmPlan, Operands, Problem
 
 
 def launch_gemm(
-    plan: GemmPlan, operands: Operands, function: str, *format: str, tiling: tuple[object, ...]
+    plan: GemmPlan, operands: Operands, function: str, *options: object, tiling: tuple[object, ...]
 ) -> torch.Tensor:
     x, weight, group_sizes, bias, out = operands
     tokens, token_scales = (x, None) if isinstance(x, torch.Tensor) else (x.codes, x.scales.contiguous())
@@ -25,7 +25,7 @@ def launch_gemm(
     )
     tensors = *inputs, out.data_ptr(), *integers(group_sizes)
     assert plan.kernel.builder is not None
-    launch(plan.kernel.builder, function, tokens.device, *format, tensors, plan.sizes, tiling)
+    launch(plan.kernel.builder, function, tokens.device, *options, tensors, plan.sizes, tiling)
     return out
 
 
@@ -49,8 +49,9 @@ def gemm_sizes(
 def _scale_layout(problem: Problem, in_word: int) -> tuple[int, ...]:
     """ScaleLayout in csrc/gemm/gemm.h."""
     shape, group_size = problem.shape, problem.group_size
-    grouping, (*_, down, across) = Grouping.of(shape, group_size), scales_shape(shape, group_size)
+    grouping = Grouping.of(shape, group_size)
+    *_, down, across = FORMATS[problem.format].stored_scales(shape, group_size)[0]
     words = 0 if group_size == "tensor" else across // in_word
     log_rows = (grouping.group_rows - 1).bit_length() if words else 0
     log_columns = (in_word * grouping.group_columns - 1).bit_length()
-    return down * words, words, log_rows, log_columns, (in_word - 1) * grouping.group_columns
+    return down * words, words, log_rows, log_columns, grouping.group_columns if in_word == 2 else 0

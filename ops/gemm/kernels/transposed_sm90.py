@@ -10,7 +10,7 @@ from ....op_builder.all_ops import TransposedGemmBuilder
 from ... import runtime
 from ...quant import QuantizedTensor, ceil_div
 from ...runtime import aligned, integers, launch, multiprocessors
-from ..groups import perm_of_rows
+from ..activation_order import perm_of_rows
 from ..plan import Problem
 from . import dequantize_matmul, weight_only
 from .launcher import gemm_sizes
@@ -46,6 +46,7 @@ def _sizes(fields: tuple[Any, ...], m: int, scales_dtype: torch.dtype) -> tuple[
     if (
         not runtime.is_hopper(problem.device)
         or weight_only.unsupported_reason(problem)
+        or problem.format == "nvfp4"  # its global scales would lie inside the sum
         or problem.shape[-2] % 8
     ):
         return None

@@ -14,13 +14,12 @@ MAX_DENSE_M = 3072
 def unsupported_reason(problem: Problem) -> str | None:
     if problem.activations == "fp8" or problem.dtype == torch.float32:
         return "needs bf16 or fp16 activations"
-    return unsupported_weight(problem)
+    # Only these kernels read nvfp4's two levels of scales. Its other limits are those of its codes.
+    return unsupported_weight(problem._replace(group_size=RUN) if problem.format == "nvfp4" else problem)
 
 
 def unsupported_weight(problem: Problem) -> str | None:
     k, group_size = problem.shape[-1], problem.group_size
-    if not FORMATS[problem.format].in_cuda:
-        return f"does not read {problem.format}, which PyTorch dequantizes for each call"
     if problem.bits > 8:
         return "needs weights of at most 8 bits"
     if isinstance(group_size, int) and group_size < k and (group_size < RUN or group_size.bit_count() > 1):

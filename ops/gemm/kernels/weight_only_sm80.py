@@ -31,4 +31,5 @@ def max_m(problem: Problem) -> int | None:
 
 
 def run(plan: GemmPlan, operands: Operands) -> torch.Tensor:
-    return launch_gemm(plan, operands, "gemm", operands.weight.format, tiling=plan.tiling)
+    starts_early = plan.follows_permutation and runtime.is_hopper(operands.x.device)
+    return launch_gemm(plan, operands, "gemm", operands.weight.format, starts_early, tiling=plan.tiling)

@@ -33,4 +33,5 @@ def run(plan: GemmPlan, operands: Operands) -> torch.Tensor:
     tile_m, consumers, max_splits, blocks = tiling = plan.tiling
     weight = operands.weight
     workspace = weight.codes.new_empty(blocks * (2048 + 256 * consumers * tile_m) if max_splits > 1 else 0)
-    return launch_gemm(plan, operands, "gemm", weight.format, tiling=(*tiling, workspace.data_ptr()))
+    options = weight.format, plan.follows_permutation
+    return launch_gemm(plan, operands, "gemm", *options, tiling=(*tiling, workspace.data_ptr()))

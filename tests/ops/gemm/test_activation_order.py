@@ -1,9 +1,12 @@
+import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from narrowcast import ops
+from narrowcast.ops.gemm.activation_order import MAX_K, permute_columns
 from support import STOCK_GATES, assert_matmul_close, loop_of_matmuls, relative_error
 
 
@@ -21,6 +24,41 @@ def test_dequantizing_restores_the_order_of_the_columns(shape, device):
     assert torch.equal(ops.dequantize(q.to("cpu").to(device), torch.float32).double(), values)
     indexes = torch.tensor([[2, -1], [0, 2]], device=device)
     assert torch.equal(ops.selective_dequantize(q, indexes, torch.float32).double(), values[indexes])
+
+
+@pytest.mark.parametrize(
+    "k", [8, 21, 776, 4104, *(pytest.param(k, marks=pytest.mark.gpu) for k in (MAX_K, MAX_K + 8))]
+)
+@pytest.mark.parametrize("sizes", [[1], [0, 3, 0, 2], [0, 2, 1] * 50])
+def test_each_row_is_permuted_in_its_own_groups_order(k, sizes, device):
+    perm = torch.stack([torch.randperm(k) for _ in sizes])
+    x = torch.randn(sum(sizes) + 1, k).half()
+    expected = x[:-1].gather(1, perm.repeat_interleave(torch.tensor(sizes), 0))
+    x, perm = x.to(device), perm.int().to(device)
+    assert torch.equal(permute_columns(x, perm, torch.tensor(sizes, device=device))[:-1].cpu(), expected)
+    assert torch.equal(permute_columns(x, perm[0], None), x[:, perm[0]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["widening_mma", pytest.param("widening_wgmma", marks=pytest.mark.hopper)])
+@pytest.mark.parametrize("shape", [(4096, 8192), (130, 28672), (6, 1024, 2080)])
+@pytest.mark.parametrize("m", [1, 16, 100])
+def test_a_gemm_that_starts_early_waits_for_its_input(kernel, shape, m):
+    q, _ = in_activation_order(*shape, device="cuda")
+    inputs = torch.randn(20, m, shape[-1], device="cuda").bfloat16()
+    gemm, perm = (
+        partial(ops.linear, kernel=kernel),
+        q.perm.expand(m, -1) if len(shape) == 2 else q.perm[[3] * m],
+    )
+    if len(shape) == 3:
+        sizes = torch.tensor([0, 0, 0, m, 0, 0], device="cuda")
+        gemm = partial(ops.grouped_gemm, group_sizes=sizes, kernel=kernel)
+    expected = [gemm(x.gather(1, perm), replace(q, perm=None)) for x in inputs]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # each call reuses the last one's buffer
+        replayed = [gemm(x, q) for x in inputs]
+    graph.replay()
+    assert all(map(torch.equal, replayed, expected))
+    assert all(map(torch.equal, [gemm(x, q) for x in inputs], expected))
 
 
 @pytest.mark.parametrize("sizes", [None, [4, 0, 3]])
@@ -52,6 +90,18 @@ def test_each_expert_of_a_layer_has_its_own_order(tokens, activations, error, de
     hidden = STOCK_GATES["silu"](torch.einsum("tk,tenk->ten", x.double(), first[ids]))
     expected = torch.einsum("tek,tenk,te->tn", hidden, second[ids], weights.double())
     assert relative_error(ops.moe(x, gate_up, down, ids, weights, activations=activations), expected) < error
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("permuted", [(0,), (1,), (0, 1)])
+def test_a_few_tokens_are_permuted_without_a_sort(permuted, monkeypatch):
+    pair = [in_activation_order(16, *shape, device="cuda")[0] for shape in ((192, 256), (256, 96))]
+    pair = [q if i in permuted else replace(q, perm=None) for i, q in enumerate(pair)]
+    x, weights = torch.randn(3, 256, device="cuda").bfloat16(), torch.rand(3, 2, device="cuda")
+    ids = torch.tensor([[15, 0], [7, 16], [2, 7]], device="cuda")  # 16 is another rank's
+    expected = ops.moe(x.cpu(), *(q.to("cpu") for q in pair), ids.cpu(), weights.cpu())
+    monkeypatch.delattr(sys.modules["narrowcast.ops.moe.experts"], "sort_by_expert")
+    assert relative_error(ops.moe(x, *pair, ids, weights).cpu(), expected.double()) < 0.01
 
 
 @pytest.mark.gpu

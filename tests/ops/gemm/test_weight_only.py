@@ -9,6 +9,7 @@ from narrowcast import ops
 from narrowcast.ops.gemm.activations import GATES
 from narrowcast.ops.gemm.kernels.heuristics import MmaTiling, WgmmaTiling
 from narrowcast.ops.gemm.plan import Operands
+from narrowcast.ops.quant import nvfp4
 from support import (
     FORMATS,
     STOCK_GATES,
@@ -24,13 +25,25 @@ every_kernel = pytest.mark.parametrize(
     "kernel", ["widening_mma", pytest.param("widening_wgmma", marks=pytest.mark.hopper)]
 )
 FLOATS = [name for name in FORMATS if name.startswith(("fp8", "fp6", "fp4"))]
-every_format = pytest.mark.parametrize("format", [*FLOATS, "int4"])
+every_format = pytest.mark.parametrize("format", [*FLOATS, "int4", "nvfp4"])
 every_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+def quantized(weights, format, group_size):
+    """nvfp4 has one group size. Each row gets a global scale of its own, which multiplies or divides."""
+    if format != "nvfp4":
+        return ops.quantize(weights, format, group_size)
+    q = ops.quantize(weights, format)
+    global_scales = nvfp4.split(q.scales, q.shape[-1])[1]
+    global_scales *= torch.rand_like(global_scales) + 0.5
+    global_scales.copy_(global_scales.where(torch.rand_like(global_scales) < 0.5, -1 / global_scales))
+    return q
 
 
 def assert_within_rounding(y, expected, q):
     assert_rows_within_rounding(y, expected)
-    if q.group_size in ("row", "tensor") and q.format != "int4":  # the weights are exact
+    has_exact_weights = q.format == "nvfp4" or (q.group_size in ("row", "tensor") and q.format != "int4")
+    if has_exact_weights:
         assert relative_error(y, expected) <= 1.05 * relative_error(expected.to(y.dtype), expected)
 
 
@@ -44,7 +57,7 @@ def tilings(kernel, chance):
 
 
 @every_kernel
-@every_format
+@pytest.mark.parametrize("format", [*FLOATS, "int4"])
 @every_dtype
 @pytest.mark.parametrize("group_size", ["row", 32])
 def test_each_code_dequantizes_to_its_value_in_each_position(kernel, format, dtype, group_size):
@@ -58,6 +71,17 @@ def test_each_code_dequantizes_to_its_value_in_each_position(kernel, format, dty
         q.codes.mul_(values.isfinite() & (values >= 2**-7 * (format == "fp8_e5m2")))
     y = ops.linear(torch.eye(128, device="cuda", dtype=dtype), q, kernel=kernel)
     assert torch.equal(y.T, ops.dequantize(q, dtype))
+
+
+@every_kernel
+@every_dtype
+def test_each_nvfp4_code_times_each_scale_is_exact_in_each_position(kernel, dtype):
+    q = ops.quantize(torch.ones(512, 640, device="cuda"), "nvfp4")
+    scales, global_scales = nvfp4.split(q.scales, 640)
+    q.codes.random_(256), scales.view(torch.uint8).random_(256), global_scales.fill_(1)
+    scales.view(torch.uint8).mul_(~scales.float().isnan())
+    y = ops.linear(torch.eye(640, device="cuda", dtype=dtype), q, kernel=kernel)
+    assert torch.equal(y.T.cpu(), ops.dequantize(q.to("cpu"), dtype))
 
 
 @every_kernel
@@ -76,7 +100,7 @@ def test_random_shapes_equal_a_loop_of_matmuls_under_every_tiling(kernel, format
         if kernel == "widening_wgmma":
             tiling = tiling._replace(max_splits=min(tiling.max_splits, math.ceil(k / 128)))
         weights = torch.randn(groups, n, k, device="cuda") * torch.rand(k, device="cuda").add(0.1)
-        q = ops.quantize(weights / 50, format, chance.choice(group_sizes))
+        q = quantized(weights / 50, format, chance.choice(group_sizes))
         x = torch.randn(sum(sizes) + chance.choice([1, 20]), k, device="cuda").to(dtype)
         x[sum(sizes) :] = math.nan
         guarded = torch.full((len(x) + 16, n), math.nan, dtype=dtype, device="cuda")
@@ -98,7 +122,7 @@ def test_gates_and_expert_biases_are_applied_under_every_tiling(kernel, format, 
         sizes = [chance.choice([0, 1, 9, chance.randint(2, 150)]) for _ in range(chance.randint(2, 6))]
         n, gate = chance.randint(20, 40) * 16, chance.choice(list(GATES))
         weights = torch.randn(len(sizes), n, 2048, device="cuda") / 20
-        q = ops.quantize(
+        q = quantized(
             weights * torch.rand_like(weights[..., :1]).add(0.5), format, chance.choice(["row", 32, 128])
         )
         x = torch.randn(sum(sizes) + 3, 2048, device="cuda").to(dtype)
@@ -124,7 +148,7 @@ def test_random_linear_layers_are_right_under_every_tiling(kernel, format, dtype
         k = chance.choice([2048, 2880, 10944])
         if kernel == "widening_wgmma" and chance.random() < 0.4:
             tiling = tiling._replace(max_splits=2, blocks=114)  # clusters, if the tiles are few
-        q = ops.quantize(torch.randn(n, k, device="cuda") / 50, format, chance.choice(["row", 32, 128]))
+        q = quantized(torch.randn(n, k, device="cuda") / 50, format, chance.choice(["row", 32, 128]))
         x, bias = (
             torch.randn(rows, k, device="cuda").to(dtype),
             torch.randn(n, device="cuda").to(dtype),
@@ -138,17 +162,17 @@ def test_random_linear_layers_are_right_under_every_tiling(kernel, format, dtype
 
 
 @every_kernel
-@pytest.mark.parametrize("format", ["fp6", "int4"])
+@pytest.mark.parametrize("format", ["fp6", "int4", "nvfp4"])
 @pytest.mark.parametrize("group_size", ["row", 32])
 def test_a_poisoned_scale_spoils_its_channel_alone(kernel, format, group_size):
     weights = torch.randn(40, 192, device="cuda")
     weights[7, 191] = math.inf
-    q = ops.quantize(weights, format, group_size)
+    q = quantized(weights, format, group_size)
     y = ops.linear(torch.randn(3, 192, device="cuda").bfloat16(), q, kernel=kernel)
     assert y[:, 7].isnan().all() and y.isnan().sum() == 3
 
 
-@pytest.mark.parametrize("format", ["fp8", "fp6", "fp6_e2m3", "fp4", "int4"])
+@pytest.mark.parametrize("format", ["fp8", "fp6", "fp6_e2m3", "fp4", "int4", "nvfp4"])
 @pytest.mark.parametrize("k", [576, 1408, 2880, 10944])
 @pytest.mark.parametrize("rows", [1, 40])
 def test_awkward_shapes_run_fused(format, k, rows):
@@ -160,9 +184,9 @@ def test_awkward_shapes_run_fused(format, k, rows):
 
 
 @every_kernel
-@pytest.mark.parametrize("group_size", ["row", 32])
+@pytest.mark.parametrize(("format", "group_size"), [("fp6", "row"), ("fp6", 32), ("nvfp4", 16)])
 @pytest.mark.parametrize(("weight_size", "token_size"), [(1e8, 1e25), (1e-12, 1e-12), (1e-15, 1e30)])
-def test_bf16_keeps_its_range(kernel, group_size, weight_size, token_size):
-    q = ops.quantize(torch.randn(256, 256, device="cuda") * weight_size, "fp6", group_size)
+def test_bf16_keeps_its_range(kernel, format, group_size, weight_size, token_size):
+    q = ops.quantize(torch.randn(256, 256, device="cuda") * weight_size, format, group_size)
     x = (torch.randn(5, 256, device="cuda") * token_size).bfloat16()
     assert_within_rounding(ops.linear(x, q, kernel=kernel), x.double() @ exact(q).T, q)

@@ -51,7 +51,7 @@ def test_a_layer_with_biases_equals_its_experts_one_by_one(device, tokens, sizes
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 9, 300])
-@pytest.mark.parametrize("format", ["fp8", "fp8_e5m2", "fp6", "fp6_e2m3", "fp4", "int4"])
+@pytest.mark.parametrize("format", ["fp8", "fp8_e5m2", "fp6", "fp6_e2m3", "fp4", "int4", "nvfp4"])
 @pytest.mark.parametrize(("gate", "scale_inputs"), [*((gate, False) for gate in GATES), ("silu", True)])
 def test_every_gate_is_right_in_every_format_and_the_same_each_time(
     device, tokens, format, gate, scale_inputs

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -62,11 +63,28 @@ def test_a_gemm_multiplies_by_its_values(device):
     assert_matmul_close(ops.grouped_gemm(x, q, torch.tensor(sizes, device=device)), expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("columns", [256, 96, 48, 21])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_the_kernel_dequantizes_any_stored_bytes_as_the_reference_does(columns, dtype):
+    q = ops.quantize(torch.ones(5, 70, columns), "nvfp4")
+    scales, global_scales = nvfp4.split(q.scales, columns)
+    q.codes.random_(256), scales.view(torch.uint8).random_(256), global_scales.normal_()
+    expected, indexes = ops.dequantize(q, dtype), torch.tensor([4, -5, 2, 2])
+    assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
+    assert_equal(ops.dequantize(q.to("cuda"), dtype).cpu(), expected)
+    assert_equal(ops.selective_dequantize(q.to("cuda"), indexes, dtype).cpu(), expected[indexes])
+
+
+def test_an_index_out_of_range_is_an_error(device):
+    q = ops.quantize(torch.randn(4, 8, 64, device=device), "nvfp4")
+    with pytest.raises(IndexError, match="out of range"):
+        ops.selective_dequantize(q, torch.tensor([0, 4], device=device))
+        ops.check_errors()
+
+
 @pytest.mark.parametrize("shape", [(4096, 4096), (8, 1024, 2048)])
-def test_on_hopper_the_table_leaves_it_to_pytorch_and_says_why(shape, monkeypatch):
-    monkeypatch.setattr(runtime, "is_hopper", lambda device: True)
-    problem = Problem("nvfp4", 16, shape, torch.bfloat16, torch.device("cuda"), "auto")
-    choice = choose.__wrapped__(problem, 1, "auto")
-    assert (choice.name, choice.activations, choice.most_rows) == ("dequantize_matmul", "unquantized", None)
-    for kernel in ("widening_mma", "widening_wgmma", "mixed_input"):
-        assert "does not read nvfp4" in choice.passed_over[kernel]
+@pytest.mark.parametrize(("m", "kernel"), [(1, "widening_mma"), (64, "widening_wgmma")])
+def test_on_hopper_it_takes_the_weight_only_kernels(shape, m, kernel):
+    problem = Problem("nvfp4", 16, shape, torch.bfloat16, runtime.absent_gpu(hopper=True), "auto")
+    assert choose(problem, m, "auto").name == kernel

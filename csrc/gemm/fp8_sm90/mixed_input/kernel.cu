@@ -16,8 +16,8 @@ void launch_mixed_input(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream
 
 template <typename Format>
 void mixed_input_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
-  if constexpr (Format::kBits >= 8) {
-    throw std::invalid_argument("the mixed-input kernel takes formats of fewer than 8 bits");
+  if constexpr (Format::kBits >= 8 || kHasGlobalScale<Format>) {
+    throw std::invalid_argument("the mixed-input kernel takes formats of fewer than 8 bits, but not NVFP4");
   } else {
     const int group = group_columns(gemm.scale_layout);
     // An INT4 row's zero point arrives as a step's does.
