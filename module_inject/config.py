@@ -3,11 +3,12 @@
 import difflib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 import regex
+import torch
 from pydantic import AfterValidator, BeforeValidator
 
 from ..ops.gemm import check_kernel_name
@@ -105,7 +106,17 @@ class Scheme(Rule, frozen=True):
 
     weights: WeightFormat
     group_size: ParsedGroupSize
-    act_order: bool = False  # GPTQ's activation order, which only a checkpoint can have
+    # Only a checkpoint can have these two.
+    act_order: bool = False  # GPTQ's activation order
+    symmetric: bool = False  # int4 whose zero points are all 8, and whose scales are bf16
+
+    @property
+    def stored_only(self) -> dict[str, bool]:
+        return {"act_order": self.act_order, "symmetric": self.symmetric}
+
+    def stored_scales(self, shape: Sequence[int]) -> tuple[tuple[int, ...], torch.dtype]:
+        scales, dtype = get_format(self.weights).stored_scales(shape, self.group_size)
+        return scales, torch.bfloat16 if self.symmetric and scales[-1] % 2 == 0 else dtype
 
     def has_format_of(self, other: "Scheme") -> bool:
         """Whether a weight that is stored so is what `other` asks for."""
@@ -115,7 +126,9 @@ class Scheme(Rule, frozen=True):
         groups = (
             "x".join(map(str, self.group_size)) if isinstance(self.group_size, tuple) else self.group_size
         )
-        return f"{self.weights}/{groups}{'/act_order' * self.act_order}"
+        return "/".join(
+            [self.weights, str(groups), *(key for key, is_so in self.stored_only.items() if is_so)]
+        )
 
 
 TRAINED_SCHEME = Scheme(weights="fp8", group_size="row", activations="fp8")
@@ -163,7 +176,9 @@ class Block(Rule, frozen=True):
             return self
         schemes = {"the block": self} | {f"the rule {key!r}": rule for key, rule in self.rules.items()}
         for owner, scheme in schemes.items():
-            for key, value in TRAINED_SCHEME.model_dump(exclude={"act_order"}).items() if scheme else ():
+            for key, value in (
+                TRAINED_SCHEME.model_dump(exclude={*TRAINED_SCHEME.stored_only}).items() if scheme else ()
+            ):
                 if (given := getattr(scheme, key)) not in (None, "auto", value):
                     raise ValueError(
                         f'"training": "fp8" needs "{key}": "{value}", but {owner} has {given!r}; '

@@ -195,8 +195,28 @@ struct Int4 {
   }
 };
 
+// What "int4" is if its scales are bf16: they have no room for a zero point, which is always 8.
+struct SymmetricInt4 : Int4 {
+  static constexpr uint32_t kZero = 8;
+
+  __device__ static float decode(uint32_t code, float) { return float(code & kLargestCode) - kZero; }
+};
+
 template <typename Format>
-constexpr bool kHasZeroPoint = std::is_same_v<Format, Int4>;
+constexpr bool kHasZeroPoint = std::is_base_of_v<Int4, Format>;
+
+// Selects the fp32 scale in a word, or with `is_half` the bf16 one in its `high` or low half.
+__device__ inline uint32_t scale_selector(bool is_half, bool high) {
+  return !is_half ? 0x3210 : high ? 0x3254 : 0x1054;
+}
+
+// The selected scale as it would be stored in fp32, so with INT4's zero point.
+template <typename Format>
+__device__ float select_scale(uint32_t word, uint32_t selector) {
+  constexpr uint32_t kZero = kHasZeroPoint<Format> ? SymmetricInt4::kZero : 0;
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(word) : "n"(kZero), "r"(selector));  // __byte_perm masks its selector
+  return __uint_as_float(word);
+}
 
 // A stored scale without its zero point.
 template <typename Format>

@@ -16,6 +16,7 @@ namespace narrowcast {
 template <typename TheFormat, DType kTheDType, bool kIsScaled>
 class Dequantizer {
   static constexpr bool kIsBFloat16 = kTheDType == DType::kBFloat16;
+  static constexpr bool kIsSymmetric = std::is_same_v<TheFormat, SymmetricInt4>;
   using Pair = std::conditional_t<kIsBFloat16, __nv_bfloat162, __half2>;
 
  public:
@@ -35,14 +36,17 @@ class Dequantizer {
   };
 
   // Whether the scales are bf16 numbers, which may be stored two to a word.
-  static constexpr bool kBf16Scales = !kHasRowScale && Format::kBits < 8 && !kHasZeroPoint<Format>;
+  static constexpr bool kBf16Scales =
+      kIsSymmetric || (!kHasRowScale && Format::kBits < 8 && !kHasZeroPoint<Format>);
 
   // Makes Scales from the two rows' stored words, or with kBf16Scales from their low or high halves.
   __device__ static Scales prepare(float first, float second, bool low) {
     if constexpr (kBf16Scales) {
       const uint32_t both =
           __byte_perm(__float_as_uint(first), __float_as_uint(second), low ? 0x5410 : 0x7632);
-      if constexpr (kIsBFloat16) return {__hmul2(as_pair(both), power<kMissingBias - kLogUnit>())};
+      if constexpr (kIsBFloat16 && kIsSymmetric) return {as_pair(both)};
+      if constexpr (kIsBFloat16 && !kIsSymmetric)
+        return {__hmul2(as_pair(both), power<kMissingBias - kLogUnit>())};
       first = __uint_as_float(both << 16), second = __uint_as_float(both & 0xffff0000);
     }
     return prepare(first, second);
@@ -73,7 +77,8 @@ class Dequantizer {
   // The Scales of another lane, among each `width`.
   __device__ static Scales from_lane(Scales scales, int lane, int width = 4) {
     if constexpr (kScaled) scales.factors = __shfl_sync(kWholeWarp, scales.factors, lane, width);
-    if constexpr (kHasZeroPoint<Format>) scales.zeros = __shfl_sync(kWholeWarp, scales.zeros, lane, width);
+    if constexpr (kHasZeroPoint<Format> && !kIsSymmetric)
+      scales.zeros = __shfl_sync(kWholeWarp, scales.zeros, lane, width);
     return scales;
   }
 
@@ -92,7 +97,8 @@ class Dequantizer {
   __device__ static uint32_t convert(CodePair codes, const Scales& scales) {
     Pair values;
     if constexpr (kHasZeroPoint<Format>) {
-      values = __hsub2(lift_integers(codes.halves >> codes.position), scales.zeros);
+      const Pair zeros = kIsSymmetric ? as_pair((kLift + SymmetricInt4::kZero) * 0x10001) : scales.zeros;
+      values = __hsub2(lift_integers(codes.halves >> codes.position), zeros);
     } else {
       values = place(codes);
       if constexpr (kIsBFloat16 && !kScaled) values = __hmul2(values, power<kMissingBias - kLogUnit>());
@@ -125,6 +131,7 @@ class Dequantizer {
 
  private:
   static constexpr int kTargetMantissa = kIsBFloat16 ? 7 : 10, kTargetBias = kIsBFloat16 ? 127 : 15;
+  static constexpr uint32_t kLift = (kTargetMantissa + kTargetBias) << kTargetMantissa;  // 2^kTargetMantissa
   static constexpr int kMissingBias = [] {
     if constexpr (kHasZeroPoint<Format>) {
       return 0;
@@ -152,8 +159,7 @@ class Dequantizer {
 
   // 2^kTargetMantissa plus the low four bits of each half.
   __device__ static Pair lift_integers(uint32_t halves) {
-    constexpr uint32_t kBase = (kTargetMantissa + kTargetBias) << kTargetMantissa;
-    asm("lop3.b32 %0, %0, 0x000f000f, %1, 0xea;" : "+r"(halves) : "n"(kBase * 0x10001));  // one op, not two
+    asm("lop3.b32 %0, %0, 0x000f000f, %1, 0xea;" : "+r"(halves) : "n"(kLift * 0x10001));  // one op, not two
     return as_pair(halves);
   }
 

@@ -22,6 +22,9 @@ void with_dequant(const Gemm& gemm, Function function) {
     throw std::invalid_argument("the weight-only kernels take formats of at most 8 bits");
   } else {
     with_either<DType::kBFloat16, DType::kFloat16>(gemm.dtype == DType::kBFloat16, [&]<typename Type>(Type) {
+      if constexpr (kHasZeroPoint<Format>) {
+        if (gemm.scale_layout.half_columns) return function(Dequantizer<SymmetricInt4, Type::value, true>{});
+      }
       with_either<true, kHasZeroPoint<Format> || kHasGlobalScale<Format>>(
           1 << gemm.scale_layout.log_columns < gemm.k || gemm.scale_layout.half_columns,
           [&]<typename Scaled>(Scaled) { function(Dequantizer<Format, Type::value, Scaled::value>{}); });

@@ -153,6 +153,10 @@ void dequantize(const std::string& format, const Grouping& grouping, const Dequa
       if (args.scales_dtype == DType::kBFloat16)
         kernel = vectorized ? vector_kernel<Format, __nv_bfloat16> : scalar_kernel<Format, __nv_bfloat16>;
     }
+    if (kHasZeroPoint<Format> && args.scales_dtype == DType::kBFloat16) {
+      kernel = vectorized ? vector_kernel<SymmetricInt4, __nv_bfloat16>
+                          : scalar_kernel<SymmetricInt4, __nv_bfloat16>;
+    }
     launch(kernel, {selection.count * blocks, kThreads}, stream,
            Work{args, selection, layout, rows_per_slice, items, Divisor(items_per_row), Divisor(blocks)});
   });

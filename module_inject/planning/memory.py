@@ -311,7 +311,7 @@ def _forecast(plan: Plan, parallelism: Parallelism | None) -> _Forecast:
 def packed_bytes(shape: torch.Size, scheme: Scheme) -> tuple[int, int]:
     """The bytes of the codes, and those of the scales with any activation order."""
     format = get_format(scheme.weights)
-    scales, dtype = format.stored_scales(shape, scheme.group_size)
+    scales, dtype = scheme.stored_scales(shape)
     codes = shape[:-1].numel() * format.row_bytes(shape[-1])
     perm = 4 * shape[:-2].numel() * shape[-1] * scheme.act_order
     return codes, math.prod(scales) * dtype.itemsize + perm

@@ -85,7 +85,7 @@ def make_plan(
                 steps.append(_training_step(tied, settings, device))
         elif held:
             kernels = choose_kernels(site.name, held.scheme, held.shape, dtype or held.dtype, device)
-            as_asked = held.scheme.model_copy(update={"act_order": False})
+            as_asked = held.scheme.model_copy(update=dict.fromkeys(held.scheme.stored_only, False))
             unmet = wanted if isinstance(wanted, Scheme) and wanted != as_asked else None
             steps.append(Step(tied, held.scheme, kernels, unmet))
         elif isinstance(wanted, Scheme):
@@ -129,7 +129,7 @@ def _keep(name: str, stored: Scheme, wanted: Scheme | str, block: Block) -> Sche
         keys = block.model_fields_set & {"activations", "kernel"}
         return stored.model_copy(update={key: getattr(block, key) for key in keys})
     if isinstance(wanted, Scheme) and stored.has_format_of(wanted):
-        return wanted.model_copy(update={"act_order": stored.act_order})
+        return wanted.model_copy(update=stored.stored_only)
     if isinstance(wanted, str) or not block.requantize:
         asked = f"its {wanted} leaves it alone" if isinstance(wanted, str) else f"it asks for {wanted}"
         raise ConfigError(

@@ -1,4 +1,7 @@
-"""int4: value = (code - zero) x scale, with the zero point in the low bits of the scale's word."""
+"""int4: value = (code - zero) x scale, with the zero point in the low bits of the scale's word.
+
+An imported weight that is symmetric may have bf16 scales in place of words. Its zero points are all 8.
+"""
 
 import math
 
@@ -7,6 +10,7 @@ import torch
 from .formats import up_to_bf16
 
 TOP_CODE = 15  # also the mask of the zero point
+SYMMETRIC_ZERO = 8
 
 
 def join(scales: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
@@ -14,9 +18,20 @@ def join(scales: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
     return (scales.float().view(torch.int32) | zeros.int()).view(torch.float32)
 
 
-def split(words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def as_words(stored: torch.Tensor) -> torch.Tensor:
+    if stored.dtype == torch.float32:
+        return stored
+    return join(stored, torch.full_like(stored, SYMMETRIC_ZERO))
+
+
+def as_symmetric(stored: torch.Tensor) -> torch.Tensor:
+    """A symmetric weight's scales in bf16, if a row of them fills whole words, which the kernels copy."""
+    return as_words(stored) if stored.shape[-1] % 2 else split(stored)[0].bfloat16()
+
+
+def split(stored: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The scales and the zero points, both in fp32."""
-    bits = words.view(torch.int32)
+    bits = as_words(stored).view(torch.int32)
     return (bits & ~TOP_CODE).view(torch.float32), (bits & TOP_CODE).float()
 
 

@@ -77,7 +77,9 @@ def row_chunks(x: torch.Tensor) -> list[slice]:
 
 
 def _in_fp32(stored: torch.Tensor, format: Format, grouping: Grouping) -> torch.Tensor:
-    return nvfp4.group_scales(stored, grouping.columns) if isinstance(format, Nvfp4Format) else stored.float()
+    if isinstance(format, Nvfp4Format):
+        return nvfp4.group_scales(stored, grouping.columns)
+    return stored.float() if isinstance(format, FloatFormat) else int4.as_words(stored)
 
 
 def _per_column(row_scales: torch.Tensor, grouping: Grouping) -> torch.Tensor:

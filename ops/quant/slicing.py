@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from . import nvfp4
+from . import int4, nvfp4
 from .formats import FORMATS
 from .grouping import GroupSize, scales_shape
 from .packing import is_in_blocks, pack, unpack
@@ -110,6 +110,8 @@ class Slicing:
         """What was made of the `_scales` of `source`, as its format stores so many."""
         if source.format == "nvfp4" and self.axis == len(source.shape) - 1:
             return nvfp4.join(scales, nvfp4.split(source.scales, source.shape[-1])[1])
+        if source.format == "int4" and scales.dtype == torch.bfloat16:
+            return int4.as_symmetric(scales)
         return scales.to(FORMATS[source.format].scales_dtype(scales.shape[-1]))
 
     def _cuts_bytes(self, shape: Sequence[int], format: str) -> bool:

@@ -16,7 +16,8 @@ class QuantizedTensor:
 
     `codes` is contiguous uint8, `[..., bytes per row]`. `scales` is contiguous, with as many axes,
     in fp32 or bf16 as `Format.scales_dtype` says.
-    In int4, value = (code - zero) x scale, and `scales` holds both; `int4.split` parts them.
+    In int4, value = (code - zero) x scale, and `scales` holds both; `int4.split` parts them. If they are
+    bf16, the zero is 8.
     In nvfp4, `scales` is the bytes of both levels of scales; `nvfp4.split` parts them.
 
     A weight in GPTQ's activation order has a `perm`, int32 `[in]` or `[experts, in]`: its column `j` of codes

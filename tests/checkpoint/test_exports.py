@@ -112,6 +112,17 @@ def test_sharing_a_global_scale_warns_of_rounding_tiny_groups_and_refuses_to_cha
     assert not list((tmp_path / "refused").glob("*"))
 
 
+def test_symmetric_int4_leaves_with_its_values(tmp_path):
+    def in_order(tensors):
+        for key in [key for key in tensors if key.endswith("g_idx")]:
+            del tensors[key]
+
+    model = narrowcast.from_pretrained(edited("compressed_act_order", tmp_path / "in", in_order))
+    assert model.model.layers[0].mlp.experts.quantized("down_proj").scales.dtype == torch.bfloat16
+    model.save_pretrained(tmp_path / "out", format="compressed-tensors")
+    assert_the_library_reads(tmp_path / "out", model, 10)
+
+
 def test_imports_leave_with_their_values_unless_they_are_in_activation_order(tmp_path):
     model = narrowcast.from_pretrained(DATA / "auto_round_v2")
     model.save_pretrained(tmp_path, format="compressed-tensors")

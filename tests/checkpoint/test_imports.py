@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 from imported import DATA, assert_has_the_values_of, edited, values_at
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import narrowcast
@@ -41,11 +42,11 @@ def test_an_import_has_the_values_that_its_library_gives_and_keeps_them_when_sav
     assert_has_the_values_of(narrowcast.from_pretrained(tmp_path), name)
 
 
-@pytest.mark.parametrize("name", ["gptq_act_order", "modelopt_nvfp4"])
+@pytest.mark.parametrize("name", ["gptq_act_order", "modelopt_nvfp4", "compressed_act_order"])
 def test_an_import_takes_adapters_offloading_and_transformers_loader(name, tmp_path):
     model = narrowcast.from_pretrained(DATA / name, dtype=torch.float32)
     stock, expected = stock_copy(model), model(TOKENS).logits
-    block = {"weights": "int4", "group_size": 32} if "gptq" in name else {}
+    block = {"weights": "int4", "group_size": 32} if "act_order" in name else {}
     config = {"narrowcast": block | {"offload_experts": {"gpu_cache_gb": 0}}}
     offloaded = narrowcast.from_pretrained(DATA / name, config, dtype=torch.float32)
     assert torch.equal(offloaded(TOKENS).logits, expected)
@@ -66,6 +67,14 @@ def test_an_import_takes_adapters_offloading_and_transformers_loader(name, tmp_p
     merged = ours.merge_and_unload()
     assert relative_error(merged(TOKENS).logits, theirs(TOKENS).logits) < 1e-4
     assert merged.state_dict().keys() == theirs.unload().state_dict().keys()
+
+
+@pytest.mark.parametrize("name", ["modelopt_fp8_llama4", "compressed_act_order", "modelopt_nvfp4"])
+def test_an_import_takes_no_more_memory_than_its_file_but_for_a_word_in_each_row(name):
+    model = narrowcast.from_pretrained(DATA / name)
+    rows = sum(p.shape[:-1].numel() for key, p in model.named_parameters() if key.endswith("_codes"))
+    on_disk = sum(tensor.nbytes for tensor in load_file(DATA / name / "model.safetensors").values())
+    assert sum(p.nbytes for p in model.parameters()) <= on_disk + 4 * rows * ("modelopt" in name)
 
 
 def test_gptq_v2_stores_its_zero_points_as_they_are(tmp_path):

@@ -13,6 +13,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+from imported import DATA, assert_has_the_values_of
 from safetensors.torch import load_file
 from transformers import MaxTimeCriteria, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -118,6 +119,19 @@ def check_families_and_formats(folder):
         if index % RANKS == RANK:
             again = narrowcast.from_pretrained(folder / f"split{index}").to(DEVICE)
             torch.testing.assert_close(again.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def check_imports(folder):
+    for name in ("compressed_mixed", "compressed_act_order", "modelopt_nvfp4"):
+        block = {"activations": "unquantized"}
+        whole = narrowcast.from_pretrained(DATA / name, {"narrowcast": block}, dtype=DTYPE).to(DEVICE)
+        for kind, config in enumerate((tensor_parallel(2, block), expert_parallel(2, block=block))):
+            split = narrowcast.from_pretrained(DATA / name, config, dtype=DTYPE).to(DEVICE)
+            assert expert_bytes(split) * 2 == expert_bytes(whole)
+            assert_same_logits(split, whole, TOKENS % 16)
+            split.save_pretrained(folder / f"{name}{kind}")
+            if RANK == 0:
+                assert_has_the_values_of(narrowcast.from_pretrained(folder / f"{name}{kind}"), name)
 
 
 def check_inference_engine(folder):
@@ -367,6 +381,7 @@ def main(folder):
     deepspeed.init_distributed()
     deepspeed.get_accelerator().set_device(DEVICE.index)
     check_families_and_formats(folder)
+    check_imports(folder)
     check_inference_engine(folder)
     check_training(folder)
     check_frozen_experts(folder)

@@ -42,13 +42,13 @@ class Consumer {
   __device__ __forceinline__ void multiply(int first_k, wgmma::RsSums (&sums)[2]) {
     const ScaleLayout& layout = p_.gemm.scale_layout;
     const int word = (first_k >> layout.log_columns) % kScaleChunkWords;
-    const uint32_t bytes = !layout.half_columns ? 0x3210 : first_k & layout.half_columns ? 0x3244 : 0x1044;
+    const uint32_t bytes = scale_selector(layout.half_columns, first_k & layout.half_columns);
 #pragma unroll 1
     for (int step = 0; step < p_.steps; ++step, pipeline_.advance()) {
       const Stage<Format>& stage = shared_.stages[pipeline_.index()];
       pipeline_.wait_until_full();
       const auto scale_of = [&](int row) {
-        return __uint_as_float(__byte_perm(__float_as_uint(stage.scales[warp_ / 4][row][word]), 0, bytes));
+        return select_scale<Format>(__float_as_uint(stage.scales[warp_ / 4][row][word]), bytes);
       };
       const auto scales = Dequant::prepare(scale_of(2 * lane_id()), scale_of(2 * lane_id() + 1));
       const uint64_t tokens = wgmma::descriptor(stage.tokens);

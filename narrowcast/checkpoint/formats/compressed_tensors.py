@@ -14,7 +14,6 @@ from . import fp8, nibbles
 from .base import CodesAndScales, Finder, StoredWeight, Unsupported
 
 METHOD = "compressed-tensors"
-ZERO = 8  # what is added to a signed code, or zero point, to store it
 
 
 def finder(quantization: Mapping[str, Any]) -> Finder:
@@ -127,6 +126,7 @@ def _int4(checkpoint: Checkpoint, name: str, sizes: list[GroupSize], symmetries:
             zeros, ["I32"], (*experts, ceil_div(outputs, nibbles.IN_WORD), groups), beside=codes
         )
     perm = nibbles.activation_order(checkpoint, g_idx, scheme, inputs)
+    symmetric = not has_zeros and checkpoint.type_of(scales) == "BF16" and groups % 2 == 0
 
     def read() -> CodesAndScales:
         steps = checkpoint.as_stored(scales).float()
@@ -135,9 +135,11 @@ def _int4(checkpoint: Checkpoint, name: str, sizes: list[GroupSize], symmetries:
                 f"{scales} in {checkpoint.name} needs all of fp32, which leaves our int4 no room for the "
                 f"zero point; {USE_ORIGINAL}"
             )
-        points = torch.full_like(steps, ZERO)
+        points = torch.full_like(steps, int4.SYMMETRIC_ZERO)
         if has_zeros:
             points = nibbles.split(checkpoint.as_stored(zeros).mT).mT[..., :outputs, :]
-        return nibbles.as_int4(checkpoint.as_stored(codes), steps, points, inputs, perm)
+        packed, stored, *order = nibbles.as_int4(checkpoint.as_stored(codes), steps, points, inputs, perm)
+        return packed, int4.as_symmetric(stored) if symmetric else stored, *order
 
-    return StoredWeight(keys, scheme.model_copy(update={"act_order": perm is not None}), shape, read)
+    scheme = scheme.model_copy(update={"act_order": perm is not None, "symmetric": symmetric})
+    return StoredWeight(keys, scheme, shape, read)

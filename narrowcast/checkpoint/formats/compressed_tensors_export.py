@@ -134,7 +134,7 @@ class Encoder:
         """The weight as the checkpoint's Linear layers."""
         scheme, whole = self.weights[name]
         format, size = get_format(scheme.weights), scheme.group_size
-        scales = words.view(format.stored_scales(whole, size)[1])
+        scales = words.view(scheme.stored_scales(whole)[1])
         if size == "tensor":
             scales, size = scales.expand(*whole[:-1], 1), "row"
         parts, of_scales = {}, self._as_linear_layers(name, scales)

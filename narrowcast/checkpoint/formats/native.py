@@ -54,7 +54,9 @@ class Encoder:
 
 
 def _described(scheme: Scheme) -> dict[str, Any]:
-    return scheme.model_dump(exclude={"kernel"} if scheme.act_order else {"kernel", "act_order"})
+    return scheme.model_dump(
+        exclude={"kernel", *(key for key, is_so in scheme.stored_only.items() if not is_so)}
+    )
 
 
 def finder(quantization: Mapping[str, Any]) -> Finder:
@@ -84,7 +86,7 @@ def _find(description: _Description, checkpoint: Checkpoint) -> Iterator[tuple[s
 
 def _stored(checkpoint: Checkpoint, name: str, scheme: Scheme, shape: torch.Size) -> StoredWeight:
     format = get_format(scheme.weights)
-    (*rows, in_row), dtype = format.stored_scales(shape, scheme.group_size)
+    (*rows, in_row), dtype = scheme.stored_scales(shape)
     checkpoint.expect(name + CODES, ["U8"], (*shape[:-1], format.row_bytes(shape[-1])))
     checkpoint.expect(name + SCALES, ["I32"], (*rows, in_row * dtype.itemsize // 4))
     checkpoint.expect(name + LAYOUT, ["U8"])

@@ -83,7 +83,7 @@ def as_multiplied(weight: QuantizedTensor) -> torch.Tensor:
         return dequantize(weight, torch.float32)
     scales, ones = weight.scales.float(), torch.ones_like(weight.scales)
     if weight.format == "int4":
-        scales, zeros = int4.split(scales)
+        scales, zeros = int4.split(weight.scales)
         ones = int4.join(ones, zeros)
     in_step = STEP_K // group_size
     largest = torch.stack([step.amax(-1) for step in scales.abs().split(in_step, -1)], -1).clamp(

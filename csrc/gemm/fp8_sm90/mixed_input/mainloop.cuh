@@ -43,15 +43,15 @@ class WeightRow {
 
   // The run's scale is in word `index` of its row, and `bytes` selects it there.
   __device__ void take_scale(int index, uint32_t bytes) {
-    const uint32_t word = __shfl_sync(kWholeWarp, chunk_word_, index, kScaleChunkWords);
-    const float scale =
-        step_of<Format>(__uint_as_float(kHasZeroPoint<Format> ? word : permute_bytes(word, 0, bytes)));
+    const float stored =
+        select_scale<Format>(__shfl_sync(kWholeWarp, chunk_word_, index, kScaleChunkWords), bytes);
+    const float scale = step_of<Format>(stored);
     const float of_step = kSpan == ScaleSpan::kRun ? team_max(fabsf(scale), 4) : scale, previous = unit;
     floor_ = fmaxf(floor_, fabsf(of_step) * kFloorShare);
     unit = fabsf(of_step) < floor_ ? floor_ : of_step;
     const float inverse = approximate_reciprocal(unit);
     change = previous * inverse;
-    converter_.prepare(scale * inverse, word);
+    converter_.prepare(scale * inverse, __float_as_uint(stored));
   }
 
   __device__ EightCodes convert(int word) const { return converter_(run_.strands(word)); }
@@ -132,7 +132,7 @@ class MixedInputMainloop {
           rows_[r].read_scale_chunk(stage + scales_ + channel_in(p_.gemm, 8 * r) * kScaleChunkBytes);
       }
       const int column = step * kStep + first_column_;
-      const uint32_t bytes = scale_bytes(layout, column);
+      const uint32_t bytes = scale_selector(layout.half_columns, column & layout.half_columns);
 #pragma unroll
       for (Row& row : rows_) row.take_scale(column >> layout.log_columns, bytes);
     }
