@@ -16,6 +16,7 @@ from narrowcast.module_inject.layers.base import QuantizedLayer
 from narrowcast.op_builder.all_ops import QuantizerBuilder
 from narrowcast.ops.gemm import PackedWeight
 from narrowcast.ops.gemm.kernels.mixed_input import as_multiplied
+from narrowcast.ops.quant import nvfp4
 
 ROOT = Path(__file__).resolve().parents[1]
 needs_nvcc = pytest.mark.skipif(not QuantizerBuilder([80]).is_compatible(), reason="needs nvcc")
@@ -75,6 +76,17 @@ def scales_and_zeros(q):
     """Of an int4 tensor."""
     words = q.scales.cpu().numpy().view(np.uint32)
     return (words // 16 * 16).view(np.float32), (words % 16).astype(np.float32)
+
+
+def quantized_as_imported(weights, format, group_size=None):
+    """nvfp4 has one group size. Each row gets a global scale of its own, which multiplies or divides."""
+    if format != "nvfp4":
+        return ops.quantize(weights, format, group_size)
+    q = ops.quantize(weights, format)
+    global_scales = nvfp4.split(q.scales, q.shape[-1])[1]
+    global_scales *= torch.rand_like(global_scales) + 0.5
+    global_scales.copy_(global_scales.where(torch.rand_like(global_scales) < 0.5, -1 / global_scales))
+    return q
 
 
 def exact(x):

@@ -167,6 +167,11 @@ struct Nvfp4 : Fp4E2M1 {
     return (columns + 4 * kGroup - 1) / (4 * kGroup);
   }
 
+  // For sums, in which the last bit does not matter.
+  __device__ static float multiplier(float global_scale) {
+    return global_scale < 0 ? __fdividef(-1, global_scale) : global_scale;
+  }
+
   __device__ static float group_scale(uint8_t stored, float global_scale) {
     const float scale = Fp8E4M3::decode_pair(stored).x;
     return global_scale < 0 ? scale / -global_scale : scale * global_scale;

@@ -119,7 +119,7 @@ class Dequantizer {
 
     __device__ OutputScale(float row_scale, float bias) : bias(bias) {
       constexpr float kUnit = power_of_two(kLogUnit);
-      if (kHasGlobalScale<Format> && row_scale < 0) row_scale = __fdividef(-1, row_scale);
+      if (kHasGlobalScale<Format>) row_scale = Nvfp4::multiplier(row_scale);
       first = row_scale > 1 ? row_scale : row_scale * kUnit;
       second = row_scale > 1 ? kUnit : 1;
     }

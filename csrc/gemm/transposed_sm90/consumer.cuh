@@ -12,10 +12,13 @@
 
 namespace narrowcast {
 
-template <typename Dequant>
+template <typename Format, DType kDType>
 class Consumer {
-  using Format = Dequant::Format;
-  using Operands = uint32_t[2][2][4];  // of half a stage: [16 of N][wgmma][register]
+  // A row's global scale lies inside this sum, so NVFP4 is FP4 under the product of its two scales.
+  static constexpr bool kIsNvfp4 = kHasGlobalScale<Format>;
+  using Dequant = Dequantizer<std::conditional_t<kIsNvfp4, Fp4E2M1, Format>, kDType, true>;
+  using Scales = Dequant::Scales[kIsNvfp4 ? 2 : 1];  // of a run's groups
+  using Operands = uint32_t[2][2][4];                // of half a stage: [16 of N][wgmma][register]
   static constexpr int kRowBytes = Stage<Format>::kRowBytes;
 
  public:
@@ -47,10 +50,18 @@ class Consumer {
     for (int step = 0; step < p_.steps; ++step, pipeline_.advance()) {
       const Stage<Format>& stage = shared_.stages[pipeline_.index()];
       pipeline_.wait_until_full();
-      const auto scale_of = [&](int row) {
-        return select_scale<Format>(__float_as_uint(stage.scales[warp_ / 4][row][word]), bytes);
-      };
-      const auto scales = Dequant::prepare(scale_of(2 * lane_id()), scale_of(2 * lane_id() + 1));
+      const auto& chunks = stage.scales[warp_ / 4];
+      Scales scales;
+      if constexpr (kIsNvfp4) {
+        const float2 first = nvfp4_scales(chunks[2 * lane_id()]),
+                     second = nvfp4_scales(chunks[2 * lane_id() + 1]);
+        scales[0] = Dequant::prepare(first.x, second.x), scales[1] = Dequant::prepare(first.y, second.y);
+      } else {
+        const auto scale_of = [&](int row) {
+          return select_scale<Format>(__float_as_uint(chunks[row][word]), bytes);
+        };
+        scales[0] = Dequant::prepare(scale_of(2 * lane_id()), scale_of(2 * lane_id() + 1));
+      }
       const uint64_t tokens = wgmma::descriptor(stage.tokens);
       // The second half is dequantized while the first is multiplied, and the first while the other
       // consumer's are.
@@ -72,9 +83,16 @@ class Consumer {
     wgmma::pin(sums[0]), wgmma::pin(sums[1]);
   }
 
+  // The scales of this warp's run.
+  __device__ float2 nvfp4_scales(const float (&chunk)[kScaleChunkWords]) const {
+    const float2 scales = Fp8E4M3::decode_pair(reinterpret_cast<const uint16_t*>(chunk)[warp_ % 4]);
+    const float factor = Nvfp4::multiplier(chunk[2]);
+    return {scales.x * factor, scales.y * factor};
+  }
+
   // Lane i has the `scales` of rows 2 i and 2 i + 1 of the stage.
-  __device__ __forceinline__ void dequantize(const Stage<Format>& stage, int half,
-                                             const Dequant::Scales& scales, Operands& operands) const {
+  __device__ __forceinline__ void dequantize(const Stage<Format>& stage, int half, const Scales& scales,
+                                             Operands& operands) const {
     const int run = warp_ % 4;
     const auto load_piece = [&](int piece, uint32_t (&words)[4]) {
       const uint32_t offset = (half * kWarpSize + lane_id()) * kRowBytes + 16 * piece;
@@ -87,9 +105,12 @@ class Consumer {
       load_piece(Format::kBits == 8 ? 2 * run + 1 : InterleavedRun<Format>::third_piece(run), second);
 #pragma unroll
     for (int eight = 0; eight < 4; ++eight) {
-      const auto own = Dequant::from_lane(scales, 16 * half + 4 * eight + lane_id() % 4, kWarpSize);
+      typename Dequant::Scales own;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
+        if (j == 0 || (kIsNvfp4 && j == 2))
+          own = Dequant::from_lane(scales[kIsNvfp4 ? j / 2 : 0], 16 * half + 4 * eight + lane_id() % 4,
+                                   kWarpSize);
         const CodePair codes =
             Format::kBits == 8
                 ? CodePair{__byte_perm(j < 2 ? first[eight] : second[eight], 0, j % 2 ? 0x4341 : 0x4240), 0}

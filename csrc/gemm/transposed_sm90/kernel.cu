@@ -25,13 +25,27 @@ __device__ void load_scales(const Gemm& gemm, int group, int first_n, int first_
                  gemm.scales_of(group, min(first_n + row, gemm.n - 1)) + word);
 }
 
+// A row's chunk gets the two words of a consumer's scales, and then the global scale.
+__device__ void load_nvfp4_scales(const Gemm& gemm, int group, int first_n, int first_k,
+                                  float (&chunks)[kStepN][kScaleChunkWords]) {
+  const int first = first_k >> gemm.scale_layout.log_columns, global = Nvfp4::global_scale_word(gemm.k);
+#pragma unroll
+  for (int row = lane_id(); row < kStepN; row += kWarpSize) {
+    const float* words = gemm.scales_of(group, min(first_n + row, gemm.n - 1));
+    copy_4_bytes(shared_address(&chunks[row][0]), words + first);
+    copy_4_bytes(shared_address(&chunks[row][1]), words + first + 1);
+    copy_4_bytes(shared_address(&chunks[row][2]), words + global);
+  }
+}
+
 // A warp for each consumer's scales, one for the codes and one for the tokens.
 template <typename Format>
 __device__ void load_stage(const Parameters& p, const Tile& tile, int first_n, int producer,
                            Stage<Format>& stage, Barrier& full) {
   if (producer < kConsumers) {
-    load_scales(p.gemm, tile.group, first_n, min(tile.first_n + producer * kConsumerK, p.gemm.k - 1),
-                stage.scales[producer]);
+    constexpr auto load = kHasGlobalScale<Format> ? load_nvfp4_scales : load_scales;
+    load(p.gemm, tile.group, first_n, min(tile.first_n + producer * kConsumerK, p.gemm.k - 1),
+         stage.scales[producer]);
     full.expect_copies();
     __syncwarp();
     if (elect_one()) full.arrive();
@@ -64,10 +78,10 @@ __device__ void produce(const Parameters& p, Shared<Format>& shared, int produce
   zero_rows_from<uint4>(rows_in_groups, p.gemm, p.gemm.k, threadIdx.x % kWarpgroupSize, kWarpgroupSize);
 }
 
-template <typename Dequant>
+template <typename Format, DType kDType>
 __global__ void __launch_bounds__(kThreads, 1) transposed_gemm_kernel(const __grid_constant__ Parameters p) {
   extern __shared__ __align__(1024) uint8_t memory[];  // the swizzle repeats every 1024 bytes
-  auto& shared = *reinterpret_cast<Shared<typename Dequant::Format>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<Format>*>(memory);
   static_assert(sizeof(shared) <= kSharedBytes, "too many stages");
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp == 0) shared.barriers.init(kProducers, kConsumers * kWarpgroupSize);
@@ -78,14 +92,14 @@ __global__ void __launch_bounds__(kThreads, 1) transposed_gemm_kernel(const __gr
     produce(p, shared, warp % kProducers);
   } else {
     grow_registers<224>();
-    Consumer<Dequant> consumer(p, shared, warp);
+    Consumer<Format, kDType> consumer(p, shared, warp);
     for_each_tile(p, [&](const Tile& tile) __attribute__((always_inline)) { consumer.run(tile); });
   }
 }
 
 template <typename Format, DType kDType>
 void launch_transposed(const Gemm& gemm, int max_blocks, Stream stream) {
-  const auto kernel = transposed_gemm_kernel<Dequantizer<Format, kDType, true>>;
+  const auto kernel = transposed_gemm_kernel<Format, kDType>;
   // First, because it gives a new thread the context that a TensorMap needs.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<Format>)));
   const int64_t n = gemm.n, k = gemm.k;
@@ -105,7 +119,7 @@ void launch_transposed(const Gemm& gemm, int max_blocks, Stream stream) {
 }  // namespace
 
 void transposed_gemm(const std::string& format, const Gemm& gemm, int max_blocks, Stream stream) {
-  with_format(format, [&]<typename Format>(Format) {
+  with_any_format(format, [&]<typename Format>(Format) {
     if constexpr (Format::kBits > 8) {
       throw std::invalid_argument("the transposed kernel takes formats of at most 8 bits");
     } else {

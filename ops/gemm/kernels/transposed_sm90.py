@@ -46,7 +46,6 @@ def _sizes(fields: tuple[Any, ...], m: int, scales_dtype: torch.dtype) -> tuple[
     if (
         not runtime.is_hopper(problem.device)
         or weight_only.unsupported_reason(problem)
-        or problem.format == "nvfp4"  # its global scales would lie inside the sum
         or problem.shape[-2] % 8
     ):
         return None

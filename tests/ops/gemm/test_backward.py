@@ -8,9 +8,9 @@ import torch
 from narrowcast import ops
 from narrowcast.ops.gemm import LoraWeight, LowRank, PackedWeight
 from narrowcast.ops.gemm.kernels import dequantize_matmul, input_gradient
-from support import assert_matmul_close, exact, loop_of_matmuls, relative_error
+from support import assert_matmul_close, exact, loop_of_matmuls, quantized_as_imported, relative_error
 
-FORMATS = ["fp8", "fp8_e5m2", "fp6", "fp6_e2m3", "fp4", "int4"]
+FORMATS = ["fp8", "fp8_e5m2", "fp6", "fp6_e2m3", "fp4", "int4", "nvfp4"]
 every_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
@@ -31,9 +31,9 @@ def weights(device, *shape):
 @pytest.mark.parametrize("format", FORMATS)
 @every_dtype
 def test_each_weight_reaches_its_place_in_the_gradient(direct, format, dtype):
-    for group_size in ("row", "tensor", 32, 64, 128, 256, (128, 128)):
+    for group_size in [16] if format == "nvfp4" else ("row", "tensor", 32, 64, 128, 256, (128, 128)):
         for k in (64, 704, 1024):
-            q = ops.quantize(weights(direct, 1, 200, k), format, group_size)
+            q = quantized_as_imported(weights(direct, 1, 200, k), format, group_size)
             given = input_gradient(
                 torch.eye(200, device=direct, dtype=dtype), q, torch.tensor([200], device=direct)
             )
@@ -43,7 +43,9 @@ def test_each_weight_reaches_its_place_in_the_gradient(direct, format, dtype):
             )
 
 
-@pytest.mark.parametrize(("format", "k"), [("fp8", 288), ("fp6", 1344), ("fp4", 32), ("int4", 1312)])
+@pytest.mark.parametrize(
+    ("format", "k"), [("fp8", 288), ("fp6", 1344), ("fp4", 32), ("int4", 1312), ("nvfp4", 288)]
+)
 def test_groups_of_every_size_get_their_gradient_and_trailing_rows_zero(direct, format, k):
     sizes = [*range(0, 160, 32), *range(1, 160, 32), 17 * 128 + 5, *[0, 3] * 20]
     q = ops.quantize(weights(direct, len(sizes), 456, k), format)

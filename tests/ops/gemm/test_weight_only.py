@@ -16,6 +16,7 @@ from support import (
     assert_rows_within_rounding,
     exact,
     loop_of_matmuls,
+    quantized_as_imported,
     relative_error,
     run_tiled,
 )
@@ -27,17 +28,6 @@ every_kernel = pytest.mark.parametrize(
 FLOATS = [name for name in FORMATS if name.startswith(("fp8", "fp6", "fp4"))]
 every_format = pytest.mark.parametrize("format", [*FLOATS, "int4", "nvfp4"])
 every_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-
-
-def quantized(weights, format, group_size):
-    """nvfp4 has one group size. Each row gets a global scale of its own, which multiplies or divides."""
-    if format != "nvfp4":
-        return ops.quantize(weights, format, group_size)
-    q = ops.quantize(weights, format)
-    global_scales = nvfp4.split(q.scales, q.shape[-1])[1]
-    global_scales *= torch.rand_like(global_scales) + 0.5
-    global_scales.copy_(global_scales.where(torch.rand_like(global_scales) < 0.5, -1 / global_scales))
-    return q
 
 
 def assert_within_rounding(y, expected, q):
@@ -100,7 +90,7 @@ def test_random_shapes_equal_a_loop_of_matmuls_under_every_tiling(kernel, format
         if kernel == "widening_wgmma":
             tiling = tiling._replace(max_splits=min(tiling.max_splits, math.ceil(k / 128)))
         weights = torch.randn(groups, n, k, device="cuda") * torch.rand(k, device="cuda").add(0.1)
-        q = quantized(weights / 50, format, chance.choice(group_sizes))
+        q = quantized_as_imported(weights / 50, format, chance.choice(group_sizes))
         x = torch.randn(sum(sizes) + chance.choice([1, 20]), k, device="cuda").to(dtype)
         x[sum(sizes) :] = math.nan
         guarded = torch.full((len(x) + 16, n), math.nan, dtype=dtype, device="cuda")
@@ -122,7 +112,7 @@ def test_gates_and_expert_biases_are_applied_under_every_tiling(kernel, format, 
         sizes = [chance.choice([0, 1, 9, chance.randint(2, 150)]) for _ in range(chance.randint(2, 6))]
         n, gate = chance.randint(20, 40) * 16, chance.choice(list(GATES))
         weights = torch.randn(len(sizes), n, 2048, device="cuda") / 20
-        q = quantized(
+        q = quantized_as_imported(
             weights * torch.rand_like(weights[..., :1]).add(0.5), format, chance.choice(["row", 32, 128])
         )
         x = torch.randn(sum(sizes) + 3, 2048, device="cuda").to(dtype)
@@ -148,7 +138,9 @@ def test_random_linear_layers_are_right_under_every_tiling(kernel, format, dtype
         k = chance.choice([2048, 2880, 10944])
         if kernel == "widening_wgmma" and chance.random() < 0.4:
             tiling = tiling._replace(max_splits=2, blocks=114)  # clusters, if the tiles are few
-        q = quantized(torch.randn(n, k, device="cuda") / 50, format, chance.choice(["row", 32, 128]))
+        q = quantized_as_imported(
+            torch.randn(n, k, device="cuda") / 50, format, chance.choice(["row", 32, 128])
+        )
         x, bias = (
             torch.randn(rows, k, device="cuda").to(dtype),
             torch.randn(n, device="cuda").to(dtype),
@@ -167,7 +159,7 @@ def test_random_linear_layers_are_right_under_every_tiling(kernel, format, dtype
 def test_a_poisoned_scale_spoils_its_channel_alone(kernel, format, group_size):
     weights = torch.randn(40, 192, device="cuda")
     weights[7, 191] = math.inf
-    q = quantized(weights, format, group_size)
+    q = quantized_as_imported(weights, format, group_size)
     y = ops.linear(torch.randn(3, 192, device="cuda").bfloat16(), q, kernel=kernel)
     assert y[:, 7].isnan().all() and y.isnan().sum() == 3
 
