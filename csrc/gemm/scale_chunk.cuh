@@ -3,6 +3,7 @@
 // a chunk only if it is the first to need it, and consumers keep it in registers.
 #pragma once
 
+#include "common/formats.cuh"
 #include "common/ptx/wgmma.cuh"
 #include "gemm/gemm.h"
 
@@ -36,18 +37,30 @@ __device__ inline void load_scale_chunk(const Gemm& gemm, int group, int first_n
   }
 }
 
-// The same for NVFP4. Its rows end in a global scale, so few are aligned, and it needs a chunk every other
-// stage. This copies words too, but finds only the first one's address in full.
+// NVFP4's rows end in a global scale, so few are aligned. Copies of single words would go through L1, which
+// a full pipeline leaves too small. So a chunk arrives within the two aligned pieces that hold it.
+constexpr int kNvfp4ChunkBytes = 2 * kScaleChunkBytes;
+
+__device__ inline int offset_in_nvfp4_chunk(const Gemm& gemm, int group, int n) {
+  return uintptr_t(gemm.scales_of(group, n)) % kScaleChunkBytes;
+}
+
+// What lies past a row's scales becomes zero, and the rows past N are left as they were.
 __device__ inline void load_nvfp4_scale_chunk(const Gemm& gemm, int group, int first_n, int column,
                                               uint32_t chunk) {
-  constexpr int kRowsAtOnce = kWarpSize / kScaleChunkWords;
-  const int log_columns = gemm.scale_layout.log_columns, n = first_n + lane_id() / kScaleChunkWords;
-  const int word = ((column >> log_columns) & -kScaleChunkWords) + lane_id() % kScaleChunkWords;
-  const float* source = gemm.scales_of(group, n) + min(word, (gemm.k - 1) >> log_columns);
-  const int pitch = gemm.activation.row_of(kRowsAtOnce) * gemm.scale_layout.row_stride;
+  constexpr int kRowsAtOnce = kWarpSize / 2;  // rows so far apart are aligned alike
+  const int n = first_n + lane_id() / 2, row_stride = gemm.scale_layout.row_stride;
+  const int first_byte = (column / Nvfp4::kGroup & -kScaleChunkBytes) + lane_id() % 2 * kScaleChunkBytes -
+                         offset_in_nvfp4_chunk(gemm, group, n);
+  const int bytes = min(max(gemm.k / Nvfp4::kGroup - first_byte, 0), kScaleChunkBytes);
+  // Even a copy of no bytes needs an address within the tensor.
+  const int piece = bytes ? first_byte : -offset_in_nvfp4_chunk(gemm, group, n);
+  const float* source = gemm.scales_of(group, n) + (piece >> 2);
+  const int pitch = gemm.activation.row_of(kRowsAtOnce) * row_stride;
 #pragma unroll
   for (int i = 0; i < wgmma::kRows; i += kRowsAtOnce, source += pitch) {
-    if (i < gemm.n - n) copy_4_bytes(chunk + i * kScaleChunkBytes + lane_id() * sizeof(float), source);
+    if (i < gemm.n - n)
+      copy_up_to_16_bytes(chunk + i * kNvfp4ChunkBytes + lane_id() * kScaleChunkBytes, source, bytes);
   }
 }
 

@@ -13,7 +13,9 @@
 namespace narrowcast {
 namespace {
 
-constexpr int kMaxThreads = 512, kFewRows = 128;
+constexpr int kMaxThreads = 512, kFewRows = 64;
+// For a few rows. A block of the Hopper GEMM leaves an SM the registers for one such block, and no more.
+constexpr int kFewThreads = 128, kFewBlocks = 128;
 
 // A row in no group takes the last one's order. The GEMM ignores it, and reports bad ids.
 __device__ int group_of(const PermuteColumnsArgs& args, int row) {
@@ -27,7 +29,7 @@ __device__ int group_of(const PermuteColumnsArgs& args, int row) {
   return args.groups - 1;
 }
 
-__global__ void __launch_bounds__(kMaxThreads) permute_columns_kernel(PermuteColumnsArgs args) {
+__global__ void __launch_bounds__(kMaxThreads, 4) permute_columns_kernel(PermuteColumnsArgs args) {
   extern __shared__ __align__(16) uint16_t values[];
   launch_dependent_grid();
   const int row = blockIdx.x, vectors = args.k / 8;
@@ -43,11 +45,15 @@ __global__ void __launch_bounds__(kMaxThreads) permute_columns_kernel(PermuteCol
   };
   int i = blockIdx.y * blockDim.x + threadIdx.x;
   uint4 first = indexes(i, 0), second = indexes(i, 1);
+  const int stride = gridDim.y * blockDim.x;
+#pragma unroll 1
+  for (int later = i + stride; gridDim.y > 1 && later < vectors; later += stride)
+    prefetch_to_l2(perm + 2 * later);
   wait_for_copies<0>();
   __syncthreads();
   for (auto* output = static_cast<uint4*>(args.output) + int64_t(row) * vectors; i < vectors;) {
     const uint4 a = first, b = second;
-    const int next = i + gridDim.y * blockDim.x;
+    const int next = i + stride;
     first = indexes(next, 0), second = indexes(next, 1);
     output[i] = {pair(a.x, a.y), pair(a.z, a.w), pair(b.x, b.y), pair(b.z, b.w)};
     i = next;
@@ -59,8 +65,8 @@ __global__ void __launch_bounds__(kMaxThreads) permute_columns_kernel(PermuteCol
 void permute_columns(const PermuteColumnsArgs& args, Stream stream) {
   const int vectors = args.k / 8, bytes = 2 * args.k;
   const bool few = args.m <= kFewRows;
-  const int threads = std::min(round_up(ceil_div(vectors, few ? 1 : 4), kWarpSize), few ? 256 : kMaxThreads);
-  const int blocks_in_row = few ? std::min(ceil_div(vectors, threads), kFewRows / args.m) : 1;
+  const int threads = few ? kFewThreads : std::min(round_up(ceil_div(vectors, 4), kWarpSize), kMaxThreads);
+  const int blocks_in_row = few ? std::min(ceil_div(vectors, threads), kFewBlocks / args.m) : 1;
   check(cudaFuncSetAttribute(permute_columns_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              2 * kMaxPermutedColumns));
   // An SM changes its split of L1 and shared memory only when idle, which would hold up the GEMM's blocks.

@@ -68,6 +68,12 @@ __device__ void copy_16_bytes(uint32_t target, const void* source) {
                : "memory");
 }
 
+// Copies the first `bytes` of 16, and zeroes the others.
+__device__ inline void copy_up_to_16_bytes(uint32_t target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until all but the last `kPending` of this thread's committed batches have landed.

@@ -16,7 +16,8 @@
 
 namespace narrowcast {
 
-constexpr int kEarlyColumns = 2048;  // what a block fetches of its weights while it waits for the tokens
+// What a block fetches of its weights while it waits for the tokens. More would hold up their kernel's reads.
+constexpr int kEarlyColumns = 512;
 
 // Each slice's sums, which reuse the pipeline's memory. The padding spreads a quad's tokens over the banks.
 template <typename Stage>

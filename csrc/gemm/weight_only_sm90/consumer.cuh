@@ -72,11 +72,12 @@ __device__ void consume(const Parameters& p, Control& control, int warp) {
     Epilogue<Dequant>::prefetch_for(p.gemm, task.tile, warp);
     if (reduces) SplitKReduction(p.tiling, warp, task.split, splits).prefetch();
 
+    const auto tile_reader = reader.for_tile(p.gemm, task.tile.group, task.tile.first_n + warp * kWarpRows);
     wgmma::RsSums sums = {};
     wgmma::pin(sums);
     wgmma::with_width<wgmma::kColumnStep, kMaxTileM>(width_for<Dequant, kMaxTileM>(tokens), [&](auto width) {
       if constexpr (width_for<Dequant, kMaxTileM>(width.value) == width.value) {
-        multiply<Dequant, width.value, kBatch>(p, pipeline, reader, first_step, end_step, sums);
+        multiply<Dequant, width.value, kBatch>(p, pipeline, tile_reader, first_step, end_step, sums);
       }
     });
     if (p.paired && !reduce_in_cluster<kMaxTileM>(sums, tokens, warp, pipeline.first_stage())) break;

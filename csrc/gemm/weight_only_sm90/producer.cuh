@@ -6,7 +6,7 @@
 
 namespace narrowcast {
 
-constexpr int kBoxM = 16, kEarlySteps = 4;
+constexpr int kBoxM = 16, kEarlySteps = 2;
 
 template <typename Dequant, int kMaxTileM>
 __device__ void load_boxes(const Parameters& p, const Pipeline& pipeline, const Tile& tile, int step,

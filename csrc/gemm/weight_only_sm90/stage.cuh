@@ -32,7 +32,9 @@ __device__ inline int n_in_warp(int g, int row) { return 2 * g + (row ^ g / 4); 
 template <typename Dequant>
 struct StagedWeights {
   static constexpr int kRowBytes = kStep * Dequant::Format::kBits / 8, kCodeBytes = wgmma::kRows * kRowBytes;
-  static constexpr int kScaleBytes = Dequant::kScaled ? wgmma::kRows * kScaleChunkBytes : 0;
+  static constexpr int kChunkBytes =
+      kHasGlobalScale<typename Dequant::Format> ? kNvfp4ChunkBytes : kScaleChunkBytes;
+  static constexpr int kScaleBytes = Dequant::kScaled ? wgmma::kRows * kChunkBytes : 0;
   static constexpr int kBytes = kCodeBytes + kScaleBytes;
 };
 
@@ -50,14 +52,25 @@ class WeightReader {
     const int n = Format::kBits == 8 ? n_in_warp(lane / 4, 0) : n_in_warp(lane % 8, lane / 8 % 2);
     const int column = Format::kBits == 8 ? lane % 4 * 2 : lane / 16 * 16;
     codes_ = own + TensorMap::swizzled((first + n) * Staged::kRowBytes + column, Staged::kRowBytes);
-    scales_ = own + Staged::kCodeBytes + (first + n_in_warp(lane / 4, 0)) * kScaleChunkBytes +
+    scales_ = own + Staged::kCodeBytes + (first + n_in_warp(lane / 4, 0)) * Staged::kChunkBytes +
               lane % 4 * sizeof(float);
+  }
+
+  // A copy for the tile whose warp starts at channel `first_n`.
+  __device__ WeightReader for_tile(const Gemm& gemm, int group, int first_n) const {
+    WeightReader reader = *this;
+    if constexpr (kIsNvfp4) {
+      const int n = first_n + n_in_warp(lane_id() / 4, 0);
+      reader.scales_ += offset_in_nvfp4_chunk(gemm, group, n);
+      reader.other_scales_ = (scales_ ^ kNvfp4ChunkBytes) + offset_in_nvfp4_chunk(gemm, group, n ^ 1);
+    }
+    return reader;
   }
 
   // A quad keeps its two rows' chunk of scales, a word to a lane.
   __device__ void read_scale_chunk(uint32_t stage) {
     const float first = load_shared<float>(stage + scales_),
-                second = load_shared<float>(stage + (scales_ ^ kScaleChunkBytes));
+                second = load_shared<float>(stage + (kIsNvfp4 ? other_scales_ : scales_ ^ kScaleChunkBytes));
     if constexpr (kIsNvfp4) {
 #pragma unroll
       for (int byte = 0; byte < 4; ++byte) chunk_[byte] = Dequant::prepare_e4m3(first, second, byte);
@@ -110,7 +123,7 @@ class WeightReader {
   }
 
  private:
-  uint32_t codes_, scales_;  // from the start of a stage
+  uint32_t codes_, scales_, other_scales_;  // from the start of a stage
   uint32_t first_bytes_[4], third_bytes_[2];
   Dequant::Scales
       chunk_[4]{};  // from this lane's word: whole or its high half, and its low half; or its bytes
