@@ -32,23 +32,55 @@ class ScaledRun {
   __device__ void load(const uint8_t* codes, const float* scales, const ScaleLayout& layout, int run) {
     run_.load(codes, run);
     word_ = __float_as_uint(__ldg(scales + (run * kRun >> layout.log_columns)));
-    bytes_ = scale_bytes(layout, run * kRun);
+    bytes_ = scale_selector(layout.half_columns, run * kRun & layout.half_columns);
   }
 
   __device__ float largest_scale() const { return fabsf(scale()); }
 
   __device__ void convert(float inverse_unit, EightCodes (&codes)[4]) const {
     ScalingConverter<Format> converter;
-    converter.prepare(scale() * inverse_unit, word_);
+    converter.prepare(scale() * inverse_unit, __float_as_uint(stored()));
 #pragma unroll
     for (int i = 0; i < 4; ++i) codes[i] = converter(run_.strands(i));
   }
 
  private:
-  __device__ float scale() const { return step_of<Format>(__uint_as_float(permute_bytes(word_, 0, bytes_))); }
+  __device__ float stored() const { return select_scale<Format>(word_, bytes_); }
+  __device__ float scale() const { return step_of<Format>(stored()); }
 
   InterleavedRun<Format> run_;
   uint32_t word_, bytes_;
+};
+
+// A run of NVFP4 is two groups. The row's global scale is left to its last unit.
+template <>
+class ScaledRun<Nvfp4> {
+ public:
+  __device__ void load(const uint8_t* codes, const float* scales, const ScaleLayout&, int run) {
+    run_.load(codes, run);
+    stored_ = __ldg(reinterpret_cast<const uint16_t*>(scales) + run);
+  }
+
+  __device__ float largest_scale() const {
+    const float2 scales = Fp8E4M3::decode_pair(stored_);
+    return max_or_nan(fabsf(scales.x), fabsf(scales.y));
+  }
+
+  __device__ void convert(float inverse_unit, EightCodes (&codes)[4]) const {
+    const float2 scales = Fp8E4M3::decode_pair(stored_);
+    ScalingConverter<Nvfp4> first, second;
+    first.prepare(scales.x * inverse_unit, 0), second.prepare(scales.y * inverse_unit, 0);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      // Codes 0 and 1 of a strand are in the first group.
+      const EightCodes a = first(run_.strands(i)), b = second(run_.strands(i));
+      codes[i] = {select_bits(0x00ff00ff, a.even, b.even), select_bits(0x00ff00ff, a.odd, b.odd)};
+    }
+  }
+
+ private:
+  InterleavedRun<Nvfp4> run_;
+  uint32_t stored_;
 };
 
 // The units of a row's steps, eight at a time: the largest scale of each, but for the floor.
@@ -103,6 +135,8 @@ __global__ void __launch_bounds__(kThreads)
   uint4* const target = reinterpret_cast<uint4*>(chunk.codes) + int64_t(row) * steps * kPieces;
   float* const scales = chunk.scales + int64_t(row) * steps;
 
+  const float* const global_scale = gemm.scales_of(group, channel) + Nvfp4::global_scale_word(gemm.k);
+  const float factor = (kHasGlobalScale<Format> ? Nvfp4::multiplier(__ldg(global_scale)) : 1) / kHeadroom;
   StepUnits units;
   for (int first = 0; first < steps; first += kBatch * kWarpSteps) {
     // Past the end of a row the codes meet zero tokens, and the row's last run is repeated.
@@ -118,7 +152,7 @@ __global__ void __launch_bounds__(kThreads)
       if (first_step >= steps) break;
       units.advance(batch[i].largest_scale());
       if (lane_id() % 4 == 0 && step > 0 && step < steps) scales[step] = units.change;
-      if (lane_id() % 4 == 0 && step == steps - 1) scales[0] = units.unit / kHeadroom;
+      if (lane_id() % 4 == 0 && step == steps - 1) scales[0] = units.unit * factor;
       EightCodes codes[4];
       batch[i].convert(units.inverse, codes);
       store_steps(codes, target + first_step * kPieces, (steps - first_step) * kPieces);
@@ -147,7 +181,7 @@ void convert_and_multiply(const std::string& format, const Gemm& gemm, const Fp8
   for (int first = 0; first < gemm.n; first += chunk_n) {
     const Chunk chunk{first, std::min(chunk_n, gemm.n - first), buffer, scales,
                       reinterpret_cast<uint16_t*>(scales + all_steps)};
-    with_format(format, [&]<typename Format>(Format) {
+    with_any_format(format, [&]<typename Format>(Format) {
       if constexpr (Format::kBits >= 8) {
         throw std::invalid_argument("only formats of fewer than 8 bits are converted to E4M3");
       } else {

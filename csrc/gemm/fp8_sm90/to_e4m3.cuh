@@ -37,11 +37,6 @@ inline int group_columns(const ScaleLayout& layout) {
   return layout.half_columns ? layout.half_columns : 1 << layout.log_columns;
 }
 
-// The selectors that take the scale of `column` from its word.
-__device__ inline uint32_t scale_bytes(const ScaleLayout& layout, int column) {
-  return !layout.half_columns ? 0x3210 : column & layout.half_columns ? 0x3244 : 0x1044;
-}
-
 __device__ inline uint32_t select_bits(uint32_t mask, uint32_t if_set, uint32_t if_clear) {
   asm("lop3.b32 %0, %0, %1, %2, 0xca;" : "+r"(mask) : "r"(if_set), "r"(if_clear));
   return mask;

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...quant import FORMATS, Grouping
+from ...quant import Grouping, GroupSize, ceil_div, scales_shape
 from ...runtime import DTYPE_CODES, address, aligned, error_flags, integers, launch
 from ..activations import GatedActivation
 from ..plan import GemmPlan, Operands, Problem
@@ -39,19 +39,19 @@ def gemm_sizes(
 ) -> tuple[object, ...]:
     n, k = problem.shape[-2:]
     epilogue = (
-        _scale_layout(problem, 4 // scales_dtype.itemsize),
+        scale_layout(problem.shape, problem.group_size, scales_dtype),
         activation.fields(n) if activation else (0,) * 6,
     )
     sizes = scales_per_token, top_k, problem.groups, m, n, k
     return DTYPE_CODES[problem.dtype], *sizes, *epilogue, error_flags().address
 
 
-def _scale_layout(problem: Problem, in_word: int) -> tuple[int, ...]:
+def scale_layout(shape: tuple[int, ...], group_size: GroupSize, dtype: torch.dtype) -> tuple[int, ...]:
     """ScaleLayout in csrc/gemm/gemm.h."""
-    shape, group_size = problem.shape, problem.group_size
-    grouping = Grouping.of(shape, group_size)
-    *_, down, across = FORMATS[problem.format].stored_scales(shape, group_size)[0]
-    words = 0 if group_size == "tensor" else across // in_word
+    in_word = 4 // dtype.itemsize
+    grouping, (*_, down, across) = Grouping.of(shape, group_size), scales_shape(shape, group_size)
+    words = 0 if group_size == "tensor" else ceil_div(across, in_word)
+    words += dtype == torch.uint8  # a row of nvfp4's ends in its global scale
     log_rows = (grouping.group_rows - 1).bit_length() if words else 0
     log_columns = (in_word * grouping.group_columns - 1).bit_length()
     return down * words, words, log_rows, log_columns, grouping.group_columns if in_word == 2 else 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...quant import Grouping, QuantizedTensor, dequantize, int4
+from ...quant import Grouping, QuantizedTensor, dequantize, int4, nvfp4
 from ..plan import GemmPlan, Operands, Problem
 from . import convert_matmul, fp8_sm90, weight_only
 from .heuristics import STEP_K
@@ -34,6 +34,11 @@ def unsupported_reason(problem: Problem) -> str | None:
     if not problem.fast_accum:
         return fp8_sm90.NEEDS_FAST_ACCUM
     return fp8_sm90.unsupported_operands(problem) or weight_only.unsupported_weight(problem)
+
+
+def unsupported_by_conversion(problem: Problem) -> str | None:
+    """`convert_matmul` takes nvfp4 too."""
+    return unsupported_reason(weight_only.nvfp4_as_fp4(problem))
 
 
 def max_unquantized_m(problem: Problem) -> int | None:
@@ -78,6 +83,10 @@ def as_multiplied(weight: QuantizedTensor) -> torch.Tensor:
     The 128 weights of a step along K share one scale, their largest. So those of smaller groups are rounded
     again, to E4M3. All other weights are exact.
     """
+    if weight.format == "nvfp4":
+        weight = replace(
+            weight, format="fp4_e2m1", scales=nvfp4.group_scales(weight.scales, weight.shape[-1])
+        )
     k, group_size = weight.shape[-1], Grouping.of(weight.shape, weight.group_size).group_columns
     if group_size >= min(STEP_K, k):
         return dequantize(weight, torch.float32)

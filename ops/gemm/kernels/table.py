@@ -81,7 +81,7 @@ KERNELS = {
         epilogue_multiple=16,
     ),
     "convert_matmul": Kernel(
-        mixed_input.unsupported_reason,
+        mixed_input.unsupported_by_conversion,
         convert_matmul.run,
         Fp8GemmBuilder,
         convert_matmul.chunking,
@@ -192,7 +192,7 @@ def _input_layout(problem: Problem, choice: KernelChoice) -> InputLayout | None:
     if (problem.format, problem.group_size) == ("fp8_e4m3", BLOCK):
         return InputLayout(BLOCK[1])
     # The reference rounds as the mixed-input kernel does, wherever that one could run.
-    is_mixed_input = choice.name != "dequantize_matmul" and not mixed_input.unsupported_reason(problem)
+    is_mixed_input = choice.name != "dequantize_matmul" and not mixed_input.unsupported_by_conversion(problem)
     return InputLayout("row", interleaved=is_mixed_input)
 
 

@@ -14,8 +14,12 @@ MAX_DENSE_M = 3072
 def unsupported_reason(problem: Problem) -> str | None:
     if problem.activations == "fp8" or problem.dtype == torch.float32:
         return "needs bf16 or fp16 activations"
-    # Only these kernels read nvfp4's two levels of scales. Its other limits are those of its codes.
-    return unsupported_weight(problem._replace(group_size=RUN) if problem.format == "nvfp4" else problem)
+    return unsupported_weight(nvfp4_as_fp4(problem))
+
+
+def nvfp4_as_fp4(problem: Problem) -> Problem:
+    """A kernel that reads nvfp4's scales has the limits for it that it has for fp4."""
+    return problem._replace(format="fp4_e2m1", group_size=RUN) if problem.format == "nvfp4" else problem
 
 
 def unsupported_weight(problem: Problem) -> str | None:

@@ -6,6 +6,8 @@ from ..plan import GemmPlan, Operands, Problem
 from . import fp8_sm90, mixed_input, weight_only
 from .launcher import launch_gemm
 
+MIN_CONVERTED_M = 640  # of a group. Fewer rows do not pay for a pass over the weight; fitted on an H100.
+
 
 def unsupported_reason(problem: Problem) -> str | None:
     if problem.shape[-2] % 2:
@@ -17,6 +19,9 @@ def max_unquantized_m(problem: Problem) -> int | None:
     """The M beyond which quantizing the activations pays. None if it never does, or no FP8 kernel fits."""
     if mixed_input.unsupported_reason(problem) is None:
         return mixed_input.max_unquantized_m(problem)
+    if mixed_input.unsupported_by_conversion(problem) is None:  # nvfp4
+        limit = mixed_input.max_unquantized_m(problem)
+        return limit and max(limit, MIN_CONVERTED_M * problem.groups)
     if fp8_sm90.promoting_unsupported_reason(problem):
         return None
     if unsupported_reason(problem):

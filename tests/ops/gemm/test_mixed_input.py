@@ -92,13 +92,15 @@ def test_a_nan_weight_spoils_its_output_alone(hopper_or_cpu, options, format, gr
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("format", "group_size"), [*DEFAULT_SCHEMES, ("int4", 32)], ids=str)
+@pytest.mark.parametrize(("format", "group_size"), [*DEFAULT_SCHEMES, ("int4", 32), ("nvfp4", 16)], ids=str)
 @pytest.mark.parametrize(
     "tiling", [(32, 2, 1, 3), (64, 1, 2, 6), (128, 2, 1, 114), (256, 2, 1, 3), (256, 2, 2, 114)], ids=str
 )
 @pytest.mark.parametrize(("k", "gate"), [(64, None), (1152, "silu"), (1216, "gpt_oss"), (2048, None)])
 @pytest.mark.parametrize("chunk_n", [None, 144])
 def test_every_tiling_gives_the_same_result(chunk_n, format, group_size, tiling, k, gate):
+    if format == "nvfp4" and not chunk_n:
+        pytest.skip("the mixed-input kernel does not read it")
     sizes, n = [*range(0, 272, 32), *range(1, 272, 32), 5 * 256 + 5], 336 if gate else 328
     x = ops.quantize(weights("cuda", sum(sizes) + 70, k), "fp8")
     q = ops.quantize(weights("cuda", len(sizes), n, k) / 4, format, group_size)
@@ -135,7 +137,7 @@ def test_interleaved_activations_have_the_values_of_plain_ones(device, k):
     assert torch.equal(interleaved.codes, quantize_input(plain, InputLayout(interleaved=True)).codes)
 
 
-@pytest.mark.parametrize(("format", "group_size"), [*DEFAULT_SCHEMES, ("fp8", "row")], ids=str)
+@pytest.mark.parametrize(("format", "group_size"), [*DEFAULT_SCHEMES, ("nvfp4", 16), ("fp8", "row")], ids=str)
 def test_auto_switches_to_fp8_activations_at_the_same_rows_on_both_devices(hopper_or_cpu, format, group_size):
     q = ops.quantize(weights(hopper_or_cpu, 2, 1536, 256), format, group_size)
     limit = ops.select_kernel(q.to("cpu"), rows=1).most_rows
@@ -149,7 +151,7 @@ def test_auto_switches_to_fp8_activations_at_the_same_rows_on_both_devices(hoppe
     assert_matmul_close(y, exact(ops.quantize(x, "fp8")) @ as_multiplied(q)[0].double().T)
 
 
-@pytest.mark.parametrize(("format", "group_size"), DEFAULT_SCHEMES, ids=str)
+@pytest.mark.parametrize(("format", "group_size"), [*DEFAULT_SCHEMES, ("nvfp4", 16)], ids=str)
 def test_an_moe_layer_quantizes_the_input_of_each_gemm(hopper_or_cpu, format, group_size):
     """Its K of 192 is padded in the dispatch."""
     x = torch.randn(600, 192, device=hopper_or_cpu).bfloat16()

@@ -10,7 +10,7 @@ from narrowcast import ops
 from narrowcast.ops import runtime
 from narrowcast.ops.gemm import Problem, choose
 from narrowcast.ops.quant import nvfp4
-from support import assert_matmul_close, loop_of_matmuls
+from support import assert_matmul_close, exact, loop_of_matmuls, quantized_as_imported, relative_error
 
 
 def rounded_by_numpy(matrix):
@@ -63,6 +63,24 @@ def test_a_gemm_multiplies_by_its_values(device):
     assert_matmul_close(ops.grouped_gemm(x, q, torch.tensor(sizes, device=device)), expected)
 
 
+@pytest.mark.parametrize("k", [32, 160, 1216, pytest.param(2048, marks=pytest.mark.gpu)])
+def test_beside_fp8_activations_it_is_rounded_to_e4m3_under_the_largest_scale_of_128(k, hopper_or_cpu):
+    sizes = torch.rand(136, k // 16).add(0.1).repeat_interleave(16, 1)
+    q = quantized_as_imported(torch.randn(136, k) * sizes, "nvfp4")
+    values, scales = exact(q).numpy(), nvfp4.group_scales(q.scales, k).double().numpy().repeat(16, 1)
+    expected = np.empty_like(values)
+    for first in range(0, k, 128):
+        step = np.s_[:, first : first + 128]
+        unit = scales[step].max(1, keepdims=True) / 2
+        halves = (values[step] / scales[step]).astype(np.float16) * (scales[step] / unit).astype(np.float16)
+        expected[step] = halves.astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * unit
+
+    identity = torch.eye(k, device=hopper_or_cpu, dtype=torch.bfloat16)
+    given = ops.linear(identity, q.to(hopper_or_cpu), activations="fp8").T.double().cpu()
+    torch.testing.assert_close(given, torch.from_numpy(expected), rtol=1.25 * 2**-8, atol=0)
+    assert relative_error(given, exact(q)) < 0.03
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("columns", [256, 96, 48, 21])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
@@ -84,7 +102,9 @@ def test_an_index_out_of_range_is_an_error(device):
 
 
 @pytest.mark.parametrize("shape", [(4096, 4096), (8, 1024, 2048)])
-@pytest.mark.parametrize(("m", "kernel"), [(1, "widening_mma"), (64, "widening_wgmma")])
-def test_on_hopper_it_takes_the_weight_only_kernels(shape, m, kernel):
+@pytest.mark.parametrize(
+    ("m", "kernel"), [(1, "widening_mma"), (64, "widening_wgmma"), (8192, "convert_matmul")]
+)
+def test_on_hopper_it_takes_our_kernels(shape, m, kernel):
     problem = Problem("nvfp4", 16, shape, torch.bfloat16, runtime.absent_gpu(hopper=True), "auto")
     assert choose(problem, m, "auto").name == kernel
