@@ -69,7 +69,7 @@ __device__ void consume(const Parameters& p, Control& control, int warp) {
     const int first_step = uniform(task.first_step), end_step = uniform(task.end_step);
     if (tokens == 0) break;
     const bool reduces = splits > 1 && !p.paired;
-    Epilogue<Dequant>::prefetch_for(p.gemm, task.tile, warp);
+    const float2 held_scales = Epilogue<Dequant, kMaxTileM>::prefetch_for(p.gemm, task.tile, warp);
     if (reduces) SplitKReduction(p.tiling, warp, task.split, splits).prefetch();
 
     const auto tile_reader = reader.for_tile(p.gemm, task.tile.group, task.tile.first_n + warp * kWarpRows);
@@ -82,7 +82,7 @@ __device__ void consume(const Parameters& p, Control& control, int warp) {
     });
     if (p.paired && !reduce_in_cluster<kMaxTileM>(sums, tokens, warp, pipeline.first_stage())) break;
 
-    const Epilogue<Dequant> epilogue(p.gemm, task.tile, warp);
+    const Epilogue<Dequant, kMaxTileM> epilogue(p.gemm, task.tile, warp, held_scales);
     if (reduces) {
       const SplitKReduction reduction(p.tiling, warp, uniform(task.split), splits);
       reduction.send<kMaxTileM>(sums, tokens);

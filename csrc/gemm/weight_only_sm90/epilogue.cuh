@@ -9,19 +9,24 @@
 
 namespace narrowcast {
 
-template <typename Dequant>
+template <typename Dequant, int kMaxTileM>
 class Epilogue {
+  // NVFP4's global scales have a cache line each, too many for L1. A small tile leaves registers for them.
+  static constexpr bool kHoldsScales = kHasGlobalScale<typename Dequant::Format> && kMaxTileM == kSmallTileM;
+
  public:
-  // There are no registers to hold a scale and a bias while a tile is multiplied, so they wait in L1.
-  __device__ static void prefetch_for(const Gemm& gemm, const Tile& tile, int warp) {
+  // Scales and biases wait in L1 while a tile is multiplied. Returns the scales that wait in registers.
+  __device__ static float2 prefetch_for(const Gemm& gemm, const Tile& tile, int warp) {
     const int n = n_of(gemm, tile, warp, lane_id() % 2);
-    if (Dequant::kHasRowScale) prefetch_to_l1(row_scale_of(gemm, tile, n));
+    if (Dequant::kHasRowScale && !kHoldsScales) prefetch_to_l1(row_scale_of(gemm, tile, n));
     if (gemm.bias) prefetch_to_l1(gemm.bias_of(tile.group, n));
+    const auto load = [&](int row) { return __ldg(row_scale_of(gemm, tile, n_of(gemm, tile, warp, row))); };
+    return kHoldsScales ? float2{load(0), load(1)} : float2{1, 1};
   }
 
-  __device__ Epilogue(const Gemm& gemm, const Tile& tile, int warp)
+  __device__ Epilogue(const Gemm& gemm, const Tile& tile, int warp, float2 held)
       : activation_(gemm.activation),
-        scale_{scale_of(gemm, tile, warp, 0), scale_of(gemm, tile, warp, 1)},
+        scale_{scale_of(gemm, tile, warp, 0, held.x), scale_of(gemm, tile, warp, 1, held.y)},
         row_bytes_(2 * gemm.output_n()) {
     const int n = tile.first_n + warp * kWarpRows + lane_id() / 4 * 2;
     first_ = static_cast<char*>(gemm.output) + int64_t(tile.first_m) * row_bytes_ +
@@ -78,9 +83,10 @@ class Epilogue {
     return gemm.scales_of(tile.group, n) + Dequant::row_scale_word(gemm.k);
   }
 
-  __device__ static Dequant::OutputScale scale_of(const Gemm& gemm, const Tile& tile, int warp, int row) {
+  __device__ static Dequant::OutputScale scale_of(const Gemm& gemm, const Tile& tile, int warp, int row,
+                                                  float held) {
     const int n = n_of(gemm, tile, warp, row);
-    return {Dequant::kHasRowScale ? __ldg(row_scale_of(gemm, tile, n)) : 1,
+    return {Dequant::kHasRowScale && !kHoldsScales ? __ldg(row_scale_of(gemm, tile, n)) : held,
             gemm.bias ? unpack_pair(Dequant::kDType, __ldg(gemm.bias_of(tile.group, n))).x : 0};
   }
 
