@@ -3,17 +3,19 @@
 python benchmarks/calibration.py [--layers 6] [--tokens 131072] [--fit]
 
 It runs the pipeline of `narrowcast quantize`, from a checkpoint on disk into another. The whole model's time
-is that of the measured layers, start-up and the embeddings included, scaled to 48.
+is that of the measured layers, start-up and the embeddings included, scaled to 48. The process is held to
+what a 24 GB card leaves beside the CUDA context.
 """
 
 import argparse
-import multiprocessing
+import gc
+import resource
 import tempfile
 import time
 from pathlib import Path
 
 import torch
-from load_memory import resident_bytes
+from torch import nn
 
 import narrowcast
 from narrowcast.checkpoint import LayerWriter, Pretrained, encoder_of, locked
@@ -22,15 +24,28 @@ from narrowcast.injection import run_pipeline
 from narrowcast.module_inject.planning import make_plan
 from narrowcast.module_inject.quantizers import measure_divergences
 from narrowcast.module_inject.settings import Settings
-from tables import Table, add_results_option
+from tables import Table, add_results_option, print_header, print_row
 from whole_model import qwen3_30b_a3b
 
 ALL_LAYERS, WINDOW_TOKENS = 48, 512
+MAX_GPU_BYTES = 23e9
+PEAKS = "peak GPU GB", "peak host GB"
 
 
-def write_checkpoint(layers: int, folder: Path) -> None:
-    torch.manual_seed(0)
-    qwen3_30b_a3b(layers).save_pretrained(folder)
+def peaks() -> list[str]:
+    on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return [f"{size / 1e9:.1f}" for size in (torch.cuda.max_memory_reserved(), on_host)]
+
+
+class TimedWriter(LayerWriter):
+    start = 0.0
+
+    def add(self, layer: nn.Module) -> None:
+        super().add(layer)
+        if hasattr(layer, "self_attn"):
+            seconds, held = time.perf_counter() - self.start, torch.cuda.memory_allocated() / 1e9
+            print_row([layer.self_attn.layer_idx, f"{seconds:.1f}", f"{held:.1f}", *peaks()])
+            self.start += seconds
 
 
 def measure(folder: Path, args: argparse.Namespace) -> None:
@@ -40,24 +55,23 @@ def measure(folder: Path, args: argparse.Namespace) -> None:
     tokens = torch.randint(pretrained.config.vocab_size, (args.tokens // WINDOW_TOKENS, WINDOW_TOKENS))
     batches = tokens.split(BATCH_TOKENS // WINDOW_TOKENS)
 
-    narrowcast.inject(
-        torch.nn.Sequential(torch.nn.Linear(2048, 2048, dtype=torch.bfloat16)), config
-    )  # builds the kernels
+    narrowcast.inject(nn.Sequential(nn.Linear(2048, 2048, dtype=torch.bfloat16)), config)  # builds kernels
+    print_header("layer", "seconds", "GPU GB kept", *PEAKS)
     start = time.perf_counter()
     if args.fit:
         measure_divergences(plan, batches[0], pretrained.loader.peek)
     with locked(folder / "quantized") as directory:
-        sink = LayerWriter(plan, encoder_of("narrowcast"), directory, {})
+        sink = TimedWriter(plan, encoder_of("narrowcast"), directory, {})
+        sink.start = time.perf_counter()
         report = run_pipeline(plan, pretrained.loader, sink, batches)
         sink.writer.commit()
     seconds = time.perf_counter() - start
 
     print(report.calibration)
-    columns = "layers", "tokens", "seconds", "minutes for all layers", "peak GPU GB", "peak host GB"
-    sizes = (f"{size / 1e9:.1f}" for size in (torch.cuda.max_memory_reserved(), resident_bytes("VmHWM")))
+    columns = "layers", "tokens", "seconds", "minutes for all layers", *PEAKS
     minutes = seconds / 60 * ALL_LAYERS / args.layers
     Table(args.results, "calibration", *columns).add(
-        args.layers, tokens.numel(), f"{seconds:.0f}", f"{minutes:.1f}", *sizes
+        args.layers, tokens.numel(), f"{seconds:.0f}", f"{minutes:.1f}", *peaks()
     )
 
 
@@ -70,11 +84,13 @@ def main() -> None:
     add_results_option(parser)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        # In a process of its own, whose memory does not count.
-        arguments = args.layers, Path(folder, "original")
-        writer = multiprocessing.get_context("spawn").Process(target=write_checkpoint, args=arguments)
-        writer.start()
-        writer.join()
+        torch.manual_seed(0)
+        # In small shards, since each passes through host memory.
+        qwen3_30b_a3b(args.layers).save_pretrained(Path(folder, "original"), max_shard_size="500MB")
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.set_per_process_memory_fraction(min(MAX_GPU_BYTES / torch.cuda.mem_get_info()[1], 1.0))
         measure(Path(folder), args)
 
 
