@@ -2,8 +2,8 @@
 
 python benchmarks/quality.py WORK --calibration articles.txt --text wikitext2-test.txt --code base_events.py
 
-A case is a method and a format or a size in GB. WORK keeps the checkpoints and the original's predictions, so
-the cases can be run one by one.
+A case is a method and either a format, with an optional group size, or a size in GB. WORK keeps the
+checkpoints and the original's predictions, so the cases can be run one by one.
 """
 
 import argparse
@@ -28,10 +28,12 @@ WINDOWS, WINDOW_TOKENS = {"text": 16, "code": 8}, 512
 
 
 def checkpoint(case: str, args: argparse.Namespace) -> Path:
-    (method, choice), folder = case.split(":"), args.work / case.replace(":", "-")
+    (method, choice), folder = case.split(":"), args.work / case.replace(":", "-").replace("/", "-")
     if not (folder / "config.json").exists():
         config = folder.with_name(f"{folder.name}.json")
-        config.write_text(json.dumps({"narrowcast": {} if method == "fitted" else {"weights": choice}}))
+        format, _, group_size = choice.partition("/")
+        scheme = {"weights": format} | ({"group_size": int(group_size)} if group_size else {})
+        config.write_text(json.dumps({"narrowcast": {} if method == "fitted" else scheme}))
         options = ["--config", config, *["--fit-gb", choice] * (method == "fitted")]
         options += ["--calibration", args.calibration, "--calibration-tokens", args.tokens] * (
             method != "plain"
