@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ... import ops
 from ..config import Scheme
@@ -61,6 +62,7 @@ def measure_divergences(plan: Plan, batch: Batch, read: Reader | None = None) ->
     args, kwargs = model_inputs(batch, plan.device)
     with (
         torch.enable_grad(),
+        sdpa_kernel(SDPBackend.MATH),  # the others' gradients vary from run to run on a GPU
         streamed.loading_on_demand(lambda layer: watch(streamed.steps_in(layer.modules()))),
     ):
         logits = streamed.model(*args, **kwargs).logits.flatten(0, -2)
