@@ -10,7 +10,7 @@ import torch
 Document = str | list[dict[str, Any]]  # text, or a chat's messages
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-EXPECTED = 'give each line as {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}'
+EXPECTED = 'give JSON Lines, each {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}'
 BATCH_TOKENS = 4096
 # Of a long file, only a sample is tokenized: pieces of this size, with this much for each token wanted.
 PIECE_CHARACTERS, CHARACTERS_A_TOKEN = 1 << 16, 64

@@ -63,6 +63,7 @@ def test_the_command_writes_what_calibrating_in_python_gives(folder, device, tmp
         ("a.txt", b"PAR1\0\0", "is binary"),
         ("a.jsonl", b"w3 w4", "line 1 of .* is not JSON"),
         ("a.txt", b'{"text": "w3"}\n\n{"text": "w4', "line 3 of .* is not JSON"),
+        ("a.json", b'[\n {"text": "w3"}\n]', "line 1 of .* give JSON Lines"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1 of .* is not JSON"),
         ("a.jsonl", b'{"prompt": "w3"}', "line 1 of .* neither text nor messages"),
         ("a.jsonl", b'{"messages": ["w3"]}', "neither text nor messages"),
@@ -104,6 +105,13 @@ def weight_bytes(model):
     return sum(parameter.nbytes for parameter in model.parameters())
 
 
+def divergence(folder, checkpoint, capsys):
+    capsys.readouterr()
+    options = "--quantized", checkpoint, "--text", folder / "text.txt", "--json"
+    main(["eval", *map(str, (folder / "model", *options))])
+    return json.loads(capsys.readouterr().out)["kl_divergence"]
+
+
 def test_a_fitted_model_fills_its_size_and_its_rules_make_it_again(folder, device, tmp_path, capsys):
     rules = {"model.layers.0.self_attn.q_proj": None, "re:.*v_proj": {"weights": "fp6"}}
     (tmp_path / "some.json").write_text(json.dumps({"narrowcast": {"rules": rules}}))
@@ -127,41 +135,13 @@ def test_a_fitted_model_fills_its_size_and_its_rules_make_it_again(folder, devic
     )
     torch.testing.assert_close(given.state_dict(), again.state_dict(), rtol=0, atol=0)
 
-    scores = []
     quantize(folder, tmp_path / "int4", *fit, least / 1e9)
-    for name in ("out", "int4"):
-        capsys.readouterr()
-        main(
-            [
-                "eval",
-                *map(
-                    str,
-                    (
-                        folder / "model",
-                        "--quantized",
-                        tmp_path / name,
-                        "--text",
-                        folder / "text.txt",
-                        "--json",
-                    ),
-                ),
-            ]
-        )
-        scores.append(json.loads(capsys.readouterr().out)["kl_divergence"])
-    assert 0 < scores[0] < 0.7 * scores[1]
+    fitted, narrowest = (divergence(folder, tmp_path / name, capsys) for name in ("out", "int4"))
+    assert 0 < fitted < 0.7 * narrowest
 
 
 def test_eval_takes_a_checkpoint_that_is_not_quantized(folder, capsys):
-    main(
-        [
-            "eval",
-            *map(
-                str,
-                (folder / "model", "--quantized", folder / "model", "--text", folder / "text.txt", "--json"),
-            ),
-        ]
-    )
-    assert json.loads(capsys.readouterr().out)["kl_divergence"] == 0
+    assert divergence(folder, folder / "model", capsys) == 0
 
 
 def test_a_weight_that_no_gradient_reaches_is_not_taken_for_harmless(monkeypatch):
