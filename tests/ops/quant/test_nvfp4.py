@@ -63,10 +63,13 @@ def test_a_gemm_multiplies_by_its_values(device):
     assert_matmul_close(ops.grouped_gemm(x, q, torch.tensor(sizes, device=device)), expected)
 
 
-@pytest.mark.parametrize("k", [32, 160, 1216, pytest.param(2048, marks=pytest.mark.gpu)])
-def test_beside_fp8_activations_it_is_rounded_to_e4m3_under_the_largest_scale_of_128(k, hopper_or_cpu):
+def weight_with_uneven_groups(k):
     sizes = torch.rand(136, k // 16).add(0.1).repeat_interleave(16, 1)
-    q = quantized_as_imported(torch.randn(136, k) * sizes, "nvfp4")
+    return quantized_as_imported(torch.randn(136, k) * sizes, "nvfp4")
+
+
+def rounded_to_e4m3(q):
+    k = q.shape[1]
     values, scales = exact(q).numpy(), nvfp4.group_scales(q.scales, k).double().numpy().repeat(16, 1)
     expected = np.empty_like(values)
     for first in range(0, k, 128):
@@ -74,11 +77,31 @@ def test_beside_fp8_activations_it_is_rounded_to_e4m3_under_the_largest_scale_of
         unit = scales[step].max(1, keepdims=True) / 2
         halves = (values[step] / scales[step]).astype(np.float16) * (scales[step] / unit).astype(np.float16)
         expected[step] = halves.astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * unit
+    return torch.from_numpy(expected)
 
-    identity = torch.eye(k, device=hopper_or_cpu, dtype=torch.bfloat16)
-    given = ops.linear(identity, q.to(hopper_or_cpu), activations="fp8").T.double().cpu()
-    torch.testing.assert_close(given, torch.from_numpy(expected), rtol=1.25 * 2**-8, atol=0)
+
+def read_back(q, device):
+    identity = torch.eye(q.shape[1], device=device, dtype=torch.bfloat16)
+    return ops.linear(identity, q.to(device), activations="fp8").T.double().cpu()
+
+
+@pytest.mark.parametrize("k", [32, 160, 1216])
+def test_beside_fp8_activations_it_is_rounded_to_e4m3_under_the_largest_scale_of_128(k, hopper_or_cpu):
+    q = weight_with_uneven_groups(k)
+    given = read_back(q, hopper_or_cpu)
+    torch.testing.assert_close(given, rounded_to_e4m3(q), rtol=1.25 * 2**-8, atol=0)
     assert relative_error(given, exact(q)) < 0.03
+
+
+def test_beside_fp8_activations_a_row_may_be_longer_than_one_batch_of_the_conversion(hopper_or_cpu):
+    """The tensor cores truncate a rescaled sum to 14 bits at each step, which adds up over 33 steps.
+
+    Here each step's largest scale is a power of two, so they lose nothing and only the output is rounded.
+    """
+    q = weight_with_uneven_groups(4224)
+    steps = nvfp4.split(q.scales, 4224)[0].view(torch.uint8).unflatten(1, (33, 8))
+    steps.clamp_(max=steps.amax(-1, keepdim=True) & 0x78)
+    torch.testing.assert_close(read_back(q, hopper_or_cpu), rounded_to_e4m3(q), rtol=2**-8, atol=0)
 
 
 @pytest.mark.gpu
