@@ -1,7 +1,7 @@
 """Dense and grouped layers in each format beside PyTorch's bf16 and Humming's, from bf16 in to bf16 out.
 
 python benchmarks/weight_formats.py [--kinds dense] [--tokens 1 16] [--formats fp4/32] [--no-humming]
-    [--many-tokens] [--results FOLDER]
+    [--many-tokens | --imports] [--results FOLDER]
 """
 
 import argparse
@@ -21,7 +21,7 @@ import humming_peer
 from grouped_gemm import Case, Gemm, cases
 from narrowcast import ops
 from narrowcast.ops.gemm.kernels.mixed_input import as_multiplied
-from narrowcast.ops.quant import GroupSize
+from narrowcast.ops.quant import GroupSize, int4
 from tables import Table, add_results_option, print_header, print_row
 from timing import WORKLOADS, check_close, microseconds, roofline_microseconds
 
@@ -33,12 +33,14 @@ FORMATS: dict[str, tuple[str, GroupSize]] = {
     "fp4/128": ("fp4", 128),
     "int4/128": ("int4", 128),
     "nvfp4/16": ("nvfp4", 16),
+    "int4/128/symmetric": ("int4", 128),
     "int4/128/act_order": ("int4", 128),
 }
-# These are compared with another of ours, in place of Humming.
-BASELINES = {"nvfp4/16": "fp4/32", "int4/128/act_order": "int4/128"}
+# Imported layouts are compared with one of ours, in place of Humming. Plain GPTQ is int4/128 itself.
+BASELINES = {"nvfp4/16": "fp4/32", "int4/128/symmetric": "int4/128", "int4/128/act_order": "int4/128"}
 FEW_TOKENS = {"dense": [1, 16, 64, 128], "grouped": [1, 16, 128]}
 MANY_TOKENS = {"dense": [256, 1024, 4096], "grouped": [1024, 8192]}
+IMPORT_TOKENS = {"dense": [1, 16, 4096], "grouped": [1, 16, 4096]}
 DECODE_TOKENS = (1, 16)
 LARGE_BYTES = 50e6
 # Ours is held to its own dequantized weight, and Humming, whose codes are not ours, to the original.
@@ -89,9 +91,11 @@ def pytorch_gemm(x: torch.Tensor, weight: torch.Tensor, sizes: torch.Tensor | No
 
 def quantized(weight: torch.Tensor, format: str) -> ops.QuantizedTensor:
     q = ops.quantize(weight, *FORMATS[format])
-    if not format.endswith("act_order"):
-        return q
-    return replace(q, perm=torch.rand(*q.shape[:-2], q.shape[-1], device=q.device).argsort().int())
+    if format.endswith("symmetric"):
+        return replace(q, scales=int4.as_symmetric(q.scales))
+    if format.endswith("act_order"):
+        return replace(q, perm=torch.rand(*q.shape[:-2], q.shape[-1], device=q.device).argsort().int())
+    return q
 
 
 def our_checked_gemm(case: Case, q: ops.QuantizedTensor) -> Gemm:
@@ -141,7 +145,8 @@ def measure_weight(
     for case in of_weight:
         times = time_case(case, ours, peers, failures)
         pairs = [(times.get(format), times.get(f"Humming {format}")) for format in formats]
-        table.add(kind, case.name, case.tokens, *(time_cell(times.get(name)) for name in contenders(formats)))
+        cells = (time_cell(times.get(name)) for name in contenders(formats, with_humming))
+        table.add(kind, case.name, case.tokens, *cells)
         share_touched = 1 if case.sizes is None else int(case.sizes.count_nonzero()) / len(case.sizes)
         for (format, q), (time, humming) in zip(ours.items(), pairs, strict=True):
             if time is not None:
@@ -165,8 +170,8 @@ def with_peers(formats: list[str]) -> list[str]:
     return [format for format in formats if format not in BASELINES]
 
 
-def contenders(formats: list[str]) -> list[str]:
-    return ["bf16", *formats, *(f"Humming {format}" for format in with_peers(formats))]
+def contenders(formats: list[str], with_humming: bool) -> list[str]:
+    return ["bf16", *formats, *(f"Humming {format}" for format in with_peers(formats) if with_humming)]
 
 
 def time_cell(time: float | None) -> str:
@@ -218,12 +223,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", nargs="+", choices=FEW_TOKENS, default=list(FEW_TOKENS))
     parser.add_argument("--tokens", type=int, nargs="+")
-    parser.add_argument("--many-tokens", action="store_true", help="with FP8 activations for Humming")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--many-tokens", action="store_true", help="with FP8 activations for Humming")
+    modes.add_argument("--imports", action="store_true", help="NVFP4 and GPTQ beside our FP4 and INT4")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS)
     parser.add_argument("--no-humming", action="store_true")
     add_results_option(parser)
     args = parser.parse_args()
-    with_humming = not args.no_humming and humming_peer.is_installed()
+    imports = [*dict.fromkeys(BASELINES.values()), *BASELINES]
+    args.formats = args.formats or (imports if args.imports else with_peers(list(FORMATS)))
+    with_humming = not (args.no_humming or args.imports) and humming_peer.is_installed()
     peer = "with Humming" if with_humming else "without Humming"
     print(f"{torch.cuda.get_device_name()}; microseconds, {peer}")
 
@@ -233,7 +242,9 @@ def main() -> None:
     name, tokens = (
         ("weight_formats_many_tokens", MANY_TOKENS) if args.many_tokens else ("weight_formats", FEW_TOKENS)
     )
-    table = Table(args.results, name, "kind", "shape", "tokens", *contenders(args.formats))
+    if args.imports:
+        name, tokens = "weight_formats_imports", IMPORT_TOKENS
+    table = Table(args.results, name, "kind", "shape", "tokens", *contenders(args.formats, with_humming))
     for kind in args.kinds:
         for _, of_weight in groupby(cases_of(kind, args.tokens or tokens[kind]), lambda case: case.name):
             results += measure_weight(
