@@ -1,9 +1,13 @@
-"""Tensor and expert parallelism on four ranks, in one group and in two, given an empty folder."""
+"""Tensor and expert parallelism on two or four ranks, in one group and in pairs.
+
+parallel_on_each_rank.py [--then-fail] [CHECK ...] EMPTY_FOLDER
+"""
 
 import copy
 import os
 import sys
 import threading
+import traceback
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -32,7 +36,7 @@ DEVICE = torch.device(deepspeed.get_accelerator().device_name(int(os.environ["LO
 # On the CPU, fp32 shows any error. The kernels take 16 bits.
 DTYPE, ROUNDING = (torch.bfloat16, 0.02) if DEVICE.type == "cuda" else (torch.float32, 1e-4)
 TOKENS = torch.randint(3, 128, (4, 12), generator=torch.Generator().manual_seed(0)).to(DEVICE)
-ROWS = [row[None, :length] for row, length in zip(TOKENS, (12, 3, 7, 9), strict=True)]  # one for each rank
+ROWS = [TOKENS[rank, None, : (12, 3, 7, 9)[rank]] for rank in range(RANKS)]
 FP8, STEPS = {"weights": "fp8", "activations": "unquantized"}, 3
 WIDE = {"moe_intermediate_size": 256}  # so that experts are split along it
 HYBRID = {
@@ -88,25 +92,32 @@ def expert_bytes(model):
 
 @torch.no_grad()
 def assert_same_logits(given, expected, tokens=TOKENS, tolerance=ROUNDING):
-    a, b = (model(input_ids=tokens).logits.float() for model in (given, expected))
-    errors = (a - b).norm(dim=-1) / b.norm(dim=-1)
-    assert (errors.max() if a.is_cpu else errors.median()) < tolerance  # in 16 bits, a router may flip
+    assert_close_rows(*(model(input_ids=tokens).logits for model in (given, expected)), tolerance)
+
+
+def assert_close_rows(given, expected, tolerance=ROUNDING):
+    errors = (given.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+    error = errors.max() if DTYPE == torch.float32 else errors.median()  # in 16 bits, a router may flip
+    assert error < tolerance, errors
 
 
 def check_families_and_formats(folder):
     head = {"rules": {"lm_head": {"weights": "fp8"}}}
     cases = [
-        ("qwen3_moe", WIDE | {"attention_bias": True}, 4, {"weights": "int4", "group_size": 32} | head),
+        ("qwen3_moe", WIDE | {"attention_bias": True}, RANKS, {"weights": "int4", "group_size": 32} | head),
         ("qwen3_moe", {}, 2, {"weights": "fp6"}),
         ("gpt_oss", {"intermediate_size": 128}, 2, {"weights": "fp4"}),
-        ("deepseek_v3", {}, 4, {"weights": "fp8", "group_size": [128, 128]}),
+        ("deepseek_v3", {}, RANKS, {"weights": "fp8", "group_size": [128, 128]}),
         ("llama4_text", {}, 2, {"weights": "fp8_e5m2"}),
-        ("qwen3_next", HYBRID, 4, {"weights": "fp6_e2m3"}),
+        ("qwen3_next", HYBRID, RANKS, {"weights": "fp6_e2m3"}),
         ("phi3", {"tie_word_embeddings": True}, 2, {"weights": "nvfp4"}),
         ("mixtral", {}, 2, {"weights": "int4", "group_size": 16}),
     ]
     for index, (family, sizes, size, block) in enumerate(cases):
         stock, block = tiny_model(family, DTYPE, **sizes), FP8 | block
+        for name, buffer in stock.named_buffers():  # as loading keeps them, where `to` has cast them
+            if name.endswith(tuple(stock._keep_in_fp32_modules_strict or ())):
+                buffer.data = buffer.float()
         if family == "mixtral":
             stock = in_activation_order(injected(stock, {"narrowcast": block}))
         whole, split = injected(stock, {"narrowcast": block}), injected(stock, tensor_parallel(size, block))
@@ -135,7 +146,7 @@ def check_imports(folder):
 
 
 def check_inference_engine(folder):
-    stock, config = tiny_model("qwen3_moe", DTYPE, **WIDE), tensor_parallel(4)
+    stock, config = tiny_model("qwen3_moe", DTYPE, **WIDE), tensor_parallel(RANKS)
     whole = injected(stock, {"narrowcast": FP8})
     with mock.patch.object(Checkpoint, "as_stored", autospec=True, side_effect=Checkpoint.as_stored) as read:
         model = narrowcast.from_pretrained(saved(stock, folder / "stock"), config)
@@ -154,17 +165,23 @@ def check_inference_engine(folder):
     options = {"input_ids": TOKENS[:2], "max_new_tokens": 4, "do_sample": True}
     torch.manual_seed(0)
     expected = Generator(whole)(**options, disable_compile=True)
-    graphs = []
-    with warnings.catch_warnings(), mock.patch.object(compiler, "is_enabled_on", lambda device: True):
+    lower = compiler._lower if DEVICE.type == "cuda" else lambda graph, inputs: graph
+    replay, replays = torch.cuda.CUDAGraph.replay, []
+    with (
+        warnings.catch_warnings(),
+        mock.patch.multiple(compiler, is_enabled_on=lambda device: True, _lower=lower),
+        mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph))),
+    ):
         warnings.filterwarnings("error", "narrowcast")  # no fallback
-        lower = compiler._lower if DEVICE.type == "cuda" else lambda graph, inputs: graph
-        with mock.patch.object(compiler, "_lower", lambda graph, x: graphs.append(graph) or lower(graph, x)):
-            for generate in (engine.generate, model.generate):
-                torch.manual_seed(RANK)
-                tokens = generate(**options)
-                assert all(tokens.equal(other) for other in tensor_parallel_group(model).all_gather(tokens))
-                assert tokens.equal(expected) or DEVICE.type == "cuda"
-    assert {graph.code.count("functional.all_reduce") for graph in graphs} == {2}, graphs[0].code
+        for generate in (engine.generate, model.generate):
+            torch.manual_seed(RANK)
+            replays.clear()
+            output = generate(**options, return_dict_in_generate=True, output_logits=True)
+            tokens, logits = output.sequences, torch.stack(output.logits, 1)
+            assert all(tokens.equal(other) for other in tensor_parallel_group(model).all_gather(tokens))
+            assert len(replays) >= 3 if DEVICE.type == "cuda" else tokens.equal(expected)
+            with torch.no_grad():
+                assert_close_rows(logits[:, 1:], whole(tokens[:, :-1]).logits[:, -3:])
 
     torch.manual_seed(RANK)
     prompts, batched = [TOKENS[0], TOKENS[1, :3]], {"do_sample": True, "disable_compile": True}
@@ -190,24 +207,24 @@ def check_inference_engine(folder):
     with pytest.raises(ValueError, match="does not split adapters"):
         narrowcast.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
     with pytest.raises(ValueError, match="already split"):
-        narrowcast.inject(model, tensor_parallel(2))
+        narrowcast.inject(model, tensor_parallel(8 // RANKS))
     with pytest.raises(RuntimeError, match="only a part"):
         engine.save_16bit_model(folder / "never")
     assert_needs_every_rank(lambda: model.save_pretrained(folder / "never"))
 
-    # What four ranks saved opens on two, here with a quantized KV cache.
-    model.save_pretrained(folder / "four")
+    # What all ranks saved opens on two, here with a quantized KV cache.
+    model.save_pretrained(folder / "all")
     config = tensor_parallel(2, {"activations": "unquantized", "kv_cache": "fp8"})
-    engine = narrowcast.init_inference(narrowcast.from_pretrained(folder / "four", config), config)
+    engine = narrowcast.init_inference(narrowcast.from_pretrained(folder / "all", config), config)
     assert_same_logits(engine, whole)
-    model = injected(stock, tensor_parallel(4, {"weights": "fp8"}))
+    model = injected(stock, tensor_parallel(RANKS, {"weights": "fp8"}))
     model.save_pretrained(folder / "exported", format="compressed-tensors")
     assert_same_logits(narrowcast.from_pretrained(folder / "exported", {"narrowcast": FP8}).to(DEVICE), whole)
 
     # Only the second rank reads the second layer's weight.
     stock.model.layers[1].self_attn.q_proj.weight.data[0, 0] = torch.nan
     with pytest.raises(ValueError, match=r"layers\.1\.self_attn\.q_proj.* holds a NaN"):
-        narrowcast.from_pretrained(saved(stock, folder / "damaged"), tensor_parallel(4))
+        narrowcast.from_pretrained(saved(stock, folder / "damaged"), tensor_parallel(RANKS))
 
 
 def lora(experts=True):
@@ -266,7 +283,7 @@ def check_training(folder):
     alone = adapted(injected(stock, {"narrowcast": FP8}))
     expected = train_alone(alone)
     wanted = load_file(saved(alone, folder / "alone") / "adapter_model.safetensors")
-    for size, stage in ((4, 0), (4, 1), (2, 2)):
+    for size, stage in ((RANKS, 0), (RANKS, 1), (2, 2)):
         config, path = expert_parallel(size, stage), folder / f"stage{stage}"
         # At stage 1, the engine splits a model that has its adapters and its optimizer already.
         model = adapted(injected(stock, {"narrowcast": FP8} if stage == 1 else config))
@@ -286,11 +303,12 @@ def check_training(folder):
         resumed.load_checkpoint(path)
         assert step(resumed) == last
         torch.testing.assert_close(resumed.module.state_dict(), model.state_dict(), rtol=0, atol=0)
-    with pytest.raises(FileNotFoundError, match="resume with the autoep_size"):
-        resumed.load_checkpoint(folder / "stage0")
+    if RANKS > 2:
+        with pytest.raises(FileNotFoundError, match="resume with the autoep_size"):
+            resumed.load_checkpoint(folder / "stage0")
 
     # Rollouts, with prompts and lengths that differ between the ranks.
-    loaded = narrowcast.load_adapter(injected(stock, expert_parallel(4)), folder / "alone")
+    loaded = narrowcast.load_adapter(injected(stock, expert_parallel(RANKS)), folder / "alone")
     assert_same_logits(loaded, alone.eval(), ROWS[RANK])
     options = {"input_ids": ROWS[RANK], "max_new_tokens": RANK + 2}
     with pytest.warns(UserWarning, match="expert_parallel sizes its messages on the host"):
@@ -303,7 +321,8 @@ def check_training(folder):
         with pytest.raises(ValueError, match=f"rank 1 of.*{message}" if RANK % 2 == 0 else message):
             inference.generate_batch([[5, 6]], **bad if RANK % 2 else {})
     prompts = [TOKENS[row, : 2 + row] for row in range(RANK)]  # the first rank has none
-    results = [g.generate_batch(prompts, max_new_tokens=RANK + 2) for g in (inference, Generator(alone))]
+    options = {"max_new_tokens": RANK + 2, "disable_compile": True}
+    results = [g.generate_batch(prompts, **options) for g in (inference, Generator(alone))]
     given, expected = ([output.generated_tokens for output in result.values()] for result in results)
     assert given == expected or DEVICE.type == "cuda"
 
@@ -322,7 +341,7 @@ def check_frozen_experts(folder):
 
 def check_in_16_bits(folder):
     stock, block = lopsided_model().bfloat16(), {"weights": "fp8", "activations": "fp8"}
-    whole, split = injected(stock, {"narrowcast": block}), injected(stock, expert_parallel(4, block=block))
+    whole, split = injected(stock, {"narrowcast": block}), injected(stock, expert_parallel(RANKS, block=block))
     with mock.patch.object(Group, "all_to_all", autospec=True, side_effect=Group.all_to_all) as exchange:
         assert_same_logits(split, whole, ROWS[RANK], tolerance=2**-6)
     dtypes = [call.args[1].dtype for call in exchange.call_args_list]
@@ -344,7 +363,7 @@ def check_in_16_bits(folder):
     norms = {name: p.grad.float().norm() for name, p in whole.named_parameters() if p.grad is not None}
     total = torch.stack([*norms.values()]).norm().item()
     assert torch.stack([norm for name, norm in norms.items() if "experts" not in name]).norm() < 0.9 * total
-    step(engine := start(split, expert_parallel(4, block=block) | {"bf16": {"enabled": True}}))
+    step(engine := start(split, expert_parallel(RANKS, block=block) | {"bf16": {"enabled": True}}))
     assert engine.get_global_grad_norm() == pytest.approx(total, rel=0.03)
 
 
@@ -354,7 +373,8 @@ def check_trainer(folder):
     arguments = TrainingArguments(
         folder / "trainer", deepspeed=config, bf16=True, use_cpu=DEVICE.type == "cpu", **options
     )
-    model = adapted(narrowcast.from_pretrained(folder / "stock", config))
+    stock = saved(tiny_model("qwen3_moe", DTYPE, **WIDE), folder / "wide")
+    model = adapted(narrowcast.from_pretrained(stock, config))
     trainer = Trainer(
         model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in TOKENS.cpu()]
     )
@@ -367,9 +387,9 @@ def check_trainer(folder):
     assert b.shape == (64, 4 * 4) and b.view(64, 4, 4).any(0).all()  # every expert's has left zero
 
 
-def fail_on_the_last_rank(folder):
+def fail_on_the_last_rank():
     """It has a thread that would keep it alive, while the others wait for it."""
-    model = narrowcast.from_pretrained(folder / "four", tensor_parallel(4, {})).to(DEVICE)
+    model = injected(tiny_model("qwen3_moe", DTYPE, **WIDE), tensor_parallel(RANKS))
     if RANK == RANKS - 1:
         groups.EXIT_SECONDS = 1
         threading.Thread(target=threading.Event().wait).start()
@@ -377,21 +397,26 @@ def fail_on_the_last_rank(folder):
     model(TOKENS)
 
 
-def main(folder):
+def main(*arguments):
+    """A check that fails does not hide the later ones, as long as it fails on every rank."""
+    *options, folder = arguments
     deepspeed.init_distributed()
     deepspeed.get_accelerator().set_device(DEVICE.index)
-    check_families_and_formats(folder)
-    check_imports(folder)
-    check_inference_engine(folder)
-    check_training(folder)
-    check_frozen_experts(folder)
-    check_in_16_bits(folder)
-    check_trainer(folder)
-    narrowcast.ops.check_errors()
-    finish_rank(folder, RANK)
-    if "--then-fail" in sys.argv:
-        fail_on_the_last_rank(folder)
+    checks = [name for name in globals() if name.startswith("check_")]
+    failed = []
+    for name in [name for name in options if not name.startswith("--")] or checks:
+        try:
+            globals()[name](Path(folder))
+            narrowcast.ops.check_errors()
+        except (Exception, pytest.fail.Exception):
+            traceback.print_exc()
+            failed.append(name)
+        print(f"rank {RANK}: {name}", "failed" if name in failed else "passed", flush=True)
+    assert not failed, failed
+    finish_rank(Path(folder), RANK)
+    if "--then-fail" in options:
+        fail_on_the_last_rank()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[-1]))
+    main(*sys.argv[1:])
