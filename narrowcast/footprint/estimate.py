@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ..generation import plan_kv_cache
+from ..generation.paged.runner import PREFILL_TOKENS
+from ..integrations.transformers.generation import is_stateful
 from ..module_inject.config import ConfigError
 from ..module_inject.planning import Footprint, JobMemory, Plan, find_sites, forecast_report
 from ..ops.attention import PAGE_TOKENS, KVCache
@@ -30,10 +32,21 @@ def _generation(plan: Plan, job: Generation) -> JobMemory:
     job = replace(job, length=ceil_div(job.length, PAGE_TOKENS) * PAGE_TOKENS)  # the pool gives whole pages
     with _explaining(plan):
         run = DryRun(plan)
-        activations, _ = run.prefill(job.batch, job.prompt_length, use_cache=False)
+        activations, _ = run.prefill(*_largest_pass(plan, job), use_cache=False)
         states, keys_and_values = _cache(run, job)
     cache = states + (sum(_quantized_cache(run, format, job)) if format else keys_and_values)
     return lambda placement: Footprint({"kv_cache": cache, "activations": activations})
+
+
+def _largest_pass(plan: Plan, job: Generation) -> tuple[int, int]:
+    """Its batch and length. Over the pool, prompts run in chunks; transformers' loop runs them whole."""
+    model, settings = plan.model, plan.settings
+    sends_tokens = settings.parallelism and not settings.parallelism.is_tensor
+    if model.config.is_encoder_decoder or settings.stage == 3 or sends_tokens:
+        return job.batch, job.prompt_length
+    # Not every recurrent layer can go on from its state.
+    length = job.prompt_length if is_stateful(model) else min(job.prompt_length, PREFILL_TOKENS)
+    return min(job.batch, ceil_div(PREFILL_TOKENS, length)), length
 
 
 def _cache(run: DryRun, job: Generation) -> tuple[int, int]:

@@ -41,6 +41,14 @@ def test_a_quantized_cache_grows_by_its_codes_and_scales(ranks):
     assert (long - short) / 640 == pytest.approx(2 * 2 * 2 * (64 + 2 * 4), rel=0.01)
 
 
+def test_prompts_count_a_chunk_at_a_time_unless_transformers_loop_may_run_them():
+    def activations(batch, **config):
+        return planned(tiny_model(), Generation(batch, 1024, 1024), **config).gpu["activations"]
+
+    assert activations(4) < activations(8) == activations(16)
+    assert activations(16, zero_optimization={"stage": 3}) == pytest.approx(2 * activations(8), rel=0.01)
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_activations_are_those_that_a_pass_allocates(monkeypatch, checkpointing):
     """The model's last matmul has no proxy, and makes the peak, so the reference's buffers do not count."""
