@@ -39,6 +39,11 @@ SHAPES = {
         **QWEN | {"num_hidden_layers": 94, "hidden_size": 4096, "num_attention_heads": 64, "head_dim": 128},
         **{"num_experts": 128, "moe_intermediate_size": 1536, "vocab_size": 151936},
     ),
+    "qwen3-30b": partial(
+        Qwen3MoeConfig,
+        **QWEN | {"num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32, "head_dim": 128},
+        **{"num_experts": 128, "moe_intermediate_size": 768, "vocab_size": 151936},
+    ),
     "deepseek-v3": DeepseekV3Config,  # whose defaults are the published model's
     "tiny": partial(
         Qwen3MoeConfig,
@@ -46,7 +51,7 @@ SHAPES = {
         **{"num_experts": 16, "moe_intermediate_size": 64, "vocab_size": 256},
     ),
 }
-PROMPT_TOKENS, FEW_TOKENS, MANY_TOKENS = 128, 8, 136
+PROMPT_TOKENS, NEW_TOKENS, TIMED_STEPS = 128, 136, 128
 ON_GPU = torch.cuda.is_available()
 
 Figures = Iterator[tuple[str, float]]
@@ -107,6 +112,16 @@ class RandomWeights:
         setattr(module, name, nn.Parameter(value) if isinstance(blank, nn.Parameter) else value)
 
 
+class Clock(list[float]):
+    """A streamer that notes when each token reaches the host."""
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
 def milliseconds(call: Callable[[], object], repeats: int = 3) -> float:
     times = []
     for _ in range(repeats):
@@ -120,21 +135,18 @@ def milliseconds(call: Callable[[], object], repeats: int = 3) -> float:
 
 
 def decode(model: Any, config: dict[str, Any], args: argparse.Namespace) -> Figures:
-    """Two lengths of generation differ by nothing but steps."""
     engine = narrowcast.init_inference(model, config)
     warnings.filterwarnings("error", "narrowcast")  # a fallback is not what the rows claim to time
     torch.manual_seed(0)
     for batch in args.batch:
         prompts = torch.randint(model.config.vocab_size, (batch, PROMPT_TOKENS)).to(engine.device)
-        few, many = (
-            partial(engine.generate, prompts, max_new_tokens=count, min_new_tokens=count)
-            for count in (FEW_TOKENS, MANY_TOKENS)
-        )
-        yield f"first call at batch {batch}, s", milliseconds(many, 1) / 1e3
-        yield (
-            f"step at batch {batch}, ms",
-            (milliseconds(many) - milliseconds(few)) / (MANY_TOKENS - FEW_TOKENS),
-        )
+        steps = []
+        for _ in range(3):
+            engine.generate(
+                prompts, max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS, streamer=(clock := Clock())
+            )
+            steps.append(1e3 * (clock[-1] - clock[-1 - TIMED_STEPS]) / TIMED_STEPS)
+        yield f"step at batch {batch}, ms", statistics.median(steps)
     prompt = torch.randint(model.config.vocab_size, (1, args.tokens)).to(engine.device)
     yield f"prefill of {args.tokens}, ms", milliseconds(partial(engine, prompt, logits_to_keep=1))
 
@@ -142,7 +154,8 @@ def decode(model: Any, config: dict[str, Any], args: argparse.Namespace) -> Figu
 def train(model: Any, config: dict[str, Any], args: argparse.Namespace) -> Figures:
     experts = ["experts.gate_up_proj", "experts.down_proj"]
     lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=["o_proj"], target_parameters=experts)
-    model = narrowcast.get_peft_model(model, lora)
+    with parallel_group(model).device:  # drawing the adapters on the host takes many seconds
+        model = narrowcast.get_peft_model(model, lora)
     model.gradient_checkpointing_enable()
     engine, *_ = narrowcast.initialize(model=model.train(), config=config)
     torch.manual_seed(engine.global_rank)

@@ -1,6 +1,7 @@
 """What `narrowcast plan` predicts for jobs on tiny models, beside the peaks that they reach in an engine.
 
     deepspeed --num_gpus 1 benchmarks/planned_memory.py   # or on more ranks
+    deepspeed --num_gpus 1 benchmarks/planned_memory.py --shape qwen3-30b   # at full size, in FP8
 
 On a CPU, the peak is that of PyTorch's allocations, as its profiler records them.
 """
@@ -21,10 +22,12 @@ import torch
 
 import narrowcast
 from narrowcast.footprint import Generation, Job, Lora, Training, estimate
+from narrowcast.injection import run_pipeline
 from narrowcast.integrations.transformers.models import meta_model
 from narrowcast.module_inject.planning import Memory, Placement, find_sites, make_budget, make_plan
 from narrowcast.module_inject.settings import ConfigSource, Settings
-from tables import print_header, print_row
+from parallel import SHAPES, RandomWeights
+from tables import device_name, print_header, print_row
 from tiny_models import tiny_model
 
 FAMILIES = ("llama", "qwen3_moe", "deepseek_v3")
@@ -39,6 +42,7 @@ JOBS = {
     "in FP8": (TRAINED, 2, replace(LONG, lora=None)),
     **{f"4 tokens, stage {stage}": (TRAINED, stage, SHORT) for stage in range(4)},
 }
+FULL_SIZE_JOBS = Generation(16, 4096, 4080), Training(1, 2048, Lora(8), gradient_checkpointing=True)
 
 
 def planned_bytes(model_config: Any, config: ConfigSource, job: Job, ranks: int = 1) -> int:
@@ -63,9 +67,13 @@ def measured_bytes(call: Callable[[], object]) -> int:
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def run(stock: Any, config: dict[str, Any], job: Job) -> None:
+def run_copy(stock: Any, config: dict[str, Any], job: Job) -> None:
     model = copy.deepcopy(stock)
     narrowcast.inject(model, config)
+    run(model, config, job)
+
+
+def run(model: Any, config: dict[str, Any], job: Job) -> None:
     if isinstance(job, Generation):
         engine, new = narrowcast.init_inference(model, config=config), job.length - job.prompt_length
         inputs = padded(job.batch, job.prompt_length, engine.device)
@@ -74,11 +82,12 @@ def run(stock: Any, config: dict[str, Any], job: Job) -> None:
     if job.gradient_checkpointing:
         model.gradient_checkpointing_enable()
     if job.lora:
-        sites = [site for site in find_sites(model) if job.lora.adapts(site)]
+        sites = [site for site in find_sites(meta_model(model.config, model.dtype)) if job.lora.adapts(site)]
         modules = [site.name.removesuffix(".weight") for site in sites if site.attribute == "weight"]
         parameters = [site.name for site in sites if site.attribute != "weight"]
         lora = peft.LoraConfig(r=job.lora.rank, target_modules=modules, target_parameters=parameters)
-        model = narrowcast.get_peft_model(model, lora)
+        with model.device:  # drawing a large model's adapters on the host takes seconds
+            model = narrowcast.get_peft_model(model, lora)
     engine, *_ = narrowcast.initialize(model=model.train(), config=config)
     inputs = padded(job.batch, job.length, engine.device)
     for _ in range(2):  # the first step makes the optimizer's state
@@ -105,21 +114,43 @@ def deepspeed_config(block: dict[str, str], stage: int) -> dict[str, Any]:
     }
 
 
+def compare_at_full_size(shape: str) -> None:
+    """The jobs share one model, and the one that gives it adapters comes last."""
+    config = deepspeed_config({"weights": "fp8"}, 2)
+    config["zero_optimization"].pop("reduce_bucket_size")
+    plan = make_plan(meta_model(SHAPES[shape](), torch.bfloat16), Settings.parse(config))
+    run_pipeline(plan, RandomWeights(plan.device))
+    model = plan.model.to(plan.device).eval()
+    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    print_header(device_name(), "planned / measured, MB")
+    for job in FULL_SIZE_JOBS:
+        measured = weights + measured_bytes(partial(run, model, config, job))
+        print_row([job, compared(planned_bytes(SHAPES[shape](), config, job), measured)])
+
+
+def compared(planned: int, measured: int) -> str:
+    return f"{planned / 1e6:.2f} / {measured / 1e6:.2f} ({planned / measured - 1:+.0%})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("families", nargs="*", default=FAMILIES)
     parser.add_argument("--local_rank", type=int, help="set by the deepspeed launcher")
-    families, ranks = parser.parse_args().families, int(os.environ["WORLD_SIZE"])
+    parser.add_argument("--shape", choices=SHAPES, help="a model with random weights, in their place")
+    args, ranks = parser.parse_args(), int(os.environ["WORLD_SIZE"])
     deepspeed.init_distributed()
+    if args.shape:
+        compare_at_full_size(args.shape)
+        return torch.distributed.destroy_process_group()
     rows = []
-    for family in families:
+    for family in args.families:
         stock = tiny_model(family).bfloat16()
         rows.append([family])
         for block, stage, job in JOBS.values():
             config = deepspeed_config(block, stage)
             planned = planned_bytes(stock.config, config, job, ranks)
-            measured = measured_bytes(partial(run, stock, config, job))
-            rows[-1].append(f"{planned / 1e6:.2f} / {measured / 1e6:.2f} ({planned / measured - 1:+.0%})")
+            measured = measured_bytes(partial(run_copy, stock, config, job))
+            rows[-1].append(compared(planned, measured))
     if torch.distributed.get_rank() == 0:
         print_header("planned / measured, MB", *JOBS)
         for row in rows:

@@ -97,7 +97,7 @@ def assert_same_logits(given, expected, tokens=TOKENS, tolerance=ROUNDING):
 
 def assert_close_rows(given, expected, tolerance=ROUNDING):
     errors = (given.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
-    error = errors.max() if DTYPE == torch.float32 else errors.median()  # in 16 bits, a router may flip
+    error = errors.max() if errors.is_cpu else errors.median()  # in 16 bits, a router may flip
     assert error < tolerance, errors
 
 
@@ -341,7 +341,10 @@ def check_frozen_experts(folder):
 
 def check_in_16_bits(folder):
     stock, block = lopsided_model().bfloat16(), {"weights": "fp8", "activations": "fp8"}
-    whole, split = injected(stock, {"narrowcast": block}), injected(stock, expert_parallel(RANKS, block=block))
+    whole, split = (
+        injected(stock, {"narrowcast": block}),
+        injected(stock, expert_parallel(RANKS, block=block)),
+    )
     with mock.patch.object(Group, "all_to_all", autospec=True, side_effect=Group.all_to_all) as exchange:
         assert_same_logits(split, whole, ROWS[RANK], tolerance=2**-6)
     dtypes = [call.args[1].dtype for call in exchange.call_args_list]
