@@ -42,7 +42,7 @@ def _largest_pass(plan: Plan, job: Generation) -> tuple[int, int]:
     """Its batch and length. Over the pool, prompts run in chunks; transformers' loop runs them whole."""
     model, settings = plan.model, plan.settings
     sends_tokens = settings.parallelism and not settings.parallelism.is_tensor
-    if model.config.is_encoder_decoder or settings.stage == 3 or sends_tokens:
+    if getattr(model.config, "is_encoder_decoder", False) or settings.stage == 3 or sends_tokens:
         return job.batch, job.prompt_length
     # Not every recurrent layer can go on from its state.
     length = job.prompt_length if is_stateful(model) else min(job.prompt_length, PREFILL_TOKENS)
