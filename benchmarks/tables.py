@@ -53,3 +53,11 @@ def save_json(folder: Path | None, name: str, figures: Mapping[str, object], ind
         folder.mkdir(parents=True, exist_ok=True)
         text = json.dumps({"device": device_name(), **figures}, indent=indent)
         (folder / f"{name}.json").write_text(text + "\n")
+
+
+def update_json(folder: Path | None, name: str, figures: Mapping[str, object]) -> None:
+    """Keeps the figures of other runs."""
+    if folder is not None:
+        path = folder / f"{name}.json"
+        others = json.loads(path.read_text()) if path.exists() else {}
+        save_json(folder, name, others | {"device": device_name(), **figures})

@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3MoeConfig
+from transformers import PreTrainedModel
 
 import narrowcast
+from full_models import full_model
 from narrowcast.footprint import Generation
 from narrowcast.generation import Generator
 from planned_memory import planned_bytes
@@ -29,21 +30,8 @@ PREFILL = Generation(1, PREFILL_TOKENS, PREFILL_TOKENS)
 Generate = Callable[..., torch.Tensor]
 
 
-def qwen3_30b_a3b(layers: int, device: str = "cuda") -> PreTrainedModel:
-    config = Qwen3MoeConfig(
-        vocab_size=151936,
-        hidden_size=2048,
-        num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=4,
-        head_dim=128,
-        num_experts=128,
-        num_experts_per_tok=8,
-        moe_intermediate_size=768,
-        norm_topk_prob=True,
-    )
-    with torch.device(device):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+def qwen3_30b_a3b(layers: int | None, device: str = "cuda") -> PreTrainedModel:
+    return full_model("Qwen3-30B-A3B", layers, device)
 
 
 def milliseconds(call: Call, repeats: int = 1) -> float:

@@ -12,7 +12,13 @@ import torch
 from torch import nn
 
 from .. import ops
-from ..op_builder.all_ops import ExpertCacheBuilder, QuantizerBuilder, RoutingBuilder, SamplingBuilder
+from ..op_builder.all_ops import (
+    DecodeBuilder,
+    ExpertCacheBuilder,
+    QuantizerBuilder,
+    RoutingBuilder,
+    SamplingBuilder,
+)
 from ..ops.gemm import KERNELS, fp8_train
 from ..ops.moe import copy_to_host
 from ..ops.runtime import load_together
@@ -159,7 +165,7 @@ def _build_kernels(plan: Plan) -> None:
         builders = [kernel.builder for kernel in kernels if kernel.builder]
         builders += [ExpertCacheBuilder] if plan.settings.block.offload_experts else []
         builders += fp8_train.BUILDERS if plan.settings.block.training == "fp8" else ()
-        load_together([QuantizerBuilder, RoutingBuilder, SamplingBuilder, *builders])
+        load_together([QuantizerBuilder, RoutingBuilder, SamplingBuilder, DecodeBuilder, *builders])
 
 
 def _warn_of_surprises(plan: Plan) -> None:

@@ -92,6 +92,13 @@ class SamplingBuilder(CUDAOpBuilder):
     FOLDER = "sampling"
 
 
+class DecodeBuilder(CUDAOpBuilder):
+    """The kernels of a fused decoder layer: a GEMM for a few tokens, norm, RoPE, top-k and the delta rule."""
+
+    NAME = "decode"
+    FOLDER = "decode"
+
+
 class CompatBuilder(CUDAOpBuilder):
     """The kernels of `narrowcast.compat`, which read other libraries' layouts."""
 
@@ -112,5 +119,6 @@ ALL_OPS: tuple[type[CUDAOpBuilder], ...] = (
     ExpertCacheBuilder,
     KVCacheBuilder,
     SamplingBuilder,
+    DecodeBuilder,
     CompatBuilder,
 )

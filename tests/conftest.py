@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fla's kernels would round fp32 oracles to TF32
     if config.getoption("sm80_ptx"):
         patch, nvcc_args = pytest.MonkeyPatch(), CUDAOpBuilder.nvcc_args
 

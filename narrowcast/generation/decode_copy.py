@@ -11,7 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import GradientCheckpointingLayer, PreTrainedConfig
 
-from ..integrations.peft import base_model, make_traceable
+from ..integrations.peft import base_model, lora_factors, make_traceable
 from ..integrations.transformers import GENERATOR
 from ..integrations.transformers import generation as hf
 from ..module_inject.layers import GroupedLinear
@@ -42,6 +42,26 @@ def make_decode_copy(model: Any, attention_name: str) -> Any:
         if vars(config).get("output_router_logits"):
             vars(config)["output_router_logits"] = False
     return result
+
+
+class CastAdapters:
+    """LoRA's factors in the model's 16 bits, as an engine has them. PEFT keeps them in fp32."""
+
+    def __init__(self) -> None:
+        self._casts: dict[torch.Tensor, torch.Tensor] = {}  # by the parameter
+
+    def put_into(self, copy: Any) -> None:
+        for factor in lora_factors(copy) if copy.device.type == "cuda" else ():
+            for name, parameter in factor._parameters.items():
+                if parameter is not None and parameter.dtype != copy.dtype:
+                    if parameter not in self._casts:
+                        self._casts[parameter] = parameter.detach().to(copy.dtype)
+                    factor._parameters[name] = self._casts[parameter]
+
+    def refresh(self) -> None:
+        """Catches up with training."""
+        if self._casts:
+            torch._foreach_copy_(list(self._casts.values()), [each.detach() for each in self._casts])
 
 
 def keep_experts_on_device(copy: Any) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import logging
 import sys
 import threading
 import warnings
@@ -22,10 +23,11 @@ from ..module_inject.parallel import parallel_group, tensor_parallel_group
 from ..ops.runtime import capture_lock
 from . import batch_job, memory, support
 from .decode_copy import Fingerprint, shallow_copy, with_packed_attention
+from .fused import Fusion
 from .hf_cache import Fill
 from .kv_plan import KVPlan, plan_kv_cache
 from .loop import decode, length_limit
-from .paged import PaddedPrompts, PagedEngine
+from .paged import PaddedPrompts, PagedEngine, Probes
 from .support import UnsupportedError
 from .waiting import PoolFullError, finish_in_halves, why_no_row_waits
 
@@ -42,9 +44,10 @@ class Generator:
         self._lock = threading.RLock()
         self._warn = _Warnings()
         self._fingerprint: Fingerprint | None = None
-        self._probed: Any = None  # the layout of the last engine
+        self._probes: Probes | None = None
         self._is_kept = keeps_memory  # after the current call
         self._engine: PagedEngine | None = None  # which holds while the fingerprint does
+        self.report = ""  # which layers the last call fused, and why not the others
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The prompt stays in its place, where PEFT looks for it.
@@ -107,8 +110,7 @@ class Generator:
     def free_memory(self) -> None:
         """Drops the cache and the graphs that are kept for the next call."""
         with self._lock:
-            if self._engine:
-                self._probed, self._engine = self._engine.probed, None
+            self._engine = None
 
     @contextmanager
     def _turn(self, cache_bytes: Callable[[], int] = int) -> Iterator[bool]:
@@ -124,24 +126,32 @@ class Generator:
             try:
                 yield was_gathered
             finally:
+                if self._probes:
+                    self._note(self._probes.fusion)
                 if not self._is_kept:
                     self.free_memory()
-                if is_split:  # every rank must probe the layout, or none
-                    self._probed = None
+                if is_split:  # every rank must probe, or none
+                    self._probes = None
+
+    def _note(self, fusion: Fusion) -> None:
+        is_on_gpu = base_model(self._model).device.type == "cuda"
+        report = fusion.report()
+        if is_on_gpu and not fusion.is_whole and report not in ("", self.report):
+            logging.getLogger("narrowcast").warning("narrowcast: some layers decode more slowly\n%s", report)
+        self.report = report
 
     def _engine_for(self, model: Any, plan: KVPlan | None) -> PagedEngine:
         before, now = self._fingerprint, Fingerprint(model)
         now.structure.append(plan is None)
-        if before is None or now.structure != before.structure:
-            self._engine = self._probed = None
+        if before is None or self._probes is None or now.structure != before.structure:
+            self._engine, self._probes = None, Probes(model)
         elif now.addresses != before.addresses:
             self.free_memory()
         if self._engine is None:
             # It gets a copy, since a model that holds its generator must not be held by it.
             self._engine = PagedEngine(
-                shallow_copy(model), self._kv_cache if plan else None, self._warn.slower
+                shallow_copy(model), self._probes, self._kv_cache if plan else None, self._warn.slower
             )
-            self._engine.probed = self._probed
         self._fingerprint, self._engine.is_kept = now, self._is_kept
         return self._engine
 

@@ -4,8 +4,8 @@ import gc
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..ops.runtime import capture_lock
 SYNC_WARNING = "called a synchronizing"  # how PyTorch's begins
 
 Step = Callable[[], torch.Tensor]
+PausingStep = Callable[[Callable[[], None]], torch.Tensor]  # it calls its argument between its pieces
 
 # A graph's end can free its stream's cuBLAS workspace, so only graphs that end together share a stream.
 _spare_streams: dict[int, list[torch.cuda.Stream]] = {}
@@ -27,44 +28,74 @@ def capture(steps: list[Step], model: Any) -> list[Step]:
 
     The steps come in rising size. A replay of any of them overwrites the last result.
     """
-    with torch.cuda.device(model.device), capture_lock:
-        spare = _spare_streams.setdefault(torch.cuda.current_device(), [])
-        # PyTorch hands out a few streams of each priority in turn, and other threads use the default one's.
-        stream = spare.pop() if spare else torch.cuda.Stream(priority=-1)
-        torch.cuda.current_stream().synchronize()
-        with torch.cuda.stream(stream):
-            try:
-                for step in steps:
-                    step()  # compiles, tunes and makes this stream's workspaces
-                    _check_no_sync(step)
-            finally:
-                stream.synchronize()
-            torch.cuda.empty_cache()  # graphs have their own pool, and cannot free the usual one
-            graphs: list[tuple[torch.cuda.CUDAGraph, torch.Tensor]] = []
-            for step in reversed(steps):  # the others fit in the memory of the largest
-                graphs.insert(0, _capture(step, graphs[0][0].pool() if graphs else None))
-        stream.synchronize()
+    graphs: list[tuple[list[torch.cuda.CUDAGraph], torch.Tensor]] = []
 
     def replay(index: int) -> torch.Tensor:
-        graph, result = graphs[index]
+        (graph,), result = graphs[index]
         graph.replay()
         return result
 
-    weakref.finalize(replay, spare.append, stream)
+    with _stream_of(replay, model.device) as stream:
+        for step in steps:
+            step()  # compiles, tunes and makes this stream's workspaces
+            _check_no_sync(step)
+        stream.synchronize()
+        torch.cuda.empty_cache()  # graphs have their own pool, and cannot free the usual one
+        pool = torch.cuda.graph_pool_handle()
+        for step in reversed(steps):  # the others fit in the memory of the largest
+            graphs.insert(0, _capture(lambda _: step(), pool))  # noqa: B023
     fetches_experts = any(getattr(module, "on_host", None) for module in model.modules())
     ordered = in_order(model.device)(replay) if fetches_experts else replay
     return [partial(ordered, index) for index in range(len(steps))]
 
 
-def _capture(step: Step, pool: Any) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
-    graph = torch.cuda.CUDAGraph()
-    with ExitStack() as after:
+def capture_in_pieces(step: PausingStep, device: torch.device) -> PausingStep:
+    """The same for a step that is partly outside graphs. Only those parts may change anything."""
+
+    def replay(between: Callable[[], None]) -> torch.Tensor:
+        graphs[0].replay()
+        for graph in graphs[1:]:
+            between()
+            graph.replay()
+        return result
+
+    with _stream_of(replay, device):
+        _check_no_sync(partial(step, lambda: None))
+        graphs, result = _capture(step, torch.cuda.graph_pool_handle())
+    return replay
+
+
+@contextmanager
+def _stream_of(owner: object, device: torch.device) -> Iterator[torch.cuda.Stream]:
+    """Switches to a stream that nothing else captures on while `owner` lives."""
+    with torch.cuda.device(device), capture_lock:
+        spare = _spare_streams.setdefault(torch.cuda.current_device(), [])
+        # PyTorch hands out a few streams of each priority in turn, and other threads use the default one's.
+        stream = spare.pop() if spare else torch.cuda.Stream(priority=-1)
+        torch.cuda.current_stream().synchronize()
+        try:
+            with torch.cuda.stream(stream):
+                yield stream
+        finally:
+            stream.synchronize()
+    weakref.finalize(owner, spare.append, stream)
+
+
+def _capture(step: PausingStep, pool: Any) -> tuple[list[torch.cuda.CUDAGraph], torch.Tensor]:
+    graphs: list[torch.cuda.CUDAGraph] = []
+    with ExitStack() as after, ExitStack() as piece:
         if gc.isenabled():  # destroying an old graph would abort the capture
             gc.disable()
             after.callback(gc.enable)
-        graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads use CUDA meanwhile
-        after.callback(graph.capture_end)
-        return graph, step()
+
+        def begin_piece() -> None:
+            piece.close()
+            graphs.append(graph := torch.cuda.CUDAGraph())
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads use CUDA meanwhile
+            piece.callback(graph.capture_end)
+
+        begin_piece()
+        return graphs, step(begin_piece)
 
 
 def _check_no_sync(call: Callable[[], object]) -> None:

@@ -2,6 +2,7 @@
 
 import torch
 
+from ..decode import Rope
 from ..runtime import full_precision
 from .layout import PAGE_TOKENS
 from .params import AttentionParams, masked_attention
@@ -18,19 +19,22 @@ def paged_attention(
     sinks: torch.Tensor | None,
     params: AttentionParams,
     latent: bool = False,
+    rope: Rope | None = None,  # to apply to the query and the key first
 ) -> torch.Tensor:
     """With `latent`, a token's key is `key` followed by `value`, and its value is `key`.
 
     That is latent attention with its projections absorbed, over the two parts that transformers caches.
-    The lengths and the table are trusted, since only the scheduler makes them.
+    The lengths and the table are trusted, since only the scheduler makes them. They and the past are read
+    early, so the kernel just before must not be the one that writes them.
     """
-    arguments = query, key, value, key_pages, value_pages, block_table, lengths, sinks, params, latent
+    others = value, key_pages, value_pages, block_table, lengths, sinks, params, latent
     if query.is_cuda:
         from .paged_kernel import attend  # a PyTorch without CUDA has no Triton
 
-        return attend(*arguments)
+        return attend(query, key, *others, rope)
+    query, key = rope(query, key) if rope else (query, key)
     with full_precision():
-        return reference(*arguments)
+        return reference(query, key, *others)
 
 
 def reference(

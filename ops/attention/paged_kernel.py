@@ -3,18 +3,24 @@
 A program of `_attend` takes one KV head with a tile of its query heads, and every `splits`-th block of the
 past, so that sequences of any length spread evenly. The first split also takes the new token from its
 registers and stores it, so appending needs no launch and no other program reads its slot. A program of
-`merge` joins the splits of one query head. It is in Triton, since heads come in any size.
+`merge` joins the splits of one query head. Each program applies any norm and RoPE to its own query heads
+and to the new key. It is in Triton, since heads come in any size.
+
+On Hopper both are dependent launches, as in csrc/decode/launch.cuh. The past does not depend on the
+kernel before, so a program loads its first block ahead of the wait.
 """
 
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..runtime import multiprocessors
+from ..decode import Norm, Rope
+from ..runtime import is_hopper, multiprocessors
 from .layout import PAGE_TOKENS
 from .params import AttentionParams
 
-MAX_SPLITS = 64
+FEW_SPLITS, MAX_SPLITS = 8, 64
 MIN_DOT_SIZE = 16
 HEAD_TILE = 16  # query heads that share a read of the keys
 BLOCK_BYTES = 32768  # of keys and values in a stage; two stages fit the smallest card's shared memory
@@ -31,6 +37,7 @@ def attend(
     sinks: torch.Tensor | None,
     params: AttentionParams,
     latent: bool,
+    rope: Rope | None,
 ) -> torch.Tensor:
     (batch, heads, _), (_, kv_heads, key_dim), value_dim = query.shape, key.shape, value.shape[2]
     key_tile, value_tile = (max(triton.next_power_of_2(dim), MIN_DOT_SIZE) for dim in (key_dim, value_dim))
@@ -39,25 +46,72 @@ def attend(
     block = min(max(fitting, MIN_DOT_SIZE), PAGE_TOKENS)
     teams = kv_heads * triton.cdiv(heads // kv_heads, HEAD_TILE)
     longest = min(block_table.shape[1] * PAGE_TOKENS, params.window or 2**31)
-    to_fill_the_card = triton.cdiv(2 * multiprocessors(query.device), batch * teams)
+    to_fill_the_card = max(2 * multiprocessors(query.device) // (batch * teams), 1)
     splits = min(to_fill_the_card, triton.cdiv(longest, block), MAX_SPLITS)
 
-    sums = query.new_empty((batch, heads, splits, out_dim), dtype=torch.float32)
+    out, early = query.new_empty(batch, heads, out_dim), is_hopper(query.device)
+    merges = splits > 1 or sinks is not None
+    sums = query.new_empty((batch, heads, splits, out_dim), dtype=torch.float32) if merges else out
     tops, totals = (query.new_empty((batch, heads, splits), dtype=torch.float32) for _ in range(2))
-    out = query.new_empty(batch, heads, out_dim)
+    norms, rotary = (rope.norms, rope.rotary) if rope else ((None, None), None)
+    cos, sin = (rotary.cos.contiguous(), rotary.sin.contiguous()) if rotary else (None, None)
     _attend[batch, teams, splits](
         *(query, key, value, query.stride(), key.stride(), value.stride()),
         *(key_pages, value_pages, block_table, block_table.stride(0), lengths, sums, tops, totals),
+        *(*_norm_arguments(norms[0]), *_norm_arguments(norms[1]), cos, sin),
+        *((rotary.size, rotary.cos.shape[1], rotary.interleaved) if rotary else (0, 0, False)),
         *(params.scale, params.window or 0, params.chunked, params.softcap or 0.0, latent),
         *(kv_heads, heads // kv_heads, key_dim, value_dim, out_dim),
-        *(HEAD_TILE, key_tile, value_tile, block, PAGE_TOKENS),
+        *(HEAD_TILE, key_tile, value_tile, block, PAGE_TOKENS, merges, early),
         num_stages=2 if fitting >= MIN_DOT_SIZE else 1,
+        launch_pdl=early,
     )
-    warps = max(out_tile // 32, 4)  # with fewer, the splits of a wide head spill
-    merge[batch, heads](
-        sums, tops, totals, sinks, out, splits, out_dim, out_tile, MAX_SPLITS, num_warps=warps
-    )
+    if merges:
+        warps = max(out_tile // 32, 4)  # with fewer, the splits of a wide head spill
+        sizes = out_dim, out_tile, FEW_SPLITS if splits <= FEW_SPLITS else MAX_SPLITS, early
+        merge[batch, heads](sums, tops, totals, sinks, out, splits, *sizes, num_warps=warps, launch_pdl=early)
     return out
+
+
+def _norm_arguments(norm: Norm | None) -> tuple[torch.Tensor | None, float, float]:
+    return (norm.weight, float(norm.epsilon), float(norm.offset)) if norm else (None, 0.0, 0.0)
+
+
+@triton.jit
+def _load_factors(weight: tl.tensor, offset: tl.tensor, columns: tl.tuple) -> tl.tuple:
+    """A norm's, for each column and for its partner in the rotation."""
+    column, partner, in_head = columns
+    if weight is None:
+        own, other = 1.0, 1.0
+    else:
+        own = tl.load(weight + column, in_head, 0.0).to(tl.float32) + offset
+        other = tl.load(weight + partner, in_head, 0.0).to(tl.float32) + offset
+    return own, other
+
+
+@triton.jit
+def _load_heads(
+    own: tl.tensor,
+    to_partner: tl.tensor,
+    mask: tl.tensor,
+    factors: tl.tuple,
+    epsilon: tl.tensor,
+    angle: tl.tuple,
+    HAS_NORM: tl.constexpr,
+    TURNS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Normed and turned. Each value's partner is loaded again, which is cheaper than a shuffle."""
+    given = tl.load(own, mask, 0.0)
+    values = given.to(tl.float32)
+    result = values * factors[0]
+    if TURNS:
+        result = (
+            result * angle[0] + tl.load(own + to_partner, mask, 0.0).to(tl.float32) * factors[1] * angle[1]
+        )
+    if HAS_NORM:
+        result *= tl.rsqrt(tl.sum(values * values, 1) / SIZE + epsilon)[:, None]
+    return result.to(given.dtype)
 
 
 @triton.jit
@@ -65,6 +119,49 @@ def _capped(scores: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
     if SOFTCAP > 0:
         scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # tanh
     return scores
+
+
+@triton.jit
+def _load_block(
+    pages: tl.tuple,
+    start: tl.tensor,
+    KEY_PITCH: tl.constexpr,
+    VALUE_PITCH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> tl.tuple:
+    key_pages, value_pages, in_key, in_value, table, begin, length = pages
+    token = start + tl.arange(0, BLOCK)
+    seen = (token >= begin) & (token < length)
+    slot = (tl.load(table + tl.minimum(start, length) // PAGE).to(tl.int64) * PAGE + token % PAGE)[:, None]
+    k = tl.load(key_pages + slot * KEY_PITCH, seen[:, None] & in_key, 0.0)
+    v = tl.load(value_pages + slot * VALUE_PITCH, seen[:, None] & in_value, 0.0)
+    return k, v, seen
+
+
+@triton.jit
+def _add_block(
+    q: tl.tensor,
+    q_rope: tl.tensor,
+    block: tl.tuple,
+    top: tl.tensor,
+    total: tl.tensor,
+    weighted: tl.tensor,
+    scale: tl.tensor,
+    SOFTCAP: tl.constexpr,
+    LATENT: tl.constexpr,
+) -> tl.tuple:
+    """A step of the online softmax."""
+    k, v, seen = block
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if LATENT:
+        scores += tl.dot(q_rope, tl.trans(v), input_precision="ieee")
+    scores = tl.where(seen[None, :], _capped(scores * scale, SOFTCAP), float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights, decay = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+    weighted *= decay[:, None]
+    weighted += tl.dot(weights.to(k.dtype), k if LATENT else v, input_precision="ieee")
+    return new_top, total * decay + tl.sum(weights, 1), weighted
 
 
 @triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["lengths"])
@@ -83,6 +180,17 @@ def _attend(
     sums: tl.tensor,
     tops: tl.tensor,
     totals: tl.tensor,
+    query_norm: tl.tensor,  # or None, like the other norm and the tables
+    query_epsilon: tl.tensor,
+    query_offset: tl.tensor,
+    key_norm: tl.tensor,
+    key_epsilon: tl.tensor,
+    key_offset: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    TURNED: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
@@ -98,7 +206,11 @@ def _attend(
     VALUE_TILE: tl.constexpr,
     BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
+    MERGES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    if EARLY:
+        gdc_launch_dependents()
     sequence, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
     kv_head, team = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
     member = team * HEAD_TILE + tl.arange(0, HEAD_TILE)
@@ -119,46 +231,66 @@ def _attend(
     else:
         begin = tl.maximum(length + 1 - WINDOW, 0)
 
-    q = tl.load(query + key_column * query_strides[2], in_group[:, None] & in_key, 0.0)
-    new_k, new_v = tl.load(key, in_key, 0.0), tl.load(value, in_value, 0.0)
+    first = (begin // BLOCK + split) * BLOCK
+    pages = key_pages, value_pages, in_key, in_value, table, begin, length
+    first_block = _load_block(pages, first, KV_HEADS * KEY_DIM, KV_HEADS * VALUE_DIM, BLOCK, PAGE)
+    new_slot = tl.load(table + length // PAGE).to(tl.int64) * PAGE + length % PAGE
+    # A column's partner in the rotation, and its entry in the tables.
+    turns, is_first = key_column < TURNED, key_column % 2 == 0 if INTERLEAVED else key_column < TURNED // 2
+    distance = tl.where(turns, tl.where(is_first, 1, -1) * (1 if INTERLEAVED else TURNED // 2), 0)
+    entry = key_column // 2 if INTERLEAVED else key_column - TABLE_WIDTH * (key_column >= TABLE_WIDTH)
+    query_factors = _load_factors(query_norm, query_offset, (key_column, key_column + distance, in_key))
+    key_factors = _load_factors(key_norm, key_offset, (key_column, key_column + distance, in_key))
+    if EARLY:
+        gdc_wait()
+
+    if TURNED > 0:
+        entry += sequence * TABLE_WIDTH
+        sine = tl.load(sin + entry, turns, 0.0).to(tl.float32)
+        angle = tl.load(cos + entry, turns, 1.0).to(tl.float32), tl.where(is_first, -sine, sine)
+    else:
+        angle = 1.0, 0.0
+    q = _load_heads(
+        query + key_column * query_strides[2], distance * query_strides[2], in_group[:, None] & in_key,
+        query_factors, query_epsilon, angle, query_norm is not None, TURNED > 0, KEY_DIM,
+    )  # fmt: skip
+    new_k = _load_heads(
+        key, distance * key_strides[2], in_key,
+        key_factors, key_epsilon, angle, key_norm is not None, TURNED > 0, KEY_DIM,
+    )  # fmt: skip
+    new_v = tl.load(value, in_value, 0.0)
     new_score = tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1)
+    q_rope = q
     if LATENT:
         q_rope = tl.load(
             query + (KEY_DIM + value_column) * query_strides[2], in_group[:, None] & in_value, 0.0
         )
         new_score += tl.sum(q_rope.to(tl.float32) * new_v.to(tl.float32), 1)
     if split == 0 and team == 0:
-        new_slot = tl.load(table + length // PAGE).to(tl.int64) * PAGE + length % PAGE
         tl.store(key_pages + new_slot * (KV_HEADS * KEY_DIM), new_k, in_key)
         tl.store(value_pages + new_slot * (KV_HEADS * VALUE_DIM), new_v, in_value)
-    top = tl.where(
-        split == 0, _capped(new_score * scale, SOFTCAP), -1e30
-    )  # finite, as a split may see no key
+    # Finite, as a split may see no key.
+    top = tl.where(split == 0, _capped(new_score * scale, SOFTCAP), -1e30)
     total = tl.zeros([HEAD_TILE], tl.float32) + (split == 0).to(tl.float32)
     weighted = total[:, None] * (new_k if LATENT else new_v).to(tl.float32)
 
-    for start in range((begin // BLOCK + split) * BLOCK, length, splits * BLOCK):
-        token = start + tl.arange(0, BLOCK)
-        seen = (token >= begin) & (token < length)
-        slot = (tl.load(table + start // PAGE).to(tl.int64) * PAGE + token % PAGE)[:, None]
-        k = tl.load(key_pages + slot * (KV_HEADS * KEY_DIM), seen[:, None] & in_key, 0.0)
-        v = tl.load(value_pages + slot * (KV_HEADS * VALUE_DIM), seen[:, None] & in_value, 0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if LATENT:
-            scores += tl.dot(q_rope, tl.trans(v), input_precision="ieee")
-        scores = tl.where(seen[None, :], _capped(scores * scale, SOFTCAP), float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-        total = total * decay + tl.sum(weights, 1)
-        weighted *= decay[:, None]
-        weighted += tl.dot(weights.to(k.dtype), k if LATENT else v, input_precision="ieee")
-        top = new_top
+    top, total, weighted = _add_block(q, q_rope, first_block, top, total, weighted, scale, SOFTCAP, LATENT)
+    for start in range(first + splits * BLOCK, length, splits * BLOCK):
+        block = _load_block(pages, start, KV_HEADS * KEY_DIM, KV_HEADS * VALUE_DIM, BLOCK, PAGE)
+        top, total, weighted = _add_block(q, q_rope, block, top, total, weighted, scale, SOFTCAP, LATENT)
 
     part = (sequence * KV_HEADS * GROUP + head) * splits + split
     column = key_column if LATENT else value_column
-    tl.store(tops + part, top, in_group)
-    tl.store(totals + part, total, in_group)
-    tl.store(sums + part[:, None] * OUT_DIM + column, weighted, in_group[:, None] & (column < OUT_DIM))
+    if MERGES:
+        tl.store(tops + part, top, in_group)
+        tl.store(totals + part, total, in_group)
+    else:
+        weighted /= total[:, None]
+    tl.store(
+        sums + part[:, None] * OUT_DIM + column,
+        weighted.to(sums.dtype.element_ty),
+        in_group[:, None] & (column < OUT_DIM),
+    )
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -172,7 +304,11 @@ def merge(
     VALUE_DIM: tl.constexpr,
     VALUE_TILE: tl.constexpr,
     SPLIT_TILE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    if EARLY:
+        gdc_launch_dependents()
+        gdc_wait()
     head = tl.program_id(1)
     row = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + head
     split, column = tl.arange(0, SPLIT_TILE), tl.arange(0, VALUE_TILE)

@@ -1,7 +1,7 @@
 """Causal attention of prompts that are packed without padding."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -56,13 +56,20 @@ def _flash(
 
     past, longest = len(keys) - len(query), max(end - first for first, end in pairwise(prompts.bounds))
     key_bounds = F.pad(prompts.cu_seqlens[1:] + past, (1, 0)) if past else prompts.cu_seqlens
-    # Grouped heads need a keyword that torch 2.11 lacks, and the copy is small beside the attention.
-    keys, values = (_for_each_head(t, query.shape[1]) for t in (keys, values))
+    # torch 2.11 takes grouped heads without being told.
+    grouped: Any = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
     window = (params.window - 1 if params.window else -1, 0)
     sizes = prompts.cu_seqlens, key_bounds, longest, longest + past
-    result = varlen_attn(query.contiguous(), keys, values, *sizes, scale=params.scale, window_size=window)
+    query, keys, values = map(_rows_aligned, (query, keys, values))
+    result = varlen_attn(query, keys, values, *sizes, scale=params.scale, window_size=window, **grouped)
     assert isinstance(result, torch.Tensor)
     return result
+
+
+def _rows_aligned(states: torch.Tensor) -> torch.Tensor:
+    *outer, inner = states.stride()
+    is_aligned = inner == 1 and not any(n % 8 for n in (*outer, states.storage_offset()))
+    return states if is_aligned else states.clone(memory_format=torch.contiguous_format)
 
 
 def _one_prompt(

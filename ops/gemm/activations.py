@@ -33,6 +33,9 @@ class GatedActivation:
 
     def __call__(self, gate_up: torch.Tensor) -> torch.Tensor:
         gate, up = (gate_up[..., ::2], gate_up[..., 1::2]) if self.interleaved else gate_up.chunk(2, dim=-1)
+        return self.of(gate, up)
+
+    def of(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         if self.limit != math.inf:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         if self.function == "silu":

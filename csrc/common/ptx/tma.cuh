@@ -25,7 +25,9 @@ struct TensorMap {
 
   CUtensorMap map;
 
-  // The axes go from the innermost, whose stride is the size of an element: 1 or 2.
+  TensorMap() = default;
+
+  // The axes go from the innermost, whose stride is the size of an element: 1, 2 or 4.
   TensorMap(const void* base, std::initializer_list<Axis> axes) {
     // Fetched through the runtime, so that the op links and loads without a driver library.
     static const auto encode = [] {
@@ -41,8 +43,11 @@ struct TensorMap {
     const auto swizzle = row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                          : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
+    const auto type = strides[0] == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                      : strides[0] == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                        : CU_TENSOR_MAP_DATA_TYPE_UINT32;
     const CUresult status =
-        encode(&map, strides[0] == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
+        encode(&map, type, rank,
                const_cast<void*>(base), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS)
@@ -61,6 +66,17 @@ struct TensorMap {
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(target)),
         "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed))
+        : "memory");
+  }
+
+  // Loads from a map of two axes what will not be read again, so that it is the first to leave L2.
+  __device__ void load_once(uint32_t target, int2 at, Barrier& landed) const {
+    asm volatile(
+        "{ .reg .b64 policy;\n"
+        "  createpolicy.fractional.L2::evict_first.b64 policy;\n"
+        "  cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3}], [%4], policy; }" ::"r"(target),
+        "l"(this), "r"(at.x), "r"(at.y), "r"(shared_address(&landed))
         : "memory");
   }
 

@@ -2,6 +2,6 @@
 
 from .batch import Request
 from .continuous import run_requests
-from .engine import PagedEngine
+from .engine import PagedEngine, Probes
 from .lockstep import PaddedPrompts
 from .sampler import Sampler

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from ...ops.attention import PackedPrompts, prefill_attention
+from ...ops.decode import Rope
 from .batch import ForwardBatch, to_device
-from .kv_pool import QuantizedLayer, UnquantizedLayer
+from .kv_pool import Pair, QuantizedLayer, UnquantizedLayer
 from .layout import AttentionCall
 
 
@@ -22,10 +23,17 @@ class Attention:
         """Catches up with weights that have changed in place."""
 
     def __call__(
-        self, batch: ForwardBatch, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sinks: Any
+        self,
+        batch: ForwardBatch,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        sinks: Any,
+        rope: Rope | None,
     ) -> torch.Tensor:
         if not batch.spans:
-            return self._decode(batch, query, key, value, sinks)
+            return self._decode(batch, query, (key, value), sinks, rope)
+        query, key = rope(query, key) if rope else (query, key)
         if "prompts" not in batch.shared:
             bounds = [0, *accumulate(end - start for _, start, end in batch.spans)]
             on_device = to_device(bounds, query.device, torch.int32)
@@ -49,9 +57,9 @@ class Attention:
         return keys, values
 
     def _decode(
-        self, batch: ForwardBatch, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sinks: Any
+        self, batch: ForwardBatch, query: torch.Tensor, new: Pair, sinks: Any, rope: Rope | None
     ) -> torch.Tensor:
-        return self.cache.decode(batch, query, (key, value), sinks, self.call.params, self.call.is_latent)
+        return self.cache.decode(batch, query, new, sinks, self.call.params, self.call.is_latent, rope)
 
 
 class LatentAttention(Attention):
@@ -79,10 +87,10 @@ class LatentAttention(Attention):
         return keys[0].transpose(0, 1), values[0].transpose(0, 1)
 
     def _decode(
-        self, batch: ForwardBatch, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sinks: Any
+        self, batch: ForwardBatch, query: torch.Tensor, new: Pair, sinks: Any, rope: Rope | None
     ) -> torch.Tensor:
         plain = self.module.qk_nope_head_dim
         absorbed = query[..., :plain].transpose(0, 1) @ self.projection[:, :plain]
         query = torch.cat([absorbed.transpose(0, 1), query[..., plain:]], -1)
-        latents = super()._decode(batch, query, key, value, sinks)
+        latents = super()._decode(batch, query, new, sinks, rope)
         return (latents.transpose(0, 1) @ self.projection[:, plain:].mT).transpose(0, 1)

@@ -17,6 +17,7 @@ from ..kv_plan import KVLayerPlan
 from ..support import UnsupportedError
 from ..waiting import PoolFullError
 from .capacity import Capacity, page_and_row_bytes, plan_capacity
+from .layers import make_fusion
 from .layout import Layout, find_layout
 from .lockstep import Lockstep, PaddedPrompts
 from .runner import Runner
@@ -25,12 +26,21 @@ from .scheduler import pages_for
 MAX_PLANNED_TOKENS = 2**15  # new ones in `generate`, unless the model has more positions
 
 
+class Probes:
+    """What trial passes have shown of a model. It holds wherever the weights lie."""
+
+    def __init__(self, model: Any) -> None:
+        self.layout: Layout | str | None = None  # or why there is none
+        self.fusion = make_fusion(model)
+
+
 class PagedEngine:
     """It holds for as long as the model's fingerprint does."""
 
-    def __init__(self, model: Any, kv_cache: str | None, warn: Callable[[str, str], None]) -> None:
-        self.model, self._kv_cache, self._warn = model, kv_cache, warn
-        self.probed: Layout | str | None = None  # or why there is none; it holds wherever the weights lie
+    def __init__(
+        self, model: Any, probes: Probes, kv_cache: str | None, warn: Callable[[str, str], None]
+    ) -> None:
+        self.model, self._probes, self._kv_cache, self._warn = model, probes, kv_cache, warn
         self.is_kept = True  # for later calls
         self._failures: dict[tuple[int, bool, bool], str] = {}  # by rows, whether compiled, whether in graphs
         self._kept: tuple[Runner, Any] | None = None
@@ -38,14 +48,14 @@ class PagedEngine:
 
     @property
     def layout(self) -> Layout:
-        if self.probed is None:
+        if self._probes.layout is None:
             try:
-                self.probed = find_layout(self.model)
+                self._probes.layout = find_layout(self.model)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                self.probed = support.describe_failure(error)
-        if isinstance(found := self.probed, str):
+                self._probes.layout = support.describe_failure(error)
+        if isinstance(found := self._probes.layout, str):
             raise UnsupportedError(found)
         return found
 
@@ -173,7 +183,9 @@ class PagedEngine:
                 reason = known
                 continue
             try:
-                runner = runner or Runner(self.model, self.layout, self.formats, capacity)
+                runner = runner or Runner(
+                    self.model, self.layout, self._probes.fusion, self.formats, capacity
+                )
                 runner.prepare(*way)
             except Exception as error:
                 reason = support.describe_failure(error)

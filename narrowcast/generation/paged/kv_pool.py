@@ -12,6 +12,7 @@ import torch
 
 from ... import ops
 from ...ops.attention import PAGE_TOKENS, AttentionParams, copy_tokens, paged_attention
+from ...ops.decode import Rope
 from ..hf_cache import QuantizedCacheLayer
 from ..pages import Pages
 from .batch import ForwardBatch, to_device
@@ -86,9 +87,10 @@ class UnquantizedLayer:
         sinks: Any,
         params: AttentionParams,
         latent: bool,
+        rope: Rope | None,
     ) -> torch.Tensor:
         pages = self.keys, self.values, self.block_table[: len(query)]
-        return paged_attention(query, *new, *pages, batch.indices, sinks, params, latent)
+        return paged_attention(query, *new, *pages, batch.indices, sinks, params, latent, rope)
 
     def copy_to(self, tokens: PaddedTokens, empty: Any) -> Any:
         """Fills a layer of transformers' cache, and returns it."""
@@ -130,9 +132,11 @@ class QuantizedLayer:
         sinks: Any,
         params: AttentionParams,
         latent: bool,
+        rope: Rope | None,
     ) -> torch.Tensor:
         pages, visible = replace(self._rows(0, len(query)), window=params.window), None
-        pages.append(new[0][:, :, None], new[1][:, :, None], batch.indices)
+        query, key = rope(query, new[0]) if rope else (query, new[0])
+        pages.append(key[:, :, None], new[1][:, :, None], batch.indices)
         if params.chunked:
             visible = params.visible(batch.indices, torch.arange(pages.cache.capacity, device=query.device))
         return pages.attend(query, batch.seq_lens, visible, sinks, params.scale)

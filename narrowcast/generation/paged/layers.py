@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -19,13 +20,13 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache
 from ...integrations.transformers import generation as hf
 from .. import compiler
 from ..decode_copy import decoder_layers, make_decode_copy
+from ..fused import Attend, Fusion
 from .batch import ForwardBatch
 from .layout import Layout, empty_mask, keep_latents, output_size
 from .state_pool import StatePool
 
 PAGED = "narrowcast_paged"
 
-Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 _calls: ContextVar[Iterator[Attend]] = ContextVar("calls")
 _batch: ContextVar[ForwardBatch] = ContextVar("batch")
 
@@ -39,6 +40,13 @@ def forward_context(batch: ForwardBatch, calls: Iterator[Attend]) -> Iterator[No
     finally:
         _batch.reset(tokens[0])
         _calls.reset(tokens[1])
+
+
+def make_fusion(model: Any) -> Fusion:
+    def attend(*arguments: Any) -> torch.Tensor:
+        return next(_calls.get())(*arguments)
+
+    return Fusion(model, attend, lambda other: forward_context(_batch.get(), repeat(other)))
 
 
 class PassThroughCache:
@@ -119,7 +127,9 @@ class RopeTable(nn.Module):
         return self.cos[rows], self.sin[rows]
 
 
-def make_paged_copy(model: Any, layout: Layout, states: StatePool, max_tokens: int, compiled: bool) -> Any:
+def make_paged_copy(
+    model: Any, layout: Layout, states: StatePool, fusion: Fusion, max_tokens: int, compiled: bool
+) -> Any:
     result = make_decode_copy(model, PAGED)
     keep_latents(result)
     state_index = {}
@@ -130,11 +140,13 @@ def make_paged_copy(model: Any, layout: Layout, states: StatePool, max_tokens: i
         if rescaling := hf.rope_rescaling(module):
             like = torch.empty(0, dtype=model.dtype, device=model.device)
             result.set_submodule(name, RopeTable(module, rescaling[1], max_tokens, like))
+    names = {module: name for name, module in result.named_modules()}
     for layer in decoder_layers(result):
         own = {state_index[module] for module in layer.modules() if module in state_index}
         if len(own) > 1:
             raise NotImplementedError(f"{type(layer).__name__} has the states of several layers")
         run: Any = partial(compiler.run_compiled_layer, whole=not own) if compiled else compiler.run_layer
+        run = fusion.or_else(names[layer], run)
         vars(layer)["forward"] = partial(_with_its_own_state, run, layer, states, next(iter(own), None))
     return result
 
@@ -158,7 +170,7 @@ def _with_its_own_state(
 def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sinks: torch.Tensor | None, size: int
 ) -> torch.Tensor:
-    return next(_calls.get())(query, key, value, sinks).contiguous()
+    return next(_calls.get())(query, key, value, sinks, None).contiguous()
 
 
 _opaque_attend = torch.library.custom_op("narrowcast::paged_attention", _attend, mutates_args=())

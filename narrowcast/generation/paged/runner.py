@@ -1,6 +1,7 @@
-"""Runs the scheduler's passes: a prefill as it comes, and a decode step as a CUDA graph."""
+"""Runs the scheduler's passes: a long prefill as it comes, and a decode step as a CUDA graph."""
 
 import inspect
+from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -9,9 +10,11 @@ import numpy as np
 import torch
 
 from ...integrations.transformers import generation as hf
+from ...module_inject.parallel import parallel_group
 from ...ops.attention import PAGE_TOKENS
-from .. import graph
-from ..decode_copy import keep_experts_on_device
+from .. import graph, support
+from ..decode_copy import CastAdapters, keep_experts_on_device
+from ..fused import Attend, Fusion
 from .attention import Attention, LatentAttention
 from .batch import ForwardBatch, Span, to_device
 from .capacity import Capacity
@@ -19,6 +22,7 @@ from .kv_pool import KVPool
 from .layers import PassThroughCache, forward_context, make_paged_copy
 from .layout import Layout
 from .scheduler import Scheduler
+from .short_prefill import ShortPrefill
 from .state_pool import StatePool
 
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # a step is padded to the next
@@ -27,7 +31,12 @@ PREFILL_TOKENS = 8192
 
 class Runner:
     def __init__(
-        self, model: Any, layout: Layout, formats: dict[int, tuple[str, int]], capacity: Capacity
+        self,
+        model: Any,
+        layout: Layout,
+        fusion: Fusion,
+        formats: dict[int, tuple[str, int]],
+        capacity: Capacity,
     ) -> None:
         self.model, self.layout, self.capacity, self.device = model, layout, capacity, model.device
         self.kv = KVPool(layout.kv, formats, *capacity, self.device)
@@ -36,7 +45,7 @@ class Runner:
         self._inputs = self.tokens.new_zeros(4, capacity.rows)  # the other tensors of a decode step's batch
         self._per_row = [self.tokens, *self.kv.per_row, *self.states.tensors()]
         self._table = np.zeros(self.kv.block_table.shape, np.int32)  # as the device has it
-        self._make_copy = partial(make_paged_copy, model, layout, self.states, capacity.width * PAGE_TOKENS)
+        self._fusion, self._adapters = fusion, CastAdapters()
         self._prefill_copy = self._make_copy(False)
         self._keeps_logits = "logits_to_keep" in inspect.signature(type(model).forward).parameters
         shared = {call.cache_index for call in layout.attentions if not call.appends}
@@ -50,6 +59,9 @@ class Runner:
         ]
         self._steps: dict[int, graph.Step] = {}
         self.has_graphs = False
+        self._short_prefills: dict[int, ShortPrefill | None] = {}  # by their size
+        # Recurrent layers take one prompt at a time, and shared keys must outlast their layer.
+        self._pads_prefills = not (layout.states or shared or parallel_group(model))
 
     @property
     def nbytes(self) -> int:
@@ -75,6 +87,7 @@ class Runner:
 
     def start(self, capacity: Capacity, chunk: int | None) -> Scheduler:
         """An empty scheduler for one call, which uses no more than `capacity`."""
+        self._adapters.refresh()
         for attention in self._attentions:
             attention.refresh()
         self._table.fill(0)
@@ -96,9 +109,18 @@ class Runner:
         """Returns the logits after each span, [spans, vocabulary]."""
         batch = self.prefill_batch(spans, block_table)
         last = to_device(list(accumulate(end - start for _, start, end in spans)), self.device) - 1
-        if self._keeps_logits:
-            return _forward(self._prefill_copy, self.layout, self._attentions, batch, logits_to_keep=last)
-        return _forward(self._prefill_copy, self.layout, self._attentions, batch)[last]
+        forward = partial(_forward, self._prefill_copy, self.layout)
+        if not self._keeps_logits:
+            return forward(_bound(self._attentions, batch), batch)[last]
+        size = ShortPrefill.size_for(len(batch.tokens), len(spans))
+        if size and self._pads_prefills and self._fusion.is_whole and size not in self._short_prefills:
+            waits = any(support.unsupported_kernels(self.model, size))
+            self._short_prefills[size] = (
+                None if waits else ShortPrefill(forward, self._attentions, size, self.model)
+            )
+        if size and (short := self._short_prefills.get(size)):
+            return short(batch, last)
+        return forward(_bound(self._attentions, batch), batch, logits_to_keep=last)
 
     def prefill_batch(self, spans: list[Span], block_table: np.ndarray) -> ForwardBatch:
         self._upload_table(block_table)
@@ -119,6 +141,12 @@ class Runner:
         self._upload_table(block_table)
         self._upload_step(spans)
         return self._steps[rows]()[: len(spans)]
+
+    def _make_copy(self, compiled: bool) -> Any:
+        max_tokens = self.capacity.width * PAGE_TOKENS
+        copy = make_paged_copy(self.model, self.layout, self.states, self._fusion, max_tokens, compiled)
+        self._adapters.put_into(copy)
+        return copy
 
     def _upload_step(self, spans: list[Span]) -> None:
         inputs = np.zeros(self._inputs.shape, np.int64)
@@ -143,16 +171,21 @@ def _decode(
     model: Any, layout: Layout, attentions: list[Attention], tokens: torch.Tensor, inputs: torch.Tensor
 ) -> torch.Tensor:
     positions, indices, seq_lens, offsets = inputs
-    return _forward(model, layout, attentions, ForwardBatch(tokens, positions, indices, seq_lens, offsets))
+    batch = ForwardBatch(tokens, positions, indices, seq_lens, offsets)
+    return _forward(model, layout, _bound(attentions, batch), batch)
+
+
+def _bound(attentions: list[Attention], batch: ForwardBatch) -> Iterator[Attend]:
+    return (partial(attention, batch) for attention in attentions)
 
 
 def _forward(
-    model: Any, layout: Layout, attentions: list[Attention], batch: ForwardBatch, **options: Any
+    model: Any, layout: Layout, calls: Iterator[Attend], batch: ForwardBatch, **options: Any
 ) -> torch.Tensor:
     inputs = {"input_ids": batch.tokens[None], "position_ids": batch.positions[None]}
     if layout.needs_mask:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     options[hf.CACHE_KEY] = PassThroughCache(batch.offsets, layout.skipped)
-    with forward_context(batch, (partial(attention, batch) for attention in attentions)):
+    with forward_context(batch, calls):
         logits: torch.Tensor = model(**inputs, **options, use_cache=True, return_dict=True).logits
     return logits[0]

@@ -5,6 +5,7 @@ from typing import Any
 from ...module_inject.layers import is_injected
 from ...module_inject.parallel import parallel_group
 from ...module_inject.sharding import is_sharded
+from ...ops.decode import Adapter
 from ..deepspeed.moe import split_layers
 
 
@@ -26,3 +27,22 @@ def make_traceable(module: Any) -> None:
         from .lora import TraceableParamWrapper
 
         module.__class__ = TraceableParamWrapper
+
+
+def lora_factors(model: Any) -> list[Any]:
+    """The Linear layers that hold an A or a B."""
+    return [
+        module for name, module in model.named_modules() if name.split(".")[-2:-1] in (["lora_A"], ["lora_B"])
+    ]
+
+
+def unwrap_adapters(module: Any) -> tuple[Any, dict[str, Adapter]]:
+    """The module under PEFT's wrappers, and views of the active adapters, by the weight that each adds to."""
+    adapters = {}
+    while hasattr(type(module), "get_base_layer"):
+        from .factors import active_adapter
+
+        if adapter := active_adapter(module):
+            adapters[getattr(module, "parameter_name", "weight")] = adapter
+        module = module.base_layer
+    return module, adapters

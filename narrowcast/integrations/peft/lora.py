@@ -63,15 +63,20 @@ class ParamWrapper(stock.ParamWrapper):
             a_parts, b_parts = zip(*(self._factors([name], dtype) for name in names), strict=True)
             return LowRank(torch.cat(a_parts, 1), torch.cat(b_parts, 1))
         (name,) = names
+        a, b = self.factors_of(name)
+        if self.scaling[name] != 1:
+            a = a * self.scaling[name]
+        return LowRank(_dense(a, dtype), _dense(b, dtype))
+
+    def factors_of(self, name: str) -> LowRank:
+        """Views of an adapter's parameters, without its scaling."""
         a: Any = self.lora_A[name].weight
         b: Any = self.lora_B[name].weight
         rank = self.r[name]  # `num_experts` counts those of other ranks too
         a, b = a.view(-1, rank, a.shape[1]), b.view(len(b), rank, -1).permute(2, 1, 0)
         if self._did_swap_in_out_features and self.get_base_layer().is_transposed:
             a, b = b, a  # PEFT took the inputs for the outputs
-        if self.scaling[name] != 1:
-            a = a * self.scaling[name]
-        return LowRank(_dense(a, dtype), _dense(b, dtype))
+        return LowRank(a, b)
 
 
 def _dense(factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from narrowcast.ops.attention import AttentionParams, PackedPrompts, paged_attention, prefill_attention
+from narrowcast.ops.decode import Norm, Rope, Rotary
 from support import relative_error
 
 VARIANTS = {
@@ -74,6 +75,29 @@ def test_a_decode_step_appends_its_token_and_attends(
     for row, length in enumerate(lengths):
         expected = last_token(query[row], keys[row, : length + 1], values[row, : length + 1], sinks, params)
         assert relative_error(result[row], expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(
+    ("size", "norms", "turned", "width", "interleaved"),
+    [
+        (128, (1, 1), 128, 128, False),
+        (96, (0, 1), 32, 16, False),
+        (64, (0, 0), 32, 32, True),
+        (64, (1, 0), 0, 0, False),
+    ],
+)
+def test_a_decode_step_can_norm_and_turn_its_query_and_key(size, norms, turned, width, interleaved, device):
+    draw = partial(torch.randn, device=device, dtype=torch.bfloat16)
+    query, key, value = draw(3, 10, size).split([6, 2, 2], 1)
+    rotary = Rotary(draw(3, width), draw(3, width), turned, interleaved) if turned else None
+    rope = Rope(size, [Norm(draw(size), 0.1, 1.0) if has else None for has in norms], rotary)
+    pools = draw(2, 1, 6, 64, 2, size).repeat(1, 2, 1, 1, 1, 1)  # keys and values, for each way
+    table, lengths = torch.arange(6, device=device).view(3, 2).int(), torch.tensor([0, 5, 70], device=device)
+    others = table, lengths, None, AttentionParams(0.02)
+    given = paged_attention(query, key, value, *pools[:, 0], *others, rope=rope)
+    expected = paged_attention(*rope(query, key), value, *pools[:, 1], *others)
+    assert relative_error(given, expected) < TOLERANCE[torch.bfloat16]
+    torch.testing.assert_close(pools[:, 0], pools[:, 1])
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)

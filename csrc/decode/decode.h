@@ -1,0 +1,149 @@
+// The kernels of a fused decoder layer. ops/decode has their references, and says what each computes.
+// Values are bf16 or fp16, as `dtype` says, and strides count values.
+#pragma once
+
+#include <string>
+
+#include "gemm/gemm.h"
+
+namespace narrowcast {
+
+// x / rms(x) x (weight + offset)
+struct Norm {
+  const void* weight;  // null for no norm
+  float epsilon, offset;
+};
+
+// LoRA's second factor, [experts, N, rank].
+struct LoraB {
+  const void* values;  // null for no adapter
+  int64_t expert_stride, row_stride, rank_stride;
+  int rank, first_rank;  // where its inputs start in a row of Gemv::lora_inputs
+  float scaling;
+};
+
+// A weight [experts, N, K], packed or in 16 bits.
+struct Matrix {
+  const uint8_t* codes;
+  const float* scales;
+  const void* bias;  // [experts, N], or null
+  int n;
+  LoraB lora;
+};
+
+// Slot s multiplies input row s / per_input by expert ids[s], and adds to output row s / per_output.
+struct Routing {
+  const int32_t* ids;    // null for dense weights. An id past the last expert gives zeros.
+  const float* weights;  // of each slot's result, or null
+  int experts, per_input, per_output;
+  bool is_ready;  // before this kernel starts, since an earlier one has waited for the ids
+};
+
+// output = residual + scale x sigmoid(gate) x result
+struct Residual {
+  const void* values;  // null for none
+  const float* gate;   // [M], or null
+  float scale;
+};
+
+struct GemvTiling {
+  int slices;  // warps that share a slot's K
+  int stages;  // of each warp's pipeline
+  int tiles;   // of a block
+};
+
+constexpr int kMaxMatrices = 4;
+
+struct Gemv {
+  const void* tokens;  // [rows, K]
+  void* output;        // [M, the matrices' outputs side by side]
+  DType dtype, output_dtype;
+  int m, k, output_n;
+  Norm norm;
+  Matrix matrices[kMaxMatrices];
+  int count;
+  bool has_addends;  // whether any has a bias or an adapter
+  ScaleLayout scale_layout;
+  GatedActivation activation;  // of one matrix's rows, or of a gate's matrix and an up's
+  const float* lora_inputs;    // [slots or M, lora_ranks]
+  int lora_ranks;
+  Routing routing;
+  Residual residual;
+  GemvTiling tiling;
+};
+
+// Rows of heads, of which each has `size` adjacent values.
+struct Heads {
+  const void* values;
+  int64_t token_stride, head_stride;
+  int count;
+  Norm norm;
+};
+
+struct Rope {
+  Heads query, key;
+  const void *cos, *sin;  // [tokens, table_width]
+  void* output;           // [tokens, query heads + key heads, size]
+  DType dtype, table_dtype;
+  int tokens, size, rotated, table_width;
+  bool interleaved;
+};
+
+struct RmsNorm {
+  const void* input;
+  int64_t stride;
+  void* output;
+  DType dtype;
+  int rows, width;
+  Norm norm;
+};
+
+struct TopK {
+  const float* logits;     // [tokens, experts]
+  const void* correction;  // [experts], or null
+  DType correction_dtype;
+  int32_t* ids;
+  float* weights;
+  int tokens, experts, k, groups, top_groups;
+  bool sigmoid, normalizes;
+  float scale;
+  int first_expert;  // an id counts from this one, and one before it becomes `experts`
+};
+
+struct ConvUpdate {
+  const void* input;
+  int64_t stride;
+  const void* weight;  // [channels, width]
+  void* state;         // [tokens, channels, width]
+  void* output;
+  DType dtype;
+  int tokens, channels, width;
+};
+
+// A column of a matrix, or several adjacent ones.
+struct Columns {
+  const void* values;
+  int64_t stride;
+};
+
+struct DeltaRule {
+  const void* qkv;  // [tokens, queries, keys and values side by side]
+  Columns z, b, a;
+  const void *log_decay, *dt_bias;  // [value heads]
+  DType log_decay_dtype, dt_bias_dtype;
+  Norm norm;
+  float* state;  // [tokens, value heads, key size, value size]
+  void* output;
+  DType dtype;
+  int tokens, key_heads, value_heads, key_size, value_size;
+};
+
+// `format` is a weight format's name, or empty for weights in the tokens' type.
+void gemv(const std::string& format, const Gemv&, Stream);
+void rms_norm(const RmsNorm&, Stream);
+void rope(const Rope&, Stream);
+void top_k(const TopK&, Stream);
+void conv_update(const ConvUpdate&, Stream);
+void delta_rule(const DeltaRule&, Stream);
+
+}  // namespace narrowcast

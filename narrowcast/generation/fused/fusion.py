@@ -1,0 +1,93 @@
+"""Decides which layers of a model are fused, and says why the others are not."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...integrations.transformers import generation as hf
+from ..support import describe_failure
+from .layer import FusedLayer
+from .probe import Attending, Probe
+from .structure import Attend, Call, Variant
+
+FUSED = "fused"
+
+RunLayer = Callable[[nn.Module, list[Any], dict[str, Any]], Any]
+
+
+def unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda" or dtype not in (torch.bfloat16, torch.float16):
+        return "the fused kernels need a GPU, and a model in bf16 or fp16"
+    return None
+
+
+class Fusion:
+    """It holds for as long as the model's structure does. A layer is probed when it is first called."""
+
+    def __init__(self, model: Any, attend: Attend, attending: Attending) -> None:
+        """`attend` is the next attention of the pass that is running."""
+        self._device, self._dtype = model.device, model.dtype
+        self._attend, self._attending = attend, attending
+        self._variants: dict[str, Variant | None] = {}  # by the layer's name
+        self._notes: dict[str, list[str]] = defaultdict(list)  # the names of the layers that each applies to
+
+    @cached_property
+    def _probe(self) -> Probe:
+        return Probe(self._device, self._attending)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether there are layers, and none of their modules runs the slower way."""
+        return self._notes.keys() == {FUSED}
+
+    def report(self) -> str:
+        return "\n".join(f"{_listed(names)}: {note}" for note, names in self._notes.items())
+
+    def or_else(self, name: str, run: RunLayer) -> RunLayer:
+        """Runs one copy of the layer `name` fused if it can, and through `run` if not."""
+        fused: FusedLayer | None = None
+
+        def run_fused(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
+            nonlocal fused
+            if name not in self._variants:
+                self._variants[name] = self._recognise(name, layer, _by_name(layer, args, kwargs))
+            if (variant := self._variants[name]) is None:
+                return run(layer, args, kwargs)
+            fused = fused or FusedLayer(layer, variant, self._dtype)
+            given = _by_name(layer, args, kwargs)
+            call = Call(given.get("position_embeddings"), given[hf.CACHE_KEY], self._attend)
+            return fused(given["hidden_states"], call)
+
+        return run_fused
+
+    def _recognise(self, name: str, layer: nn.Module, arguments: dict[str, Any]) -> Variant | None:
+        variant = None
+        try:
+            if reason := unsupported_reason(self._device, self._dtype):
+                raise NotImplementedError(reason)
+            slower = FusedLayer(layer, Variant(), self._dtype).slower
+            variant = self._probe.find_variant(layer, arguments)
+            note = "; it ".join([FUSED, *slower])
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            note = f"not fused, because {describe_failure(error)}"
+        self._notes[note].append(name)
+        return variant
+
+
+def _by_name(layer: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    if len(args) == 1:
+        return {"hidden_states": args[0], **kwargs}
+    names = list(inspect.signature(type(layer).forward).parameters)[1:]
+    return dict(zip(names, args, strict=False), **kwargs)
+
+
+def _listed(names: list[str]) -> str:
+    stack, indices = names[0].rpartition(".")[0], [name.rpartition(".")[2] for name in names]
+    return f"{stack}.{{{', '.join(indices)}}}" if len(names) > 1 else names[0]

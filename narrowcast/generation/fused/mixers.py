@@ -1,0 +1,74 @@
+"""The first half of a fused layer: attention, or a Gated DeltaNet."""
+
+from typing import Any
+
+import torch
+
+from ...integrations.transformers import generation as hf
+from ...ops import decode
+from ...ops.decode import DeltaGates, Norm, Residual, Rope, Rotary
+from .structure import Call, Parts, optional, required
+from .weights import shape_of
+
+
+class Attention:
+    def __init__(self, module: Any, parts: Parts) -> None:
+        names = ("qkv_proj",) if hasattr(module, "qkv_proj") else ("q_proj", "k_proj", "v_proj")
+        self.qkv, self.output = parts.projection(module, *names), parts.projection(module, "o_proj")
+        self.size, self.width = required(module, "head_dim"), shape_of(module.o_proj)[1]
+        self.sinks, self.rope = optional(module, "sinks"), parts.variant.rope
+        norms = parts.norm(optional(module, "q_norm")), parts.norm(optional(module, "k_norm"))
+        # A norm covers one head, or all of them together.
+        is_by_head = all(norm is None or len(norm.weight) == self.size for norm in norms)
+        self.head_norms = norms if is_by_head else (None, None)
+        self.whole_norms = (None, None) if is_by_head else norms
+
+    def __call__(
+        self, x: torch.Tensor, norm: Norm | None, residual: Residual | None, call: Call
+    ) -> torch.Tensor:
+        outputs, tokens, size = self.qkv(x, norm), len(x), self.size
+        if len(outputs) == 1:
+            kv_width = (outputs[0].shape[1] - self.width) // 2
+            outputs = list(outputs[0].split_with_sizes([self.width, kv_width, kv_width], 1))
+        query, key = map(decode.rms_norm, outputs, self.whole_norms)
+        gate = None
+        if query.shape[1] == 2 * self.width:  # each head is followed by the gate of its output
+            query, gate = query.view(tokens, -1, 2, size).unbind(2)
+        query, key, value = (each.view(tokens, -1, size) for each in (query, key, outputs[2]))
+        attended = call.attend(query, key, value, self.sinks, Rope(size, self.head_norms, self._rotary(call)))
+        attended = attended if gate is None else attended * gate.sigmoid()
+        return self.output.added(attended.reshape(tokens, -1), residual)
+
+    def _rotary(self, call: Call) -> Rotary | None:
+        turned, interleaved = self.rope
+        if not turned or call.position_embeddings is None:
+            return None
+        cos, sin = call.position_embeddings
+        return Rotary(cos[0], sin[0], turned * cos.shape[2], interleaved)
+
+
+class DeltaNet:
+    def __init__(self, module: Any, parts: Parts) -> None:
+        self.module, mixer = module, required(module, "mixer")  # a RecurrentMixer, and the model's own
+        self.inputs = parts.projection(mixer, "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+        self.output = parts.projection(mixer, "out_proj")
+        self.conv = required(required(mixer, "conv1d"), "weight")[:, 0]
+        self.constants = required(mixer, "A_log"), required(mixer, "dt_bias")
+        norm = parts.norm(required(mixer, "norm"))
+        assert norm is not None
+        self.norm = norm._replace(offset=0.0)
+
+    def __call__(
+        self, x: torch.Tensor, norm: Norm | None, residual: Residual | None, call: Call
+    ) -> torch.Tensor:
+        is_prefill, cache = call.cache.states[0]
+        if is_prefill:
+            y: torch.Tensor = self.module(decode.rms_norm(x, norm)[None], cache_params=call.cache)[0]
+            return residual.add(y) if residual else y
+        window, state = hf.states_of(cache.layers[0])
+        if (window.dtype, self.conv.dtype, state.dtype) != (x.dtype, x.dtype, torch.float32):
+            raise NotImplementedError(f"the kernels need the convolution in {x.dtype}, and the state in fp32")
+        qkv, z, b, a = self.inputs(x, norm)
+        qkv = decode.conv_update(qkv, window, self.conv)
+        y = decode.delta_rule(qkv, state, DeltaGates(z, b, a, *self.constants), self.norm)
+        return self.output.added(y, residual)

@@ -1,0 +1,72 @@
+"""Linear layers that read the same input: one launch for a few tokens, and their own GEMMs for more."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
+
+import torch
+from torch import nn
+
+from ...module_inject.parallel import Group
+from ...ops import decode
+from ...ops.decode import Matrix, Norm, Residual
+from ...ops.gemm import GatedActivation, activate
+from .weights import UnreadableError, packed_weight, read_linear
+
+MAX_TOKENS = 16  # beyond which a GEMM that reads the weights only once is faster
+
+
+class Projection:
+    def __init__(self, modules: Sequence[nn.Module], dtype: torch.dtype, is_router: bool = False) -> None:
+        self.modules = modules
+        self.launches: list[list[Matrix]] = []
+        self.group: Group | None = None  # whose ranks' results add up
+        self.packed = [weight for module in modules if (weight := packed_weight(module))]
+        self.why_called: str | None = None  # even for a few tokens
+        try:
+            matrices, (self.group, *_) = zip(
+                *(read_linear(m, dtype, is_router) for m in modules), strict=True
+            )
+            self.launches = [list(alike) for _, alike in groupby(matrices, attrgetter("kind"))]
+        except UnreadableError as error:
+            self.why_called = f"the decode GEMM {error}"
+
+    def takes(self, x: torch.Tensor) -> bool:
+        return len(x) <= MAX_TOKENS and bool(self.launches) and decode.fits(x.device, *x.shape)
+
+    def __call__(self, x: torch.Tensor, norm: Norm | None) -> list[torch.Tensor]:
+        """Each layer's output for the normed `x`."""
+        if not self.takes(x):
+            return self._call_modules(decode.rms_norm(x, norm))
+        outputs: list[torch.Tensor] = []
+        for matrices in self.launches:
+            widths = [matrix.values.shape[0] for matrix in matrices]
+            outputs += decode.linear(x, matrices, norm).split_with_sizes(widths, 1)
+        return outputs
+
+    def activated(self, x: torch.Tensor, norm: Norm | None, activation: GatedActivation) -> torch.Tensor:
+        """For a gate and an up projection, as two layers or as one."""
+        if self.takes(x) and len(self.launches) == 1:
+            return decode.linear(x, self.launches[0], norm, activation)
+        outputs = self(x, norm)
+        return activation.of(*outputs) if len(outputs) > 1 else activate(outputs[0], activation)
+
+    def added(self, x: torch.Tensor, residual: Residual | None) -> torch.Tensor:
+        """The output of a single layer, added to the residual."""
+        y: torch.Tensor
+        if not self.takes(x):
+            y = self.modules[0](x)
+        elif self.group is None:
+            return decode.linear(x, self.launches[0], residual=residual)
+        else:
+            y = self.group.all_reduce(decode.linear(x, self.launches[0]))
+        return residual.add(y) if residual else y
+
+    def _call_modules(self, x: torch.Tensor) -> list[torch.Tensor]:
+        if len(self.packed) < len(self.modules):
+            return [module(x) for module in self.modules]
+        # Layers that take the same FP8 form of the input share it.
+        layouts = {weight.plan(x, len(x)).input_layout for weight in self.packed}
+        shared = self.packed[0].prepare_input(x, len(x)) if len(layouts) == 1 else x
+        pairs = zip(self.packed, self.modules, strict=True)
+        return [weight.matmul(shared, bias=module._parameters.get("bias")) for weight, module in pairs]

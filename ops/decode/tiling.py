@@ -1,0 +1,79 @@
+"""Chooses the warps of a block of the decode GEMM, the depth of their pipelines, and the block's tiles."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from ..quant import ceil_div
+from ..runtime import is_hopper, multiprocessors
+
+TILE_N, TILE_M, STAGE_K = 16, 8, 256  # as in csrc/decode/gemv_tiles.cuh
+MAX_WARPS, MAX_STAGES = 24, 4
+MIN_SHARED_BYTES = 99 * 1024  # that a block can have on every card
+HOPPERS_SHARED_BYTES = 226 * 1024
+LONG_BYTES = 50e6  # of weights, for which the depth of the pipelines matters more than an early start
+
+
+class Problem(NamedTuple):
+    m_tiles: int
+    tokens: int  # in each
+    slots: int  # that add up in a block
+    widths: tuple[int, ...]  # of the matrices
+    k: int
+    bits: int
+    scale_words: int  # of a row in a stage
+    has_norm: bool
+
+    def blocks(self, tiles: int) -> int:
+        return self.m_tiles * sum(ceil_div(width, tiles * TILE_N) for width in self.widths)
+
+
+class Tiling(NamedTuple):
+    slices: int
+    stages: int
+    tiles: int
+
+
+def shared_bytes(problem: Problem, tiling: Tiling) -> int:
+    """At least GemvLayout's."""
+    stage = ceil_div(STAGE_K * problem.bits // 8 + 16 + 4 * problem.scale_words, 8) * 8 * TILE_N
+    rows = ceil_div(problem.k, tiling.slices * STAGE_K) * (problem.tokens + problem.has_norm)
+    warp = tiling.stages * (stage + 8) + ceil_div(rows * (2 * STAGE_K + 32), 128) * 128 + 4 * TILE_M
+    sums = min(tiling.tiles, 2) * (tiling.slices + 1) * problem.tokens * 4 * (TILE_N + 4)
+    return problem.slots * (tiling.slices * warp + sums)
+
+
+@cache
+def fits(device: torch.device, tokens: int, k: int) -> bool:
+    """Whether a block has room for its tokens and a norm. For a down projection, `k` is that of all slots."""
+    return (min(tokens, TILE_M) + 1) * k <= (36864 if is_hopper(device) else 24576)
+
+
+@cache
+def choose_tiling(device: torch.device, problem: Problem) -> Tiling:
+    """Small blocks, and several for each SM.
+
+    A kernel that starts early finds some SMs full of earlier ones. Large blocks would pile up on the others,
+    and leave no room for the next kernel to load its weights. Many tokens cost more to convert in each block.
+    """
+    steps, sms, most = (
+        ceil_div(problem.k, STAGE_K),
+        multiprocessors(device),
+        ceil_div(max(problem.widths), TILE_N),
+    )
+    per_sm = 4 if problem.tokens == 1 else 2 if problem.tokens * problem.k <= 16384 else 1
+    tiles = next((n for n in range(1, most) if problem.blocks(n) <= per_sm * sms), most)
+    warps = MAX_WARPS // problem.slots if problem.slots > 1 else steps if steps <= 12 else 8
+    least = ceil_div(problem.tokens, 2)  # the epilogue's warps
+    slices = max(ceil_div(steps, ceil_div(steps, warps)), least)
+    room = HOPPERS_SHARED_BYTES if is_hopper(device) else MIN_SHARED_BYTES
+    while slices > least and shared_bytes(problem, Tiling(slices, 1, tiles)) > room:
+        slices -= 1
+    deeper = Tiling(slices, min(tiles * ceil_div(steps, slices), 2), tiles)
+    is_long = (
+        problem.m_tiles * problem.slots * sum(problem.widths) * problem.k * problem.bits // 8 > LONG_BYTES
+    )
+    resident = 1 if is_long else ceil_div(problem.blocks(tiles), sms)
+    half = HOPPERS_SHARED_BYTES // 2 if is_hopper(device) else room
+    return deeper if resident * shared_bytes(problem, deeper) <= half else Tiling(slices, 1, tiles)

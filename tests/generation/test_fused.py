@@ -1,0 +1,204 @@
+"""Fused decoder layers: which are recognised, and that they compute what the model's own do."""
+
+import copy
+from functools import partial
+
+import peft
+import pytest
+import torch
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+import narrowcast
+from decoding import dense_model
+from layer_kinds import DELTANET, KINDS, random_prompts, uncached
+from narrowcast.generation import Generator
+from narrowcast.generation.fused import fusion
+from narrowcast.generation.paged.runner import Runner
+
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
+QWEN = partial(dense_model, "qwen3_moe", **EXPERTS, num_experts=8, norm_topk_prob=True)
+SLIDING = {"head_dim": 16, "sliding_window": 4}
+FUSED = {
+    "llama": partial(dense_model, attention_bias=True, mlp_bias=True),
+    "qwen3_moe": QWEN,
+    "qwen3_5_moe": partial(
+        dense_model,
+        "qwen3_5_moe_text",
+        **DELTANET
+        | EXPERTS
+        | {"head_dim": 32, "linear_value_head_dim": 16}
+        | {"num_experts": 8, "shared_expert_intermediate_size": 64},
+    ),
+    "gpt_oss": partial(dense_model, "gpt_oss", **SLIDING, num_local_experts=8, num_experts_per_tok=2),
+    "granitemoe": partial(dense_model, "granitemoe", residual_multiplier=0.22, attention_multiplier=0.1),
+    "glm4_moe": partial(
+        dense_model,
+        "glm4_moe",
+        **EXPERTS,
+        n_routed_experts=8,
+        n_group=4,
+        topk_group=2,
+        routed_scaling_factor=2.5,
+    ),
+    "olmoe": partial(dense_model, "olmoe", num_experts=8, num_experts_per_tok=2),
+    "gemma3": partial(dense_model, "gemma3_text", **SLIDING),
+    "olmo2": partial(dense_model, "olmo2"),
+    "phi3": partial(dense_model, "phi3", partial_rotary_factor=0.5),
+    "ernie4_5": partial(dense_model, "ernie4_5", head_dim=16),
+    "smollm3": partial(dense_model, "smollm3", no_rope_layers=[1, 0]),
+}
+FP8 = {"weights": "fp8"}
+
+
+@pytest.fixture(autouse=True)
+def fusing_everywhere(monkeypatch):
+    monkeypatch.setattr(fusion, "unsupported_reason", lambda device, dtype: None)
+
+
+def prepared(make, device, block=FP8):
+    """Norms and biases start as ones and zeros, which would hide one that was left out."""
+    model = make().requires_grad_(False)
+    for tensor in (*model.parameters(), *(b for name, b in model.named_buffers() if "bias" in name)):
+        tensor += 0.2 * torch.randn_like(tensor) * (tensor.ndim == 1)
+    model.to(device, torch.float32 if device == "cpu" else torch.float16)
+    narrowcast.inject(model, {"narrowcast": block | {"activations": "unquantized"}})
+    return model
+
+
+def assert_as_uncached(model, lengths=(2, 19, 5), generator=None):
+    """The prefill takes the path for many tokens, and the steps that for few. Returns the report."""
+    generator = generator or Generator(model)
+    outputs = generator.generate_batch(
+        random_prompts(*lengths), max_new_tokens=4, eos_token_id=-1, disable_compile=True
+    )
+    errors = []
+    for output in outputs.values():
+        new = output.generated_tokens
+        expected = uncached(model, output.prompt_ids + new, len(new)).float().log_softmax(-1).cpu()
+        errors += (torch.tensor(output.logprobs) - expected[range(len(new)), new]).abs().tolist()
+    # In 16 bits, a near tie can send a token to another expert.
+    assert max(errors) < 2e-4 if model.dtype == torch.float32 else sorted(errors)[-3] < 0.02, errors
+    return generator.report
+
+
+@pytest.mark.parametrize("family", FUSED)
+def test_a_familys_layers_are_fused_and_give_its_own_logits(family, device):
+    assert assert_as_uncached(prepared(FUSED[family], device)) == "model.layers.{0, 1}: fused"
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+def test_more_requests_than_the_decode_gemm_takes_run_through_the_modules(family, device):
+    assert assert_as_uncached(prepared(FUSED[family], device), [2] * 17).endswith(": fused")
+
+
+def test_layers_of_several_formats_share_an_input(device):
+    rules = {"re:.*k_proj": None, "re:.*v_proj": {"weights": "fp6"}, "re:.*up_proj": {"weights": "fp4"}}
+    assert assert_as_uncached(prepared(dense_model, device, FP8 | {"rules": rules})).endswith(": fused")
+
+
+def test_a_module_that_the_decode_gemm_cannot_read_is_called_and_named(device):
+    block = FP8 | {"rules": {"re:.*o_proj": {"weights": "int4", "group_size": 16}}}
+    report = assert_as_uncached(prepared(QWEN, device, block))
+    assert "fused; it calls o_proj, since the decode GEMM needs a group_size that is a power" in report
+
+
+def test_adapters_are_fused_and_followed_as_they_train(device):
+    lora = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
+    base = prepared(QWEN, device)
+    model = narrowcast.get_peft_model(base, lora).eval()
+    before, generator = uncached(model, [5, 6, 7], 2), Generator(model)
+    assert_as_uncached(model, generator=generator)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.1)
+    assert (uncached(model, [5, 6, 7], 2) - before).abs().max() > 0.1
+    assert assert_as_uncached(model, generator=generator).endswith(": fused")
+
+
+class ClampingMLP(LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x).clamp(-100, 100))
+
+
+def test_a_layer_that_differs_only_for_rare_values_keeps_its_own_code(device):
+    model = prepared(dense_model, device)
+    model.model.layers[1].mlp.__class__ = ClampingMLP
+    assert assert_as_uncached(model).splitlines() == [
+        "model.layers.0: fused",
+        "model.layers.1: not fused, because LlamaDecoderLayer computes the input of mlp.down_proj "
+        "in a way of its own",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (KINDS["latent"], "has no q_proj"),
+        (partial(dense_model, "ministral3", head_dim=16), "computes its queries in a way of its own"),
+        (
+            partial(dense_model, "stablelm", partial_rotary_factor=0.5),
+            "computes the input of self_attn.q_proj in a way of its own",
+        ),
+    ],
+)
+def test_other_layers_keep_their_own_code_and_say_why(make, reason):
+    assert assert_as_uncached(make()).endswith(reason)
+
+
+def test_the_probe_leaves_the_model_and_the_random_stream_alone():
+    model = prepared(QWEN, "cpu")
+    before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    Generator(model).generate_batch([[3, 4]], max_new_tokens=2)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_experts_in_16_bits_are_called(family, device):
+    model = prepared(FUSED[family], device, FP8 | {"rules": {"re:.*experts.*": None}})
+    assert "fused; it calls experts" in assert_as_uncached(model)
+
+
+def test_a_quantized_cache_is_read_as_without_fusion(device, monkeypatch):
+    model, prompts = prepared(partial(dense_model, head_dim=64), device), random_prompts(40, 3)
+    options = {"max_new_tokens": 2, "eos_token_id": -1, "disable_compile": True}
+    fused = Generator(model, "int4").generate_batch(prompts, **options)
+    monkeypatch.setattr(fusion, "unsupported_reason", lambda device, dtype: "this is the oracle")
+    plain = Generator(model, "int4").generate_batch(prompts, **options)
+    given, expected = (torch.tensor([o.logprobs for o in outputs.values()]) for outputs in (fused, plain))
+    torch.testing.assert_close(given, expected, rtol=0, atol=2e-4 if device == "cpu" else 0.05)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_short_prefills_give_the_same_logits_from_graphs_whatever_came_before(family, device):
+    model, prompts = prepared(FUSED[family], device), random_prompts(9, 11, 30)
+    generator = Generator(model)
+
+    def logprobs(*indices):
+        outputs = generator.generate_batch([prompts[i] for i in indices], max_new_tokens=2, eos_token_id=-1)
+        return [output.logprobs for output in outputs.values()]
+
+    first, alone = logprobs(0, 1), logprobs(2)
+    assert (logprobs(0, 1), logprobs(2)) == (first, alone)
+    (prefill,) = generator._engine._kept[0]._short_prefills.values()
+    assert (prefill._replay is not None) == (device == "cuda")
+
+
+@pytest.mark.gpu
+def test_ten_thousand_replays_of_a_step_give_the_same_bits(monkeypatch):
+    """Kernels overlap, so a missing wait would show as a rare difference."""
+    sizes = {"hidden_size": 2048, "num_attention_heads": 16, "head_dim": 128, "moe_intermediate_size": 768}
+    with torch.device("cuda"):
+        model = prepared(
+            partial(QWEN, **sizes, num_experts=16, num_experts_per_tok=8, initializer_range=0.02), "cuda"
+        )
+    decode, differences = Runner.decode, []
+
+    def repeating(runner, *arguments):
+        first, step = decode(runner, *arguments).clone(), runner._steps[1]
+        differences.append(sum((step() != first).sum() for _ in range(10_000)).item())
+        return first
+
+    monkeypatch.setattr(Runner, "decode", repeating)
+    Generator(model).generate_batch(random_prompts(200), max_new_tokens=2, eos_token_id=-1)
+    assert differences == [0]
