@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from narrowcast.generation import compiler
-from narrowcast.generation.paged import kv_pool
+from narrowcast.generation.paged.pool import kv
 from narrowcast.generation.paged.runner import Runner
 from narrowcast.module_inject.layers import GroupedLinear
 
@@ -82,7 +82,7 @@ def replaying(monkeypatch):
                 logits = step()
             self._steps[rows] = partial(tape.replay, logits)
 
-    monkeypatch.setattr(kv_pool, "paged_attention", partial(opaque, kv_pool.paged_attention))
+    monkeypatch.setattr(kv, "paged_attention", partial(opaque, kv.paged_attention))
     grouped = GroupedLinear.forward
     monkeypatch.setattr(GroupedLinear, "forward", lambda *args: opaque(grouped, *args))
     monkeypatch.setattr(Runner, "prepare", taped)

@@ -12,7 +12,8 @@ from decoding import dense_model, prompts
 from layer_kinds import EVERYTHING, GREEDY, KINDS
 from narrowcast.generation import Generator, memory
 from narrowcast.generation.hf_cache import PoolView
-from narrowcast.generation.paged import engine, kv_pool
+from narrowcast.generation.paged import engine
+from narrowcast.generation.paged.pool import kv
 from narrowcast.integrations.transformers.generation import CACHE_KEY
 
 pytestmark = pytest.mark.filterwarnings("error:narrowcast")
@@ -75,13 +76,13 @@ def test_a_returned_cache_stays_in_the_pool_until_it_is_read_or_the_pool_is_used
 
 def test_a_pool_that_is_not_kept_is_freed_as_its_layers_are_copied(monkeypatch):
     monkeypatch.setattr(memory, "is_worth_keeping", lambda *_: False)
-    pools, alive, copy_to = [], [], kv_pool.UnquantizedLayer.copy_to
+    pools, alive, copy_to = [], [], kv.UnquantizedLayer.copy_to
 
     def watched(layer, *args):
         pools.append(weakref.ref(layer.keys))
         alive.append(sum(pool() is not None for pool in pools))
         return copy_to(layer, *args)
 
-    monkeypatch.setattr(kv_pool.UnquantizedLayer, "copy_to", watched)
+    monkeypatch.setattr(kv.UnquantizedLayer, "copy_to", watched)
     output = Generator(dense_model())(**prompts("cpu"), max_new_tokens=3, **EVERYTHING)
     assert type(output[CACHE_KEY]) is DynamicCache and alive == [1, 1] and not pools[1]()

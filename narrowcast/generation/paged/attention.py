@@ -8,8 +8,8 @@ import torch
 from ...ops.attention import PackedPrompts, prefill_attention
 from ...ops.decode import Rope
 from .batch import ForwardBatch, to_device
-from .kv_pool import Pair, QuantizedLayer, UnquantizedLayer
 from .layout import AttentionCall
+from .pool import Pair, QuantizedLayer, UnquantizedLayer
 
 
 class Attention:

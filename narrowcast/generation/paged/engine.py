@@ -16,10 +16,10 @@ from ..hf_cache import Fill, as_view, detach
 from ..kv_plan import KVLayerPlan
 from ..support import UnsupportedError
 from ..waiting import PoolFullError
-from .capacity import Capacity, page_and_row_bytes, plan_capacity
 from .layers import make_fusion
 from .layout import Layout, find_layout
 from .lockstep import Lockstep, PaddedPrompts
+from .pool import Capacity, page_and_row_bytes, plan_capacity
 from .runner import Runner
 from .scheduler import pages_for
 

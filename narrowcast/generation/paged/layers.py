@@ -23,7 +23,7 @@ from ..decode_copy import decoder_layers, make_decode_copy
 from ..fused import Attend, Fusion
 from .batch import ForwardBatch
 from .layout import Layout, empty_mask, keep_latents, output_size
-from .state_pool import StatePool
+from .pool import StatePool
 
 PAGED = "narrowcast_paged"
 

@@ -11,7 +11,7 @@ from ..hf_cache import Fill
 from ..support import UnsupportedError, media_inputs
 from ..waiting import PoolFullError
 from .batch import Request, Span, to_device
-from .kv_pool import PaddedTokens
+from .pool import PaddedTokens
 from .runner import Runner
 from .scheduler import Scheduler
 

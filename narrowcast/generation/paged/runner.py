@@ -17,13 +17,11 @@ from ..decode_copy import CastAdapters, keep_experts_on_device
 from ..fused import Attend, Fusion
 from .attention import Attention, LatentAttention
 from .batch import ForwardBatch, Span, to_device
-from .capacity import Capacity
-from .kv_pool import KVPool
 from .layers import PassThroughCache, forward_context, make_paged_copy
 from .layout import Layout
+from .pool import Capacity, KVPool, StatePool
 from .scheduler import Scheduler
 from .short_prefill import ShortPrefill
-from .state_pool import StatePool
 
 GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # a step is padded to the next
 PREFILL_TOKENS = 8192

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from ...ops.attention import PAGE_TOKENS
-from .kv_pool import KVPool
-from .layout import Layout
-from .scheduler import pages_for
-from .state_pool import StatePool
+from ....ops.attention import PAGE_TOKENS
+from ..layout import Layout
+from ..scheduler import pages_for
+from .kv import KVPool
+from .states import StatePool
 
 MIN_WIDTH = 8  # pages, of a runner that will be kept
 

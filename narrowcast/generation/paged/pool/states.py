@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import Cache
 
-from ...integrations.transformers import generation as hf
+from ....integrations.transformers import generation as hf
 
 
 class StatePool:

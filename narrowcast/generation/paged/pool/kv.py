@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import ops
-from ...ops.attention import PAGE_TOKENS, AttentionParams, copy_tokens, paged_attention
-from ...ops.decode import Rope
-from ..hf_cache import QuantizedCacheLayer
-from ..pages import Pages
-from .batch import ForwardBatch, to_device
-from .layout import KVSpec
-from .scheduler import pages_for
+from .... import ops
+from ....ops.attention import PAGE_TOKENS, AttentionParams, copy_tokens, paged_attention
+from ....ops.decode import Rope
+from ...hf_cache import QuantizedCacheLayer
+from ...pages import Pages
+from ..batch import ForwardBatch, to_device
+from ..layout import KVSpec
+from ..scheduler import pages_for
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # keys and values, each [tokens, heads, size]
 

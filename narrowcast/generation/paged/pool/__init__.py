@@ -1,0 +1,5 @@
+"""What running requests keep on the device, and how large it may be."""
+
+from .capacity import Capacity, page_and_row_bytes, plan_capacity
+from .kv import KVPool, PaddedTokens, Pair, QuantizedLayer, UnquantizedLayer
+from .states import StatePool
