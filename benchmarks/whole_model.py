@@ -46,11 +46,11 @@ def milliseconds(call: Call, repeats: int = 1) -> float:
     return statistics.median(times)
 
 
-def decode_milliseconds(generate: Generate, prompt: torch.Tensor, compiled: bool) -> tuple[float, float]:
+def decode_milliseconds(generate: Generate, prompt: torch.Tensor) -> tuple[float, float]:
     """The whole first call, and then a step: two lengths of generation differ by nothing but steps."""
 
     def run(count: int) -> None:
-        generate(prompt, max_new_tokens=count, min_new_tokens=count, disable_compile=not compiled)
+        generate(prompt, max_new_tokens=count, min_new_tokens=count)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "narrowcast")  # a fallback is not what the row claims to time
@@ -88,11 +88,9 @@ def measure(
         yield "peak in prefill, GB", torch.cuda.max_memory_allocated() / 1e9
     if planned:
         yield "planned peak, GB", planned / 1e9
-    first, step = decode_milliseconds(generate, tokens[:, :PROMPT_TOKENS], compiled=True)
+    first, step = decode_milliseconds(generate, tokens[:, :PROMPT_TOKENS])
     yield "first call, s", first / 1e3
     yield "tokens a second", 1e3 / step
-    _, step = decode_milliseconds(generate, tokens[:, :PROMPT_TOKENS], compiled=False)
-    yield "tokens a second, graphs alone", 1e3 / step
 
 
 @torch.no_grad()

@@ -145,6 +145,13 @@ def test_other_layers_keep_their_own_code_and_say_why(make, reason):
     assert assert_as_uncached(make()).endswith(reason)
 
 
+@pytest.mark.gpu
+def test_tf32_does_not_mislead_the_probe(request):
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, "highest"))
+    torch.set_float32_matmul_precision("high")
+    assert assert_as_uncached(prepared(QWEN, "cuda")).endswith(": fused")
+
+
 def test_the_probe_leaves_the_model_and_the_random_stream_alone():
     model = prepared(QWEN, "cpu")
     before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()

@@ -10,6 +10,7 @@ import torch
 import narrowcast
 from decoding import RoundingCache, dense_model, prompts
 from narrowcast.generation import Generator
+from narrowcast.generation.fused import fusion
 from support import relative_error, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error:narrowcast")
@@ -72,7 +73,8 @@ def test_another_thread_may_call_the_model_in_the_middle_of_a_beam_search_step(d
     torch.testing.assert_close(given, [expected] * 7)
 
 
-def test_offloaded_experts_decode_as_resident_ones(hopper_or_cpu):
+def test_offloaded_experts_decode_as_resident_ones(hopper_or_cpu, monkeypatch):
+    monkeypatch.setattr(fusion, "unsupported_reason", lambda device, dtype: "it has a GEMM of its own")
     outputs = []
     for offload in (None, {"gpu_cache_gb": 0}):
         model = tiny_model(head_dim=64, moe_intermediate_size=64).to(hopper_or_cpu)

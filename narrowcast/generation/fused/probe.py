@@ -11,7 +11,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from ...integrations.transformers import generation as hf
 from ...ops.decode import Rope
@@ -22,7 +25,7 @@ from .weights import base_of, shape_of
 
 SIZES = (1e-3, 0.1, 1.0, 3.0, 30.0, 1000.0)  # of each token's values
 FAR_POSITION = 2**20  # where any scaling by position has begun
-TOLERANCE = 1e-3
+TOLERANCE = 1e-4  # which tells GELU from its approximation by tanh
 ROUTERS = ("gate", "router")
 
 Records = dict[str, torch.Tensor]  # each [tokens, values]
@@ -47,11 +50,12 @@ class Probe:
             given = {name: self._argument(name, value, width) for name, value in arguments.items()}
             self._records, cache = {}, given[hf.CACHE_KEY]
             if variant is None:
-                with self._attending(self._attend):
+                with self._attending(self._attend), _WithoutTf32():
                     output = type(layer).forward(layer, **given)
             else:
                 call = Call(given.get("position_embeddings"), cache, self._attend)
-                output = FusedLayer(layer, variant, torch.float32)(given["hidden_states"], call)
+                with _WithoutTf32():
+                    output = FusedLayer(layer, variant, torch.float32)(given["hidden_states"], call)
             for index, state in enumerate(hf.states_of(cache.states[0][1].layers[0]) if cache.states else ()):
                 self.record(f"state {index}", state)
             self.record("the output", output)
@@ -142,6 +146,16 @@ class Probe:
         if real is None or not real.is_floating_point():
             return real
         return self.noise(path, *real.shape) * (real.shape[-1] ** -0.5 if real.ndim > 1 else 0.5)
+
+
+class _WithoutTf32(TorchFunctionMode):
+    """Multiplies in fp64. PyTorch's own switches would hold for every thread."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (F.linear, F.conv1d, torch.matmul, torch.Tensor.matmul):
+            return func(*args, **kwargs or {})
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.double, (args, kwargs or {}))
+        return func(*args, **kwargs).float()
 
 
 class _Linear(nn.Linear):
