@@ -2,12 +2,12 @@
 
 python benchmarks/decode_step.py --deepspeed_config examples/fp8.json [--model NAME] [--unfused]
 
-A rate is the difference between 136 and 8 new tokens of `engine.generate`, after prompts of 128. The share
+A rate is that from the 8th to the 136th new token of `engine.generate`, after prompts of 128. The share
 counts the bytes of the weights that one token touches.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,22 +20,18 @@ import narrowcast
 from full_models import MODELS, full_model
 from narrowcast.generation.fused import fusion
 from tables import add_results_option, device_name, print_header, print_row, update_json
-from whole_model import FEW_TOKENS, MANY_TOKENS, PROMPT_TOKENS, argument_parser, milliseconds
+from timing import PROMPT_TOKENS, step_milliseconds
+from whole_model import argument_parser, milliseconds
 
 BANDWIDTH = 3.1e12
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
 
-Generate = Callable[[int], object]
 
-
-def per_step(measure: Callable[[Callable[[], object]], float], generate: Generate) -> float:
-    few, many = (measure(partial(generate, count)) for count in (FEW_TOKENS, MANY_TOKENS))
-    return (many - few) / (MANY_TOKENS - FEW_TOKENS)
-
-
-def count_launches(generate: Generate, new_tokens: int) -> int:
+def count_launches(engine: Any, prompts: torch.Tensor, new_tokens: int) -> int:
+    generate = partial(engine.generate, prompts, max_new_tokens=new_tokens, min_new_tokens=new_tokens)
+    generate()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        generate(new_tokens)
+        generate()
     return sum(event.device_type.name == "CUDA" and "Mem" not in event.name for event in profile.events())
 
 
@@ -46,25 +42,22 @@ def touched_bytes(model: Any) -> float:
 
 
 def measure(engine: Any, batches: list[int], repeats: int, weights: float) -> Iterator[tuple[str, float]]:
-    timed = partial(milliseconds, repeats=repeats)
-
-    def generator(batch: int, **options: Any) -> Generate:
-        prompts = torch.randint(1, 100_000, (batch, PROMPT_TOKENS), device="cuda")
-        return lambda count: engine.generate(prompts, max_new_tokens=count, min_new_tokens=count, **options)
-
     for batch in batches:
-        generate = generator(batch)
-        first = milliseconds(partial(generate, MANY_TOKENS))
-        step = per_step(timed, generate)
+        prompts = torch.randint(1, 100_000, (batch, PROMPT_TOKENS), device="cuda")
+        two_tokens = partial(engine.generate, prompts, max_new_tokens=2, min_new_tokens=2)
+        first = milliseconds(partial(step_milliseconds, engine.generate, prompts, 1))
+        step = step_milliseconds(engine.generate, prompts, repeats)
         yield f"tokens a second at batch {batch}", 1e3 * batch / step
         if batch == 1:
             yield "share of the bandwidth, %", 1e5 * weights / step / BANDWIDTH
             yield "first call, s", first / 1e3
-            yield "first two tokens, ms", timed(partial(generate, 2))
-            yield "sampled, against greedy, %", 100 * step / per_step(timed, generator(1, **SAMPLING))
-    one = generator(1)
-    one(3)
-    yield "launches of a step", count_launches(one, 3) - count_launches(one, 2)
+            yield "first two tokens, ms", milliseconds(two_tokens, repeats)
+            sampled = step_milliseconds(engine.generate, prompts, repeats, **SAMPLING)
+            yield "sampled, against greedy, %", 100 * step / sampled
+    yield (
+        "launches of a step",
+        count_launches(engine, prompts[:1], 3) - count_launches(engine, prompts[:1], 2),
+    )
 
 
 def main() -> None:

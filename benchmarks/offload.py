@@ -16,10 +16,10 @@ import narrowcast
 from planned_memory import planned_bytes
 from small_card import model_in_host_memory
 from tables import print_header, print_row
+from timing import PROMPT_TOKENS
 from whole_model import (
     PREFILL,
     PREFILL_TOKENS,
-    PROMPT_TOKENS,
     milliseconds,
     prefill_milliseconds,
     qwen3_30b_a3b,

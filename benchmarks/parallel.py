@@ -31,6 +31,7 @@ from narrowcast.module_inject.parallel import Group, parallel_group
 from narrowcast.module_inject.planning import Step, make_plan
 from narrowcast.module_inject.settings import Parallelism, Settings
 from tables import Table, add_results_option
+from timing import PROMPT_TOKENS, step_milliseconds
 
 QWEN = {"num_key_value_heads": 4, "num_experts_per_tok": 8, "norm_topk_prob": True}
 SHAPES = {
@@ -51,7 +52,6 @@ SHAPES = {
         **{"num_experts": 16, "moe_intermediate_size": 64, "vocab_size": 256},
     ),
 }
-PROMPT_TOKENS, NEW_TOKENS, TIMED_STEPS = 128, 136, 128
 ON_GPU = torch.cuda.is_available()
 
 Figures = Iterator[tuple[str, float]]
@@ -112,16 +112,6 @@ class RandomWeights:
         setattr(module, name, nn.Parameter(value) if isinstance(blank, nn.Parameter) else value)
 
 
-class Clock(list[float]):
-    """A streamer that notes when each token reaches the host."""
-
-    def put(self, tokens: torch.Tensor) -> None:
-        self.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
 def milliseconds(call: Callable[[], object], repeats: int = 3) -> float:
     times = []
     for _ in range(repeats):
@@ -140,13 +130,7 @@ def decode(model: Any, config: dict[str, Any], args: argparse.Namespace) -> Figu
     torch.manual_seed(0)
     for batch in args.batch:
         prompts = torch.randint(model.config.vocab_size, (batch, PROMPT_TOKENS)).to(engine.device)
-        steps = []
-        for _ in range(3):
-            engine.generate(
-                prompts, max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS, streamer=(clock := Clock())
-            )
-            steps.append(1e3 * (clock[-1] - clock[-1 - TIMED_STEPS]) / TIMED_STEPS)
-        yield f"step at batch {batch}, ms", statistics.median(steps)
+        yield f"step at batch {batch}, ms", step_milliseconds(engine.generate, prompts)
     prompt = torch.randint(model.config.vocab_size, (1, args.tokens)).to(engine.device)
     yield f"prefill of {args.tokens}, ms", milliseconds(partial(engine, prompt, logits_to_keep=1))
 

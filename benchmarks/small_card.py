@@ -15,13 +15,11 @@ import narrowcast
 from narrowcast.footprint import Generation
 from planned_memory import planned_bytes
 from tables import print_header, print_row
+from timing import MANY_TOKENS, PROMPT_TOKENS, step_milliseconds
 from whole_model import (
-    MANY_TOKENS,
     PREFILL,
     PREFILL_TOKENS,
-    PROMPT_TOKENS,
     argument_parser,
-    decode_milliseconds,
     prefill_milliseconds,
     qwen3_30b_a3b,
 )
@@ -91,7 +89,7 @@ def main() -> None:
     print_timing(f"prefill of {PREFILL_TOKENS}", elapsed, model, tokens, plan(PREFILL))
     for batch in BATCHES:
         prompt = draw((batch, PROMPT_TOKENS))
-        _, step = decode_milliseconds(engine.generate, prompt, compiled=True)
+        step = step_milliseconds(engine.generate, prompt)
         last = engine.generate(prompt, max_new_tokens=8)[:, -1:]
         planned = plan(Generation(batch, PROMPT_TOKENS + MANY_TOKENS, PROMPT_TOKENS))
         print_timing(f"batch {batch}, a step in generate", step, model, last, planned)

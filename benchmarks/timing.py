@@ -1,14 +1,17 @@
-"""Times kernels: each is replayed in a CUDA graph from a cold L2, in turn with its peers, for the median."""
+"""Times decode steps and kernels. A kernel is replayed in a graph from a cold L2, in turn with its peers."""
 
 import json
 import statistics
+import time
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
 WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
+PROMPT_TOKENS, FEW_TOKENS, MANY_TOKENS = 128, 8, 136
 
 Call = Callable[[], object]
 
@@ -63,3 +66,23 @@ def check_close(name: str, given: torch.Tensor, expected: torch.Tensor, toleranc
     if not error <= tolerance:
         raise AssertionError(f"{name} is wrong: its relative error is {error:.3g}")
     return error
+
+
+class Clock(list[float]):
+    """A streamer that notes when each token reaches the host."""
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def step_milliseconds(generate: Any, prompts: torch.Tensor, repeats: int = 3, **options: Any) -> float:
+    """From the 8th new token to the 136th. A step reads far more than L2 holds, so nothing needs evicting."""
+    steps = []
+    for _ in range(repeats):
+        clock = Clock()  # whose first entry is for the prompts
+        generate(prompts, max_new_tokens=MANY_TOKENS, min_new_tokens=MANY_TOKENS, streamer=clock, **options)
+        steps.append(1e3 * (clock[MANY_TOKENS] - clock[FEW_TOKENS]) / (MANY_TOKENS - FEW_TOKENS))
+    return statistics.median(steps)

@@ -5,7 +5,6 @@ deepspeed --num_gpus 1 benchmarks/whole_model.py --deepspeed_config examples/fp8
 
 import argparse
 import gc
-import math
 import statistics
 import time
 import warnings
@@ -21,10 +20,9 @@ from narrowcast.footprint import Generation
 from narrowcast.generation import Generator
 from planned_memory import planned_bytes
 from tables import add_results_option, print_header, print_row, save_json
-from timing import Call
+from timing import PROMPT_TOKENS, Call, step_milliseconds
 
-PROMPT_TOKENS, PREFILL_TOKENS = 128, 8192
-FEW_TOKENS, MANY_TOKENS = 8, 136
+PREFILL_TOKENS = 8192
 PREFILL = Generation(1, PREFILL_TOKENS, PREFILL_TOKENS)
 
 Generate = Callable[..., torch.Tensor]
@@ -35,7 +33,6 @@ def qwen3_30b_a3b(layers: int | None, device: str = "cuda") -> PreTrainedModel:
 
 
 def milliseconds(call: Call, repeats: int = 1) -> float:
-    """A step reads far more than L2 holds, so nothing needs evicting."""
     times = []
     for _ in range(repeats):
         torch.cuda.synchronize()
@@ -44,23 +41,6 @@ def milliseconds(call: Call, repeats: int = 1) -> float:
         torch.cuda.synchronize()
         times.append(1e3 * (time.perf_counter() - start))
     return statistics.median(times)
-
-
-def decode_milliseconds(generate: Generate, prompt: torch.Tensor) -> tuple[float, float]:
-    """The whole first call, and then a step: two lengths of generation differ by nothing but steps."""
-
-    def run(count: int) -> None:
-        generate(prompt, max_new_tokens=count, min_new_tokens=count)
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "narrowcast")  # a fallback is not what the row claims to time
-        try:
-            first = milliseconds(partial(run, MANY_TOKENS))
-        except UserWarning as fallback:
-            print(fallback, flush=True)
-            return math.nan, math.nan
-    few, many = (milliseconds(partial(run, count), 3) for count in (FEW_TOKENS, MANY_TOKENS))
-    return first, (many - few) / (MANY_TOKENS - FEW_TOKENS)
 
 
 def prefill_milliseconds(model: PreTrainedModel, prompt: torch.Tensor) -> float:
@@ -88,9 +68,7 @@ def measure(
         yield "peak in prefill, GB", torch.cuda.max_memory_allocated() / 1e9
     if planned:
         yield "planned peak, GB", planned / 1e9
-    first, step = decode_milliseconds(generate, tokens[:, :PROMPT_TOKENS])
-    yield "first call, s", first / 1e3
-    yield "tokens a second", 1e3 / step
+    yield "tokens a second", 1e3 / step_milliseconds(generate, tokens[:, :PROMPT_TOKENS])
 
 
 @torch.no_grad()
@@ -106,6 +84,7 @@ def main() -> None:
     )
     add_results_option(parser)
     args = parser.parse_args()
+    warnings.filterwarnings("error", "narrowcast")  # a fallback is not what a row claims to time
     torch.manual_seed(0)
     model = qwen3_30b_a3b(args.layers)
     tokens = torch.randint(model.config.vocab_size, (1, PREFILL_TOKENS), device="cuda")
@@ -115,8 +94,7 @@ def main() -> None:
         print_header(torch.cuda.get_device_name(), contender)
         for name, value in rows:
             print_row([name, f"{value:.1f}"])
-            if not math.isnan(value):
-                figures.setdefault(contender, {})[name] = round(value, 2)
+            figures.setdefault(contender, {})[name] = round(value, 2)
             save_json(args.results, "whole_model", figures)
 
     for experts in args.bf16:
