@@ -6,6 +6,7 @@ from functools import partial
 import peft
 import pytest
 import torch
+from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Config, DeepseekV2TopkRouter
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import narrowcast
@@ -128,6 +129,15 @@ def test_a_layer_that_differs_only_for_rare_values_keeps_its_own_code(device):
         "model.layers.1: not fused, because LlamaDecoderLayer computes the input of mlp.down_proj "
         "in a way of its own",
     ]
+
+
+def test_groups_that_are_ranked_by_their_best_expert_keep_their_own_router():
+    model = prepared(QWEN, "cpu")
+    routing = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 3, "num_experts_per_tok": 2}
+    for layer in model.model.layers:
+        router = DeepseekV2TopkRouter(DeepseekV2Config(hidden_size=64, n_routed_experts=8, **routing))
+        router.weight, layer.mlp.gate = layer.mlp.gate.weight, router.eval()
+    assert assert_as_uncached(model).endswith("does not rank its groups by corrected scores")
 
 
 @pytest.mark.parametrize(

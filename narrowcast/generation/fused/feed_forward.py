@@ -29,9 +29,10 @@ class Mlp:
 class Moe:
     def __init__(self, module: Any, parts: Parts) -> None:
         self.experts, gate = module.experts, required(module, "gate", "router")
+        required(base_of(gate), "weight")
         try:
             self.logits = read_linear(gate, parts.dtype, is_router=True)[0]
-        except (UnreadableError, AttributeError) as error:
+        except UnreadableError as error:
             raise NotImplementedError(f"for its router, the decode GEMM {error}") from None
         if not isinstance(self.logits.values, torch.Tensor):
             raise NotImplementedError("the router is quantized")
@@ -106,5 +107,8 @@ def _router(gate: Any, block: Any, sigmoid: bool, normalizes: bool) -> Router:
     if (k := setting("top_k")) is None:
         raise NotImplementedError(f"{type(gate).__name__} has no top_k")
     scale, correction = setting("routed_scaling_factor", default=1.0), setting("e_score_correction_bias")
-    groups = setting("num_group", "n_group", default=1), setting("topk_group", default=1)
-    return Router(k, sigmoid, normalizes, scale, correction, *groups)
+    groups, top_groups = setting("num_group", "n_group", default=1), setting("topk_group", default=1)
+    if groups > top_groups and correction is None:
+        # DeepSeek-V2's rule. It so often chooses as DeepSeek-V3's does that the probe may see no difference.
+        raise NotImplementedError(f"{type(gate).__name__} does not rank its groups by corrected scores")
+    return Router(k, sigmoid, normalizes, scale, correction, groups, top_groups)
