@@ -162,8 +162,9 @@ class Fingerprint:
             for item in (*value, *value.values()) if isinstance(value, dict) else value:
                 self._note(item)
         elif isinstance(value, torch.Tensor):
-            self.addresses.append(value.data_ptr())
-            self.structure += value.dtype, (shape := value.shape), value.stride()
+            self.addresses.append(address := value.data_ptr())
+            # The alignment decides whether a layer can be fused.
+            self.structure += value.dtype, (shape := value.shape), value.stride(), address % 16
             if not shape and value.is_cpu:  # a kernel takes a scalar on the host by value
                 self.structure.append(repr(value))
         else:

@@ -116,6 +116,14 @@ def test_adapters_are_fused_and_followed_as_they_train(device):
     assert assert_as_uncached(model, generator=generator).endswith(": fused")
 
 
+def test_a_layer_whose_weight_moves_into_a_flat_buffer_is_recognised_again(device):
+    model = prepared(dense_model, device)
+    generator, weight = Generator(model), model.model.layers[1].input_layernorm.weight
+    assert assert_as_uncached(model, generator=generator).endswith(": fused")
+    weight.data = torch.cat([weight[:1], weight])[1:]  # as ZeRO's optimizers move it
+    assert "is no aligned vector" in assert_as_uncached(model, generator=generator)
+
+
 class ClampingMLP(LlamaMLP):
     def forward(self, x):
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x).clamp(-100, 100))
