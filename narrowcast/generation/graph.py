@@ -35,13 +35,11 @@ def capture(steps: list[Step], model: Any) -> list[Step]:
         graph.replay()
         return result
 
-    with _stream_of(replay, model.device) as stream:
+    with _stream_of(replay, model.device):
         for step in steps:
             step()  # compiles, tunes and makes this stream's workspaces
             _check_no_sync(step)
-        stream.synchronize()
-        torch.cuda.empty_cache()  # graphs have their own pool, and cannot free the usual one
-        pool = torch.cuda.graph_pool_handle()
+        pool = _new_pool()
         for step in reversed(steps):  # the others fit in the memory of the largest
             graphs.insert(0, _capture(lambda _: step(), pool))  # noqa: B023
     fetches_experts = any(getattr(module, "on_host", None) for module in model.modules())
@@ -61,12 +59,19 @@ def capture_in_pieces(step: PausingStep, device: torch.device) -> PausingStep:
 
     with _stream_of(replay, device):
         _check_no_sync(partial(step, lambda: None))
-        graphs, result = _capture(step, torch.cuda.graph_pool_handle())
+        graphs, result = _capture(step, _new_pool())
     return replay
 
 
+def _new_pool() -> Any:
+    """Memory for graphs. A capture cannot free what the usual pool has cached, so that is done first."""
+    torch.cuda.current_stream().synchronize()
+    torch.cuda.empty_cache()
+    return torch.cuda.graph_pool_handle()
+
+
 @contextmanager
-def _stream_of(owner: object, device: torch.device) -> Iterator[torch.cuda.Stream]:
+def _stream_of(owner: object, device: torch.device) -> Iterator[None]:
     """Switches to a stream that nothing else captures on while `owner` lives."""
     with torch.cuda.device(device), capture_lock:
         spare = _spare_streams.setdefault(torch.cuda.current_device(), [])
@@ -75,7 +80,7 @@ def _stream_of(owner: object, device: torch.device) -> Iterator[torch.cuda.Strea
         torch.cuda.current_stream().synchronize()
         try:
             with torch.cuda.stream(stream):
-                yield stream
+                yield
         finally:
             stream.synchronize()
     weakref.finalize(owner, spare.append, stream)

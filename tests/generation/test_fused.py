@@ -209,6 +209,21 @@ def test_short_prefills_give_the_same_logits_from_graphs_whatever_came_before(fa
     assert (prefill._replay is not None) == (device == "cuda")
 
 
+def test_no_prefill_is_captured_where_the_decode_step_could_not_be(device, monkeypatch):
+    prepare = Runner.prepare
+
+    def without_graphs(runner, compiled, graphs):
+        if graphs:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        prepare(runner, compiled, graphs)
+
+    monkeypatch.setattr(Runner, "prepare", without_graphs)
+    generator = Generator(model := prepared(dense_model, device))
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        assert assert_as_uncached(model, generator=generator).endswith(": fused")
+    assert not generator._engine._kept[0]._short_prefills
+
+
 @pytest.mark.gpu
 def test_ten_thousand_replays_of_a_step_give_the_same_bits(monkeypatch):
     """Kernels overlap, so a missing wait would show as a rare difference."""

@@ -111,7 +111,9 @@ class Runner:
         if not self._keeps_logits:
             return forward(_bound(self._attentions, batch), batch)[last]
         size = ShortPrefill.size_for(len(batch.tokens), len(spans))
-        if size and self._pads_prefills and self._fusion.is_whole and size not in self._short_prefills:
+        # What keeps a decode step out of a graph would fail this capture too.
+        is_capturable = self._pads_prefills and self.has_graphs and self._fusion.is_whole
+        if size and is_capturable and size not in self._short_prefills:
             waits = any(support.unsupported_kernels(self.model, size))
             self._short_prefills[size] = (
                 None if waits else ShortPrefill(forward, self._attentions, size, self.model)
