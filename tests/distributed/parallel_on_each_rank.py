@@ -25,6 +25,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 import narrowcast
 from narrowcast.checkpoint.reader import Checkpoint
 from narrowcast.generation import Generator, compiler
+from narrowcast.generation.fused import fusion
 from narrowcast.integrations.deepspeed import groups
 from narrowcast.integrations.transformers import stock_generate
 from narrowcast.module_inject.layers import quantized_layers
@@ -130,6 +131,19 @@ def check_families_and_formats(folder):
         if index % RANKS == RANK:
             again = narrowcast.from_pretrained(folder / f"split{index}").to(DEVICE)
             torch.testing.assert_close(again.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def check_fused_layers(folder):
+    """Experts that are split in either way, and Linear layers that exchange their inputs or outputs."""
+    narrow = {"moe_intermediate_size": 64}
+    for family, sizes in (("qwen3_moe", WIDE), ("qwen3_moe", narrow), ("phi3", {}), ("mixtral", {})):
+        whole = injected(tiny_model(family, DTYPE, **sizes), {"narrowcast": FP8})
+        whole = in_activation_order(whole) if family == "mixtral" else whole
+        generator = Generator(injected(whole, tensor_parallel(2)))
+        with mock.patch.object(fusion, "unsupported_reason", return_value=None), torch.no_grad():
+            output = generator(TOKENS[:2], max_new_tokens=3, return_dict_in_generate=True, output_logits=True)
+            assert_close_rows(torch.stack(output.logits, 1), whole(output.sequences[:, :-1]).logits[:, -3:])
+        assert generator.report.startswith("model.layers.{0, 1}: fused"), generator.report
 
 
 def check_imports(folder):

@@ -38,9 +38,18 @@ def base_of(module: nn.Module) -> Any:
 
 
 def shape_of(module: nn.Module) -> torch.Size:
-    """[outputs, inputs] of a Linear layer, as this rank holds it."""
+    """[outputs, inputs] of a Linear layer, as its caller on this rank sees them."""
     layer = base_of(module)
-    return layer.storage["weight"].shape if isinstance(layer, QuantizedLayer) else layer.weight.shape
+    shape = layer.storage["weight"].shape if isinstance(layer, QuantizedLayer) else layer.weight.shape
+    if not isinstance(layer, ParallelLinear):
+        return shape
+    (outputs, inputs), ranks = shape, layer.parallel_group.size
+    exchanged = {
+        Style.COLWISE_GATHER_OUTPUT: (outputs * ranks, inputs),
+        Style.ROWWISE_SPLIT_INPUT: (outputs, inputs * ranks),
+        Style.GATHER_INPUT_AND_OUTPUT: (outputs * ranks, inputs // ranks),
+    }
+    return torch.Size(exchanged.get(layer.parallel_style, shape))
 
 
 def packed_weight(module: nn.Module) -> PackedWeight | None:
