@@ -19,17 +19,13 @@ from narrowcast.generation.paged.runner import Runner
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
 QWEN = partial(dense_model, "qwen3_moe", **EXPERTS, num_experts=8, norm_topk_prob=True)
 SLIDING = {"head_dim": 16, "sliding_window": 4}
+HYBRID = DELTANET | EXPERTS | {"head_dim": 32, "linear_value_head_dim": 16}
+HYBRID |= {"num_experts": 8, "shared_expert_intermediate_size": 64}
 FUSED = {
     "llama": partial(dense_model, attention_bias=True, mlp_bias=True),
     "qwen3_moe": QWEN,
-    "qwen3_5_moe": partial(
-        dense_model,
-        "qwen3_5_moe_text",
-        **DELTANET
-        | EXPERTS
-        | {"head_dim": 32, "linear_value_head_dim": 16}
-        | {"num_experts": 8, "shared_expert_intermediate_size": 64},
-    ),
+    "qwen3_5_moe": partial(dense_model, "qwen3_5_moe_text", **HYBRID),
+    "qwen3_next": partial(dense_model, "qwen3_next", **HYBRID),
     "gpt_oss": partial(dense_model, "gpt_oss", **SLIDING, num_local_experts=8, num_experts_per_tok=2),
     "granitemoe": partial(dense_model, "granitemoe", residual_multiplier=0.22, attention_multiplier=0.1),
     "glm4_moe": partial(
@@ -43,6 +39,8 @@ FUSED = {
     ),
     "olmoe": partial(dense_model, "olmoe", num_experts=8, num_experts_per_tok=2),
     "gemma3": partial(dense_model, "gemma3_text", **SLIDING),
+    "glm4": partial(dense_model, "glm4", head_dim=16),
+    "hy_v3": partial(dense_model, "hy_v3", **EXPERTS, num_experts=8),
     "olmo2": partial(dense_model, "olmo2"),
     "phi3": partial(dense_model, "phi3", partial_rotary_factor=0.5),
     "ernie4_5": partial(dense_model, "ernie4_5", head_dim=16),

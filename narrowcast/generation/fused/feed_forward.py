@@ -106,7 +106,8 @@ def _router(gate: Any, block: Any, sigmoid: bool, normalizes: bool) -> Router:
 
     if (k := setting("top_k")) is None:
         raise NotImplementedError(f"{type(gate).__name__} has no top_k")
-    scale, correction = setting("routed_scaling_factor", default=1.0), setting("e_score_correction_bias")
+    scale = setting("routed_scaling_factor", "router_scaling_factor", default=1.0)
+    correction = setting("e_score_correction_bias")
     groups, top_groups = setting("num_group", "n_group", default=1), setting("topk_group", default=1)
     if groups > top_groups and correction is None:
         # DeepSeek-V2's rule. It so often chooses as DeepSeek-V3's does that the probe may see no difference.

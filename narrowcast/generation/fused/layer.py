@@ -10,12 +10,10 @@ from .mixers import Attention, DeltaNet
 from .structure import Call, Parts, Variant, optional, required
 
 # The norms before and after the mixer, and those before and after the feed-forward block.
-PRE_NORMS = "input_layernorm", "", "post_attention_layernorm", ""
+PRE_NORMS = "input", "", "post_attention", ""
 SANDWICH_NORMS = (
-    "input_layernorm",
-    "post_attention_layernorm",
-    "pre_feedforward_layernorm",
-    "post_feedforward_layernorm",
+    ("input", "post_attention", "pre_feedforward", "post_feedforward"),  # as Gemma names them
+    ("input", "post_self_attn", "post_attention", "post_mlp"),  # as GLM-4 does
 )
 
 
@@ -24,16 +22,14 @@ class FusedLayer:
 
     def __init__(self, layer: Any, variant: Variant, dtype: torch.dtype) -> None:
         parts = Parts(variant, dtype)
-        mixer, block = (
-            required(layer, "self_attn", "linear_attn"),
-            required(layer, "mlp", "block_sparse_moe", "feed_forward"),
-        )
+        mixer = required(layer, "self_attn", "linear_attn")
+        block = required(layer, "mlp", "block_sparse_moe", "feed_forward")
         halves: list[Any] = [
             (DeltaNet if mixer is optional(layer, "linear_attn") else Attention)(mixer, parts),
             (Moe if hasattr(block, "experts") else Mlp)(block, parts),
         ]
-        names = SANDWICH_NORMS if hasattr(layer, SANDWICH_NORMS[-1]) else PRE_NORMS
-        norms = [parts.norm(optional(layer, name)) for name in names]
+        names = next((each for each in SANDWICH_NORMS if hasattr(layer, f"{each[-1]}_layernorm")), PRE_NORMS)
+        norms = [parts.norm(optional(layer, f"{name}_layernorm")) for name in names]
         self.halves = list(zip(norms[::2], halves, norms[1::2], strict=True))
         self.scale, self.slower = optional(layer, "residual_multiplier", default=1.0), parts.slower
 

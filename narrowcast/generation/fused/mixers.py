@@ -50,7 +50,9 @@ class Attention:
 class DeltaNet:
     def __init__(self, module: Any, parts: Parts) -> None:
         self.module, mixer = module, required(module, "mixer")  # a RecurrentMixer, and the model's own
-        self.inputs = parts.projection(mixer, "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+        self.is_interleaved = hasattr(mixer, "in_proj_qkvz")  # by key head, as in Qwen3-Next
+        names = ("qkvz", "ba") if self.is_interleaved else ("qkv", "z", "b", "a")
+        self.inputs = parts.projection(mixer, *(f"in_proj_{name}" for name in names))
         self.output = parts.projection(mixer, "out_proj")
         self.conv = required(required(mixer, "conv1d"), "weight")[:, 0]
         self.constants = required(mixer, "A_log"), required(mixer, "dt_bias")
@@ -68,7 +70,13 @@ class DeltaNet:
         window, state = hf.states_of(cache.layers[0])
         if (window.dtype, self.conv.dtype, state.dtype) != (x.dtype, x.dtype, torch.float32):
             raise NotImplementedError(f"the kernels need the convolution in {x.dtype}, and the state in fp32")
-        qkv, z, b, a = self.inputs(x, norm)
+        inputs = self.inputs(x, norm)
+        qkv, z, b, a = self._deinterleave(*inputs) if self.is_interleaved else inputs
         qkv = decode.conv_update(qkv, window, self.conv)
         y = decode.delta_rule(qkv, state, DeltaGates(z, b, a, *self.constants), self.norm)
         return self.output.added(y, residual)
+
+    def _deinterleave(self, qkvz: torch.Tensor, ba: torch.Tensor) -> list[torch.Tensor]:
+        parts = self.module.mixer.fix_query_key_value_ordering(qkvz[None], ba[None])
+        query, key, value, *gates = (part[0].flatten(1) for part in parts)
+        return [torch.cat([query, key, value], 1), *(gate.contiguous() for gate in gates)]

@@ -17,16 +17,14 @@ MAX_TOKENS = 16  # beyond which a GEMM that reads the weights only once is faste
 
 
 class Projection:
-    def __init__(self, modules: Sequence[nn.Module], dtype: torch.dtype, is_router: bool = False) -> None:
+    def __init__(self, modules: Sequence[nn.Module], dtype: torch.dtype) -> None:
         self.modules = modules
         self.launches: list[list[Matrix]] = []
         self.group: Group | None = None  # whose ranks' results add up
         self.packed = [weight for module in modules if (weight := packed_weight(module))]
         self.why_called: str | None = None  # even for a few tokens
         try:
-            matrices, (self.group, *_) = zip(
-                *(read_linear(m, dtype, is_router) for m in modules), strict=True
-            )
+            matrices, (self.group, *_) = zip(*(read_linear(m, dtype) for m in modules), strict=True)
             self.launches = [list(alike) for _, alike in groupby(matrices, attrgetter("kind"))]
         except UnreadableError as error:
             self.why_called = f"the decode GEMM {error}"

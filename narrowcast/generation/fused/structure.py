@@ -19,10 +19,7 @@ class Variant(NamedTuple):
     """What only a layer's code says. The probe tries each value in CHOICES."""
 
     norm_offset: float = 0.0  # added to the norms' weights
-    rope: tuple[int, bool] = (
-        1,
-        False,
-    )  # values turned for each entry of the table; whether they are interleaved
+    rope: tuple[int, bool] = 1, False  # values turned for each entry of the table; whether they interleave
     routing: tuple[bool, bool] = False, True  # whether the scores are sigmoids; whether they are normalized
     activation: str = "silu"
 
