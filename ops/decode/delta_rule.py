@@ -45,10 +45,11 @@ def delta_rule(qkv: torch.Tensor, state: torch.Tensor, gates: DeltaGates, norm: 
     if not has_kernel(qkv):
         return _reference(qkv.float(), state, gates, norm, key_heads).to(qkv.dtype)
     out, constants = qkv.new_empty(tokens, heads * value_size), (gates.log_decay, gates.dt_bias)
-    z = gates.z.contiguous() if gates.z.stride(0) % 4 else gates.z
+    z, b, a = (x if x.stride(1) == 1 else x.contiguous() for x in gates[:3])
+    z = z.contiguous() if z.stride(0) % 4 else z  # which is read in fours
     fields = (
         qkv.data_ptr(),
-        *((x.data_ptr(), x.stride(0)) for x in (z, gates.b, gates.a)),
+        *((x.data_ptr(), x.stride(0)) for x in (z, b, a)),
         *(x.data_ptr() for x in constants),
         *(DTYPE_CODES[x.dtype] for x in constants),
         *(norm_fields(norm), state.data_ptr(), out.data_ptr(), DTYPE_CODES[out.dtype]),

@@ -79,4 +79,4 @@ class DeltaNet:
     def _deinterleave(self, qkvz: torch.Tensor, ba: torch.Tensor) -> list[torch.Tensor]:
         parts = self.module.mixer.fix_query_key_value_ordering(qkvz[None], ba[None])
         query, key, value, *gates = (part[0].flatten(1) for part in parts)
-        return [torch.cat([query, key, value], 1), *(gate.contiguous() for gate in gates)]
+        return [torch.cat([query, key, value], 1), *gates]

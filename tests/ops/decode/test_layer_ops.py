@@ -96,7 +96,7 @@ def test_the_delta_rule_rewrites_what_the_state_holds_for_the_key(key_size, valu
         return torch.randn(shape).to(device, torch.bfloat16)
 
     q, k, v = random(3, 2, key_size), random(3, 2, key_size), random(3, 4, value_size)
-    gates = DeltaGates(random(3, 4 * value_size), random(3, 4), random(3, 4), random(4).float(), random(4))
+    gates = DeltaGates(random(3, 4 * value_size), random(3, 4), random(4, 3).T, random(4).float(), random(4))
     state, norm = torch.randn(3, 4, key_size, value_size, device=device), Norm(random(value_size), 1e-6)
     query, key = (F.normalize(x.double(), dim=2).repeat_interleave(2, 1)[..., None] for x in (q, k))
     beta, z = gates.b.double().sigmoid()[..., None, None], gates.z.double()
