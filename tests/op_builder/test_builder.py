@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -119,6 +120,18 @@ def test_an_op_includes_nothing_from_another_ops_folder(builder):
     own = CSRC / builder.FOLDER
     shared = {CSRC / "common", CSRC / "common/ptx", *own.parents}
     assert {path.parent for path in builder([90])._files()} - shared == {own}
+
+
+def test_a_folder_with_bindings_is_an_op(tmp_path, monkeypatch):
+    for folder, name in (("attention", "kv_cache"), ("gemm/new_sm90", "new_gemm")):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "bindings.cpp").write_text(f"PYBIND11_MODULE({name}, module) {{}}")
+    monkeypatch.setattr("narrowcast.op_builder.builder.CSRC", tmp_path)
+    found = runpy.run_path(ROOT / "op_builder/all_ops.py", run_name="narrowcast.op_builder.copy")["ALL_OPS"]
+    assert {op.__name__: op([80, 90])._targets() for op in found} == {
+        "KVCacheBuilder": [80, 90],
+        "NewGemmBuilder": [90],
+    }
 
 
 def test_cuda_and_python_list_the_same_formats():

@@ -1,5 +1,5 @@
 // The GEMM of a weight's gradient. It is the same kernel: M is the width of the output's gradient, N that of
-// the input, and each group's K is its own rows, which csrc/fp8_cast has transposed into chunks of 128.
+// the input, and each group's K is its own rows, which the op fp8_cast has transposed into chunks of 128.
 #include "gemm/fp8_sm90/fast_consumer.cuh"
 #include "gemm/fp8_sm90/kernel.cuh"
 #include "gemm/fp8_sm90/mainloop.cuh"

@@ -9,14 +9,13 @@ from ...module_inject.config import Scheme
 from ...module_inject.layers import QuantizedExperts
 from ...module_inject.planning import Site
 from ...ops import QuantizedTensor
-from ...ops.quant import nvfp4
+from ...ops.quant import FORMATS, nvfp4
 from ..reader import Checkpoint
 
 Tensors = dict[str, torch.Tensor]
 CodesAndScales = tuple[torch.Tensor, ...]  # and then the perm, of a weight in activation order
 Weights = Mapping[str, tuple[Scheme, torch.Size]]  # a model's quantized ones, by name
 
-FIRST_NAN_CODES = {"fp8_e4m3": 0x7F, "fp8_e5m2": 0x7C}  # or infinite ones
 CHUNK_ROWS = 1024  # bounds the temporaries of repacking
 
 
@@ -38,8 +37,10 @@ class StoredWeight(NamedTuple):
         values = nvfp4.group_scales(scales, self.shape[-1]) if self.scheme.weights == "nvfp4" else scales
         if not values.isfinite().all():
             raise ValueError(f"a scale of {self.keys[0]} holds a NaN or an infinity; repair the checkpoint")
-        nan = FIRST_NAN_CODES.get(self.scheme.weights)
-        if nan and codes.numel() and (codes & 0x7F).max() >= nan:
+        reserved = len(
+            getattr(FORMATS[self.scheme.weights], "reserved", ())
+        )  # only formats of 8 bits have any
+        if reserved and codes.numel() and (codes & 0x7F).max() >= 0x80 - reserved:
             raise ValueError(f"{self.keys[0]} in the checkpoint holds a NaN or an infinity; repair it")
         if perm and (perm[0].sort().values != torch.arange(self.shape[-1], device="cpu")).any():
             raise ValueError(

@@ -8,12 +8,7 @@ from typing import Any
 
 import torch
 
-from ....op_builder.all_ops import (
-    Fp8GemmBuilder,
-    MixedInputGemmBuilder,
-    WideningGemmBuilder,
-    WideningWgmmaBuilder,
-)
+from ....op_builder import all_ops
 from ... import runtime
 from ...quant import BLOCK, ceil_div
 from ...runtime import FLOAT_DTYPES, check_dtype, suggestion
@@ -38,7 +33,7 @@ KERNELS = {
     "widening_mma": Kernel(
         weight_only_sm80.unsupported_reason,
         weight_only_sm80.run,
-        WideningGemmBuilder,
+        all_ops.WideningGemmBuilder,
         heuristics.mma_tiling,
         max_m=weight_only_sm80.max_m,
         epilogue_multiple=16,
@@ -46,7 +41,7 @@ KERNELS = {
     "widening_wgmma": Kernel(
         weight_only_sm90.unsupported_reason,
         weight_only_sm90.run,
-        WideningWgmmaBuilder,
+        all_ops.WideningWgmmaBuilder,
         heuristics.wgmma_tiling,
         max_m=weight_only_sm90.max_m,
         needs_hopper=True,
@@ -55,7 +50,7 @@ KERNELS = {
     "fp8_wgmma": Kernel(
         fp8_sm90.fast_unsupported_reason,
         fp8_sm90.run_fast,
-        Fp8GemmBuilder,
+        all_ops.Fp8GemmBuilder,
         heuristics.fp8_tiling,
         needs_hopper=True,
         needs_fp8_activations=True,
@@ -64,7 +59,7 @@ KERNELS = {
     "fp8_promoting": Kernel(
         fp8_sm90.promoting_unsupported_reason,
         fp8_sm90.run_promoting,
-        Fp8GemmBuilder,
+        all_ops.Fp8GemmBuilder,
         heuristics.promoting_tiling,
         needs_hopper=True,
         needs_fp8_activations=True,
@@ -73,7 +68,7 @@ KERNELS = {
     "mixed_input": Kernel(
         mixed_input.unsupported_reason,
         mixed_input.run,
-        MixedInputGemmBuilder,
+        all_ops.MixedInputGemmBuilder,
         heuristics.mixed_input_tiling,
         max_m=mixed_input.max_m,
         needs_hopper=True,
@@ -83,7 +78,7 @@ KERNELS = {
     "convert_matmul": Kernel(
         mixed_input.unsupported_by_conversion,
         convert_matmul.run,
-        Fp8GemmBuilder,
+        all_ops.Fp8GemmBuilder,
         convert_matmul.chunking,
         needs_hopper=True,
         needs_fp8_activations=True,

@@ -1,6 +1,6 @@
 #include "common/bindings.h"
 
-#include "fp8_cast/fp8_cast.h"
+#include "fp8_cast_sm90/fp8_cast.h"
 
 using namespace narrowcast;
 

@@ -9,7 +9,7 @@
 #include "common/dtype.cuh"
 #include "common/formats.cuh"
 #include "common/launch.cuh"
-#include "fp8_cast/fp8_cast.h"
+#include "fp8_cast_sm90/fp8_cast.h"
 
 namespace narrowcast {
 namespace {

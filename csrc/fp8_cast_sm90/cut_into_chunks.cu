@@ -1,7 +1,7 @@
 // Cuts each group's rows into chunks of kChunkRows, and writes their table. One warp, with a group to a lane.
 // Bound by its launch.
 #include "common/group_sizes.cuh"
-#include "fp8_cast/fp8_cast.h"
+#include "fp8_cast_sm90/fp8_cast.h"
 
 namespace narrowcast {
 namespace {
