@@ -1,13 +1,10 @@
 """Starts DeepSpeed engines on a quantized model."""
 
 import copy
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from difflib import get_close_matches
 from typing import Any, NoReturn
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -22,6 +19,7 @@ from .module_inject.config import BLOCK, ConfigError, parse_block
 from .module_inject.expert_marks import mark_adapters
 from .module_inject.frozen import check_has_adapters, has_adapters, needs_adapters
 from .module_inject.layers import TrainedLayer, is_injected, quantized_layers
+from .module_inject.modes import evaluating
 from .module_inject.parallel import tensor_parallel_group
 from .module_inject.planning import planned_steps, storage_of
 from .module_inject.settings import (
@@ -32,13 +30,11 @@ from .module_inject.settings import (
     setting,
     without_auto,
 )
-from .module_inject.walk import all_modules
 
 TRAINING_KEYS = ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps")
 MISSPELT = 0.8  # how like the block's name a key must be to count as an attempt at it
 
 _is_prepared = ContextVar("is_prepared", default=False)  # while `start` calls DeepSpeed
-_mode_locks = WeakKeyDictionary[nn.Module, Any]()  # by model, which may have several engines
 
 
 def settings_among(given: dict[str, Any]) -> Settings:
@@ -149,21 +145,6 @@ def start_inference(model: nn.Module, settings: Settings) -> Any:
     if hasattr(model, "config"):
         engine.config = EngineConfig(engine.config, model)
     return engine
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Runs a call in eval mode and without gradients, and leaves the model as training needs it."""
-    with ExitStack() as turn, torch.no_grad():
-        # Or one thread would restore the mode under another.
-        turn.enter_context(_mode_locks.setdefault(model, threading.RLock()))
-        if training := [module for module in all_modules(model) if module.training]:
-            for module in training:
-                turn.callback(setattr, module, "training", True)
-            model.eval()
-        else:
-            turn.close()  # no mode is switched, so calls may overlap
-        yield
 
 
 class Evaluator(nn.Module):

@@ -31,7 +31,7 @@ from .reader import NO_GGUF, NO_PICKLES, WEIGHTS_KEY, Checkpoint, check_not_gguf
 REFUSED = {
     "quantization_config": "give the DeepSpeed config as the second argument",
     "device_map": "call model.to afterwards, or use ZeRO-3 or offload_experts",
-    **dict.fromkeys(("distributed_config", "tp_plan", "tp_size"), "shard with ZeRO-3"),
+    **dict.fromkeys(("distributed_config", "tp_plan", "tp_size"), "use tensor_parallel or ZeRO-3"),
     "gguf_file": f"that would be GGUF, {NO_GGUF}",
 }
 

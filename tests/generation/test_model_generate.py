@@ -41,6 +41,29 @@ def test_it_takes_the_fast_loop_and_keeps_its_step_until_the_model_trains(device
     assert preparations == [3, 3]
 
 
+def test_in_training_mode_it_is_fast_and_keeps_nothing_unless_there_is_dropout(device, preparations):
+    model = quantized(device).train()
+    for _ in range(2):
+        assert_as_stock(model)
+    assert preparations == [3, 3] and all(module.training for module in model.modules())
+
+    noisy = peft.get_peft_model(
+        quantized(device), peft.LoraConfig(target_modules=["q_proj"], lora_dropout=0.1)
+    )
+    model.model.layers[1].self_attn.attention_dropout = 0.1
+    for each in (model, noisy):
+        with pytest.warns(UserWarning, match="is in training mode"):
+            each.generate(**prompts(device), max_new_tokens=2)
+
+
+def test_merging_an_adapter_frees_the_packed_weights(device):
+    model = peft.get_peft_model(quantized(device), peft.LoraConfig(target_modules=["q_proj"]))
+    assert_as_stock(model)
+    codes = weakref.ref(model.get_base_model().model.layers[0].mlp.up_proj.weight_codes)
+    merged = model.merge_and_unload()
+    assert codes() is None and merged is model.get_base_model()
+
+
 @pytest.mark.parametrize(
     "clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], ids=["copy", "pickle"]
 )

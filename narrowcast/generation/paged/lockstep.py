@@ -23,8 +23,8 @@ class PaddedPrompts:
         mask, given = inputs["attention_mask"], inputs["position_ids"].cpu()
         # transformers may drop a mask that hides nothing.
         self.mask = mask = (torch.ones_like(input_ids) if mask is None else mask).cpu().bool()
-        if mask.shape != input_ids.shape or not mask.any(1).all():
-            raise UnsupportedError("the mask has another shape than the prompts, or hides all of one")
+        if mask.shape != input_ids.shape or not mask.numel() or not mask.any(1).all():
+            raise UnsupportedError("the mask has another shape than the prompts, or leaves one no token")
         # Multimodal RoPE has a position for each of time, height and width. Text has the same in all three.
         positions = (given[-3:] if given.ndim == 3 else given[None]).expand(-1, *mask.shape)
         if (positions[:, :, -1] != positions[0, :, -1]).any():

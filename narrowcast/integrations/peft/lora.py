@@ -34,6 +34,7 @@ from ...module_inject.parallel import (
 from ...module_inject.planning import Site
 from ...module_inject.sharding import is_sharded
 from ...ops.gemm import LowRank
+from ..transformers import GENERATOR
 
 INITS_FROM_THE_WEIGHT = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga", "mica")
 REFUSED_OPTIONS = {
@@ -130,6 +131,7 @@ class LoraModel(peft.LoraModel):
         for path, layer in self.model.named_modules():
             if isinstance(layer, stock.LoraLayer):
                 _check_merge(path, layer, [name for name in names if name in layer.r], safe_merge)
+        vars(self.model).pop(GENERATOR, None)  # which holds the packed weights
         dequantize_model(self.model)
         return super().merge_and_unload(progressbar, safe_merge, adapter_names)
 

@@ -3,12 +3,14 @@
 What it keeps between calls lies on the model, and so is freed with it.
 """
 
+from contextlib import ExitStack
 from typing import Any
 
 from transformers.generation.utils import GenerationMixin
 from transformers.modeling_utils import PreTrainedModel
 
 from ...module_inject.layers import QuantizedLayer
+from ...module_inject.modes import evaluating, has_training_noise
 from ...module_inject.walk import all_modules
 from ..patching import Stock, wrap
 from . import GENERATOR, is_stock, parallel  # noqa: F401  Its patch must lie inside this one, to run once in each call.
@@ -27,7 +29,13 @@ def _generate(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
 
     if (generator := vars(model).get(GENERATOR)) is None:
         generator = vars(model)[GENERATOR] = ModelGenerator()
-    return generator.run(model, *args, **kwargs)
+    # TRL generates in training mode, and PEFT's new adapters are in it.
+    with ExitStack() as stack:
+        if model.training:  # the next step needs the memory
+            stack.callback(generator.free_memory)
+        if not has_training_noise(model):
+            stack.enter_context(evaluating(model))
+        return generator.run(model, *args, **kwargs)
 
 
 def _has_generated(model: Any) -> bool:

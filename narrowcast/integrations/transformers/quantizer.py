@@ -66,7 +66,7 @@ class NarrowcastQuantizer(HfQuantizer):
         if getattr(model.config, "distributed_config", None) is not None:
             raise ValueError(
                 "narrowcast cannot spread a model by distributed_config; "
-                "use narrowcast.from_pretrained with ZeRO-3"
+                "use narrowcast.from_pretrained with tensor_parallel or ZeRO-3"
             )
         self.model, self.files = model, kwargs.get("checkpoint_files") or []
         if not self.files:
