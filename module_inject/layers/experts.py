@@ -8,12 +8,7 @@ from torch import nn
 from ...ops.gemm import Activation, DenseWeight, GatedActivation, LoraWeight, PackedWeight, Weight
 from ...ops.moe import Experts, run_experts
 from .activations import recognise_activation
-from .base import (
-    Adapters,
-    MixedIn,
-    QuantizedLayer,
-    autocast_input,
-)
+from .base import Adapters, MixedIn, QuantizedLayer, autocast_input
 
 
 class QuantizedExperts(QuantizedLayer, MixedIn):

@@ -43,9 +43,7 @@ class WeightProxy(torch.Tensor):
             refuse_write()
         # Any other write, as by `out=` or to a view, would change only the dequantized copy.
         args, kwargs = tree_map_only(
-            cls,
-            lambda proxy: WatchedTensor.of(proxy.read(), Watcher(refuse_write)),
-            (args, kwargs or {}),
+            cls, lambda proxy: WatchedTensor.of(proxy.read(), Watcher(refuse_write)), (args, kwargs or {})
         )
         result = function(*args, **kwargs)
         warnings.warn(

@@ -83,8 +83,5 @@ def auto_cache_bytes(free: int, total: int, other_weights: int, largest_layer: i
 def gpu_memory(device: torch.device) -> tuple[int, int]:
     """What this process can still allocate, and could in all."""
     free, total = torch.cuda.mem_get_info(device)
-    cap, used = (
-        int(total * torch.cuda.get_per_process_memory_fraction(device)),
-        torch.cuda.memory_allocated(device),
-    )
-    return min(free + torch.cuda.memory_reserved(device), cap) - used, cap
+    cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device), cap

@@ -5,12 +5,7 @@ import copy
 import torch
 from torch import nn
 
-from ..layers import (
-    QuantizedExperts,
-    RoutedExperts,
-    convert,
-    expert_weight_names,
-)
+from ..layers import QuantizedExperts, RoutedExperts, convert, expert_weight_names
 from ..sharding import is_sharded, whole_shape
 
 PROBE_WIDTH = 8

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from ..integrations.ranks import check_all_ranks_call
+from ..integrations.deepspeed.gathering import whole_copy
+from ..integrations.ranks import check_all_ranks_call, writing_together
 from ..integrations.transformers.conversions import under_checkpoint_names
 from ..integrations.transformers.hub import size_in_bytes
 from ..integrations.transformers.models import saved_config
@@ -181,30 +182,16 @@ def _taken_from(given: Mapping[str, torch.Tensor], own: Tensors) -> Tensors:
 
 def _whole_module(model: Any, tensors: Tensors) -> Tensors:
     path, dot, _ = next(iter(tensors)).rpartition(".")
-    whole = {key: _whole(value) for key, value in tensors.items()}
+    whole = {key: whole_copy(value) if is_sharded(value) else value for key, value in tensors.items()}
     return gather(model.get_submodule(path), path + dot, whole)
-
-
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    if not is_sharded(tensor):
-        return tensor
-    import deepspeed
-
-    with deepspeed.zero.GatheredParameters([tensor]):
-        return tensor.detach().to("cpu", copy=True)
 
 
 @contextmanager
 def _on_all_ranks(gathers: Iterator[object]) -> Iterator[None]:
     """Every rank takes part in every gather, even the writer after an error, and learns how it ended."""
     check_all_ranks_call("save_pretrained")
-    written = False
-    try:
-        yield
-        written = True
-    finally:
-        deque(gathers, maxlen=0)
-        outcomes = [written] * torch.distributed.get_world_size()
-        torch.distributed.all_gather_object(outcomes, written)
-    if not all(outcomes):
-        raise OSError(f"rank {outcomes.index(False)} could not write the checkpoint; see its error")
+    with writing_together("checkpoint"):
+        try:
+            yield
+        finally:
+            deque(gathers, maxlen=0)

@@ -11,13 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ..module_inject.layers import (
-    BatchedExperts,
-    FlatExperts,
-    QuantizedExperts,
-    SparseBlock,
-    mix_in,
-)
+from ..module_inject.layers import BatchedExperts, FlatExperts, QuantizedExperts, SparseBlock, mix_in
 from ..module_inject.parallel import Cut, Style
 from ..module_inject.planning import Plan, Site, find_sites, plan_split, stored_view
 from ..ops import runtime

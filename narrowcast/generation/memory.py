@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..module_inject.parallel import tensor_parallel_group
-from ..module_inject.planning import pool_limit
+from ..module_inject.planning import gpu_memory, pool_limit
 
 MAX_KEPT_SHARE = 1 / 16  # of the GPU's memory: a larger cache is freed when its call ends
 WEIGHTS_SHARE = 0.8  # of the pools' budget, that gathered weights may take
@@ -16,10 +16,7 @@ def pool_budget(device: torch.device) -> int:
     """The bytes that the pools may take."""
     if device.type != "cuda":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = torch.cuda.get_per_process_memory_fraction(device) * total
-    room = min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
-    return pool_limit(room)
+    return pool_limit(gpu_memory(device)[0])
 
 
 def room_for_weights(device: torch.device) -> int:

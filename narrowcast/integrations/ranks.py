@@ -2,7 +2,8 @@
 
 import importlib.util
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -64,3 +65,22 @@ def check_all_ranks_call(name: str) -> None:
             f"{name} needs all {ranks} ranks, but only {arrived} called it; call it on every rank, "
             "not under `if rank == 0`. If the others are only late, put a barrier before it"
         )
+
+
+def from_each_rank(value: Any) -> list[Any]:
+    values = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
+
+
+@contextmanager
+def writing_together(what: str) -> Iterator[None]:
+    """Waits until every rank has left it, and raises on all if one could not write."""
+    written = False
+    try:
+        yield
+        written = True
+    finally:
+        outcomes = from_each_rank(written)
+    if not all(outcomes):
+        raise OSError(f"rank {outcomes.index(False)} could not write the {what}; see its error")

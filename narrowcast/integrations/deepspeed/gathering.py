@@ -16,7 +16,16 @@ ZERO_HOOKS = ("deepspeed.runtime.zero.parameter_offload", "deepspeed.utils.nvtx"
 
 
 def is_whole(parameter: Any) -> bool:
+    """ZeRO-3 keeps small parameters whole, and the caller may have gathered others."""
     return not is_sharded(parameter) or parameter.ds_status.name == "AVAILABLE"
+
+
+def whole_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the host. If the tensor is a shard, every rank must make the call."""
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters([tensor], enabled=not is_whole(tensor)):
+        return tensor.detach().to("cpu", copy=True)
 
 
 @contextmanager

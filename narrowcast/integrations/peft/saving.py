@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from peft import get_peft_model_state_dict
 from torch import distributed, nn
 
 from ...module_inject.parallel import cut_of, gather, parallel_group
-from ...module_inject.sharding import is_sharded, whole_shape
+from ...module_inject.sharding import whole_shape
+from ..deepspeed.gathering import is_whole, whole_copy
 from ..deepspeed.moe import Tensors, all_experts, holds_split_experts, split_layers
-from ..ranks import check_all_ranks_call
+from ..ranks import check_all_ranks_call, from_each_rank, writing_together
 
 
 class Gathered(dict[str, Tensors]):
@@ -57,16 +57,10 @@ def save_whole(save: Callable[..., None], call: inspect.BoundArguments) -> None:
     check_all_ranks_call("save_pretrained")
     options["state_dict"] = _gather(model, files)
     place = socket.gethostname(), os.path.realpath(given["save_directory"])
-    places = _from_each_rank(place if given["is_main_process"] else None)
-    written = False
-    try:
+    places = from_each_rank(place if given["is_main_process"] else None)
+    with writing_together("adapter"):
         if place in places and places.index(place) == distributed.get_rank():  # one writer for a directory
             save(*call.args, **call.kwargs)
-        written = True
-    finally:
-        outcomes = _from_each_rank(written)
-    if not all(outcomes):
-        raise OSError(f"rank {outcomes.index(False)} could not write the adapter; see its error")
 
 
 def _files(model: Any, names: Iterable[str], given: Mapping[str, Any], embeddings: Any) -> dict[str, Tensors]:
@@ -83,7 +77,9 @@ def _files(model: Any, names: Iterable[str], given: Mapping[str, Any], embedding
 
 def _needs_all_ranks(model: nn.Module, files: dict[str, Tensors]) -> bool:
     return any(
-        holds_split_experts(model, file) or any(map(_is_shard, file.values())) or _split_factors(model, name)
+        holds_split_experts(model, file)
+        or not all(map(is_whole, file.values()))
+        or _split_factors(model, name)
         for name, file in files.items()
     )
 
@@ -96,28 +92,10 @@ def _split_factors(model: nn.Module, adapter: str) -> dict[str, nn.Module]:
     }
 
 
-def _is_shard(tensor: Any) -> bool:
-    """Whether it is a shard. ZeRO-3 keeps small parameters whole, and the caller may have gathered others."""
-    return is_sharded(tensor) and tensor.ds_status.name != "AVAILABLE"
-
-
 def _gather(model: nn.Module, files: dict[str, Tensors]) -> Gathered:
-    whole = {name: {key: _whole(tensor) for key, tensor in file.items()} for name, file in files.items()}
+    whole = {name: {key: whole_copy(tensor) for key, tensor in file.items()} for name, file in files.items()}
     for name in whole:
         for prefix, factor in _split_factors(model, name).items():
             key = f"{prefix}weight"
             whole[name] |= gather(factor, prefix, {key: whole[name][key]})
     return Gathered({name: all_experts(model, file) for name, file in whole.items()})
-
-
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    import deepspeed
-
-    with deepspeed.zero.GatheredParameters([tensor], enabled=_is_shard(tensor)):
-        return tensor.detach().to("cpu", copy=True)
-
-
-def _from_each_rank(value: Any) -> list[Any]:
-    values = [None] * distributed.get_world_size()
-    distributed.all_gather_object(values, value)
-    return values
