@@ -60,6 +60,7 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "Dots1Config": {"n_shared_experts": 1},
     "Ernie4_5_VLMoeTextConfig": {"moe_intermediate_size": [48, 32]} | _mrope(3, 3, 2),
     "Gemma3nTextConfig": {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "Gemma3nVisionConfig": {"architecture": "test_resnet"},  # a tiny one of timm's
     "Gemma4TextConfig": {"enable_moe_block": True, "global_head_dim": 16} | GEMMA_EXPERTS,
     "Gemma4UnifiedTextConfig": {"global_head_dim": 16},
     "Glm4vMoeTextConfig": _mrope(2, 1, 1),
