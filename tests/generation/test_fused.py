@@ -137,6 +137,20 @@ def test_a_layer_that_differs_only_for_rare_values_keeps_its_own_code(device):
     ]
 
 
+class SteeredMLP(LlamaMLP):
+    def forward(self, x):
+        return super().forward(x) + self.direction
+
+
+def test_a_tensor_that_does_nothing_at_first_is_not_left_out(device):
+    model = prepared(dense_model, device)
+    generator, mlp = Generator(model), model.model.layers[1].mlp
+    mlp.__class__, mlp.direction = SteeredMLP, torch.zeros(64, dtype=model.dtype, device=device)
+    assert_as_uncached(model, generator=generator)
+    mlp.direction.normal_()
+    assert_as_uncached(model, generator=generator)
+
+
 def test_groups_that_are_ranked_by_their_best_expert_keep_their_own_router():
     model = prepared(QWEN, "cpu")
     routing = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 3, "num_experts_per_tok": 2}

@@ -137,13 +137,13 @@ class Probe:
         result = shallow_copy(module)
         for below, child in module.named_children():
             result._modules[below] = self._probe_copy(child, f"{path}.{below}")
-        for kind in ("_parameters", "_buffers"):
-            held = {key: self._weight(f"{path}.{key}", value) for key, value in getattr(module, kind).items()}
-            vars(result)[kind] = held
+        vars(result)["_parameters"] = dict(module._parameters.items())
+        for held in (result._parameters, result._buffers, vars(result)):
+            held.update({key: self._weight(f"{path}.{key}", value) for key, value in held.items()})
         return result
 
-    def _weight(self, path: str, real: torch.Tensor | None) -> torch.Tensor | None:
-        if real is None or not real.is_floating_point():
+    def _weight(self, path: str, real: Any) -> Any:
+        if not isinstance(real, torch.Tensor) or not real.is_floating_point():
             return real
         return self.noise(path, *real.shape) * (real.shape[-1] ** -0.5 if real.ndim > 1 else 0.5)
 
