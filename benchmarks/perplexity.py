@@ -20,11 +20,10 @@ from tables import print_header, print_row
 BLOCKS = [
     *(
         {"weights": format, "activations": activations}
-        for format in ("fp8", "fp6_e2m3", "fp6", "fp4", "int4")
+        for format in ("fp8", "fp6_e2m3", "fp6", "fp4", "nvfp4", "int4")
         for activations in ("unquantized", "fp8")
     ),
     {"weights": "fp8_e5m2"},
-    {"weights": "nvfp4"},
 ]
 
 
