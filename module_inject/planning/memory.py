@@ -18,7 +18,7 @@ from torch import nn
 
 from ...ops.moe import MAX_EXPERTS
 from ...ops.quant import ceil_div, get_format
-from ..config import Block, ConfigError, Offload, Scheme
+from ..config import BLOCK, Block, ConfigError, Offload, Scheme, parse_block
 from ..layers import QuantizedExperts
 from ..settings import EXPERT_PARALLEL, TENSOR_PARALLEL, Parallelism, Settings
 from .discovery import find_sites
@@ -29,7 +29,7 @@ from .report import Report, Row, kernel_notes, size_text, trained_row
 from .split import plan_split, sizes_that_divide
 
 HEADROOM_SHARE, HEADROOM_BYTES = 0.15, 3 * 2**30  # for a prefill's activations, the logits and the graphs
-NARROWER_FORMATS = ("fp8", "fp6_e2m3", "fp4", "int4")  # most accurate first
+NARROWER_FORMATS = ("fp8", "fp6_e2m3", "nvfp4", "fp4", "int4")  # most accurate first
 MAX_ADDED_RANKS = 15
 
 
@@ -181,9 +181,10 @@ def find_remedies(
     bits = max((get_format(name).bits for name in set(present)), default=math.inf)
     for name in () if block.training == "fp8" else NARROWER_FORMATS:
         if (format := get_format(name)).bits < bits:
-            with suppress(ConfigError):  # a kernel that the config names may not take the format
+            with suppress(ConfigError):  # the config's kernel or group size may rule out the format
                 keys = {"weights": format.name, "requantize": bool(plan.stored)}
-                changed = replace(plan.settings, block=block.model_copy(update=keys))
+                keys = block.model_dump(exclude_unset=True) | keys
+                changed = replace(plan.settings, block=parse_block({BLOCK: keys}))
                 replanned = make_plan(plan.model, changed, plan.stored, device=plan.device)
                 text = f'"weights": "{name}"' + ', "requantize": true' * bool(plan.stored)
                 narrower[text] = _forecast(replanned, placement.parallelism)

@@ -150,7 +150,7 @@ def test_a_model_that_does_not_fit_gets_exit_code_1_and_remedies(plan):
     assert code == 1
     assert "model.layers.*.mlp.experts.down_proj (48)" in out and "| error" not in out
     assert "this machine's CPU" in out and "bandwidth of the H100" in out
-    for remedy in ('"weights": "fp4"', '"offload_experts": {', "2 ranks with"):
+    for remedy in ('"weights": "nvfp4"', '"offload_experts": {', "2 ranks with"):
         assert f"\n  {remedy}" in out
     assert plan("--gpu-memory-gb 24 --ranks 2", zero_optimization={"stage": 3})[0] == 0
 
@@ -177,7 +177,7 @@ def test_a_quantized_checkpoint_is_offered_another_format_only_with_requantize(p
     monkeypatch.setattr(Memory, "detect", lambda _: Memory(short, 10**9))
     with pytest.raises(MemoryError, match="2 ranks") as refusal:
         narrowcast.from_pretrained("half")
-    assert '"weights": "fp4", "requantize": true' in str(refusal.value)
+    assert '"weights": "nvfp4", "requantize": true' in str(refusal.value)
 
 
 def test_a_quantized_checkpoint_on_the_hub_is_not_downloaded(plan, monkeypatch):

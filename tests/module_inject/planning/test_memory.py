@@ -152,7 +152,7 @@ def follow(remedy, block):
             ["tensor_parallel", '"weights": "fp6_e2m3"', "offload_experts", "2 ranks", "offload_param"],
         ),
         (0.5, 9, ["tensor_parallel", "offload_experts", "3 ranks", "offload_param"]),
-        (0.5, 0.6, ['"auto"} and "weights": "fp4"', "3 ranks", '"cpu"}} and "weights": "fp4"']),
+        (0.5, 0.6, ['"auto"} and "weights": "nvfp4"', "3 ranks", '"cpu"}} and "weights": "nvfp4"']),
         (0.5, 0.01, ["3 ranks"]),
         (0.01, 9, []),
     ],
@@ -171,6 +171,12 @@ def test_every_remedy_makes_the_model_fit(gpu, host, expected):
     for remedy, part in zip(remedies, expected, strict=True):
         assert part in remedy
         assert budget(model, *follow(remedy, block), **memory).fits
+
+
+def test_a_block_whose_group_size_rules_out_nvfp4_is_offered_fp4():
+    model, block = tiny_model(num_hidden_layers=8), {"weights": "fp6", "group_size": 32}
+    with pytest.raises(DoesNotFitError, match='"weights": "fp4"'):
+        check_fits(*case(model, block, gpu=budget(model, block).gpu - 1))
 
 
 @pytest.mark.parametrize(
