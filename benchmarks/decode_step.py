@@ -29,7 +29,6 @@ SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
 
 def count_launches(engine: Any, prompts: torch.Tensor, new_tokens: int) -> int:
     generate = partial(engine.generate, prompts, max_new_tokens=new_tokens, min_new_tokens=new_tokens)
-    generate()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         generate()
     return sum(event.device_type.name == "CUDA" and "Mem" not in event.name for event in profile.events())
@@ -54,10 +53,10 @@ def measure(engine: Any, batches: list[int], repeats: int, weights: float) -> It
             yield "first two tokens, ms", milliseconds(two_tokens, repeats)
             sampled = step_milliseconds(engine.generate, prompts, repeats, **SAMPLING)
             yield "sampled, against greedy, %", 100 * step / sampled
-    yield (
-        "launches of a step",
-        count_launches(engine, prompts[:1], 3) - count_launches(engine, prompts[:1], 2),
-    )
+            yield (
+                "launches of a step",
+                count_launches(engine, prompts, 3) - count_launches(engine, prompts, 2),
+            )
 
 
 def main() -> None:
@@ -77,7 +76,8 @@ def main() -> None:
     weights = touched_bytes(model)
     if args.lora:
         lora = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
-        model = narrowcast.get_peft_model(model, lora).eval()
+        with model.device:  # drawing the adapters on the host takes seconds
+            model = narrowcast.get_peft_model(model, lora).eval()
     engine = narrowcast.init_inference(model, config=args.deepspeed_config)
     case = f"{args.model}, {Path(args.deepspeed_config).stem}" + ", LoRA" * args.lora
 
