@@ -17,11 +17,12 @@ RANK_0_TIMEOUT, OTHERS_TIMEOUT = timedelta(seconds=45), timedelta(minutes=10)
 
 def start_alone_if_not_launched() -> None:
     """Makes a process that no launcher has started a group of one, where DeepSpeed would demand mpi4py."""
-    has_rank = torch.distributed.is_initialized() or any(name in os.environ for name in RANK_VARIABLES)
-    if has_rank or importlib.util.find_spec("mpi4py"):
+    if torch.distributed.is_initialized() or any(name in os.environ for name in RANK_VARIABLES):
         return
     for name in SIZE_VARIABLES:
         if (size := os.environ.get(name, "1")) != "1":
+            if importlib.util.find_spec("mpi4py"):  # through which DeepSpeed finds the other ranks
+                return
             raise RuntimeError(
                 f"{name} is {size}, but this process has no RANK; start the script with "
                 f"`deepspeed script.py` or torchrun, or install mpi4py. To run alone, unset {name}"

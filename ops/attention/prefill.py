@@ -10,6 +10,8 @@ from .params import AttentionParams, masked_attention
 
 MAX_FLASH_DIM = 256
 MAX_SCORES = 2**27  # that are in memory at once, where no fused kernel serves
+# torch 2.11 takes them without being told.
+GROUPED_HEADS: Any = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
 
 
 class PackedPrompts(NamedTuple):
@@ -56,12 +58,10 @@ def _flash(
 
     past, longest = len(keys) - len(query), max(end - first for first, end in pairwise(prompts.bounds))
     key_bounds = F.pad(prompts.cu_seqlens[1:] + past, (1, 0)) if past else prompts.cu_seqlens
-    # torch 2.11 takes grouped heads without being told.
-    grouped: Any = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
     window = (params.window - 1 if params.window else -1, 0)
     sizes = prompts.cu_seqlens, key_bounds, longest, longest + past
     query, keys, values = map(_rows_aligned, (query, keys, values))
-    result = varlen_attn(query, keys, values, *sizes, scale=params.scale, window_size=window, **grouped)
+    result = varlen_attn(query, keys, values, *sizes, scale=params.scale, window_size=window, **GROUPED_HEADS)
     assert isinstance(result, torch.Tensor)
     return result
 

@@ -45,3 +45,14 @@ for config in (sharded, CONFIG | {"narrowcast": {"kv_cache": "fp8"}}):
     (result,) = pipeline("w5 w6 w7", max_new_tokens=3, do_sample=False, return_tensors=True)
     assert pipeline.model is engine and not logger.error.called
     assert result["generated_token_ids"] == tokens.tolist()
+
+# One rank's shard is the whole weight, so the fast loop needs no room for a copy.
+engine = narrowcast.init_inference(narrowcast.from_pretrained(GRANITE, sharded), sharded)
+sizes = [parameter.numel() for parameter in engine.parameters()]
+with mock.patch("narrowcast.generation.memory.WEIGHTS_SHARE", 0), warnings.catch_warnings():
+    warnings.filterwarnings("error", "narrowcast")
+    tokens = engine.generate(**inputs, max_new_tokens=3)
+assert 0 in sizes and sizes == [parameter.numel() for parameter in engine.parameters()]
+assert tokens.equal(
+    narrowcast.from_pretrained(GRANITE, CONFIG).to(engine.device).generate(**inputs, max_new_tokens=3)
+)

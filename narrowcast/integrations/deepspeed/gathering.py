@@ -44,7 +44,12 @@ def gathered(model: nn.Module, room: Callable[[torch.device], int]) -> Iterator[
 
     with ExitStack() as stack:
         for parameter in sharded:
-            if not is_whole(parameter):  # one at a time, since a list must have one dtype
+            if is_whole(parameter):
+                continue
+            if _has_one_shard(parameter):  # ZeRO's own fetch then makes a view, and not a copy
+                parameter.all_gather_coalesced([parameter]).wait()
+                stack.callback(parameter.partition)
+            else:  # one at a time, since a list must have one dtype
                 stack.enter_context(deepspeed.zero.GatheredParameters([parameter]))
         for module in model.modules():
             for hooks in (module._forward_pre_hooks, module._forward_hooks):
@@ -67,13 +72,17 @@ def _without_zeros(hooks: dict[int, Any]) -> Iterator[None]:
         hooks.update(restored)
 
 
+def _has_one_shard(parameter: Any) -> bool:
+    return torch.distributed.get_world_size(parameter.ds_process_group) == 1
+
+
 def _fit(parameters: list[Any], room: Callable[[torch.device], int]) -> bool:
     device = parameters[0].device
     is_here = all(
         p.ds_tensor.device == device and p.ds_tensor.final_location is None and p.ds_status.name != "INFLIGHT"
         for p in parameters
     )
-    needed = sum(p.ds_numel * p.itemsize for p in parameters if not is_whole(p))
+    needed = sum(p.ds_numel * p.itemsize for p in parameters if not (is_whole(p) or _has_one_shard(p)))
     fits = torch.tensor(int(is_here and needed <= room(device)), device=device)
     torch.distributed.all_reduce(fits, torch.distributed.ReduceOp.MIN, parameters[0].ds_process_group)
     return bool(fits)
