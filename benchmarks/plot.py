@@ -32,9 +32,9 @@ def draw_bars(axes: Axes, title: str, unit: str, peer: float, ours: float) -> No
 
 
 def draw_speed(folder: Path) -> None:
-    gemm, layer, model = (
+    gemm, layer, model, steps = (
         json.loads((RESULTS / f"{name}.json").read_text())
-        for name in ("grouped_gemm", "moe_layer", "whole_model")
+        for name in ("grouped_gemm", "moe_layer", "whole_model", "decode_step")
     )
     figure, panels = plt.subplots(
         1, 4, figsize=(12, 3.4), width_ratios=(3, 3, 1.3, 1.3), layout="constrained"
@@ -52,7 +52,8 @@ def draw_speed(folder: Path) -> None:
 
     stock, ours = [figures for name, figures in model.items() if name.startswith("bf16")], model["narrowcast"]
     decode, prefill = "tokens a second", "prefill of 8192, ms"
-    draw_bars(panels[2], "Qwen3-30B decode", decode, max(figures[decode] for figures in stock), ours[decode])
+    rate = steps["Qwen3-30B-A3B, fp8"][f"{decode} at batch 1"]
+    draw_bars(panels[2], "Qwen3-30B decode", decode, max(figures[decode] for figures in stock), rate)
     least = min(figures[prefill] for figures in stock if prefill in figures)
     draw_bars(panels[3], "and prefill", decode, 8192e3 / least, 8192e3 / ours[prefill])
     figure.suptitle(f"{gemm['device']}; higher is better", color=PEERS[-1], fontsize=9)

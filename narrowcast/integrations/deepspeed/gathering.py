@@ -83,6 +83,6 @@ def _fit(parameters: list[Any], room: Callable[[torch.device], int]) -> bool:
         for p in parameters
     )
     needed = sum(p.ds_numel * p.itemsize for p in parameters if not (is_whole(p) or _has_one_shard(p)))
-    fits = torch.tensor(int(is_here and needed <= room(device)), device=device)
+    fits = torch.tensor(int(is_here and needed <= max(room(device), 0)), device=device)
     torch.distributed.all_reduce(fits, torch.distributed.ReduceOp.MIN, parameters[0].ds_process_group)
     return bool(fits)
