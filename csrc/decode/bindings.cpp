@@ -46,7 +46,8 @@ Field::operator T() const {
 
 template <typename Arguments>
 auto taking_fields(void (*function)(const Arguments&, Stream)) {
-  return [=](pybind11::tuple fields, Address stream) { function(Field{fields}.operator Arguments(), stream); };
+  return
+      [=](pybind11::tuple fields, Address stream) { function(Field{fields}.operator Arguments(), stream); };
 }
 
 }  // namespace

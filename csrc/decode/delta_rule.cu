@@ -2,9 +2,9 @@
 //
 // A block of the delta rule takes one head's state into registers before it waits: a warp has 16 rows, and a
 // lane four columns. The state's products with the key and with the query are added up in one exchange.
-#include "decode/launch.cuh"
 #include "common/dtype.cuh"
 #include "decode/decode.h"
+#include "decode/launch.cuh"
 #include "decode/quad.cuh"
 #include "decode/warp_sum.cuh"
 
@@ -118,7 +118,8 @@ __global__ void __launch_bounds__(kStateWarps* kWarpSize) delta_rule_kernel(cons
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float gain = factor * (norm_weights.at[i] + args.norm.offset) * z.at[i] * sigmoid(z.at[i]);
-    if (rows > 0) store_value(args.output, args.dtype, instance * value_size + lane * 4 + i, output.at[i] * gain);
+    if (rows > 0)
+      store_value(args.output, args.dtype, instance * value_size + lane * 4 + i, output.at[i] * gain);
   }
 }
 

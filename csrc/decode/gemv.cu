@@ -1,12 +1,12 @@
 // The GEMM of a decode step, for a few tokens, with the norm before it and the bias, adapter, activation,
 // sum over experts and residual after it.
 //
-// A block takes some tiles of 16 weight rows. Its warps share out the slots and K, each with a pipeline of its
-// own, and meet after each tile to add their sums, in a fixed order. The norm's divisor applies to those sums,
-// so nothing waits for it.
+// A block takes some tiles of 16 weight rows. Its warps share out the slots and K, each with a pipeline of
+// its own, and meet after each tile to add their sums, in a fixed order. The norm's divisor applies to those
+// sums, so nothing waits for it.
 //
-// It is bound by latency as much as by reading the weights. So a block fills its pipelines before it waits for
-// the previous kernel, and a small weight is all in shared memory by the time that its tokens exist.
+// It is bound by latency as much as by reading the weights. So a block fills its pipelines before it waits
+// for the previous kernel, and a small weight is all in shared memory by the time that its tokens exist.
 #include "common/gated_activation.cuh"
 #include "decode/gemv_addends.cuh"
 #include "decode/gemv_loader.cuh"
@@ -48,12 +48,14 @@ class GemvEpilogue {
     sums += own * Layout::kSumsPitch + threadIdx.x % kTileN * sizeof(float);
     float value = total(sums, warps, layout_.part_bytes);
     if (gemv_.norm.weight) {
-      const float squares = total(memory + layout_.squares_at + own * sizeof(float), warps, kTileM * sizeof(float));
+      const float squares =
+          total(memory + layout_.squares_at + own * sizeof(float), warps, kTileM * sizeof(float));
       value *= rsqrtf(__fdividef(squares, gemv_.k) + gemv_.norm.epsilon);
     }
     if (gemv_.has_addends)
       value += total(sums + warps * layout_.part_bytes, gemv_.routing.per_output, layout_.part_bytes);
-    if (up_distance()) value = activate(gemv_.activation, value, __shfl_xor_sync(kWholeWarp, value, up_distance()));
+    if (up_distance())
+      value = activate(gemv_.activation, value, __shfl_xor_sync(kWholeWarp, value, up_distance()));
     if (gemv_.residual.gate) value *= sigmoid(gemv_.residual.gate[first_m_ + own]);
     value = fmaf(value, gemv_.residual.scale, unpack_pair(gemv_.dtype, residual_).x);
     if (at_ >= 0) store_value(gemv_.output, gemv_.output_dtype, at_, value);
@@ -63,7 +65,9 @@ class GemvEpilogue {
   __device__ static int token() { return threadIdx.x / kTileN; }
 
   // From a gate's row of the tile to its up's.
-  __device__ int up_distance() const { return tiles_.step == kHalfTile ? kHalfTile : gemv_.activation.up_offset; }
+  __device__ int up_distance() const {
+    return tiles_.step == kHalfTile ? kHalfTile : gemv_.activation.up_offset;
+  }
 
   const Gemv& gemv_;
   const Layout& layout_;
@@ -77,13 +81,15 @@ class GemvEpilogue {
 template <typename Format>
 __device__ void leave_sums(char* part, bool high, float2 sums, int m) {
   const int token = lane_id() % 4 * 2;
-  char* own = part + token * GemvLayout<Format>::kSumsPitch + (high * kHalfTile + lane_id() / 4) * sizeof(float);
+  char* own =
+      part + token * GemvLayout<Format>::kSumsPitch + (high * kHalfTile + lane_id() / 4) * sizeof(float);
   if (token < m) *reinterpret_cast<float*>(own) = sums.x;
   if (token + 1 < m) *reinterpret_cast<float*>(own + GemvLayout<Format>::kSumsPitch) = sums.y;
 }
 
 template <typename Format>
-__global__ void __launch_bounds__(kMaxThreads, 1) gemv_kernel(const __grid_constant__ GemvArguments<Format> args) {
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    gemv_kernel(const __grid_constant__ GemvArguments<Format> args) {
   extern __shared__ __align__(128) char memory[];
   const auto& [codes, gemv, layout] = args;
   const Routing& routing = gemv.routing;
@@ -108,14 +114,16 @@ __global__ void __launch_bounds__(kMaxThreads, 1) gemv_kernel(const __grid_const
   const bool has_expert = unsigned(expert) < routing.experts, adds = gemv.has_addends && slice == 0;
   const float weight = routing.weights && has_expert ? __ldcg(routing.weights + slot) : 1;
   const int first_column = has_expert ? slice * kStageK : gemv.k;
-  GemvLoader<Format> loader(args, tiles, expert, first_column, shared_address(own),
-                            reinterpret_cast<Barrier*>(memory + layout.barriers_at) + warp * gemv.tiling.stages);
+  GemvLoader<Format> loader(
+      args, tiles, expert, first_column, shared_address(own),
+      reinterpret_cast<Barrier*>(memory + layout.barriers_at) + warp * gemv.tiling.stages);
   loader.fill();
   launch_dependent_grid();
 #pragma unroll 1
   for (int i = 0; adds && has_expert && i < 2 * tiles.count; ++i)
     RowAddends(gemv, tiles, expert, i / 2, i % 2).prefetch();
-  const auto* input = static_cast<const uint16_t*>(gemv.tokens) + small_quotient(slot, routing.per_input) * gemv.k;
+  const auto* input =
+      static_cast<const uint16_t*>(gemv.tokens) + small_quotient(slot, routing.per_input) * gemv.k;
   const GemvMma<Format> warp_mma(gemv.scale_layout, m);
   GemvEpilogue<Format> epilogue(args, tiles, first_m, m);
 
@@ -125,7 +133,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) gemv_kernel(const __grid_const
   if (epilogue.has_work(warp)) epilogue.start(0);
   wait_for_copies<0>();
   const float squares = tokens.convert(m, weight);
-  if (lane_id() < kTileM) reinterpret_cast<float*>(memory + layout.squares_at)[warp * kTileM + lane_id()] = squares;
+  if (lane_id() < kTileM)
+    reinterpret_cast<float*>(memory + layout.squares_at)[warp * kTileM + lane_id()] = squares;
 
 #pragma unroll 1
   for (int tile = 0; tile < tiles.count; ++tile) {
@@ -134,7 +143,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) gemv_kernel(const __grid_const
 #pragma unroll
       for (int high = 0; high < 2; ++high) {
         const float2 pair = has_expert ? RowAddends(gemv, tiles, expert, tile, high).load(slot, m) : float2{};
-        leave_sums<Format>(parts + (warps + in_block) * layout.part_bytes, high, {weight * pair.x, weight * pair.y}, m);
+        leave_sums<Format>(parts + (warps + in_block) * layout.part_bytes, high,
+                           {weight * pair.x, weight * pair.y}, m);
       }
     }
     float sums[4] = {};

@@ -1,7 +1,7 @@
 // One warp's pipeline of weights. It goes through the warp's columns of each tile in turn.
 //
-// On Hopper the TMA copies the codes, with a box that is as wide as a padded row. An SM's other loads return in
-// order, so with cp.async an early start would hold up the kernel that is still running there.
+// On Hopper the TMA copies the codes, with a box that is as wide as a padded row. An SM's other loads return
+// in order, so with cp.async an early start would hold up the kernel that is still running there.
 #pragma once
 
 #include <bit>
@@ -31,9 +31,14 @@ class GemvLoader {
 
  public:
   // `first_column` is K or more for a warp that has no work.
-  __device__ GemvLoader(const GemvArguments<Format>& args, const BlockTiles& tiles, int expert, int first_column,
-                        uint32_t stages, Barrier* landed)
-      : args_(args), tiles_(tiles), expert_(expert), first_column_(first_column), stages_(stages), landed_(landed) {
+  __device__ GemvLoader(const GemvArguments<Format>& args, const BlockTiles& tiles, int expert,
+                        int first_column, uint32_t stages, Barrier* landed)
+      : args_(args),
+        tiles_(tiles),
+        expert_(expert),
+        first_column_(first_column),
+        stages_(stages),
+        landed_(landed) {
     next_ = {first_column < args.gemv.k ? 0 : tiles.count, first_column};
   }
 
@@ -111,7 +116,8 @@ class GemvLoader {
         for (int i = 0; i < kHalfTile && in_row < Layout::kRowBytes; i += kWarpSize / kLanes) {
           const int row = i + lane / kLanes;
           copy_up_to_16_bytes(target + row * Layout::kRowPitch + in_row,
-                              source + int64_t(min(first_row + row, matrix.n - 1)) * row_bytes, is_inside * 16);
+                              source + int64_t(min(first_row + row, matrix.n - 1)) * row_bytes,
+                              is_inside * 16);
         }
       }
     }

@@ -26,7 +26,8 @@ class GemvMma {
     codes_ = lane % kTileN * Layout::kRowPitch + lane / kTileN * 16;
     tokens_ = min(kBits == 8 ? lane / 4 : lane % 8, m - 1) * Layout::kTokenPitch +
               (kBits == 8 ? lane % 4 * 8 : lane / 8 * 16);
-    for (int i = 0; i < 2; ++i) inverses_[i] = min(lane % 4 * 2 + i, m - 1) * Layout::kTokenPitch + Layout::kTokenBytes;
+    for (int i = 0; i < 2; ++i)
+      inverses_[i] = min(lane % 4 * 2 + i, m - 1) * Layout::kTokenPitch + Layout::kTokenBytes;
   }
 
   // `sums` are of rows lane / 4 and 8 more, by tokens lane % 4 x 2 and the next.
@@ -46,7 +47,8 @@ class GemvMma {
   }
 
  private:
-  using Pieces = uint32_t[(kBits + 3) / 4][4];  // of two runs: a lane's word of 16 bytes, in rows low, high, low, high
+  using Pieces =
+      uint32_t[(kBits + 3) / 4][4];  // of two runs: a lane's word of 16 bytes, in rows low, high, low, high
 
   // `kRuns` runs share a scale.
   template <int kRuns>
@@ -72,7 +74,8 @@ class GemvMma {
         }
       }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i] = fmaf(in_group[i], step_of<Format>(i < 2 ? scales.x : scales.y), sums[i]);
+      for (int i = 0; i < 4; ++i)
+        sums[i] = fmaf(in_group[i], step_of<Format>(i < 2 ? scales.x : scales.y), sums[i]);
     }
   }
 
@@ -99,7 +102,7 @@ class GemvMma {
   __device__ static void load_pieces(uint32_t address, Pieces& pieces) {
 #pragma unroll
     for (int i = 0; i < kBits / 4; ++i) load_matrices(address + 32 * i, pieces[i]);
-    if constexpr (kBits == 6) load_matrices(address + 32, reinterpret_cast<uint32_t(&)[2]>(pieces[1]));
+    if constexpr (kBits == 6) load_matrices(address + 32, reinterpret_cast<uint32_t (&)[2]>(pieces[1]));
   }
 
   __device__ static void load_tokens(uint32_t address, uint32_t (&values)[4]) {
@@ -118,7 +121,9 @@ class GemvMma {
       return pieces[2 * run + j / 2][j % 2 * 2 + row];
     } else if constexpr (kHasConversion) {
       uint32_t halves;
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t(pieces[run][j / 2 * 2 + row] >> j % 2 * 16)));
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+          : "=r"(halves)
+          : "h"(uint16_t(pieces[run][j / 2 * 2 + row] >> j % 2 * 16)));
       return halves;
     } else if constexpr (kBits == 8) {
       return Dequant::convert(Dequant::unpack_fp8(pieces[run][j / 2 * 2 + row], j % 2), {});

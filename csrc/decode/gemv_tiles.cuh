@@ -47,13 +47,16 @@ struct BlockTiles {
   }
 
   __device__ int matrix(bool high) const { return high ? matrices[1] : matrices[0]; }
-  __device__ int first_row(bool high, int tile) const { return (high ? first_rows[1] : first_rows[0]) + tile * step; }
+  __device__ int first_row(bool high, int tile) const {
+    return (high ? first_rows[1] : first_rows[0]) + tile * step;
+  }
 };
 
 // In bytes. ops/decode/tiling.py fits a tiling into shared memory by the same sums.
 //
 // A stage is 256 columns of a tile, and their scales. Its rows are padded so that the eight of an ldmatrix
-// fall on different banks. A warp has its stages, and then its columns of the tokens and of the norm's weight.
+// fall on different banks. A warp has its stages, and then its columns of the tokens and of the norm's
+// weight.
 template <typename Format>
 struct GemvLayout {
   static constexpr int kRowBytes = kStageK * Format::kBits / 8, kRowPitch = kRowBytes + 16;

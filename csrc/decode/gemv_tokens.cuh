@@ -66,7 +66,8 @@ class GemvTokens {
         for (int i = 0; i < 8; ++i) values[i] *= __uint_as_float((268 - exponent) << 23);
         store_values(row, kOperands<Format>, values);
         if (lane_id() == 0)
-          *reinterpret_cast<float*>(row + Layout::kTokenBytes) = __uint_as_float((exponent - 14) << 23) * factor;
+          *reinterpret_cast<float*>(row + Layout::kTokenBytes) =
+              __uint_as_float((exponent - 14) << 23) * factor;
       }
     });
     return squares;

@@ -1,9 +1,10 @@
-// RMSNorm as a kernel of its own, for more tokens than gemv.cu takes. A block takes a row, and reads it twice.
+// RMSNorm as a kernel of its own, for more tokens than gemv.cu takes. A block takes a row, and reads it
+// twice.
 #include <algorithm>
 
-#include "decode/launch.cuh"
 #include "common/dtype.cuh"
 #include "decode/decode.h"
+#include "decode/launch.cuh"
 #include "decode/warp_sum.cuh"
 
 namespace narrowcast {

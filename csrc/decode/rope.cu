@@ -14,13 +14,16 @@ template <DType kDType, DType kTableDType>
 __global__ void rope_kernel(const __grid_constant__ Rope args) {
   launch_dependent_grid();
   const int log_team = 32 - __clz(args.size / 8 - 1), member = threadIdx.x & ((1 << log_team) - 1);
-  const int head = (blockIdx.y * kRopeThreads + threadIdx.x) >> log_team, heads = args.query.count + args.key.count;
+  const int head = (blockIdx.y * kRopeThreads + threadIdx.x) >> log_team,
+            heads = args.query.count + args.key.count;
   const bool is_query = head < args.query.count, exists = head < heads && member * 8 < args.size;
   const bool turns = member * 8 < args.rotated;
-  const int columns[2] = {turns ? member * 4 : member * 8, turns ? member * 4 + args.rotated / 2 : member * 8 + 4};
+  const int columns[2] = {turns ? member * 4 : member * 8,
+                          turns ? member * 4 + args.rotated / 2 : member * 8 + 4};
   const Heads& source = is_query ? args.query : args.key;
   const int64_t token = blockIdx.x, row = token * args.table_width;
-  const int64_t first = token * source.token_stride + (head - !is_query * args.query.count) * source.head_stride;
+  const int64_t first =
+      token * source.token_stride + (head - !is_query * args.query.count) * source.head_stride;
   Quad values[2] = {}, weights[2] = {}, cos[2], sin[2];
   for (int i = 0; i < 2 && exists && source.norm.weight; ++i)
     weights[i] = load_quad(source.norm.weight, kDType, columns[i]);
@@ -29,7 +32,8 @@ __global__ void rope_kernel(const __grid_constant__ Rope args) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const auto look_up = [&](const void* table) -> Quad {
-      if (!args.interleaved) return load_quad(table, kTableDType, row + columns[columns[i] < args.table_width ? i : 0]);
+      if (!args.interleaved)
+        return load_quad(table, kTableDType, row + columns[columns[i] < args.table_width ? i : 0]);
       const float2 pair = load_pair(table, kTableDType, row / 2 + columns[i] / 4);
       return {pair.x, pair.x, pair.y, pair.y};
     };
@@ -42,7 +46,8 @@ __global__ void rope_kernel(const __grid_constant__ Rope args) {
   if (source.norm.weight) {
     const float factor = rsqrtf(__fdividef(squares, args.size) + source.norm.epsilon);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i / 4].at[i % 4] *= factor * (weights[i / 4].at[i % 4] + source.norm.offset);
+    for (int i = 0; i < 8; ++i)
+      values[i / 4].at[i % 4] *= factor * (weights[i / 4].at[i % 4] + source.norm.offset);
   }
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -66,7 +71,8 @@ void rope(const Rope& args, Stream stream) {
   const int threads = (args.query.count + args.key.count) * std::bit_ceil(args.size / 8u);
   const auto kernel = args.dtype == DType::kBFloat16 ? rope_kernel_for<DType::kBFloat16>(args.table_dtype)
                                                      : rope_kernel_for<DType::kFloat16>(args.table_dtype);
-  launch_early(kernel, {.blocks = args.tokens, .threads = kRopeThreads, .rows = ceil_div(threads, kRopeThreads)},
+  launch_early(kernel,
+               {.blocks = args.tokens, .threads = kRopeThreads, .rows = ceil_div(threads, kRopeThreads)},
                stream, args);
 }
 

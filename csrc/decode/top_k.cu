@@ -1,8 +1,8 @@
 // A router's choice of experts. A block takes a token, and a thread an expert. Each thread counts the experts
 // of its warp that beat its own, and the best k of each warp then do the same among themselves.
-#include "decode/launch.cuh"
 #include "common/dtype.cuh"
 #include "decode/decode.h"
+#include "decode/launch.cuh"
 #include "decode/warp_sum.cuh"
 
 namespace narrowcast {
@@ -25,8 +25,9 @@ __device__ inline int rank_of(const int* keys, int count, int own) {
 }
 
 // Whether an expert's group is among the best, by the sum of each group's two best scores.
-__device__ inline bool is_in_top_group(const TopK& args, int expert, float score, float* scores, int* group_keys) {
-    const int size = args.experts / args.groups;
+__device__ inline bool is_in_top_group(const TopK& args, int expert, float score, float* scores,
+                                       int* group_keys) {
+  const int size = args.experts / args.groups;
   scores[expert] = score;
   __syncthreads();
   if (expert < args.groups) {
@@ -58,7 +59,8 @@ __global__ void top_k_kernel(const TopK args) {
   launch_dependent_grid();
   const int expert = threadIdx.x;
   const bool exists = expert < args.experts;
-  const float correction = exists && args.correction ? load_value(args.correction, args.correction_dtype, expert) : 0;
+  const float correction =
+      exists && args.correction ? load_value(args.correction, args.correction_dtype, expert) : 0;
 
   wait_for_previous_grid();
   const float logit = exists ? args.logits[int64_t(blockIdx.x) * args.experts + expert] : -INFINITY;
@@ -71,7 +73,8 @@ __global__ void top_k_kernel(const TopK args) {
   }
   // Scores can round to the same number where their logits differ.
   const float merit = args.correction ? score + correction : logit;
-  const bool is_eligible = args.groups == 1 || is_in_top_group(args, expert, score + correction, chosen, finalists);
+  const bool is_eligible =
+      args.groups == 1 || is_in_top_group(args, expert, score + correction, chosen, finalists);
   keys[expert] = exists ? ordered(is_eligible ? merit : -INFINITY) : INT32_MIN;
   __syncwarp();
   const int in_warp = rank_of(keys + expert - lane_id(), kWarpSize, lane_id()), kept = min(args.k, kWarpSize);

@@ -134,9 +134,9 @@ class Generator:
                     self._probes = None
 
     def _note(self, fusion: Fusion) -> None:
-        is_on_gpu = base_model(self._model).device.type == "cuda"
-        report = fusion.report()
-        if is_on_gpu and not fusion.is_whole and report not in ("", self.report):
+        is_rank_0 = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+        report, is_on_gpu = fusion.report(), base_model(self._model).device.type == "cuda"
+        if is_rank_0 and is_on_gpu and not fusion.is_whole and report not in ("", self.report):
             logging.getLogger("narrowcast").warning("narrowcast: some layers decode more slowly\n%s", report)
         self.report = report
 

@@ -1,4 +1,4 @@
-"""Captures a CUDA graph, and leaves the process usable if that fails."""
+"""Captures CUDA graphs, and leaves the process usable if that fails."""
 
 import gc
 import threading
@@ -23,67 +23,76 @@ PausingStep = Callable[[Callable[[], None]], torch.Tensor]  # it calls its argum
 _spare_streams: dict[int, list[torch.cuda.Stream]] = {}
 
 
-def capture(steps: list[Step], model: Any) -> list[Step]:
-    """Runs each forward pass of `model` twice, and returns functions that replay them.
+class Graphs:
+    """Captures graphs of one model that end together. They are replayed one at a time."""
 
-    The steps come in rising size. A replay of any of them overwrites the last result.
-    """
-    graphs: list[tuple[list[torch.cuda.CUDAGraph], torch.Tensor]] = []
+    def __init__(self, model: Any) -> None:
+        self._device = model.device
+        self._fetches_experts = any(getattr(module, "on_host", None) for module in model.modules())
+        self._stream: torch.cuda.Stream | None = None
+        self._pool_of_pieces: Any = None
 
-    def replay(index: int) -> torch.Tensor:
-        (graph,), result = graphs[index]
-        graph.replay()
-        return result
+    def capture(self, steps: list[Step]) -> list[Step]:
+        """Runs each forward pass twice, and returns functions that replay them.
 
-    with _stream_of(replay, model.device):
-        for step in steps:
-            step()  # compiles, tunes and makes this stream's workspaces
-            _check_no_sync(step)
-        pool = _new_pool()
-        for step in reversed(steps):  # the others fit in the memory of the largest
-            graphs.insert(0, _capture(lambda _: step(), pool))  # noqa: B023
-    fetches_experts = any(getattr(module, "on_host", None) for module in model.modules())
-    ordered = in_order(model.device)(replay) if fetches_experts else replay
-    return [partial(ordered, index) for index in range(len(steps))]
+        The steps come in rising size. A replay of any of them overwrites the last result.
+        """
+        graphs: list[tuple[list[torch.cuda.CUDAGraph], torch.Tensor]] = []
 
-
-def capture_in_pieces(step: PausingStep, device: torch.device) -> PausingStep:
-    """The same for a step that is partly outside graphs. Only those parts may change anything."""
-
-    def replay(between: Callable[[], None]) -> torch.Tensor:
-        graphs[0].replay()
-        for graph in graphs[1:]:
-            between()
+        def replay(index: int) -> torch.Tensor:
+            (graph,), result = graphs[index]
             graph.replay()
-        return result
+            return result
 
-    with _stream_of(replay, device):
-        _check_no_sync(partial(step, lambda: None))
-        graphs, result = _capture(step, _new_pool())
-    return replay
+        with self._on_own_stream():
+            for step in steps:
+                step()  # compiles, tunes and makes this stream's workspaces
+                _check_no_sync(step)
+            pool = torch.cuda.graph_pool_handle()
+            _free_cached_memory()
+            for step in reversed(steps):  # the others fit in the memory of the largest
+                graphs.insert(0, _capture(lambda _: step(), pool))  # noqa: B023
+        ordered = in_order(self._device)(replay) if self._fetches_experts else replay
+        return [partial(ordered, index) for index in range(len(steps))]
+
+    def capture_in_pieces(self, step: PausingStep) -> PausingStep:
+        """The same for a step that is partly outside graphs. Only those parts may change anything."""
+
+        def replay(between: Callable[[], None]) -> torch.Tensor:
+            graphs[0].replay()
+            for graph in graphs[1:]:
+                between()
+                graph.replay()
+            return result
+
+        with self._on_own_stream():
+            _check_no_sync(partial(step, lambda: None))
+            self._pool_of_pieces = self._pool_of_pieces or torch.cuda.graph_pool_handle()
+            _free_cached_memory()
+            graphs, result = _capture(step, self._pool_of_pieces)
+        return replay
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        with torch.cuda.device(self._device), capture_lock:
+            spare = _spare_streams.setdefault(torch.cuda.current_device(), [])
+            # PyTorch hands out a few streams of each priority in turn, and other threads use the default's.
+            stream = self._stream or (spare.pop() if spare else torch.cuda.Stream(priority=-1))
+            torch.cuda.current_stream().synchronize()
+            try:
+                with torch.cuda.stream(stream):
+                    yield
+            finally:
+                stream.synchronize()
+        if self._stream is None:
+            self._stream = stream
+            weakref.finalize(self, spare.append, stream)
 
 
-def _new_pool() -> Any:
-    """Memory for graphs. A capture cannot free what the usual pool has cached, so that is done first."""
+def _free_cached_memory() -> None:
+    """Graphs have their own pool, and a capture cannot free what the usual one has cached."""
     torch.cuda.current_stream().synchronize()
     torch.cuda.empty_cache()
-    return torch.cuda.graph_pool_handle()
-
-
-@contextmanager
-def _stream_of(owner: object, device: torch.device) -> Iterator[None]:
-    """Switches to a stream that nothing else captures on while `owner` lives."""
-    with torch.cuda.device(device), capture_lock:
-        spare = _spare_streams.setdefault(torch.cuda.current_device(), [])
-        # PyTorch hands out a few streams of each priority in turn, and other threads use the default one's.
-        stream = spare.pop() if spare else torch.cuda.Stream(priority=-1)
-        torch.cuda.current_stream().synchronize()
-        try:
-            with torch.cuda.stream(stream):
-                yield
-        finally:
-            stream.synchronize()
-    weakref.finalize(owner, spare.append, stream)
 
 
 def _capture(step: PausingStep, pool: Any) -> tuple[list[torch.cuda.CUDAGraph], torch.Tensor]:

@@ -12,7 +12,7 @@ __device__ inline void launch_dependent_grid() {
 
 // Waits until the kernel before this one has ended, and its writes are visible.
 __device__ inline void wait_for_previous_grid() {
-  NV_IF_TARGET(NV_PROVIDES_SM_90, (asm volatile("griddepcontrol.wait;" ::: "memory");))
+  NV_IF_TARGET(NV_PROVIDES_SM_90, (asm volatile("griddepcontrol.wait;" :: : "memory");))
 }
 
 }  // namespace narrowcast

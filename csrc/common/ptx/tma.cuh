@@ -46,10 +46,9 @@ struct TensorMap {
     const auto type = strides[0] == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                       : strides[0] == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                         : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-    const CUresult status =
-        encode(&map, type, rank,
-               const_cast<void*>(base), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-               swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    const CUresult status = encode(&map, type, rank, const_cast<void*>(base), sizes, strides + 1, box, steps,
+                                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS)
       throw std::runtime_error("cuTensorMapEncodeTiled: error " + std::to_string(status));
   }

@@ -55,7 +55,7 @@ class Runner:
             else Attention(call, self.kv.layers[call.cache_index], call.cache_index in shared)
             for call in layout.attentions
         ]
-        self._steps: dict[int, graph.Step] = {}
+        self._graphs, self._steps = graph.Graphs(model), dict[int, graph.Step]()
         self.has_graphs = False
         self._short_prefills: dict[int, ShortPrefill | None] = {}  # by their size
         # Recurrent layers take one prompt at a time, and shared keys must outlast their layer.
@@ -78,7 +78,7 @@ class Runner:
         run = partial(_decode, model, self.layout, self._attentions)
         steps: list[graph.Step] = [partial(run, self.tokens[:rows], self._inputs[:, :rows]) for rows in sizes]
         if graphs and self.device.type == "cuda":
-            steps = graph.capture(steps, model)
+            steps = self._graphs.capture(steps)
         else:
             steps[0]()  # one trial, whatever the capacity, since other ranks may take part in it
         self._steps = dict(zip(sizes, steps, strict=True))
@@ -116,7 +116,7 @@ class Runner:
         if size and is_capturable and size not in self._short_prefills:
             waits = any(support.unsupported_kernels(self.model, size))
             self._short_prefills[size] = (
-                None if waits else ShortPrefill(forward, self._attentions, size, self.model)
+                None if waits else ShortPrefill(forward, self._attentions, size, self.model, self._graphs)
             )
         if size and (short := self._short_prefills.get(size)):
             return short(batch, last)

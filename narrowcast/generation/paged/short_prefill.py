@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .. import graph
 from ..fused import Attend
+from ..graph import Graphs, PausingStep
 from .attention import Attention
 from .batch import ForwardBatch
 
@@ -23,13 +23,16 @@ Forward = Callable[..., torch.Tensor]  # of the calls of attention, a batch, and
 class ShortPrefill:
     """Those of one padded size. The first runs without graphs, as the runner may have no second."""
 
-    def __init__(self, forward: Forward, attentions: list[Attention], size: int, model: Any) -> None:
-        self._forward, self._attentions, self._model = forward, attentions, model
+    def __init__(
+        self, forward: Forward, attentions: list[Attention], size: int, model: Any, graphs: Graphs
+    ) -> None:
+        self._forward, self._attentions, self._graphs = forward, attentions, graphs
+        self._dtype = model.dtype
         self._inputs = torch.zeros(5, size, dtype=torch.int64, device=model.device)
         self._last = self._inputs.new_zeros(MAX_SPANS)
         self._buffers: dict[tuple[object, ...], torch.Tensor] = {}  # which layers of the same sizes share
         self._calls: dict[Attention, tuple[list[torch.Tensor], Any, torch.Tensor]] = {}
-        self._replay: Callable[[Callable[[], None]], torch.Tensor] | None = None
+        self._replay: PausingStep | None = None
 
     @staticmethod
     def size_for(tokens: int, spans: int) -> int | None:
@@ -38,7 +41,7 @@ class ShortPrefill:
 
     def __call__(self, batch: ForwardBatch, last: torch.Tensor) -> torch.Tensor:
         if self._calls and self._replay is None and self._inputs.is_cuda:
-            self._replay = graph.capture_in_pieces(self._run, self._model.device)
+            self._replay = self._graphs.capture_in_pieces(self._run)
         count, waiting = len(batch.tokens), iter(self._attentions)
         columns = batch.tokens, batch.positions, batch.indices, batch.seq_lens, batch.offsets
         self._inputs[:, :count], self._last[: len(last)] = torch.stack(columns), last
@@ -65,5 +68,5 @@ class ShortPrefill:
 
     def _buffer(self, index: int, shape: tuple[int, ...]) -> torch.Tensor:
         if (key := (index, *shape)) not in self._buffers:
-            self._buffers[key] = self._inputs.new_zeros(shape, dtype=self._model.dtype)
+            self._buffers[key] = self._inputs.new_zeros(shape, dtype=self._dtype)
         return self._buffers[key]
