@@ -28,6 +28,7 @@ struct GemvArguments {
 template <typename Format>
 class GemvLoader {
   using Layout = GemvLayout<Format>;
+  static constexpr int kLanes = std::bit_ceil(Layout::kRowBytes / 16u);  // that copy a row with cp.async
 
  public:
   // `first_column` is K or more for a warp that has no work.
@@ -107,7 +108,6 @@ class GemvLoader {
         args_.codes[tiles_.matrix(half)].load_once(target, {first_byte / 4, expert_ * matrix.n + first_row},
                                                    landed_[stage]);
       } else {
-        constexpr int kLanes = std::bit_ceil(Layout::kRowBytes / 16u);  // to a row
         const int row_bytes = args_.gemv.k / 8 * Format::kBits, in_row = lane % kLanes * 16;
         const bool is_inside = first_byte + in_row < row_bytes;
         const uint8_t* source =
