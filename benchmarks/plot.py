@@ -78,6 +78,26 @@ def draw_training(folder: Path) -> None:
     figure.savefig(folder / "training.svg", metadata={"Date": None})
 
 
+def draw_quality(folder: Path) -> None:
+    cases = json.loads((RESULTS / "quality.json").read_text())["cases"]
+    figure, panels = plt.subplots(1, 2, figsize=(11, 4.2), sharey=True, layout="constrained")
+    for axes, kind, title in zip(panels, ("text", "code"), ("WikiText-2", "Python source"), strict=True):
+        for method, colour in (("plain", PEERS[-1]), ("calibrated", OURS), ("fitted", PEERS[0])):
+            own = {case.split(":")[1]: row for case, row in cases.items() if case.startswith(method)}
+            points = {choice: (row["gb"], row[f"kl_{kind}"]) for choice, row in own.items()}
+            axes.plot(*zip(*points.values(), strict=True), "o", label=method, color=colour)
+            for choice, point in points.items():
+                label = f"--fit-gb {choice}" if method == "fitted" else choice
+                shift, side = (-6, "right") if choice in ("int4", "nvfp4") else (6, "left")
+                axes.annotate(label, point, (shift, -3), textcoords="offset points", color=colour, ha=side)
+        axes.set(title=title, xlabel="GB", xmargin=0.15, yscale="log")
+    ticks = 0.01, 0.02, 0.05, 0.1, 0.2
+    panels[0].set_yticks(ticks, map(str, ticks))
+    panels[0].set_ylabel("KL divergence, nats a token; lower is better")
+    panels[1].legend(frameon=False)
+    figure.savefig(folder / "quality.svg", metadata={"Date": None})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where to write the plots")
@@ -90,6 +110,7 @@ def main() -> None:
     }
     draw_speed(folder)
     draw_training(folder)
+    draw_quality(folder)
 
 
 if __name__ == "__main__":

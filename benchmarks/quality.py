@@ -21,8 +21,9 @@ from narrowcast.module_inject.layers import quantized_layers
 from tables import add_results_option, save_json
 
 CASES = [
-    *(f"{method}:{format}" for method in ("plain", "calibrated") for format in ("int4", "fp4")),
-    *("plain:fp6_e2m3", "plain:fp8", "fitted:0.904"),
+    *(f"plain:{format}" for format in ("int4", "fp4", "fp6_e2m3", "fp8")),
+    *(f"calibrated:{format}" for format in ("int4", "int4/64", "int4/32", "fp4", "nvfp4", "fp6_e2m3")),
+    "fitted:0.904",
 ]
 WINDOWS, WINDOW_TOKENS = {"text": 16, "code": 8}, 512
 
@@ -82,8 +83,10 @@ def main() -> None:
                 -1, WINDOW_TOKENS
             )
             expected = (each.to(device) for each in predictions_of_original(kind, windows, args))
-            before, after, kl = score_windows(windows, expected, log_probabilities(model, windows)).mean(0)
+            scores = score_windows(windows, expected, log_probabilities(model, windows))
+            before, after, kl = scores.mean(0)
             row |= {f"kl_{kind}": float(kl), f"perplexity_ratio_{kind}": float((after - before).exp())}
+            row[f"median_window_kl_{kind}"] = float(scores[:, 2].quantile(0.5))
         print(json.dumps(row), flush=True)
         if args.results:
             path = args.results / "quality.json"
