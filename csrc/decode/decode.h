@@ -4,7 +4,8 @@
 
 #include <string>
 
-#include "gemm/gemm.h"
+#include "common/gated_activation.h"
+#include "common/scale_layout.h"
 
 namespace narrowcast {
 

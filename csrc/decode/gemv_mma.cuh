@@ -2,9 +2,9 @@
 // shifted into fp16, and their scales apply to the fp32 sums.
 #pragma once
 
+#include "common/dequant.cuh"
 #include "common/ptx/mma.cuh"
 #include "decode/gemv_tokens.cuh"
-#include "gemm/dequant.cuh"
 
 namespace narrowcast {
 

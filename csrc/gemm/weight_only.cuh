@@ -1,9 +1,9 @@
 // What the weight-only kernel families share: from a Gemm's run-time properties to their template arguments.
 #pragma once
 
+#include "common/dequant.cuh"
 #include "common/ptx/grid.cuh"
 #include "common/ptx/memory.cuh"
-#include "gemm/dequant.cuh"
 #include "gemm/weight_only.h"
 
 namespace narrowcast {

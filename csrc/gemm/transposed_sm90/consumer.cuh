@@ -6,8 +6,8 @@
 // each.
 #pragma once
 
+#include "common/dequant.cuh"
 #include "common/ptx/wgmma_rs.cuh"
-#include "gemm/dequant.cuh"
 #include "gemm/transposed_sm90/block.cuh"
 
 namespace narrowcast {

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "common/dequant.cuh"
 #include "common/ptx/memory.cuh"
-#include "gemm/dequant.cuh"
 #include "gemm/gemm.h"
 #include "gemm/weight_only_sm80/row_tile.cuh"
 

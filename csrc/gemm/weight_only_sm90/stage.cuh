@@ -2,8 +2,8 @@
 // and scales, and then the tokens, as two halves of 64.
 #pragma once
 
+#include "common/dequant.cuh"
 #include "common/ptx/wgmma_rs.cuh"
-#include "gemm/dequant.cuh"
 #include "gemm/scale_chunk.cuh"
 
 namespace narrowcast {

@@ -47,7 +47,7 @@ def gemm_sizes(
 
 
 def scale_layout(shape: tuple[int, ...], group_size: GroupSize, dtype: torch.dtype) -> tuple[int, ...]:
-    """ScaleLayout in csrc/gemm/gemm.h."""
+    """ScaleLayout in csrc/common/scale_layout.h."""
     in_word = 4 // dtype.itemsize
     grouping, (*_, down, across) = Grouping.of(shape, group_size), scales_shape(shape, group_size)
     words = 0 if group_size == "tensor" else ceil_div(across, in_word)
