@@ -126,7 +126,13 @@ def test_models_with_their_own_loop_or_state_are_told_from_the_others():
     model.prepare_inputs_for_generation = dict
     assert list(hf.overridden_methods(model)) == ["prepare_inputs_for_generation"]
     assert hf.kv_layers(dense_model("lfm2", layer_types=["conv", "full_attention"])).keys() == {1}
-    assert not hf.kv_layers(dense_model("recurrent_gemma", num_hidden_layers=3))
+
+
+def test_a_model_with_state_in_its_modules_stays_out_of_the_pool():
+    model = dense_model("recurrent_gemma", num_hidden_layers=3)
+    assert not hf.kv_layers(model) if hf.is_stateful(model) else hf.kv_layers(model).keys() == {2}
+    with pytest.warns(UserWarning, match="without continuous batching"):
+        Generator(model).generate_batch([[5, 6, 7], [8, 9]], max_new_tokens=2)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text", "qwen2"])

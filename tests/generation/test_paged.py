@@ -183,6 +183,18 @@ def test_any_other_model_takes_its_requests_one_by_one(build, reason):
     assert_as_alone(model, outputs)
 
 
+def test_a_state_that_a_module_keeps_for_itself_is_found():
+    class Remembering(torch.nn.Module):
+        def forward(self, x):
+            self.last = x[:, -1]
+            return x
+
+    model = dense_model()
+    model.model.norm = Remembering().eval()
+    with pytest.warns(UserWarning, match="Remembering keeps its last outside the cache"):
+        Generator(model).generate_batch(random_prompts(3), max_new_tokens=2)
+
+
 @pytest.mark.parametrize(
     "change", [lambda t: t.cumsum(2), lambda t: t.flip(2), lambda t: t - t.mean(2, True)]
 )

@@ -114,12 +114,21 @@ def _watch(model: Any, tokens: torch.Tensor, skipped: frozenset[int], needs_mask
         needs_mask,
         {"attention_mask": torch.ones_like(tokens)} if needs_mask else {},
     )
-    token = _probe.set(probe)
+    token, before = _probe.set(probe), _plain_tensors(copy)
     try:
         copy(input_ids=tokens, position_ids=tokens, use_cache=True, **inputs, **{hf.CACHE_KEY: probe.cache})
     finally:
         _probe.reset(token)
+    for (module, name), tensor in _plain_tensors(copy).items():
+        if tensor is not before.get((module, name)) and tensor.shape[:1] == tokens.shape[:1]:
+            raise NotImplementedError(f"{type(module).__name__} keeps its {name} outside the cache")
     return probe
+
+
+def _plain_tensors(model: Any) -> dict[tuple[Any, str], torch.Tensor]:
+    """Those that are neither parameters nor buffers. One with a row for each sequence is a state."""
+    held = ((module, *item) for module in model.modules() for item in vars(module).items())
+    return {(module, name): x for module, name, x in held if torch.is_tensor(x) and x.is_floating_point()}
 
 
 def _copies_heads(given: torch.Tensor, cached: torch.Tensor) -> bool:
