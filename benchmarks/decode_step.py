@@ -17,11 +17,11 @@ import peft
 import torch
 
 import narrowcast
-from full_models import MODELS, full_model
+from full_models import full_model
 from narrowcast.generation.fused import fusion
-from tables import add_results_option, device_name, print_header, print_row, update_json
+from tables import device_name, print_header, print_row, update_json
 from timing import PROMPT_TOKENS, step_milliseconds
-from whole_model import argument_parser, milliseconds
+from whole_model import milliseconds, parser_for_any_model
 
 BANDWIDTH = 3.1e12
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
@@ -60,14 +60,11 @@ def measure(engine: Any, batches: list[int], repeats: int, weights: float) -> It
 
 
 def main() -> None:
-    parser = argument_parser(__doc__)
-    parser.add_argument("--model", choices=MODELS, default=next(iter(MODELS)))
+    parser = parser_for_any_model(__doc__)
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 8, 64])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--lora", action="store_true", help="with rank-8 adapters on all layers")
     parser.add_argument("--unfused", action="store_true", help="also time the model's own layers, compiled")
-    add_results_option(parser)
-    parser.set_defaults(layers=None)
     args = parser.parse_args()
     warnings.filterwarnings("error", "narrowcast")  # a fallback is not what a row claims to time
     torch.manual_seed(0)

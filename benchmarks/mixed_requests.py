@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 import narrowcast
-from full_models import MODELS, full_model
-from tables import add_results_option, print_header, print_row, update_json
-from whole_model import argument_parser, milliseconds
+from full_models import full_model
+from tables import print_header, print_row, update_json
+from whole_model import milliseconds, parser_for_any_model
 
 PADDED_BATCH = 128
 SAMPLING = {"do_sample": True, "temperature": 0.6, "eos_token_id": None, "pad_token_id": 0}
@@ -32,12 +32,9 @@ def in_padded_batches(engine: Any, prompts: list[list[int]], counts: list[int]) 
 
 
 def main() -> None:
-    parser = argument_parser(__doc__)
-    parser.add_argument("--model", choices=MODELS, default=next(iter(MODELS)))
+    parser = parser_for_any_model(__doc__)
     parser.add_argument("--requests", type=int, default=256)
     parser.add_argument("--padded", action="store_true", help="time padded batches too, which takes minutes")
-    add_results_option(parser)
-    parser.set_defaults(layers=None)
     args = parser.parse_args()
     warnings.filterwarnings("error", "narrowcast")  # a fallback is not what a row claims to time
     torch.manual_seed(0)

@@ -15,7 +15,7 @@ import torch
 from transformers import PreTrainedModel
 
 import narrowcast
-from full_models import full_model
+from full_models import MODELS, full_model
 from narrowcast.footprint import Generation
 from narrowcast.generation import Generator
 from planned_memory import planned_bytes
@@ -54,6 +54,14 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--deepspeed_config", required=True)
     parser.add_argument("--local_rank", type=int, help="set by the deepspeed launcher")
     parser.add_argument("--layers", type=int, default=48)
+    return parser
+
+
+def parser_for_any_model(description: str | None) -> argparse.ArgumentParser:
+    parser = argument_parser(description)
+    parser.add_argument("--model", choices=MODELS, default=next(iter(MODELS)))
+    add_results_option(parser)
+    parser.set_defaults(layers=None)
     return parser
 
 

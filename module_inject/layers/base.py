@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ... import ops
-from ...ops.gemm import LowRank
+from ...ops.gemm import LowRank, PackedWeight
 from .proxy import WeightProxy, refuse_write
 from .storage import CODES, PERM, SCALES, StoringModule
 
@@ -39,6 +39,11 @@ class QuantizedLayer(StoringModule):
             )
         scales, perm = words.view(scales_dtype), self._parameters[name + PERM] if scheme.act_order else None
         return ops.QuantizedTensor(codes, scales, scheme.weights, shape, scheme.group_size, perm)
+
+    def packed_weight(self, name: str, held: Any = None) -> PackedWeight:
+        """The same, with the activations and the kernel of its scheme."""
+        scheme = self.storage[name].scheme
+        return PackedWeight(self.quantized(name, held), scheme.activations, scheme.kernel)
 
     def as_original(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         """The weight `name`, given as it is stored, in the shape that the model gave it."""

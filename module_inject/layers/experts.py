@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...ops.gemm import Activation, DenseWeight, GatedActivation, LoraWeight, PackedWeight, Weight
+from ...ops.gemm import Activation, DenseWeight, GatedActivation, LoraWeight, Weight
 from ...ops.moe import Experts, run_experts
 from .activations import recognise_activation
 from .base import Adapters, MixedIn, QuantizedLayer, autocast_input
@@ -46,8 +46,7 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
 
     def _weight(self, name: str, held: dict[str, torch.Tensor] | None) -> Weight:
         if name in self.storage:
-            scheme = self.storage[name].scheme
-            return PackedWeight(self.quantized(name, held), scheme.activations, scheme.kernel)
+            return self.packed_weight(name, held)
         values = getattr(self, name)
         return DenseWeight(values.mT if self.is_transposed else values)
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ... import ops
-from ...ops.gemm import LoraWeight, PackedWeight, Weight
+from ...ops.gemm import LoraWeight, Weight
 from .base import Adapters, MixedIn, QuantizedLayer, autocast_input
 
 
@@ -31,8 +31,7 @@ class GroupedLinear(QuantizedLayer, MixedIn):
     def forward(
         self, inputs: torch.Tensor, expert_size: Sequence[int] | torch.Tensor, adapters: Adapters = None
     ) -> torch.Tensor:
-        scheme = self.storage["weight"].scheme
-        weight: Weight = PackedWeight(self.quantized("weight"), scheme.activations, scheme.kernel)
+        weight: Weight = self.packed_weight("weight")
         if adapters:
             weight = LoraWeight(weight, adapters["weight"])
         return weight.matmul(autocast_input(inputs), torch.as_tensor(expert_size, device=inputs.device))

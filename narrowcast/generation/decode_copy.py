@@ -45,7 +45,7 @@ def make_decode_copy(model: Any, attention_name: str) -> Any:
 
 
 class CastAdapters:
-    """LoRA's factors in the model's 16 bits, as an engine has them. PEFT keeps them in fp32."""
+    """LoRA's factors in the model's 16 bits, which the decode GEMM needs. PEFT keeps them in fp32."""
 
     def __init__(self) -> None:
         self._casts: dict[torch.Tensor, torch.Tensor] = {}  # by the parameter

@@ -1,6 +1,5 @@
 """Appending to a quantized KV cache, reading it back, and attending to it."""
 
-import math
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from ..runtime import (
     launch,
     multiprocessors,
     register_op,
+    rows_aligned,
 )
 from . import reference
 from .cache import KVCache, check_cache
@@ -185,17 +185,10 @@ def _append(
             else:
                 reference.append_packed(cache, keys, values, starts, window, cu_seqlens, rows)
         return
-    keys, values = (_with_aligned_heads(t).expand(len(starts), -1, -1, -1) for t in (keys, values))
+    keys, values = (rows_aligned(t).expand(len(starts), -1, -1, -1) for t in (keys, values))
     packing = [t if t is None else t.contiguous() for t in (cu_seqlens, rows)]
     sides, dtype = [(t.data_ptr(), *t.stride()[:3]) for t in (keys, values)], DTYPE_CODES[keys.dtype]
     _launch("append", cache, starts, *sides, dtype, *map(integers, packing), len(starts), tokens, window)
-
-
-def _with_aligned_heads(tensor: torch.Tensor) -> torch.Tensor:
-    """The kernel loads 16 bytes at a time."""
-    *outer, inner = tensor.stride()
-    is_aligned = (tensor.data_ptr() | math.gcd(*outer) * tensor.itemsize) % 16 == 0
-    return tensor if is_aligned and inner == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _empty_output(_: Any, cache: KVCache, first: int, tokens: int, dtype: torch.dtype) -> torch.Tensor:

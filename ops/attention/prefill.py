@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from ..runtime import rows_aligned
 from .params import AttentionParams, masked_attention
 
 MAX_FLASH_DIM = 256
@@ -60,16 +61,10 @@ def _flash(
     key_bounds = F.pad(prompts.cu_seqlens[1:] + past, (1, 0)) if past else prompts.cu_seqlens
     window = (params.window - 1 if params.window else -1, 0)
     sizes = prompts.cu_seqlens, key_bounds, longest, longest + past
-    query, keys, values = map(_rows_aligned, (query, keys, values))
+    query, keys, values = map(rows_aligned, (query, keys, values))
     result = varlen_attn(query, keys, values, *sizes, scale=params.scale, window_size=window, **GROUPED_HEADS)
     assert isinstance(result, torch.Tensor)
     return result
-
-
-def _rows_aligned(states: torch.Tensor) -> torch.Tensor:
-    *outer, inner = states.stride()
-    is_aligned = inner == 1 and not any(n % 8 for n in (*outer, states.storage_offset()))
-    return states if is_aligned else states.clone(memory_format=torch.contiguous_format)
 
 
 def _one_prompt(

@@ -2,7 +2,7 @@
 
 from .delta_rule import DeltaGates, conv_update, delta_rule
 from .gemv import MAX_TOP_K, experts, linear
-from .norm import Norm, rms_norm
+from .norm import Norm, has_kernel, rms_norm
 from .operands import Adapter, Matrix, Residual, unsupported_reason
 from .rope import Rope, Rotary
 from .tiling import fits

@@ -25,6 +25,7 @@ from .launcher import (
     load,
     load_together,
     multiprocessors,
+    rows_aligned,
     typed,
 )
 from .register import register_op

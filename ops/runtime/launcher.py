@@ -1,5 +1,6 @@
 """Calls a compiled op on a tensor's device and that device's current stream."""
 
+import math
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -64,6 +65,13 @@ def integers(tensor: torch.Tensor | None) -> tuple[int, bool]:
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """Contiguous, and starting on a multiple of 16 bytes."""
     fits = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def rows_aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """The same for each row alone, so that they may lie apart."""
+    *outer, inner = tensor.stride()
+    fits = inner == 1 and (tensor.data_ptr() | math.gcd(*outer) * tensor.itemsize) % 16 == 0
     return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
 
 

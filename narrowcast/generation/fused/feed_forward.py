@@ -81,9 +81,7 @@ class Moe:
     def _logits(self, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
         """In fp32, as 16 bits would make ties."""
         weight, bias, adapter = self.logits
-        if not (x.is_cuda and x.itemsize == 2) or (
-            len(x) <= MAX_ROUTER_TOKENS and decode.fits(x.device, *x.shape)
-        ):
+        if not decode.has_kernel(x) or (len(x) <= MAX_ROUTER_TOKENS and decode.fits(x.device, *x.shape)):
             return decode.linear(x, [self.logits], norm, dtype=torch.float32)
         assert isinstance(weight, torch.Tensor)
         x = decode.rms_norm(x, norm)

@@ -54,9 +54,9 @@ def shape_of(module: nn.Module) -> torch.Size:
 
 def packed_weight(module: nn.Module) -> PackedWeight | None:
     """The weight, if the module does nothing but multiply its input by that and add its bias."""
-    if type(module) is not QuantizedLinear or (scheme := module.storage["weight"].scheme).act_order:
+    if type(module) is not QuantizedLinear or module.storage["weight"].scheme.act_order:
         return None
-    return PackedWeight(module.quantized("weight"), scheme.activations, scheme.kernel)
+    return module.packed_weight("weight")
 
 
 def read_linear(

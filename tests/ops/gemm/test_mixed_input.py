@@ -2,8 +2,6 @@
 
 import math
 
-import ml_dtypes
-import numpy as np
 import pytest
 import torch
 
@@ -14,7 +12,15 @@ from narrowcast.ops.gemm.kernels import convert_matmul
 from narrowcast.ops.gemm.kernels.heuristics import Fp8Tiling
 from narrowcast.ops.gemm.kernels.mixed_input import as_multiplied
 from narrowcast.ops.gemm.plan import Operands
-from support import STOCK_GATES, assert_matmul_close, exact, loop_of_matmuls, relative_error, run_tiled
+from support import (
+    STOCK_GATES,
+    assert_matmul_close,
+    exact,
+    loop_of_matmuls,
+    relative_error,
+    rounded_under_largest_of_128,
+    run_tiled,
+)
 
 FORMATS = ["fp6", "fp6_e2m3", "fp4", "int4"]
 DEFAULT_SCHEMES = [("fp6", "row"), ("fp6_e2m3", 64), ("fp4", 32), ("int4", 128)]
@@ -60,15 +66,7 @@ def test_smaller_groups_are_rounded_to_e4m3_under_the_largest_scale_of_128(
     hopper_or_cpu, options, format, group_size, k
 ):
     q = ops.quantize(weights(hopper_or_cpu, 136, k), format, group_size)
-    values, scales = exact(q).cpu().numpy(), q.scales.bfloat16().double().cpu().numpy().repeat(group_size, 1)
-    expected = np.empty_like(values)
-    for first in range(0, k, 128):
-        step = np.s_[:, first : first + 128]
-        unit = scales[step].max(1, keepdims=True) / 2
-        halves = (values[step] / scales[step]).astype(np.float16) * (scales[step] / unit).astype(np.float16)
-        expected[step] = halves.astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * unit
-
-    expected = torch.from_numpy(expected).to(q.device)
+    expected = rounded_under_largest_of_128(q, q.scales.bfloat16())
     torch.testing.assert_close(read_back(q, options), expected, rtol=1.25 * 2**-8, atol=0)
     assert relative_error(expected, exact(q)) < 0.02
 

@@ -10,7 +10,14 @@ from narrowcast import ops
 from narrowcast.ops import runtime
 from narrowcast.ops.gemm import Problem, choose
 from narrowcast.ops.quant import nvfp4
-from support import assert_matmul_close, exact, loop_of_matmuls, quantized_as_imported, relative_error
+from support import (
+    assert_matmul_close,
+    exact,
+    loop_of_matmuls,
+    quantized_as_imported,
+    relative_error,
+    rounded_under_largest_of_128,
+)
 
 
 def rounded_by_numpy(matrix):
@@ -69,15 +76,7 @@ def weight_with_uneven_groups(k):
 
 
 def rounded_to_e4m3(q):
-    k = q.shape[1]
-    values, scales = exact(q).numpy(), nvfp4.group_scales(q.scales, k).double().numpy().repeat(16, 1)
-    expected = np.empty_like(values)
-    for first in range(0, k, 128):
-        step = np.s_[:, first : first + 128]
-        unit = scales[step].max(1, keepdims=True) / 2
-        halves = (values[step] / scales[step]).astype(np.float16) * (scales[step] / unit).astype(np.float16)
-        expected[step] = halves.astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * unit
-    return torch.from_numpy(expected)
+    return rounded_under_largest_of_128(q, nvfp4.group_scales(q.scales, q.shape[1]))
 
 
 def read_back(q, device):
