@@ -1,8 +1,10 @@
 """Copies of a model's modules that share its tensors and are set up for decoding. The model never changes."""
 
 import copy
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
 from functools import cache, partial
+from itertools import chain, compress, starmap
 from types import MethodType
 from typing import Any
 
@@ -23,7 +25,8 @@ from .hf_cache import QuantizedCache
 # A method is among them, since it is bound anew at each lookup.
 BY_VALUE = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size, MethodType))
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-IGNORED = frozenset(vars(nn.Module())) - {"training"} | {hf.ROPE_DELTAS, GENERATOR}  # by the fingerprint
+# By the fingerprint.
+IGNORED = {*vars(nn.Module()), hf.ROPE_DELTAS, GENERATOR} - {"training", "_parameters", "_buffers"}
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
@@ -135,43 +138,46 @@ def with_packed_attention(model: Any) -> Any:
 
 
 class Fingerprint:
-    """What a copy or a graph holds fixed. Every call takes one, so it makes one pass and few objects."""
+    """What a copy or a graph holds fixed. Every call takes one, so it reads all values of a type at once."""
 
     def __init__(self, model: Any) -> None:
+        modules = all_modules(model)
+        kinds, attributes = [type(module) for module in modules], [vars(module) for module in modules]
+        names = list(chain.from_iterable(attributes))
+        is_read = [name not in IGNORED for name in names]
         # Modules, shapes, and settings such as the active adapter.
-        self.structure: list[Any] = [torch.is_inference_mode_enabled(), model.device]
+        self.structure: list[Any] = [torch.is_inference_mode_enabled(), model.device, *map(id, modules)]
+        self.structure += kinds, [kind.forward for kind in kinds], list(compress(names, is_read))
         self.addresses: list[int] = []
-        self._configs: set[int] = set()
-        for module in all_modules(model):
-            self.structure += id(module), type(module), type(module).forward
-            for held in (vars(module), module._parameters, module._buffers):
-                for name, value in held.items():
-                    if name in IGNORED:
-                        continue
-                    if type(value) in BY_VALUE:  # most are, and need no call
-                        self.structure += name, value
-                    else:
-                        self.structure.append(name)
-                        self._note(value)
+        values = list(compress(chain.from_iterable(each.values() for each in attributes), is_read))
+        while values:
+            self.structure.append(list(map(type, values)))
+            by_kind = defaultdict(list)
+            for value in values:
+                by_kind[type(value)].append(value)
+            values = list(chain.from_iterable(starmap(self._note, by_kind.items())))
 
-    def _note(self, value: Any) -> None:
-        if (kind := type(value)) in BY_VALUE:
-            self.structure.append(value)
-        elif isinstance(value, (list, set, dict)) or kind is tuple:
-            self.structure.append(len(value))
-            for item in (*value, *value.values()) if isinstance(value, dict) else value:
-                self._note(item)
-        elif isinstance(value, torch.Tensor):
-            self.addresses.append(address := value.data_ptr())
-            # The alignment decides whether a layer can be fused.
-            self.structure += value.dtype, (shape := value.shape), value.stride(), address % 16
-            if not shape and value.is_cpu:  # a kernel takes a scalar on the host by value
-                self.structure.append(repr(value))
+    def _note(self, kind: type, values: list[Any]) -> Iterable[Any]:
+        """Returns what they contain."""
+        if kind in BY_VALUE:
+            self.structure += values
+        elif issubclass(kind, (list, set, dict)) or kind is tuple:
+            self.structure += map(len, values)
+            held = list(filter(None, values))
+            return chain(*held, *(each.values() for each in held if issubclass(kind, dict)))
+        elif issubclass(kind, torch.Tensor):
+            self.addresses += (addresses := [tensor.data_ptr() for tensor in values])
+            self.structure += (address % 16 for address in addresses)  # which decides if a layer can be fused
+            for tensor in values:
+                self.structure += tensor.dtype, *(shape := tensor.shape), tensor.stride()
+                if not shape and tensor.is_cpu:  # a kernel takes a scalar on the host by value
+                    self.structure.append(repr(tensor))
         else:
-            self.structure.append((id(value), value))  # held, so that no other takes its id; never compared
-            if id(value) not in self._configs and PreTrainedConfig in kind.__mro__:
-                self._configs.add(id(value))
-                self.structure.append(repr(vars(value)))
+            self.structure.append(list(map(id, values)))
+            self.structure.append(values)  # held, so that no other takes an id; compared only if the same
+            if issubclass(kind, PreTrainedConfig):
+                self.structure += (repr(vars(each)) for each in {id(each): each for each in values}.values())
+        return ()
 
 
 def _configs(model: nn.Module) -> list[PreTrainedConfig]:

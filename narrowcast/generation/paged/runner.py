@@ -140,6 +140,8 @@ class Runner:
         rows = min(size for size in self._steps if size >= len(spans))
         self._upload_table(block_table)
         self._upload_step(spans)
+        if len(spans) < rows:  # equal tokens choose the same experts, so that padding reads few others
+            self.tokens[len(spans) : rows] = 0
         return self._steps[rows]()[: len(spans)]
 
     def _make_copy(self, compiled: bool) -> Any:
