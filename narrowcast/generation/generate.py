@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache, GenerationMixin, StoppingCriteriaList, StopStringCriteria
@@ -32,6 +32,17 @@ from .support import UnsupportedError
 from .waiting import PoolFullError, finish_in_halves, why_no_row_waits
 
 POSITIONAL = tuple(inspect.signature(GenerationMixin.generate).parameters)[2:]  # after the prompt
+
+
+class _Call(NamedTuple):
+    """What transformers has prepared for the loop of one `generate`."""
+
+    input_ids: torch.Tensor
+    processors: Any
+    criteria: Any
+    config: Any
+    streamer: Any
+    inputs: dict[str, Any]  # of the model
 
 
 class Generator:
@@ -186,54 +197,52 @@ class Generator:
         generation_config: Any,
         **inputs: Any,
     ) -> Any:
-        arguments = input_ids, logits_processor, stopping_criteria, generation_config
-        new_cache = plan.new_cache if plan else partial(DynamicCache, config=model.config)
-        full = reason = None
+        """The custom loop that transformers' `generate` calls once it has prepared the arguments."""
+        call = _Call(input_ids, logits_processor, stopping_criteria, generation_config, streamer, inputs)
+        return self._run(model, plan, call)
+
+    def _run(self, model: Any, plan: KVPlan | None, call: _Call) -> Any:
+        if call.input_ids.shape[1] + 1 >= length_limit(call.criteria):  # the prompt's pass is the only one
+            return self._run_stock(model, plan, call)
+        # An error's frames hold the pool, so the call goes on only after its handler.
         try:
-            if input_ids.shape[1] + 1 < length_limit(
-                stopping_criteria
-            ):  # or the prompt's pass is the only one
-                # Again, because PEFT adds hooks inside its generate.
-                if model is not self._model and (reason := next(support.unsupported_model(model), None)):
-                    raise UnsupportedError(reason)
-                _check_inputs(plan, inputs)
-                engine = self._engine_for(model, plan)
-                output, pool = _decode(engine, *arguments, streamer, inputs)
-                if not generation_config.return_dict_in_generate:
-                    return output.sequences
-                output[hf.CACHE_KEY] = engine.lend(new_cache(), pool)
-                return output
+            return self._run_paged(model, plan, call)
         except UnsupportedError as error:
-            reason = str(error)
+            reason, full = str(error), None
         except PoolFullError as error:
-            is_text = PaddedPrompts(input_ids, 0, inputs).is_packed
-            reason = (
-                why_no_row_waits(*arguments[1:], streamer) if is_text else "the prompts are not plain text"
-            )
-            if reason and error.new_tokens:
-                advice = "use a smaller batch or fewer new tokens, or generate_batch, in which requests wait"
-                raise torch.OutOfMemoryError(
-                    f"{error}, and no row can wait, since {reason}; {advice}"
-                ) from None
-            if not reason and (error.new_tokens or len(input_ids) > 1):
-                full = error.with_traceback(None)  # whose frames hold the pool
-            reason = str(error)
-        if full:
-            self._warn.slower("one pass for the whole batch", str(reason))
+            reason, full = str(error), error.with_traceback(None)
+        if full and _can_go_on_in_halves(call, full):
+            self._warn.slower("one pass for the whole batch", reason)
+            return self._run_in_halves(model, plan, call, full)
+        self._warn.slower("CUDA graphs", reason)
+        return self._run_stock(model, plan, call)
 
-            def run(texts: torch.Tensor, **changes: Any) -> Any:
-                changes[hf.CACHE_KEY] = new_cache()  # in case it runs in transformers' loop
-                return self._loop(plan, None, model, texts, *arguments[1:], **inputs | changes)
+    def _run_paged(self, model: Any, plan: KVPlan | None, call: _Call) -> Any:
+        # Again, because PEFT adds hooks inside its generate.
+        if model is not self._model and (reason := next(support.unsupported_model(model), None)):
+            raise UnsupportedError(reason)
+        _check_inputs(plan, call.inputs)
+        engine = self._engine_for(model, plan)
+        output, pool = _decode(engine, call)
+        if not call.config.return_dict_in_generate:
+            return output.sequences
+        output[hf.CACHE_KEY] = engine.lend(_new_cache(model, plan), pool)
+        return output
 
-            return finish_in_halves(run, full, input_ids, inputs["attention_mask"], *arguments[2:])
-        if reason:
-            self._warn.slower("CUDA graphs", reason)
-        if plan:
-            inputs[hf.CACHE_KEY] = new_cache()
-        with _stock_lock(model, generation_config):
-            return hf.run_stock_loop(
-                self._for_stock_loop(model, plan), *arguments, streamer=streamer, **inputs
-            )
+    def _run_in_halves(self, model: Any, plan: KVPlan | None, call: _Call, full: PoolFullError) -> Any:
+        def run(texts: torch.Tensor, **changes: Any) -> Any:
+            changes[hf.CACHE_KEY] = _new_cache(model, plan)  # in case it runs in transformers' loop
+            return self._run(model, plan, call._replace(input_ids=texts, inputs=call.inputs | changes))
+
+        mask = call.inputs["attention_mask"]
+        return finish_in_halves(run, full, call.input_ids, mask, call.criteria, call.config)
+
+    def _run_stock(self, model: Any, plan: KVPlan | None, call: _Call) -> Any:
+        inputs = call.inputs | ({hf.CACHE_KEY: plan.new_cache()} if plan else {})
+        arguments = call.input_ids, call.processors, call.criteria, call.config
+        with _stock_lock(model, call.config):
+            stock = self._for_stock_loop(model, plan)
+            return hf.run_stock_loop(stock, *arguments, streamer=call.streamer, **inputs)
 
 
 class ModelGenerator(Generator):
@@ -261,21 +270,28 @@ class ModelGenerator(Generator):
                 gc.collect()
 
 
-def _decode(
-    engine: PagedEngine,
-    input_ids: torch.Tensor,
-    processors: Any,
-    criteria: Any,
-    config: Any,
-    streamer: Any,
-    inputs: dict[str, Any],
-) -> tuple[Any, dict[int, Fill]]:
+def _decode(engine: PagedEngine, call: _Call) -> tuple[Any, dict[int, Fill]]:
     """The output without its cache, and how to read each layer of that from the pool."""
-    model = engine.model
+    model, (input_ids, processors, criteria, config, streamer, inputs) = engine.model, call
     with engine.lockstep(input_ids, length_limit(criteria), config, inputs) as (step, logits):
         arguments = input_ids, processors, criteria, config, streamer
         output = decode(step, logits, *arguments, _positions(model), tensor_parallel_group(model))
         return output, step.fills(output.sequences.shape[1] - 1) if config.return_dict_in_generate else {}
+
+
+def _can_go_on_in_halves(call: _Call, full: PoolFullError) -> bool:
+    """If not, transformers' loop starts over. It raises if it is too late for that too."""
+    reason = why_no_row_waits(call.processors, call.criteria, call.config, call.streamer)
+    if not PaddedPrompts(call.input_ids, 0, call.inputs).is_packed:
+        reason = "the prompts are not plain text"
+    if reason and full.new_tokens:
+        advice = "use a smaller batch or fewer new tokens, or generate_batch, in which requests wait"
+        raise torch.OutOfMemoryError(f"{full}, and no row can wait, since {reason}; {advice}")
+    return not reason and (bool(full.new_tokens) or len(call.input_ids) > 1)
+
+
+def _new_cache(model: Any, plan: KVPlan | None) -> Any:
+    return plan.new_cache() if plan else DynamicCache(config=model.config)
 
 
 def _check_inputs(plan: KVPlan | None, inputs: dict[str, Any]) -> None:
