@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -40,13 +41,15 @@ def test_requests_that_wait_share_and_are_recomputed_get_the_answer_that_they_ge
     assert list(results[0])[:3] == ["req_0", "req_0__child#0", "req_1"]
 
 
-def test_more_requests_take_no_more_memory(device):
-    sizes = []
+def test_ten_times_the_requests_take_ten_times_the_passes_and_no_more_memory(device):
+    sizes, passes, upload = [], [], runner.Runner._upload_table  # which each pass calls
     for count in (4, 40):
-        generator = Generator(dense_model().to(device))
-        generator.generate_batch(random_prompts(*[5] * count), max_new_tokens=2, max_batch_size=4, **GREEDY)
+        generator, given = Generator(dense_model().to(device)), random_prompts(*[5] * count)
+        with mock.patch.object(runner.Runner, "_upload_table", autospec=True, side_effect=upload) as spy:
+            generator.generate_batch(given, max_new_tokens=2, max_batch_size=4, **GREEDY)
         sizes.append(generator._engine._kept[0].nbytes)
-    assert sizes[0] == sizes[1]
+        passes.append(spy.call_count)
+    assert sizes[0] == sizes[1] and passes == [2, 20]
 
 
 def test_the_pool_is_no_larger_than_max_cache_tokens():
