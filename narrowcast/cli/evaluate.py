@@ -18,7 +18,7 @@ from ..module_inject.quantizers import StreamedModel
 from ..module_inject.settings import Settings, read_deepspeed_config
 from .common import count, load_tokenizer
 from .divergence import divergence_by_layer, log_probabilities, score_windows
-from .text import read_text
+from .text import as_text, check_takes_windows, read_documents
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--config", metavar="FILE", help="a DeepSpeed config to quantize it by, or to run --quantized by"
     )
     parser.add_argument("--quantized", metavar="MODEL", help="a checkpoint made from it")
-    parser.add_argument("--text", metavar="FILE", type=Path, required=True, help="in UTF-8")
+    parser.add_argument("--text", metavar="FILE", type=Path, required=True, help="plain, or JSON Lines")
     parser.add_argument("--windows", metavar="N", type=count, default=16, help="at most (default: 16)")
     parser.add_argument("--window-tokens", metavar="N", type=count, default=512, help="default: 512")
     parser.add_argument("--layers", metavar="N", type=count, default=10, help="to list (default: 10)")
@@ -48,8 +48,10 @@ def _compare(args: argparse.Namespace, stack: ExitStack) -> int:
     _check_models(first, second)
     config = args.config and _block_alone(args.config, bool(second.quantization))
     kv_cache = parse_block(config).kv_cache if config else None
-    tokens = load_tokenizer(first.repository)(read_text(args.text), verbose=False).input_ids
-    windows = _cut_into_windows(tokens, args.windows, args.window_tokens)
+    tokenizer = load_tokenizer(first.repository)
+    text = "\n".join(as_text(document, tokenizer) for document in read_documents(args.text))
+    windows = _cut_into_windows(tokenizer(text, verbose=False).input_ids, args.windows, args.window_tokens)
+    check_takes_windows(first.model, windows.shape[1], needs_head=True)
     device = running_device(first.model)
     if config or second.quantization:
         quantized = from_pretrained(args.quantized or args.model, config).to(device).requires_grad_(False)

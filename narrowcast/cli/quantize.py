@@ -11,7 +11,7 @@ from ..module_inject.planning import make_plan, size_text
 from ..module_inject.settings import NO_CONFIG, PRECISIONS, Settings
 from .common import count, gigabytes, load_tokenizer
 from .fitting import Fit, as_json
-from .text import make_batches, read_documents
+from .text import check_takes_windows, make_batches, read_documents
 
 FITTED_CONFIG = "narrowcast.json"
 
@@ -67,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
         if documents:
             tokenizer = load_tokenizer(pretrained.repository)
             batches = make_batches(documents, tokenizer, args.calibration_tokens, args.window_tokens)
+            check_takes_windows(pretrained.model, batches[0].shape[1], needs_head=bool(args.fit_gb))
         plan = make_plan(pretrained.model, settings, pretrained.loader.schemes)
         files = pretrained.repository.companions()
         if args.fit_gb and batches:

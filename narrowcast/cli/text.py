@@ -1,4 +1,4 @@
-"""Reads files of text or chats, and cuts them into batches for calibration."""
+"""Reads files of text or chats, cuts them into batches, and checks that a model can take those."""
 
 import io
 import json
@@ -18,7 +18,7 @@ PIECE_CHARACTERS, CHARACTERS_A_TOKEN = 1 << 16, 64
 
 def read_documents(path: Path) -> list[Document]:
     """A file is JSON Lines if it is named so, or if it starts with a JSON object's first key."""
-    text = read_text(path)
+    text = _read_text(path)
     if path.suffix.lower() in JSON_SUFFIXES or text.lstrip().startswith('{"'):
         lines = enumerate(text.split("\n"), 1)
         documents = [_parse(line, f"line {number} of {path}") for number, line in lines if line.strip()]
@@ -29,7 +29,7 @@ def read_documents(path: Path) -> list[Document]:
     return documents
 
 
-def read_text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     data = path.read_bytes()  # once, since it may be a pipe
     try:
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
@@ -66,7 +66,7 @@ def make_batches(
     documents: list[Document], tokenizer: Any, max_tokens: int, length: int
 ) -> list[torch.Tensor]:
     """Windows of `length` tokens. They are spread evenly over the documents, as are those of each batch."""
-    texts = [each if isinstance(each, str) else _as_text(each, tokenizer) for each in documents]
+    texts = [as_text(each, tokenizer) for each in documents]
     pieces = [t[i : i + PIECE_CHARACTERS] for t in texts for i in range(0, len(t), PIECE_CHARACTERS)]
     pieces = pieces[:: max(sum(map(len, pieces)) // (CHARACTERS_A_TOKEN * max_tokens), 1)]
     encoded = tokenizer(pieces, add_special_tokens=False, verbose=False).input_ids
@@ -83,10 +83,25 @@ def make_batches(
     return [windows[i::batches].contiguous() for i in range(batches)]
 
 
-def _as_text(messages: list[dict[str, Any]], tokenizer: Any) -> str:
+def as_text(document: Document, tokenizer: Any) -> str:
+    if isinstance(document, str):
+        return document
     try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+        return str(tokenizer.apply_chat_template(document, tokenize=False))
     except Exception as error:  # a template may raise anything
+        raise ValueError(f"the tokenizer cannot lay out a chat ({error}); give it as text") from error
+
+
+def check_takes_windows(model: Any, length: int, needs_head: bool) -> None:
+    name, config = type(model).__name__, model.config.get_text_config()
+    if model.config.is_encoder_decoder:
         raise ValueError(
-            f"the tokenizer cannot lay out a chat for calibration ({error}); give it as text"
-        ) from error
+            f"{name} needs inputs for its encoder and its decoder, and a file of text gives one; "
+            "to calibrate it, give narrowcast.from_pretrained dicts of both"
+        )
+    if needs_head and model.get_output_embeddings() is None:
+        raise ValueError(f"{name} has no head that predicts tokens, so it has no KL divergence to measure")
+    # RoPE goes on past the limit. A table of positions does not, and on a GPU that would end the process.
+    limit = None if hasattr(config, "rope_parameters") else getattr(config, "max_position_embeddings", None)
+    if limit and 0 < limit < length:
+        raise ValueError(f"{name} has {limit} positions, but a window has {length}; lower --window-tokens")

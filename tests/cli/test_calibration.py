@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from tokenizers import processors
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 import narrowcast
 from narrowcast.checkpoint import Pretrained
@@ -75,6 +75,51 @@ def test_a_bad_file_is_refused_before_the_model_is_read(name, data, complaint, f
     with mock.patch.object(Pretrained, "loader", None), pytest.raises(SystemExit, match="2"):
         quantize(folder, tmp_path / "out", "--config", folder / "int4.json", file=tmp_path / name)
     assert re.search(complaint, capsys.readouterr().err) and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "complaint"),
+    [
+        ("t5", "T5ForConditionalGeneration", "inputs for its encoder and its decoder"),
+        ("bert", "BertModel", "no head that predicts tokens"),
+        ("gpt2", "GPT2LMHeadModel", "has 63 positions"),
+    ],
+)
+def test_a_model_that_cannot_take_the_text_is_refused_before_it_is_read(
+    family, name, complaint, folder, tmp_path, capsys
+):
+    sizes = {"num_hidden_layers": 1, "max_position_embeddings": 63}
+    AutoConfig.for_model(family, architectures=[name], dtype="float32", **sizes).save_pretrained(
+        tmp_path / "model"
+    )
+    save_word_tokenizer(tmp_path / "model")
+    text = str(folder / "text.txt")
+    with pytest.raises(SystemExit, match="2"):
+        quantize(tmp_path, tmp_path / "out", "--fit-gb", 1, file=text)
+    with pytest.raises(SystemExit, match="2"):
+        main(["eval", str(tmp_path / "model"), "--config", str(folder / "int4.json"), "--text", text])
+    assert capsys.readouterr().err.count(complaint) == 2
+
+
+def test_eval_reads_json_lines_as_calibration_does(folder, tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text(
+        "".join(json.dumps({"text": words(row)}) + "\n" for row in TOKENS.view(16, -1))
+    )
+    options = (
+        "eval",
+        folder / "model",
+        "--config",
+        folder / "int4.json",
+        "--window-tokens",
+        64,
+        "--windows",
+        2,
+    )
+    outputs = []
+    for path in (folder / "text.txt", tmp_path / "a.jsonl"):
+        assert main([*map(str, options), "--text", str(path)]) == 0
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0] == outputs[1]
 
 
 @pytest.mark.parametrize(
