@@ -21,7 +21,7 @@ from .module_inject.frozen import has_adapters
 from .module_inject.layers import quantized_layers
 from .module_inject.parallel import Splitter, split_adapters
 from .module_inject.planning import Plan, Report, make_plan, plan_split, storage_of, unwrapped
-from .module_inject.quantizers import Batches
+from .module_inject.quantizers import Batches, checked_batches, checksums
 from .module_inject.scatter import ScatteringSource
 from .module_inject.settings import Settings
 from .module_inject.sharding import is_sharded
@@ -70,6 +70,10 @@ def run_pipeline(
     kv_cache = describe_kv_cache(plan)  # first, since it may refuse the model
     if split := plan_split(plan):
         plan, group = split.plan, join_group(split.parallelism, plan.device)
+        if calibration is not None:  # or the shards of a weight would come from different calibrations
+            calibration = checked_batches(calibration, model)
+            if len(set(group.all_gather_object(checksums(calibration)))) > 1:
+                raise ValueError("the ranks were given different calibration batches; give each all of them")
         if source and calibration is None:  # which every rank does for itself, on whole layers
             source = ScatteringSource(source, split, group)
         sink = Splitter(split.cuts, group, gets_shards=isinstance(source, ScatteringSource))

@@ -2,6 +2,6 @@
 
 from .calibrated import Calibrator
 from .fit import CANDIDATES, Option, choose, measure_divergences
-from .replay import Batches, checked_batches
+from .replay import Batches, checked_batches, checksums
 from .round_to_nearest import quantize_weight, relative_error
 from .streamed import Reader, StreamedModel

@@ -5,6 +5,7 @@ answer from memory. So each layer gets the masks, positions and other arguments 
 """
 
 import math
+import zlib
 from collections.abc import Iterable, Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -127,6 +128,12 @@ def _checked(batch: Batch, model: Any) -> Batch:
                 return batch[None]
             return {key: value[None] if torch.is_tensor(value) else value for key, value in batch.items()}
     return batch
+
+
+def checksums(batches: Batches) -> tuple[int, ...]:
+    """One for each of their tensors."""
+    inputs = tree_leaves([model_inputs(batch, torch.device("cpu")) for batch in batches])
+    return tuple(zlib.crc32(x.detach().double().numpy().tobytes()) for x in inputs if torch.is_tensor(x))
 
 
 def count_tokens(batch: Batch) -> int:

@@ -133,6 +133,16 @@ def check_families_and_formats(folder):
             torch.testing.assert_close(again.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
+def check_calibration(folder):
+    stock, block = tiny_model("qwen3_moe", DTYPE, num_hidden_layers=1).to(DEVICE), FP8 | {"weights": "int4"}
+    whole, config = copy.deepcopy(stock), tensor_parallel(2, block | {"group_size": 32})
+    with pytest.raises(ValueError, match="different calibration batches"):
+        narrowcast.inject(stock, config, calibration=[TOKENS + RANK % 2 - 1])
+    narrowcast.inject(stock, config, calibration=iter([TOKENS]))
+    narrowcast.inject(whole, {"narrowcast": config["narrowcast"]}, calibration=[TOKENS])
+    assert_same_logits(stock, whole)
+
+
 def check_fused_layers(folder):
     """Experts that are split in either way, and Linear layers that exchange their inputs or outputs."""
     narrow = {"moe_intermediate_size": 64}
