@@ -90,7 +90,7 @@ class RandomWeights:
         self.device = device
 
     def load_weight(self, step: Step) -> None:
-        self._fill(step.sites[0].module, step.sites[0].attribute)
+        self._fill(step.site.module, step.site.attribute)
 
     def load_rest(self, layer: nn.Module) -> None:
         for module in layer.modules():

@@ -29,6 +29,7 @@ from .layers import (
     CODES,
     PERM,
     SCALES,
+    QuantizedExperts,
     Storage,
     call_flat_experts,
     check_tags_before_loading,
@@ -45,12 +46,9 @@ from .planning import (
     Step,
     check_offload,
     check_values,
-    is_offloaded,
     keep_on_host,
     make_caches,
     make_report,
-    storage_of,
-    stored_view,
     whole_bytes,
 )
 from .progress import with_progress
@@ -87,7 +85,7 @@ def apply(
     Without a source the weights are in the model already, and without a sink they stay there.
     """
     model, block, experts = plan.model, plan.settings.block, plan.settings.auto_ep_experts
-    steps = [step for step in plan.steps if storage_of(step.sites[0]) is None]
+    steps = [step for step in plan.steps if step.site.storage is None]
     packs = bool(steps) and block.training != "fp8"
 
     # All that can fail comes before the first change.
@@ -97,7 +95,7 @@ def apply(
     _warn_of_surprises(plan)
     if packs and source is None:  # training needs no values yet, and they may be sharded
         for step in steps:
-            check_values(step.sites[0].name, stored_view(step.sites[0]))
+            check_values(step.site.name, step.site.stored_view())
     calibrator = (
         None if calibration is None else Calibrator(plan, calibration, source.peek if source else None)
     )
@@ -153,7 +151,7 @@ def _check(plan: Plan) -> None:
     block = plan.settings.block
     if block.offload_experts:
         check_offload(plan.steps)
-    if block.training and any(getattr(step.sites[0].module, "on_host", None) for step in plan.steps):
+    if block.training and any(getattr(step.site.module, "on_host", None) for step in plan.steps):
         raise ConfigError(
             "this model's experts are in host memory; to train it, reload it without offload_experts"
         )
@@ -170,7 +168,7 @@ def _build_kernels(plan: Plan) -> None:
 
 def _warn_of_surprises(plan: Plan) -> None:
     model = plan.model
-    if unmet := next((step.sites[0].name for step in plan.steps if step.unmet), None):
+    if unmet := next((step.site.name for step in plan.steps if step.unmet), None):
         advice = "reload the model to change it"
         warnings.warn(f"{unmet} is already quantized under another scheme; {advice}", stacklevel=5)
     if adapted := next((name for name, why in plan.left_alone.items() if why == REWRITTEN), None):
@@ -185,9 +183,8 @@ def _warn_of_surprises(plan: Plan) -> None:
 
 def _pack(plan: Plan, step: Step, stored: ops.QuantizedTensor | None, calibrator: Calibrator | None) -> None:
     """Replaces a weight by its codes and scales."""
-    first, to_host = step.sites[0], bool(plan.settings.block.offload_experts) and is_offloaded(step)
-    original = first.module.get_parameter(first.attribute)
-    weight = stored_view(first)
+    original, weight = step.site.parameter, step.site.stored_view()
+    to_host = bool(plan.settings.block.offload_experts) and issubclass(step.site.kind, QuantizedExperts)
     if stored is not None:
         q, error = stored, None
     else:

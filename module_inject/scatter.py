@@ -14,7 +14,7 @@ from ..ops import QuantizedTensor
 from .apply import Source
 from .layers import quantized_layers
 from .parallel import Group, shard_index
-from .planning import Split, Step, stored_view
+from .planning import Split, Step
 from .quantizers import quantize_weight, relative_error
 
 
@@ -37,17 +37,17 @@ class ScatteringSource:
         self.peek, self.skip = source.peek, source.skip
         kinds = defaultdict(list)
         for step in split.plan.steps:
-            if slicing := split.slicing_of(step.sites[0]):
-                kinds[stored_view(step.sites[0]).shape, step.scheme, slicing].append(step)
+            if slicing := split.slicing_of(step.site):
+                kinds[step.site.shape, step.scheme, slicing].append(step)
         rounds = [
             steps[i : i + group.size] for steps in kinds.values() for i in range(0, len(steps), group.size)
         ]
-        self._round_of = {step.sites[0]: steps for steps in rounds for step in steps}
+        self._round_of = {step.site: steps for steps in rounds for step in steps}
         self._received: dict[object, QuantizedTensor] = {}  # by site
         self._errors: dict[tuple[nn.Module, str], float | None] = {}
 
     def load_weight(self, step: Step) -> QuantizedTensor | None:
-        if (site := step.sites[0]) not in self._round_of:
+        if (site := step.site) not in self._round_of:
             return self._source.load_weight(step)
         if site not in self._received:
             self._run_round(self._round_of[site])
@@ -79,17 +79,17 @@ class ScatteringSource:
             if torch.is_tensor(like)
         }
         for rank, step in enumerate(steps):
-            site = step.sites[0]
+            site = step.site
             self._source.skip(step)
             self._received[site] = replace(blank, **{name: each[rank] for name, each in fields.items()})
             self._errors[site.module, site.attribute] = outcomes[rank].relative_error
 
     def _read_and_cut(self, step: Step) -> tuple[list[QuantizedTensor], float | None]:
         """Each rank's shard, and the error of quantizing if that was done here."""
-        site, group = step.sites[0], self._group
-        blank, error = site.module.get_parameter(site.attribute), None
+        site, group = step.site, self._group
+        blank, error = site.parameter, None
         if (q := self._source.load_weight(step)) is None:
-            weight = stored_view(site).to(self._split.plan.device).contiguous()
+            weight = site.stored_view().to(self._split.plan.device).contiguous()
             setattr(site.module, site.attribute, blank)
             q = quantize_weight(weight, step.scheme)
             error = relative_error(weight, q)

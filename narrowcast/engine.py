@@ -21,7 +21,7 @@ from .module_inject.frozen import check_has_adapters, has_adapters, needs_adapte
 from .module_inject.layers import TrainedLayer, is_injected, quantized_layers
 from .module_inject.modes import evaluating
 from .module_inject.parallel import tensor_parallel_group
-from .module_inject.planning import planned_steps, storage_of
+from .module_inject.planning import planned_steps
 from .module_inject.settings import (
     PRECISIONS,
     ConfigSource,
@@ -190,8 +190,8 @@ def _running_engine(model: nn.Module, settings: Settings) -> Any:
 
 def _weights_to_pack(model: nn.Module, settings: Settings) -> list[nn.Parameter]:
     """The parameters that `inject` would replace."""
-    sites = [step.sites[0] for step in planned_steps(model, settings) if not step.trained]
-    return [site.module.get_parameter(site.attribute) for site in sites if storage_of(site) is None]
+    steps = planned_steps(model, settings)
+    return [step.site.parameter for step in steps if not (step.trained or step.site.storage)]
 
 
 def _check_scheduled_groups(optimizer: torch.optim.Optimizer, model: nn.Module, settings: Settings) -> None:

@@ -20,7 +20,7 @@ from .module_inject.config import ConfigError
 from .module_inject.frozen import has_adapters
 from .module_inject.layers import quantized_layers
 from .module_inject.parallel import Splitter, split_adapters
-from .module_inject.planning import Plan, Report, make_plan, plan_split, storage_of, unwrapped
+from .module_inject.planning import Plan, Report, make_plan, plan_split, unwrapped
 from .module_inject.quantizers import Batches, checked_batches, checksums
 from .module_inject.scatter import ScatteringSource
 from .module_inject.settings import Settings
@@ -48,7 +48,7 @@ def _inject_unwrapped(model: nn.Module, settings: Settings, calibration: Batches
         if block.training == "fp8":
             check_not_replaced(bare)
         plan = make_plan(bare, settings)
-        to_pack = [site for step in plan.steps for site in step.sites if storage_of(site) is None]
+        to_pack = [site for step in plan.steps for site in step.sites if site.storage is None]
         if not (is_adapted and to_pack):
             return run_pipeline(plan, calibration=calibration)
         from .integrations.peft.lora import quantizing_under_adapters  # PEFT is optional

@@ -17,8 +17,8 @@ from .memory import (
     packed_bytes,
     pool_limit,
 )
-from .offload import check_offload, gpu_memory, is_offloaded, keep_on_host, make_caches
-from .plan import Plan, Step, check_values, make_plan, running_device, storage_of, stored_view
+from .offload import check_offload, gpu_memory, keep_on_host, make_caches
+from .plan import Plan, Step, check_values, make_plan, running_device
 from .report import Calibration, Report, make_report, size_text, whole_bytes
 from .rules import Rules
 from .split import Split, plan_split

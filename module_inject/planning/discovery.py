@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,6 +20,7 @@ from ..layers import (
     QuantizedLayer,
     QuantizedLinear,
     RoutedExperts,
+    Storage,
     TrainedLinear,
     expert_weight_names,
 )
@@ -48,8 +51,8 @@ class Site:
     module: nn.Module
     kind: type[QuantizedLayer]
     transposed: bool = False
-    skip_reason: str | None = None  # why only a rule that names it directly quantizes it
-    unsupported_reason: str | None = None  # why nothing does
+    unsupported_reason: str | None = None  # why nothing quantizes it
+    skip_reason: str | None = None  # why only a rule that names it directly does
     needs_rule: str | None = None  # why the block's own scheme does not; any rule that covers it does
     flat_experts: int = 0  # how many experts lie along the rows of a 2-D weight
 
@@ -57,29 +60,33 @@ class Site:
     def attribute(self) -> str:
         return self.name.rpartition(".")[2]
 
+    @property
+    def parameter(self) -> nn.Parameter:
+        """The weight, until it is packed."""
+        return self.module.get_parameter(self.attribute)
+
+    @property
+    def storage(self) -> Storage | None:
+        """How the weight is held, once it is packed."""
+        return self.module.storage.get(self.attribute) if isinstance(self.module, QuantizedLayer) else None
+
+    @property
+    def shape(self) -> torch.Size:
+        """As stored, whether or not it is packed or sharded."""
+        return (
+            self.storage or self.stored_view(torch.empty(whole_shape(self.parameter), device="meta"))
+        ).shape
+
+    def stored_view(self, like_weight: torch.Tensor | None = None) -> torch.Tensor:
+        """The unquantized weight, or another tensor of its shape, with its input axis last."""
+        weight = self.parameter.detach() if like_weight is None else like_weight
+        if self.flat_experts:
+            weight = weight.unflatten(0, (self.flat_experts, -1))
+        return weight.mT if self.transposed else weight
+
 
 def find_sites(model: nn.Module) -> Iterator[Site]:
     """Every Linear weight and expert weight, quantized already or not."""
-    for site in _find_sites(model):
-        if tower_of(model, site.name):
-            yield replace(site, needs_rule=TOWER)
-        elif site.attribute in vars(site.module).get(STORED_UNQUANTIZED, ()):
-            yield replace(site, needs_rule="unquantized in the checkpoint")
-        else:
-            yield site
-
-
-def tower_of(model: nn.Module, name: str) -> str | None:
-    """The name of the tower or projector that holds a weight, in a model that also has a language model."""
-    config = getattr(model, "config", None)
-    has_text_config = hasattr(config, "text_config")
-    # Elsewhere, an "encoder" reads text.
-    towers = (*TOWERS, "encoder") if has_text_config and hasattr(config, "encoder_config") else TOWERS
-    tower = next((part for part in name.split(".") if part in towers), None)
-    return tower if has_text_config or hasattr(model, "generate") else None
-
-
-def _find_sites(model: nn.Module) -> Iterator[Site]:
     modules = dict(model.named_modules(remove_duplicate=False))
     head = getattr(model, "get_output_embeddings", lambda: None)()
     adapters = {
@@ -93,49 +100,50 @@ def _find_sites(model: nn.Module) -> Iterator[Site]:
         name.rpartition(".")[0] for name in modules if name.endswith(("experts", "deepspeed_moe"))
     }
     for name, module in modules.items():
-        prefix = f"{name}." if name else ""
         parent_name, _, leaf = name.rpartition(".")
-        parent = modules[parent_name]
+        parent, site = modules[parent_name], partial(_site, model, name, module)
         if linear := _as_linear(module):
             is_head = module is head or leaf in HEADS
             is_router = _is_router(name, module, parent, parent_name in beside_experts, linear[1])
             skip_reason = "output head" if is_head else "router" if is_router else None
-            unsupported_reason = (
+            reason = (
                 "adapter" if module in adapters else _linear_unsupported_reason(module, parent, linear[0])
             )
-            yield Site(
-                f"{prefix}weight",
-                module,
-                *linear,
-                skip_reason=skip_reason,
-                unsupported_reason=unsupported_reason,
-            )
+            yield site("weight", *linear, reason, skip_reason)
         elif (transposed := _grouped_orientation(module)) is not None:
-            unsupported_reason = REWRITTEN if hasattr(parent, "adapter_layer_names") else _wrapped(module)
-            yield Site(
-                f"{prefix}weight", module, GroupedLinear, transposed, unsupported_reason=unsupported_reason
-            )
+            reason = REWRITTEN if hasattr(parent, "adapter_layer_names") else _wrapped(module)
+            yield site("weight", GroupedLinear, transposed, reason)
         elif count := _flat_expert_count(module, parent):
             names = module.weight_names if isinstance(module, FlatExperts) else tuple(module._parameters)
+            reason = _wrapped(module) or _wrapped(parent)
             for weight in names:
-                yield Site(
-                    prefix + weight,
-                    module,
-                    FlatExperts,
-                    transposed=weight == names[-1],
-                    unsupported_reason=_wrapped(module) or _wrapped(parent),
-                    flat_experts=count,
-                )
+                yield site(weight, FlatExperts, weight == names[-1], reason, flat_experts=count)
         elif isinstance(module, QuantizedExperts):
             for weight in expert_weight_names(module):
-                yield Site(prefix + weight, module, type(module), module.is_transposed)
+                yield site(weight, type(module), module.is_transposed)
         elif (transposed := _expert_orientation(module)) is not None:
             kind = _experts_kind(module)
-            unsupported_reason = _wrapped(module) or _experts_unsupported_reason(
-                module, parent, kind, transposed
-            )
+            reason = _wrapped(module) or _experts_unsupported_reason(module, parent, kind, transposed)
             for weight in expert_weight_names(module):
-                yield Site(prefix + weight, module, kind, transposed, unsupported_reason=unsupported_reason)
+                yield site(weight, kind, transposed, reason)
+
+
+def _site(model: nn.Module, path: str, module: nn.Module, attribute: str, *args: Any, **kwargs: Any) -> Site:
+    site = Site(f"{path}.{attribute}".removeprefix("."), module, *args, **kwargs)
+    if tower_of(model, site.name):
+        return replace(site, needs_rule=TOWER)
+    was_left_out = attribute in vars(module).get(STORED_UNQUANTIZED, ())
+    return replace(site, needs_rule="unquantized in the checkpoint") if was_left_out else site
+
+
+def tower_of(model: nn.Module, name: str) -> str | None:
+    """The name of the tower or projector that holds a weight, in a model that also has a language model."""
+    config = getattr(model, "config", None)
+    has_text_config = hasattr(config, "text_config")
+    # Elsewhere, an "encoder" reads text.
+    towers = (*TOWERS, "encoder") if has_text_config and hasattr(config, "encoder_config") else TOWERS
+    tower = next((part for part in name.split(".") if part in towers), None)
+    return tower if has_text_config or hasattr(model, "generate") else None
 
 
 def _weight_axes(module: nn.Module) -> int:

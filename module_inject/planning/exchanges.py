@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..parallel import Style
-from .discovery import Site, find_sites
+from .discovery import Site
 from .memory import routed_experts
-from .plan import Step, stored_view
+from .plan import Step
 from .split import Split
 
 SCALE_BYTES = 4  # for each token that crosses in FP8
@@ -31,8 +31,7 @@ class Exchanges(NamedTuple):
 
 def count_exchanges(split: Split, tokens: int, forward_passes: int = 1, backward: bool = False) -> Exchanges:
     """For so many `tokens` on each rank. Routing is taken to be uniform, and an all-reduce to be a ring."""
-    steps = {site.name: step for step in split.plan.steps for site in step.sites}
-    sites = (site for site in find_sites(split.plan.model) if split.slicing_of(site))
+    steps, sites = split.plan.step_of, filter(split.slicing_of, split.plan.sites.values())
     first_sites = {site.module: site for site in reversed(list(sites))}  # of experts, the up projection's
     sizes: list[float] = []
     for site in first_sites.values():
@@ -44,7 +43,7 @@ def count_exchanges(split: Split, tokens: int, forward_passes: int = 1, backward
 
 def _messages(split: Split, site: Site, tokens: int, step: Step | None) -> Iterator[float]:
     """The bytes of a layer's collectives, with the rank's own part. Without a step, none is in FP8."""
-    weight, style = stored_view(site), split.cuts[site.module].style
+    weight, style = site.stored_view(), split.cuts[site.module].style
     itemsize, (n, k) = (split.plan.settings.dtype or weight.dtype).itemsize, weight.shape[-2:]
     if style in (Style.ROWWISE, Style.ROWWISE_SPLIT_INPUT):
         yield 2 * tokens * n * itemsize

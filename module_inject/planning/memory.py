@@ -21,10 +21,9 @@ from ...ops.quant import ceil_div, get_format
 from ..config import BLOCK, Block, ConfigError, Offload, Scheme, parse_block
 from ..layers import QuantizedExperts
 from ..settings import EXPERT_PARALLEL, TENSOR_PARALLEL, Parallelism, Settings
-from .discovery import find_sites
 from .gpus import Gpu
 from .offload import auto_cache_bytes, check_offload, gpu_memory
-from .plan import Plan, make_plan, stored_view
+from .plan import Plan, make_plan
 from .report import Report, Row, kernel_notes, size_text, trained_row
 from .split import plan_split, sizes_that_divide
 
@@ -268,8 +267,7 @@ def _forecast(plan: Plan, parallelism: Parallelism | None) -> _Forecast:
     model, dtype = plan.model, plan.settings.dtype
     if plan.settings.block.offload_experts:
         check_offload(plan.steps)
-    steps = {id(model.get_parameter(step.sites[0].name)): step for step in plan.steps}
-    experts = {id(site.module) for site in find_sites(model) if issubclass(site.kind, QuantizedExperts)}
+    experts = {id(site.module) for site in plan.sites.values() if issubclass(site.kind, QuantizedExperts)}
     head = getattr(getattr(model, "get_output_embeddings", lambda: None)(), "weight", None)
     rows, tensors, before = [], [], 0
     first_names = dict(model.named_parameters())
@@ -292,11 +290,11 @@ def _forecast(plan: Plan, parallelism: Parallelism | None) -> _Forecast:
         if name not in first_names:  # tied, so counted already
             continue
         before += unquantized.size()
-        if (step := steps.get(id(parameter))) and step.trained:
+        if (step := plan.step_of.get(name)) and step.trained:
             tensors.append(unquantized)
             rows.append(trained_row(step, unquantized.size()))
         elif step:
-            shape = stored_view(step.sites[0]).shape
+            shape = step.site.shape
             codes, scales = packed_bytes(slicing.shard_shape(shape) if slicing else shape, step.scheme)
             count = len(parameter) * is_expert
             tensors += [_Tensor(path, codes, 1, share, count), _Tensor(path, scales // 4, 4, share, count)]

@@ -9,18 +9,14 @@ from torch import nn
 from ...ops.moe import MAX_EXPERTS
 from ..config import ConfigError, Offload
 from ..layers import HostExperts, QuantizedExperts, StoringModule, UnfusedExperts
-from .plan import Step, storage_of, stored_view
+from .plan import Step
 
 # Left for activations and the KV cache: this much, or this share of the GPU if that is more.
 RESERVE_BYTES, RESERVE_SHARE = 3 * 10**9, 0.1
 
 
-def is_offloaded(step: Step) -> bool:
-    return issubclass(step.sites[0].kind, QuantizedExperts)
-
-
 def check_offload(steps: list[Step]) -> None:
-    sites = [step.sites[0] for step in steps if is_offloaded(step)]
+    sites = [step.site for step in steps if issubclass(step.site.kind, QuantizedExperts)]
     if not sites:
         raise ConfigError("offload_experts is set, but the config quantizes no 3-D expert weights; remove it")
     for site in sites:
@@ -29,9 +25,9 @@ def check_offload(steps: list[Step]) -> None:
                 f"offload_experts cannot take {site.name}, since {site.kind.unfused_reason}; "
                 "offload with ZeRO-3 instead"
             )
-        if storage_of(site) and site.module.on_host is None:
+        if site.storage and site.module.on_host is None:
             raise ConfigError(f"{site.name} is already quantized without offload_experts; reload the model")
-        if not storage_of(site) and not 0 < len(stored_view(site)) <= MAX_EXPERTS:
+        if not site.storage and not 0 < site.shape[0] <= MAX_EXPERTS:
             raise ConfigError(
                 f"offload_experts takes 1 to {MAX_EXPERTS} experts to a layer, unlike {site.name}"
             )

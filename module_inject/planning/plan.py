@@ -4,6 +4,8 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +13,7 @@ from torch import nn
 from ...ops.gemm import KernelChoice, Problem, choose, unsupported_device, unsupported_shape
 from ...ops.runtime import FLOAT_DTYPES
 from ..config import BLOCK, TRAINED_SCHEME, Block, ConfigError, Rule, Scheme
-from ..layers import CODES, GroupedLinear, LinearLike, QuantizedLayer, Storage, UnfusedExperts
+from ..layers import CODES, GroupedLinear, LinearLike, QuantizedLayer, UnfusedExperts
 from ..settings import Settings
 from ..sharding import is_sharded, whole_shape
 from .discovery import ROUTER_CLASSES, Site, find_sites
@@ -28,6 +30,10 @@ class Step:
     unmet: Scheme | None = None  # what the config asks of a weight that is already quantized otherwise
     trained: str | None = None  # if the weight is trained in FP8 and so not packed: how often it is quantized
 
+    @property
+    def site(self) -> Site:
+        return self.sites[0]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -35,9 +41,15 @@ class Plan:
     settings: Settings
     stored: Mapping[str, Scheme]  # of the weights that a checkpoint holds quantized
     device: torch.device  # where the layers will run
+    sites: dict[str, Site]  # by name, with or without a step
     steps: list[Step]
     left_alone: dict[str, str]  # the reason, by parameter name, for every matrix that has no step
     unsupported: set[str]  # those of them that are in a kind of module we do not know
+
+    @cached_property
+    def step_of(self) -> dict[str, Step]:
+        """By each of a weight's names."""
+        return {site.name: step for step in self.steps for site in step.sites}
 
 
 def make_plan(
@@ -50,7 +62,7 @@ def make_plan(
 
     The model may be on the meta device: the weights' values are left to `check_values`.
     """
-    block, device, dtype = settings.block, device or running_device(model), settings.dtype
+    block, device = settings.block, device or running_device(model)
     names_of = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names_of[id(parameter)].append(name)
@@ -64,8 +76,7 @@ def make_plan(
     for site in sites.values():
         if site.name in seen:
             continue
-        held = storage_of(site)
-        suffix = CODES if held else ""
+        suffix = CODES if site.storage else ""
         parameter_id = id(site.module._parameters.get(site.attribute + suffix))
         names = [name.removesuffix(suffix) for name in names_of.get(parameter_id, [site.name])]
         seen.update(names)
@@ -78,25 +89,14 @@ def make_plan(
                     f"{name} is stored quantized, but is tied to {other_holders[0]}; untie them"
                 )
             wanted = _keep(name, stored[name], wanted, block)
-        if block.training == "fp8" and (held or isinstance(wanted, Scheme)):
-            if reason := _training_unsupported_reason(site):
-                left_alone[site.name] = f"training in FP8 {reason}"
-            else:
-                steps.append(_training_step(tied, settings, device))
-        elif held:
-            kernels = choose_kernels(site.name, held.scheme, held.shape, dtype or held.dtype, device)
-            as_asked = held.scheme.model_copy(update=dict.fromkeys(held.scheme.stored_only, False))
-            unmet = wanted if isinstance(wanted, Scheme) and wanted != as_asked else None
-            steps.append(Step(tied, held.scheme, kernels, unmet))
-        elif isinstance(wanted, Scheme):
-            if is_sharded(site.module.get_parameter(site.attribute)):
-                raise ConfigError(f"ZeRO-3 has already sharded {site.name}; load the model with this config")
-            weight = stored_view(site)
-            _check_dtype(site.name, weight.dtype)
-            kernels = choose_kernels(site.name, wanted, weight.shape, dtype or weight.dtype, device)
-            steps.append(Step(tied, wanted, kernels))
-        else:
+        if not site.storage and isinstance(wanted, str):
             left_alone[site.name] = wanted
+        elif block.training != "fp8":
+            steps.append(_packing_step(tied, wanted, settings, device))
+        elif reason := _training_unsupported_reason(site):
+            left_alone[site.name] = f"training in FP8 {reason}"
+        else:
+            steps.append(_training_step(tied, settings, device))
 
     others = dict(_other_matrices(model, seen))
     left_alone |= others
@@ -106,7 +106,7 @@ def make_plan(
     if not steps and block.kv_cache is None:
         raise ConfigError(f'the {BLOCK} block names no format; add "weights": "fp8", or a rule with one')
     unsupported = {name for name, why in others.items() if why not in ("embedding", "router")}
-    return Plan(model, settings, stored, device, steps, left_alone, unsupported)
+    return Plan(model, settings, stored, device, sites, steps, left_alone, unsupported)
 
 
 def running_device(model: nn.Module) -> torch.device:
@@ -140,50 +140,49 @@ def _keep(name: str, stored: Scheme, wanted: Scheme | str, block: Block) -> Sche
     return wanted
 
 
-def _check_dtype(name: str, dtype: torch.dtype) -> None:
-    if dtype not in FLOAT_DTYPES:
-        raise ConfigError(f"{name} is {dtype}; load the model in bf16, fp16 or fp32")
+def _packing_step(sites: list[Site], wanted: Any, settings: Settings, device: torch.device) -> Step:
+    site, scheme, unmet = sites[0], wanted, None
+    if site.storage:
+        scheme = site.storage.scheme
+        as_asked = scheme.model_copy(update=dict.fromkeys(scheme.stored_only, False))
+        unmet = wanted if isinstance(wanted, Scheme) and wanted != as_asked else None
+    elif is_sharded(site.parameter):
+        raise ConfigError(f"ZeRO-3 has already sharded {site.name}; load the model with this config")
+    dtype = _checked_dtype(site)
+    return Step(
+        sites, scheme, choose_kernels(site.name, scheme, site.shape, settings.dtype or dtype, device), unmet
+    )
+
+
+def _checked_dtype(site: Site) -> torch.dtype:
+    if (dtype := (site.storage or site.parameter).dtype) not in FLOAT_DTYPES:
+        raise ConfigError(f"{site.name} is {dtype}; load the model in bf16, fp16 or fp32")
+    return dtype
 
 
 def _training_unsupported_reason(site: Site) -> str | None:
-    if storage_of(site):
+    if site.storage:
         raise ConfigError(
             f'{site.name} is already quantized, so "training": "fp8" cannot train it; '
             "reload the model with this config, or train adapters"
         )
     if issubclass(site.kind, LinearLike | GroupedLinear | UnfusedExperts):
         return f"does not take a {type(site.module).__name__}"
-    return unsupported_shape(whole_shape(site.module.get_parameter(site.attribute)))
+    return unsupported_shape(site.shape)
 
 
 def _training_step(sites: list[Site], settings: Settings, device: torch.device) -> Step:
-    site = sites[0]
-    weight = site.module.get_parameter(site.attribute)
-    _check_dtype(site.name, weight.dtype)
-    dtype = settings.dtype or (torch.bfloat16 if settings.may_autocast else weight.dtype)
+    site, own_dtype = sites[0], _checked_dtype(sites[0])
+    dtype = settings.dtype or (torch.bfloat16 if settings.may_autocast else own_dtype)
     if reason := unsupported_device(torch.bfloat16, device):
         raise ConfigError(f'"training": "fp8" {reason}; on this one, train adapters on quantized weights')
     if reason := unsupported_device(dtype, device):
         raise ConfigError(f'"training": "fp8" {reason}; enable bf16, fp16 or torch_autocast in the config')
-    *experts, rows, columns = whole_shape(weight)
-    shape = torch.Size((*experts, columns, rows) if site.transposed else (*experts, rows, columns))
     how_often = (
         "for each pass, under ZeRO-3" if settings.stage == 3 else "once for both passes, if there is room"
     )
-    kernels = choose_kernels(site.name, TRAINED_SCHEME, shape, dtype, device)
+    kernels = choose_kernels(site.name, TRAINED_SCHEME, site.shape, dtype, device)
     return Step(sites, TRAINED_SCHEME, kernels, trained=how_often)
-
-
-def storage_of(site: Site) -> Storage | None:
-    return site.module.storage.get(site.attribute) if isinstance(site.module, QuantizedLayer) else None
-
-
-def stored_view(site: Site, like_weight: torch.Tensor | None = None) -> torch.Tensor:
-    """The unquantized weight, or another tensor of its shape, with its input axis last."""
-    weight = site.module.get_parameter(site.attribute).detach() if like_weight is None else like_weight
-    if site.flat_experts:
-        weight = weight.unflatten(0, (site.flat_experts, -1))
-    return weight.mT if site.transposed else weight
 
 
 def _other_matrices(model: nn.Module, sites: set[str]) -> Iterator[tuple[str, str]]:

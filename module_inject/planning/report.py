@@ -16,7 +16,7 @@ from torch import nn
 
 from ...ops.gemm import KERNELS
 from ..layers import CODES, PERM, SCALES, BatchedExperts, QuantizedExperts, StoringModule, UnfusedExperts
-from .plan import Plan, Step, storage_of
+from .plan import Plan, Step
 
 MAX_UNFOLDED_ROWS = 40
 LONGEST_INLINE_NOTE = 32
@@ -93,14 +93,8 @@ def make_report(plan: Plan) -> Report:
     """The report of a plan that has been carried out."""
     tensors = dict(_named_tensors(plan.model))
     sizes = {name: whole_bytes(tensor) for name, tensor in tensors.items()}
-    rows = {
-        step.sites[0].name + CODES: _quantized_row(step, sizes) for step in plan.steps if not step.trained
-    }
-    rows |= {
-        step.sites[0].name: trained_row(step, sizes[step.sites[0].name])
-        for step in plan.steps
-        if step.trained
-    }
+    rows = {step.site.name + CODES: _quantized_row(step, sizes) for step in plan.steps if not step.trained}
+    rows |= {step.site.name: trained_row(step, sizes[step.site.name]) for step in plan.steps if step.trained}
     rows |= {
         name: Row(name, sizes[name], sizes[name], note=why)
         for name, why in plan.left_alone.items()
@@ -139,7 +133,7 @@ def kernel_notes(step: Step) -> list[str]:
 
 
 def trained_row(step: Step, size: int) -> Row:
-    site, last = step.sites[0], step.kernels[-1]
+    site, last = step.site, step.kernels[-1]
     notes = [f"trained, and quantized {step.trained}", *kernel_notes(step)]
     if isinstance(site.module, BatchedExperts) and not site.module.is_routed:
         notes.append("its block does its own routing")
@@ -148,7 +142,7 @@ def trained_row(step: Step, size: int) -> Row:
 
 def _quantized_row(step: Step, sizes: dict[str, int]) -> Row:
     site, *tied = step.sites
-    held = storage_of(site)
+    held = site.storage
     assert held is not None
     last, notes = step.kernels[-1], kernel_notes(step)
     if isinstance(site.module, StoringModule) and (on_host := site.module.on_host):

@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from ...ops.quant import Slicing
@@ -28,8 +27,8 @@ from ..layers import (
 )
 from ..parallel import Cut, Style, parallel_group, tensor_parallel_group
 from ..settings import EXPERT_PARALLEL, TENSOR_PARALLEL, Parallelism
-from .discovery import Site, find_sites
-from .plan import Plan, Step, choose_kernels, storage_of, stored_view
+from .discovery import Site
+from .plan import Plan, Step, choose_kernels
 
 MAX_SUGGESTED_RANKS = 64
 K_MULTIPLE = 64  # of a shard's intermediate size, with which every kernel still takes every format
@@ -78,6 +77,15 @@ class Split:
     def slicing_of(self, site: Site) -> Slicing | None:
         return self.cuts[site.module].slicings.get(site.attribute) if site.module in self.cuts else None
 
+    def for_shard(self, step: Step) -> Step:
+        if (slicing := self.slicing_of(site := step.site)) is None:
+            return step
+        shape, dtype = (
+            slicing.shard_shape(site.shape),
+            self.plan.settings.dtype or (site.storage or site.parameter).dtype,
+        )
+        return replace(step, kernels=choose_kernels(site.name, step.scheme, shape, dtype, self.plan.device))
+
     def report_lines(self) -> tuple[str, ...]:
         styles = Counter(cut.style for cut in self.cuts.values() if cut.style)
         counts = ", ".join(f"{count} {style.name.lower()}" for style, count in styles.items())
@@ -104,7 +112,7 @@ def plan_split(plan: Plan, wanted: Parallelism | None = None) -> Split | None:
         raise ConfigError(f'{wanted.key} needs packed weights; add "weights": "fp8"')
     if wanted.is_tensor and has_adapters(plan.model):
         raise ConfigError("tensor_parallel does not split adapters; merge them first, or use expert_parallel")
-    if any(getattr(step.sites[0].module, "on_host", None) for step in plan.steps):
+    if any(getattr(step.site.module, "on_host", None) for step in plan.steps):
         raise ConfigError("this model's experts are in host memory; reload it without offload_experts")
     planner = _Planner(plan)
     try:
@@ -115,7 +123,7 @@ def plan_split(plan: Plan, wanted: Parallelism | None = None) -> Split | None:
     if not split.cuts:
         reasons = "; ".join(sorted(set(split.left_whole.values()))) or "it has no experts"
         raise ConfigError(f"{wanted.key} splits nothing in this model ({reasons}); shard it with ZeRO-3")
-    return replace(split, plan=replace(plan, steps=[planner.for_shard(step, split) for step in plan.steps]))
+    return replace(split, plan=replace(plan, steps=[split.for_shard(step) for step in plan.steps]))
 
 
 def sizes_that_divide(plan: Plan, key: str) -> Iterator[int]:
@@ -127,15 +135,13 @@ def _check_can_stay(plan: Plan, present: Parallelism) -> None:
     moves = (
         settings.stage == 3 or settings.block.offload_experts or settings.parallelism not in (None, present)
     )
-    if moves or any(storage_of(step.sites[0]) is None for step in plan.steps):
+    if moves or any(step.site.storage is None for step in plan.steps):
         raise ConfigError(f"this model is already split by {present}; reload it with the new config")
 
 
 class _Planner:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.model = plan, plan.model
-        self.sites = {site.name: site for site in find_sites(plan.model)}
-        self.schemes = {site.name: step.scheme for step in plan.steps for site in step.sites}
+        self.plan, self.model, self.sites = plan, plan.model, plan.sites
         holders = {
             (id(p), id(module)) for module in plan.model.modules() for p in module._parameters.values()
         }
@@ -150,7 +156,7 @@ class _Planner:
     def split(self, parallelism: Parallelism) -> Split:
         split, experts = Split(self.plan, parallelism), defaultdict(list)
         for site in self.sites.values():
-            if len(self._shape(site)) == 3:
+            if len(site.shape) == 3:
                 experts[site.module].append(site)
         for module, sites in experts.items():
             try:
@@ -161,19 +167,11 @@ class _Planner:
             self._cut_linear_layers(split)
         return split
 
-    def for_shard(self, step: Step, split: Split) -> Step:
-        site = step.sites[0]
-        if (slicing := split.slicing_of(site)) is None:
-            return step
-        held, shape = storage_of(site), slicing.shard_shape(self._shape(site))
-        dtype = self.plan.settings.dtype or (held or stored_view(site)).dtype
-        return replace(step, kernels=choose_kernels(site.name, step.scheme, shape, dtype, self.plan.device))
-
     def _cut_experts(self, sites: list[Site], parallelism: Parallelism) -> Cut:
         first, size = sites[0], parallelism.size
         if not issubclass(first.kind, QuantizedExperts) or issubclass(first.kind, UnfusedExperts):
             raise _StaysWhole(f"{type(first.module).__name__} has a layout of its own")
-        if not all(site.name in self.schemes for site in sites):
+        if not all(site.name in self.plan.step_of for site in sites):
             raise _StaysWhole("experts are split only if both their weights are packed")
         if any(map(self._is_tied, sites)):
             raise _StaysWhole("it is tied")
@@ -190,7 +188,7 @@ class _Planner:
         slicings = {up: outputs, down: Slicing(2, size)} | {n: outputs if up in n else None for n in biases}
         by_intermediate = Cut(slicings, Style.EXPERTS_BY_INTERMEDIATE)
         # That loads all ranks equally. By index, some rank has more than its share of a token's experts.
-        keeps_kernels = self._shape(sites[1])[2] % (size * K_MULTIPLE) == 0
+        keeps_kernels = sites[1].shape[2] % (size * K_MULTIPLE) == 0
         if keeps_kernels or issubclass(first.kind, BatchedExperts):
             return self._first_that_divides(sites, [by_intermediate, by_index])
         return self._first_that_divides(sites, [by_index, by_intermediate])
@@ -245,7 +243,7 @@ class _Planner:
         sites = {name: self.sites[f"{name}.weight"] for name in styles}
         if "Attention" in type(block).__name__:
             output = next(sites[name] for name, style in styles.items() if style == "rowwise")
-            cuts[block], kv_shards = _cut_heads(path, block, self._shape(output)[1], size)
+            cuts[block], kv_shards = _cut_heads(path, block, output.shape[1], size)
         for name, site in sites.items():
             count = kv_shards if name.endswith(KV_PROJECTIONS) else size
             cuts[site.module] = self._cut_linear(site, styles[name], count)
@@ -258,8 +256,8 @@ class _Planner:
             )
         if self._is_tied(site):
             raise _StaysWhole("it is tied")
-        style, scheme = STYLES[style_name], self.schemes.get(site.name)
-        if scheme and scheme.act_order:
+        style, step = STYLES[style_name], self.plan.step_of.get(site.name)
+        if step and step.scheme.act_order:
             style = WITHOUT_CUTTING_INPUTS.get(style, style)
         slicing = Slicing(
             int(style in WITHOUT_CUTTING_INPUTS), count, sections=2 if style_name == "packed_colwise" else 1
@@ -267,25 +265,20 @@ class _Planner:
         slicings: dict[str, Slicing | None] = {"weight": slicing}
         if site.module.bias is not None:
             slicings["bias"] = None if slicing.axis else slicing
-        outputs, inputs = slicing.shard_shape(self._shape(site))
+        outputs, inputs = slicing.shard_shape(site.shape)
         cut = Cut(slicings, style, {"out_features": outputs, "in_features": inputs})
         return self._first_that_divides([site], [cut])
 
     def _unsupported_reason(self, site: Site, cut: Cut) -> str | None:
-        slicing, scheme = cut.slicings[site.attribute], self.schemes.get(site.name)
+        slicing, step = cut.slicings[site.attribute], self.plan.step_of.get(site.name)
         assert slicing is not None
-        if scheme is None:
-            return slicing.unsupported_reason(self._shape(site))
-        return slicing.unsupported_reason(self._shape(site), scheme.group_size, scheme.act_order)
+        if step is None:
+            return slicing.unsupported_reason(site.shape)
+        return slicing.unsupported_reason(site.shape, step.scheme.group_size, step.scheme.act_order)
 
     def _is_tied(self, site: Site) -> bool:
-        return (
-            self.holder_counts[id(site.module._parameters[site.attribute + CODES * bool(storage_of(site))])]
-            > 1
-        )
-
-    def _shape(self, site: Site) -> torch.Size:
-        return (storage_of(site) or stored_view(site)).shape
+        parameter = site.module._parameters[site.attribute + CODES] if site.storage else site.parameter
+        return self.holder_counts[id(parameter)] > 1
 
 
 def _cut_heads(path: str, attention: Any, width: int, size: int) -> tuple[Cut, int]:

@@ -13,7 +13,7 @@ from ... import ops
 from ...ops.quant import quantize_with_hessians
 from ..config import ConfigError, Scheme
 from ..layers import quantized_layers
-from ..planning import Calibration, Plan, Site, Step, stored_view
+from ..planning import Calibration, Plan, Site, Step
 from ..progress import with_progress
 from .hessians import Hessians, caller_of, inputs_of
 from .replay import Batches, Replay, Stop, checked_batches, count_tokens
@@ -31,7 +31,7 @@ class Calibrator:
         check_can_calibrate(plan)
         batches = checked_batches(batches, plan.model)
         self._tokens = sum(map(count_tokens, batches))
-        self._left = {step.sites[0].name for step in steps_to_quantize(plan)}
+        self._left = {step.site.name for step in steps_to_quantize(plan)}
         self._results: dict[str, ops.QuantizedTensor] = {}
         self._matrices = 0
         self._uncalibrated: dict[str, int] = {}
@@ -52,9 +52,9 @@ class Calibrator:
         del self._streamed, self._replays  # which hold on to the original weights
 
     def take(self, step: Step) -> ops.QuantizedTensor:
-        while step.sites[0].name in self._left:
+        while step.site.name in self._left:
             self._calibrate_next()
-        return self._results.pop(step.sites[0].name)
+        return self._results.pop(step.site.name)
 
     def _calibrate_next(self) -> None:
         """Calibrates the first layer that a batch waits at, or once all are through, whatever is left."""
@@ -73,26 +73,26 @@ class Calibrator:
                 streamed.steps_in(streamed.rest), {replay: replay.forward for replay in self._replays}
             )
             for layer in streamed.layers:  # those that no batch has reached
-                if any(step.sites[0].name in self._left for step in streamed.steps_in(layer.modules())):
+                if any(step.site.name in self._left for step in streamed.steps_in(layer.modules())):
                     with streamed.loaded(layer):
                         self._quantize(streamed.steps_in(layer.modules()), {})
 
     def _quantize(self, steps: list[Step], passes: dict[Replay, Callable[[], object]]) -> None:
         """Observes the weights' inputs in `passes`, and leaves the copy with their quantized values."""
-        sites = {step.sites[0]: step.scheme for step in steps if step.sites[0].name in self._left}
+        sites = {step.site: step.scheme for step in steps if step.site.name in self._left}
         hessians = {site: Hessians(site) for site in sites}
         for replay, run in passes.items() if sites else ():
             _observe(self._streamed.model, hessians, run, replay.mask)
         for site, scheme in sites.items():
-            q, calibrated = _quantize_weight(stored_view(site), hessians.pop(site), scheme)
+            q, calibrated = _quantize_weight(site.stored_view(), hessians.pop(site), scheme)
             self._matrices += len(calibrated)
             if missed := int((~calibrated).sum()):
                 self._uncalibrated[site.name] = missed
             self._results[site.name] = q.to("cpu")
             self._left.remove(site.name)
             if passes:  # in a new tensor, since the old one may be the original's own
-                value = torch.empty_like(site.module.get_parameter(site.attribute))
-                stored_view(site, value).copy_(ops.dequantize(q, value.dtype))
+                value = torch.empty_like(site.parameter)
+                site.stored_view(value).copy_(ops.dequantize(q, value.dtype))
                 setattr(site.module, site.attribute, nn.Parameter(value, False))
 
     @contextmanager

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ... import ops
 from ..config import Scheme
-from ..planning import Plan, Site, Step, stored_view
+from ..planning import Plan, Site, Step
 from .replay import Batch, model_inputs
 from .streamed import Reader, StreamedModel
 
@@ -44,18 +44,18 @@ def measure_divergences(plan: Plan, batch: Batch, read: Reader | None = None) ->
     It is in nats a token. A layer's weights are read once for each direction, and not kept.
     """
     streamed = StreamedModel(plan, read)
-    totals = {step.sites[0].name: torch.zeros(len(CANDIDATES), device=plan.device) for step in plan.steps}
+    totals = {step.site.name: torch.zeros(len(CANDIDATES), device=plan.device) for step in plan.steps}
 
     def add(site: Site, weight: torch.Tensor) -> None:
         assert weight.grad is not None
         totals[site.name] += _weighted_errors(
-            stored_view(site, weight.detach()), stored_view(site, weight.grad)
+            site.stored_view(weight.detach()), site.stored_view(weight.grad)
         )
         weight.grad = None
 
     def watch(steps: list[Step]) -> None:
-        for site in (step.sites[0] for step in steps):
-            weight = site.module.get_parameter(site.attribute).requires_grad_()
+        for site in (step.site for step in steps):
+            weight = site.parameter.requires_grad_()
             weight.register_post_accumulate_grad_hook(partial(add, site))
 
     watch(streamed.steps_in(streamed.rest))

@@ -11,7 +11,7 @@ from torch import nn
 
 from ...ops.gemm import DenseWeight
 from ..layers import BatchedExperts, GroupedLinear, QuantizedExperts, convert
-from ..planning import Site, stored_view
+from ..planning import Site
 
 # On Granite, less damping lowers the error on the calibration text only, and raises it on source code.
 LEAST_DAMPING, DAMPING_AT_K_TOKENS = 0.1, 0.4
@@ -21,7 +21,7 @@ class Hessians:
     """For each of a weight's matrices, the sum of `x x^T` over its inputs, and their number."""
 
     def __init__(self, site: Site) -> None:
-        weight = stored_view(site)
+        weight = site.stored_view()
         count, k = weight.shape[:-2].numel(), weight.shape[-1]
         self.sums = weight.new_zeros(count, k, k, dtype=torch.float32)
         self.tokens = weight.new_zeros(count, dtype=torch.int64)
@@ -80,7 +80,7 @@ def _inputs_of_experts(
     assert isinstance(probe, QuantizedExperts)
     *firsts, last = probe.weight_names  # gate and up may be two weights
     transposed = site.transposed and not site.flat_experts
-    *ups, down = (stored_view(replace(site, name=name, transposed=transposed)) for name in (*firsts, last))
+    *ups, down = (replace(site, name=name, transposed=transposed).stored_view() for name in (*firsts, last))
     count = len(down)
 
     if isinstance(probe, BatchedExperts):  # each gets every token times its score, which is mostly zero

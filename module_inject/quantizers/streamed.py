@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ... import ops
-from ..planning import Plan, Step, check_values, stored_view
+from ..planning import Plan, Step, check_values
 
 Reader = Callable[[list[str]], torch.Tensor | ops.QuantizedTensor]  # takes all the names of one tensor
 
@@ -51,7 +51,7 @@ class StreamedModel:
 
     def steps_in(self, modules: Iterable[nn.Module]) -> list[Step]:
         inside = set(modules)
-        return [step for step in self.steps if step.sites[0].module in inside]
+        return [step for step in self.steps if step.site.module in inside]
 
     @contextmanager
     def loaded(self, layer: nn.Module) -> Iterator[None]:
@@ -113,7 +113,7 @@ class StreamedModel:
         if isinstance(value, ops.QuantizedTensor):
             assert site is not None
             q, value = value.to(self.device), torch.empty_like(blank, device=self.device)
-            stored_view(site, value).copy_(ops.dequantize(q, value.dtype))
+            site.stored_view(value).copy_(ops.dequantize(q, value.dtype))
         value = value.detach().to(self.device)
         if site is not None:
             check_values(site.name, value)

@@ -11,7 +11,7 @@ from torch import nn
 
 from ..integrations.transformers.conversions import Input, Transforms, only_stacks, only_transposes
 from ..integrations.transformers.models import without_ignored
-from ..module_inject.planning import Site, find_sites, stored_view
+from ..module_inject.planning import Site, find_sites
 from .formats import Quantization
 from .formats.base import StoredWeight, has_plain_experts
 from .reader import FLOATS, USE_ORIGINAL, Checkpoint
@@ -109,7 +109,7 @@ class Conversion:
         if plain := [key for key, _ in inputs if key not in self.parts]:
             raise ValueError(f"{where} is one tensor here, but {plain[0]} is unquantized; {USE_ORIGINAL}")
         key, pattern = inputs[0]
-        converter, needed = self.transforms.by_pattern.get(pattern or ""), stored_view(site).shape
+        converter, needed = self.transforms.by_pattern.get(pattern or ""), site.shape
         if converter and not only_transposes(converter):
             lists = [
                 [self.parts[k] for k, p in inputs if p == source] for source in converter.source_patterns

@@ -19,7 +19,7 @@ from ..integrations.transformers.models import (
 )
 from ..module_inject.config import BLOCK, ConfigError, Scheme
 from ..module_inject.layers import STORED_UNQUANTIZED
-from ..module_inject.planning import Step, check_values, find_sites, stored_view
+from ..module_inject.planning import Step, check_values, find_sites
 from ..ops import QuantizedTensor, dequantize
 from ..ops.runtime import FLOAT_DTYPES
 from .conversion import Conversion
@@ -132,7 +132,7 @@ class Loader:
         if packed:  # to be requantized, so its values take the original's place
             blank = self._model.get_parameter(names[0])
             value = self._put(names, torch.empty_like(blank, device="cpu"))
-            stored_view(step.sites[0]).copy_(dequantize(packed.read(), value.dtype))
+            step.site.stored_view().copy_(dequantize(packed.read(), value.dtype))
         check_values(names[0], value if packed else self._read(names))
         return None
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ..module_inject.planning import Plan, stored_view
+from ..module_inject.planning import Plan
 from . import saving
 from .directory import Directory
 from .formats.base import Encoder
@@ -22,9 +22,7 @@ class LayerWriter:
     ) -> None:
         """`companions` are further files, such as the tokenizer's, by their names."""
         model: Any = plan.model
-        weights = {
-            site.name: (step.scheme, stored_view(site).shape) for step in plan.steps for site in step.sites
-        }
+        weights = {name: (step.scheme, step.site.shape) for name, step in plan.step_of.items()}
         self._encoder = encoder(model, weights)
         config, files = saving.describe(model, self._encoder.quantization_config())
         self.writer = Writer(directory, config, companions | files, saving.SHARD_BYTES)

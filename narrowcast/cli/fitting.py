@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..module_inject.config import BLOCK, ConfigError
-from ..module_inject.planning import Memory, Placement, Plan, Rules, make_budget, packed_bytes, stored_view
+from ..module_inject.planning import Memory, Placement, Plan, Rules, make_budget, packed_bytes
 from ..module_inject.quantizers import CANDIDATES, Option, Reader, choose, measure_divergences
 
 
@@ -26,8 +26,8 @@ class Fit:
         self._sizes: dict[str, list[int]] = {}
         for step in plan.steps:
             if not any(True for site in step.sites for _ in rules.matches(site.name)):
-                shape = stored_view(step.sites[0]).shape
-                self._sizes[step.sites[0].name] = [sum(packed_bytes(shape, each)) for each in CANDIDATES]
+                shape = step.site.shape
+                self._sizes[step.site.name] = [sum(packed_bytes(shape, each)) for each in CANDIDATES]
                 self._spare += sum(packed_bytes(shape, step.scheme))
         if not self._sizes:
             raise ConfigError("the config's rules cover every weight, so --fit-gb has nothing to choose")
@@ -44,7 +44,7 @@ class Fit:
         typical = torch.tensor(list(divergences.values())).mean(0).tolist()
         divergences = {name: each if any(each) else typical for name, each in divergences.items()}
         options = {name: list(map(Option, sizes, divergences[name])) for name, sizes in self._sizes.items()}
-        before = {step.sites[0].name: step.scheme for step in self._plan.steps}
+        before = {step.site.name: step.scheme for step in self._plan.steps}
         rules = {
             name: CANDIDATES[index].model_dump(exclude_unset=True)
             for name, index in choose(options, self._spare).items()

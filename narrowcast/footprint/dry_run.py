@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..module_inject.layers import BatchedExperts, FlatExperts, QuantizedExperts, SparseBlock, mix_in
 from ..module_inject.parallel import Cut, Style
-from ..module_inject.planning import Plan, Site, find_sites, plan_split, stored_view
+from ..module_inject.planning import Plan, Site, plan_split
 from ..ops import runtime
 from ..ops.gemm import LowRank
 from .job import Lora
@@ -42,9 +42,8 @@ class DryRun:
             if cut := self._cuts.get(original):
                 _cut(module, cut)
         self._plan, self._lora = plan, lora
-        self._steps = {site.name: step for step in plan.steps for site in step.sites}
         experts = defaultdict(list)
-        for site in {(site.module, site.attribute): site for site in find_sites(plan.model)}.values():
+        for site in {(site.module, site.attribute): site for site in plan.sites.values()}.values():
             if issubclass(site.kind, QuantizedExperts):
                 experts[site.name.rpartition(".")[0]].append(site)
             else:
@@ -91,8 +90,8 @@ class DryRun:
         return inputs | ({"decoder_input_ids": tokens} if self.model.config.is_encoder_decoder else {})
 
     def _weight(self, site: Site) -> PlannedWeight:
-        values, step = self.model.get_parameter(site.name), self._steps.get(site.name)
-        shape, cut = stored_view(site).shape, self._cuts.get(site.module)
+        values, step = self.model.get_parameter(site.name), self._plan.step_of.get(site.name)
+        shape, cut = site.shape, self._cuts.get(site.module)
         slicing = cut.slicings[site.attribute] if cut else None
         shape = slicing.shard_shape(shape) if slicing else shape
         weight = PlannedWeight(values, shape, step, runtime.is_hopper(self._plan.device))

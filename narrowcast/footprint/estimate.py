@@ -8,7 +8,7 @@ from ..generation import plan_kv_cache
 from ..generation.paged.runner import PREFILL_TOKENS
 from ..integrations.transformers.generation import is_stateful
 from ..module_inject.config import ConfigError
-from ..module_inject.planning import Footprint, JobMemory, Plan, find_sites, forecast_report
+from ..module_inject.planning import Footprint, JobMemory, Plan, forecast_report
 from ..ops.attention import PAGE_TOKENS, KVCache
 from ..ops.quant import ceil_div
 from ..ops.runtime import suggestion
@@ -69,7 +69,7 @@ def _training(plan: Plan, job: Training) -> JobMemory:
         raise ConfigError("offload_experts is for inference only; remove it to plan for training")
     if (parallelism := plan.settings.parallelism) and parallelism.is_tensor:
         raise ConfigError("tensor_parallel is for inference; use expert_parallel to plan for training")
-    sites = list(find_sites(plan.model))
+    sites = plan.sites.values()
     for target in job.lora.targets if job.lora else ():
         if not any(is_named(site, target) for site in sites):
             parts = {part for site in sites for part in site.name.split(".") if not part.isdecimal()}

@@ -17,7 +17,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...injection import run_pipeline
 from ...module_inject.config import BLOCK
-from ...module_inject.planning import Site, make_plan, storage_of
+from ...module_inject.planning import Site, make_plan
 from ...module_inject.settings import Settings
 
 NEW_HEADS = ("score.", "classifier.")  # which transformers initializes itself
@@ -131,10 +131,6 @@ class NarrowcastQuantizer(HfQuantizer):
             if site.attribute in vars(site.module):  # a module may be in the model twice
                 site.module._parameters[site.attribute] = vars(site.module).pop(site.attribute)
         run_pipeline(make_plan(model, self.settings, self.loader.schemes), self.loader)
-        if unread := [site.name for site in self.hidden if storage_of(site) is None and _is_blank(site)]:
+        if unread := [site.name for site in self.hidden if not site.storage and site.parameter.is_meta]:
             raise ValueError(f"{unread[0]} was replaced while loading, as use_kernels does; leave that out")
         return model if self.device is None else model.to(self.device)
-
-
-def _is_blank(site: Site) -> bool:
-    return site.module.get_parameter(site.attribute).is_meta
