@@ -26,8 +26,7 @@ from ..layers import (
 )
 from ..parallel import ParallelLinear
 from ..sharding import whole_shape
-from .formulas import calls_flat_experts, has_identity_experts, is_grouped_linear, is_linear
-from .probes import probe_experts
+from .probes import are_gated_mlps, calls_flat_experts, has_identity_experts, is_grouped_linear, is_linear
 
 ROUTER_CLASSES = ("Router", "Gate", "Gating")  # endings of their names
 HEADS = ("lm_head", "score", "classifier")
@@ -252,4 +251,5 @@ def _experts_unsupported_reason(
         return "its weights differ in their number of experts"
     if hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated"):
         return None  # it has transformers' experts interface, which says what it computes
-    return probe_experts(module, kind, transposed)
+    is_known = any(are_gated_mlps(module, kind, transposed, shrink) for shrink in (True, False))
+    return None if is_known else "its forward is not a gated MLP"
