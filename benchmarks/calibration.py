@@ -40,8 +40,8 @@ def peaks() -> list[str]:
 class TimedWriter(LayerWriter):
     start = 0.0
 
-    def add(self, layer: nn.Module) -> None:
-        super().add(layer)
+    def __call__(self, layer: nn.Module) -> None:
+        super().__call__(layer)
         if hasattr(layer, "self_attn"):
             seconds, held = time.perf_counter() - self.start, torch.cuda.memory_allocated() / 1e9
             print_row([layer.self_attn.layer_idx, f"{seconds:.1f}", f"{held:.1f}", *peaks()])

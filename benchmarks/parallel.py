@@ -101,9 +101,6 @@ class RandomWeights:
                 if tensor.is_meta:
                     self._fill(module, name)
 
-    def skip(self, step: Step) -> None:
-        pass
-
     peek = None  # which only calibration calls
 
     def _fill(self, module: nn.Module, name: str) -> None:

@@ -4,7 +4,7 @@ It goes a weight at a time, so that the original and the result are never both w
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Protocol
 
@@ -12,13 +12,7 @@ import torch
 from torch import nn
 
 from .. import ops
-from ..op_builder.all_ops import (
-    DecodeBuilder,
-    ExpertCacheBuilder,
-    QuantizerBuilder,
-    RoutingBuilder,
-    SamplingBuilder,
-)
+from ..op_builder import all_ops
 from ..ops.gemm import KERNELS, fp8_train
 from ..ops.moe import copy_to_host
 from ..ops.runtime import load_together
@@ -27,14 +21,15 @@ from .config import ConfigError
 from .expert_marks import copy_marks
 from .layers import (
     CODES,
-    PERM,
     SCALES,
+    HostExperts,
     QuantizedExperts,
     Storage,
     call_flat_experts,
-    check_tags_before_loading,
+    check_tags,
     convert,
     make_sparse,
+    packed_tensors,
     quantized_layers,
     start_training,
     stop_training,
@@ -46,35 +41,34 @@ from .planning import (
     Step,
     check_offload,
     check_values,
-    keep_on_host,
     make_caches,
     make_report,
     whole_bytes,
 )
 from .progress import with_progress
-from .quantizers import Batches, Calibrator, quantize_weight, relative_error
+from .quantizers import Batches, Calibrator, Quantized, quantize_step
+
+ALWAYS_BUILT = (
+    all_ops.QuantizerBuilder,
+    all_ops.RoutingBuilder,
+    all_ops.SamplingBuilder,
+    all_ops.DecodeBuilder,
+)
+
+Sink = Callable[[nn.Module], None]  # takes each finished layer, as ZeRO-3 or a file does
 
 
 class Source(Protocol):
     """Where a model on the meta device gets its tensors."""
 
-    def load_weight(self, step: Step) -> ops.QuantizedTensor | None:
+    def load_weight(self, step: Step) -> Quantized | None:
         """Returns the weight if it is stored quantized, and otherwise puts it into the model."""
 
     def load_rest(self, layer: nn.Module) -> None:
-        """Puts the layer's other tensors into it."""
-
-    def skip(self, step: Step) -> None:
-        """Leaves the weight unread, since it comes from elsewhere."""
+        """Puts the layer's tensors into it, but for those that have been loaded or packed."""
 
     def peek(self, names: list[str]) -> torch.Tensor | ops.QuantizedTensor:
         """Returns the tensor that has these names, and leaves the model as it is."""
-
-
-class Sink(Protocol):
-    """What takes each finished layer, such as ZeRO-3 or a file."""
-
-    def add(self, layer: nn.Module) -> None: ...
 
 
 def apply(
@@ -110,19 +104,23 @@ def apply(
                 for site in step.sites:
                     start_training(site.module, site.attribute, site.kind, site.transposed)
             else:
-                _pack(plan, step, stored, calibrator)
+                _pack(
+                    plan,
+                    step,
+                    stored or quantize_step(step, plan.device, calibrator.take(step) if calibrator else None),
+                )
         if source:
             source.load_rest(layer)
         if sink:
-            sink.add(layer)
+            sink(layer)
 
     watch_blocks(model, parallel_blocks)
     if block.offload_experts:
         make_caches(model, block.offload_experts, plan.device)
     make_sparse(model)
     call_flat_experts(model)
-    if packs:
-        check_tags_before_loading(model)
+    if packs:  # a layer's own check comes only after the modules before it have been overwritten
+        model.register_load_state_dict_pre_hook(check_tags)
     for layer in quantized_layers(model):
         layer.needs_adapters &= block.training is None
     return replace(make_report(plan), calibration=calibrator.summary if calibrator else None)
@@ -161,9 +159,9 @@ def _build_kernels(plan: Plan) -> None:
     if plan.device.type == "cuda":
         kernels = [KERNELS[choice.name] for step in plan.steps for choice in step.kernels]
         builders = [kernel.builder for kernel in kernels if kernel.builder]
-        builders += [ExpertCacheBuilder] if plan.settings.block.offload_experts else []
+        builders += [all_ops.ExpertCacheBuilder] if plan.settings.block.offload_experts else []
         builders += fp8_train.BUILDERS if plan.settings.block.training == "fp8" else ()
-        load_together([QuantizerBuilder, RoutingBuilder, SamplingBuilder, DecodeBuilder, *builders])
+        load_together([*ALWAYS_BUILT, *builders])
 
 
 def _warn_of_surprises(plan: Plan) -> None:
@@ -181,38 +179,26 @@ def _warn_of_surprises(plan: Plan) -> None:
         warnings.warn(f"{share:.0%} of the model stays unquantized: {reason}", stacklevel=5)
 
 
-def _pack(plan: Plan, step: Step, stored: ops.QuantizedTensor | None, calibrator: Calibrator | None) -> None:
+def _pack(plan: Plan, step: Step, quantized: Quantized) -> None:
     """Replaces a weight by its codes and scales."""
-    original, weight = step.site.parameter, step.site.stored_view()
-    to_host = bool(plan.settings.block.offload_experts) and issubclass(step.site.kind, QuantizedExperts)
-    if stored is not None:
-        q, error = stored, None
-    else:
-        weight = (weight if weight.is_cuda else weight.to(plan.device)).contiguous()
-        q = calibrator.take(step).to(weight.device) if calibrator else quantize_weight(weight, step.scheme)
-        error = relative_error(weight, q)
-    storage = Storage(step.scheme, q.shape, weight.dtype, q.scales.dtype, error)
-    packed = _frozen_parameters(q if to_host or original.is_meta else q.to(original.device), original)
+    (q, error), original = quantized, step.site.parameter
+    storage = Storage(step.scheme, q.shape, original.dtype, q.scales.dtype, error)
+    to_host = plan.settings.block.offload_experts and issubclass(step.site.kind, QuantizedExperts)
+    tensors = packed_tensors(q if to_host or original.is_meta else q.to(original.device))
     # Before the layer changes, since the host may have no room.
     on_host = {
-        suffix: copy_to_host(packed[suffix].data, plan.device) for suffix in (CODES, SCALES) if to_host
+        suffix: copy_to_host(tensors.pop(suffix), plan.device) for suffix in (CODES, SCALES) if to_host
     }
+    parameters = {suffix: nn.Parameter(tensor, False) for suffix, tensor in tensors.items()}
+    copy_marks(original, parameters.values())
     for site in step.sites:
-        layer = convert(site.module, site.kind, site.transposed)
-        if site.attribute not in layer.storage:  # a module may be in the model twice
-            delattr(layer, site.attribute)
-            for suffix, parameter in packed.items():
-                if suffix in on_host:
-                    keep_on_host(layer, site.attribute + suffix, on_host[suffix], q.shape[0], plan.device)
-                else:
-                    layer.register_parameter(site.attribute + suffix, parameter)
-            layer.storage[site.attribute] = storage
-            layer.read_dtype = weight.dtype
-
-
-def _frozen_parameters(q: ops.QuantizedTensor, original: nn.Parameter) -> dict[str, nn.Parameter]:
-    packed = {CODES: nn.Parameter(q.codes, False), SCALES: nn.Parameter(q.scales.view(torch.int32), False)}
-    if q.perm is not None:
-        packed[PERM] = nn.Parameter(q.perm, False)
-    copy_marks(original, packed.values())
-    return packed
+        layer, name = convert(site.module, site.kind, site.transposed), site.attribute
+        if name in layer.storage:  # a module may be in the model twice
+            continue
+        delattr(layer, name)
+        for suffix, parameter in parameters.items():
+            layer.register_parameter(name + suffix, parameter)
+        if to_host:
+            layer.on_host = layer.on_host or HostExperts(q.shape[0], plan.device)
+            layer.on_host.add({name + suffix: tensor for suffix, tensor in on_host.items()})
+        layer.storage[name], layer.read_dtype = storage, original.dtype

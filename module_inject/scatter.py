@@ -5,25 +5,15 @@ A shard alone cannot be read: a row's scale depends on the whole row, and a dige
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import nn
 
 from ..ops import QuantizedTensor
 from .apply import Source
-from .layers import quantized_layers
 from .parallel import Group, shard_index
-from .planning import Split, Step
-from .quantizers import quantize_weight, relative_error
-
-
-class _Outcome(NamedTuple):
-    """What a rank tells the others of the weight that it has read."""
-
-    shard: QuantizedTensor | None = None  # on the meta device
-    relative_error: float | None = None
-    failure: Exception | None = None
+from .planning import Site, Split, Step
+from .quantizers import Quantized, quantize_step
 
 
 class ScatteringSource:
@@ -34,7 +24,7 @@ class ScatteringSource:
 
     def __init__(self, source: Source, split: Split, group: Group) -> None:
         self._source, self._split, self._group = source, split, group
-        self.peek, self.skip = source.peek, source.skip
+        self.peek, self.load_rest = source.peek, source.load_rest
         kinds = defaultdict(list)
         for step in split.plan.steps:
             if slicing := split.slicing_of(step.site):
@@ -43,57 +33,42 @@ class ScatteringSource:
             steps[i : i + group.size] for steps in kinds.values() for i in range(0, len(steps), group.size)
         ]
         self._round_of = {step.site: steps for steps in rounds for step in steps}
-        self._received: dict[object, QuantizedTensor] = {}  # by site
-        self._errors: dict[tuple[nn.Module, str], float | None] = {}
+        self._received: dict[Site, Quantized] = {}
 
-    def load_weight(self, step: Step) -> QuantizedTensor | None:
+    def load_weight(self, step: Step) -> Quantized | None:
         if (site := step.site) not in self._round_of:
             return self._source.load_weight(step)
         if site not in self._received:
             self._run_round(self._round_of[site])
         return self._received.pop(site)
 
-    def load_rest(self, layer: nn.Module) -> None:
-        self._source.load_rest(layer)
-        for module in quantized_layers(layer):
-            for name, held in module.storage.items():
-                error = self._errors.pop((module, name), held.relative_error)
-                module.storage[name] = held._replace(relative_error=error)
-
     def _run_round(self, steps: list[Step]) -> None:
-        group, shards, own = self._group, list[QuantizedTensor](), _Outcome()
+        group, shards = self._group, list[QuantizedTensor]()
+        own: Any = None  # what this rank tells the others: a shard on the meta device, or what went wrong
         if group.rank < len(steps):
             try:
                 shards, error = self._read_and_cut(steps[group.rank])
-                own = _Outcome(shards[0].to("meta"), error)
+                own = Quantized(shards[0].to("meta"), error)
             except (ValueError, OSError) as failure:  # of the checkpoint, so every rank reports it
-                own = _Outcome(failure=failure)
-        outcomes: list[_Outcome] = group.all_gather_object(own)
-        if first_failure := next((each.failure for each in (own, *outcomes) if each.failure), None):
+                own = failure
+        told = group.all_gather_object(own)
+        if first_failure := next((each for each in (own, *told) if isinstance(each, Exception)), None):
             raise first_failure
 
-        blank: Any = outcomes[0].shard
         fields = {
             name: self._exchange([getattr(shard, name) for shard in shards], like, len(steps))
-            for name, like in vars(blank).items()
+            for name, like in vars(told[0].q).items()
             if torch.is_tensor(like)
         }
         for rank, step in enumerate(steps):
-            site = step.site
-            self._source.skip(step)
-            self._received[site] = replace(blank, **{name: each[rank] for name, each in fields.items()})
-            self._errors[site.module, site.attribute] = outcomes[rank].relative_error
+            shard = replace(told[0].q, **{name: each[rank] for name, each in fields.items()})
+            self._received[step.site] = Quantized(shard, told[rank].relative_error)
 
     def _read_and_cut(self, step: Step) -> tuple[list[QuantizedTensor], float | None]:
         """Each rank's shard, and the error of quantizing if that was done here."""
-        site, group = step.site, self._group
-        blank, error = site.parameter, None
-        if (q := self._source.load_weight(step)) is None:
-            weight = site.stored_view().to(self._split.plan.device).contiguous()
-            setattr(site.module, site.attribute, blank)
-            q = quantize_weight(weight, step.scheme)
-            error = relative_error(weight, q)
-            del weight
+        site, group, blank = step.site, self._group, step.site.parameter
+        q, error = self._source.load_weight(step) or quantize_step(step, self._split.plan.device)
+        setattr(site.module, site.attribute, blank)
         slicing: Any = self._split.slicing_of(site)
         indexes = (shard_index(slicing, replace(group, rank=rank)) for rank in range(group.size))
         q = q.to(group.device)
@@ -103,8 +78,5 @@ class ScatteringSource:
         """Sends each rank one of `tensors`, if there are any, and returns those of the first `senders`."""
         group = self._group
         rows = torch.stack(tensors) if tensors else like.new_empty(0, *like.shape, device=group.device)
-        sent, received = (
-            [int(bool(tensors))] * group.size,
-            [int(rank < senders) for rank in range(group.size)],
-        )
+        sent, received = [int(bool(tensors))] * group.size, [int(r < senders) for r in range(group.size)]
         return [row.to("cpu", copy=True) for row in group.all_to_all(rows, sent, received)]

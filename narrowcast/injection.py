@@ -1,6 +1,7 @@
 """Runs the pipeline, and prepares its model for the DeepSpeed engine that the settings describe."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -19,7 +20,7 @@ from .module_inject.auto_ep import check_not_replaced
 from .module_inject.config import ConfigError
 from .module_inject.frozen import has_adapters
 from .module_inject.layers import quantized_layers
-from .module_inject.parallel import Splitter, split_adapters
+from .module_inject.parallel import split_adapters, split_layer
 from .module_inject.planning import Plan, Report, make_plan, plan_split, unwrapped
 from .module_inject.quantizers import Batches, checked_batches, checksums
 from .module_inject.scatter import ScatteringSource
@@ -76,7 +77,7 @@ def run_pipeline(
                 raise ValueError("the ranks were given different calibration batches; give each all of them")
         if source and calibration is None:  # which every rank does for itself, on whole layers
             source = ScatteringSource(source, split, group)
-        sink = Splitter(split.cuts, group, gets_shards=isinstance(source, ScatteringSource))
+        sink = partial(split_layer, split.cuts, group, isinstance(source, ScatteringSource))
 
     report = apply(plan, source, sink, calibration)
     report = replace(report, kv_cache=kv_cache, split=split.report_lines() if split else ())
@@ -85,7 +86,7 @@ def run_pipeline(
         put_a_float_first(model, settings.dtype or torch.float32)
         mark_moe_blocks_as_leaves(model)
     if shards_to_nvme:
-        Sharder(model, settings, settings.dtype).add(model)
+        Sharder(model, settings, settings.dtype)(model)
     for module in model.modules():
         _adapt_transformers_model(module, report)
     return report

@@ -14,9 +14,8 @@ from .storage import (
     PERM,
     SCALES,
     Storage,
-    StoringModule,
     check_tags,
-    check_tags_before_loading,
+    packed_tensors,
     read_tag,
 )
 from .trained import TrainedLayer, TrainedLinear, is_injected, start_training, stop_training

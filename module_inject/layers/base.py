@@ -1,6 +1,7 @@
 """What every quantized layer shares."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -49,18 +50,21 @@ class QuantizedLayer(StoringModule):
         """The weight `name`, given as it is stored, in the shape that the model gave it."""
         return weight.mT if self.is_transposed else weight
 
+    def dequantized(self, name: str) -> torch.Tensor:
+        """The values of the packed weight `name`, as the original would hold them."""
+        return self.as_original(
+            name, ops.dequantize(self.quantized(name).to(self._device(name)), self.read_dtype)
+        )
+
+    def _device(self, name: str) -> torch.device:
+        return (self.on_host or getattr(self, name + CODES)).device
+
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("storage", ()) or name in self._parameters:  # or shown to PEFT
             return super().__getattr__(name)
-
-        device = getattr(self, name + CODES).device if self.on_host is None else self.on_host.device
-
         # Some models look at a layer's weight, and some multiply by it and never call the layer.
-        def read() -> torch.Tensor:
-            return self.as_original(name, ops.dequantize(self.quantized(name).to(device), self.read_dtype))
-
         shape = self.as_original(name, torch.empty(self.storage[name].shape, device="meta")).shape
-        return WeightProxy.of(read, shape, self.read_dtype, device)
+        return WeightProxy.of(partial(self.dequantized, name), shape, self.read_dtype, self._device(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("storage", ()) and name not in self._parameters:

@@ -5,7 +5,6 @@ Only its class changes, so its hooks, its other parameters and every reference t
 
 from torch import nn
 
-from ... import ops
 from ..sharding import DTYPE_ANCHOR, whole_shape
 from .activations import recognise_activation
 from .base import MixedIn, Original, QuantizedLayer, mix_in
@@ -29,11 +28,8 @@ def convert(module: nn.Module, kind: type[QuantizedLayer], transposed: bool) -> 
         if isinstance(module, QuantizedExperts):
             module.weight_names = module.weight_names_of(module)
             up = whole_shape(module.get_parameter(module.weight_names[0]))
-            width = up[2 if transposed else 1] if len(up) == 3 else PROBE_WIDTH
-            module.up_outputs, module.fused_activation = (
-                width,
-                recognise_activation(module, module._activation, width),
-            )
+            module.up_outputs = up[2 if transposed else 1] if len(up) == 3 else PROBE_WIDTH
+            module.fused_activation = recognise_activation(module, module._activation, module.up_outputs)
             numbers = (name for name, value in vars(module).items() if type(value) in (int, float))
             module.activation_attributes = frozenset(("act_fn", "_apply_gate", *numbers))
     assert isinstance(module, QuantizedLayer)
@@ -58,8 +54,7 @@ def _dequantize_layer(layer: QuantizedLayer, tied: dict[int, nn.Parameter]) -> N
     held = layer._parameters | layer.host_tensors()
     for name in layer.storage:
         if (key := id(held[name + CODES])) not in tied:
-            weight = ops.dequantize(layer.quantized(name).to(getattr(layer, name).device), layer.read_dtype)
-            tied[key] = nn.Parameter(layer.as_original(name, weight).contiguous(), False)
+            tied[key] = nn.Parameter(layer.dequantized(name).contiguous(), False)
         held[name] = tied[key]
     layer._parameters = {name: held[name] for name in layer.original.parameter_names}  # type: ignore[misc]
     vars(layer)[DEQUANTIZED] = True

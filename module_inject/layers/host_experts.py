@@ -33,6 +33,10 @@ class HostExperts:
     def hits_and_misses(self) -> list[int]:
         return self._state[1:COUNTS].tolist()
 
+    def add(self, tensors: dict[str, torch.Tensor]) -> None:
+        self.tensors |= tensors
+        self.slots = None  # any cache lacks these
+
     def make_cache(self, slots: int) -> None:
         self._drop_copies()
         # A scale for the whole tensor belongs to no one expert.

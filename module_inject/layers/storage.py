@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ...ops import QuantizedTensor
 from ..config import Scheme
 from .host_experts import HostExperts
 
@@ -35,6 +36,11 @@ class Storage(NamedTuple):
         return torch.tensor(list(self.layout.encode()), dtype=torch.uint8)
 
 
+def packed_tensors(q: QuantizedTensor) -> dict[str, torch.Tensor]:
+    """What a layer holds of `q`, by the suffix of its name."""
+    return {CODES: q.codes, SCALES: q.scales.view(torch.int32)} | ({} if q.perm is None else {PERM: q.perm})
+
+
 class StoringModule(nn.Module):
     """Saves a tag beside each weight's codes, and checks that and their dtypes on loading."""
 
@@ -44,8 +50,10 @@ class StoringModule(nn.Module):
     def host_tensors(self) -> dict[str, torch.Tensor]:
         return {} if self.on_host is None else self.on_host.tensors
 
-    def _watched_host_tensors(self) -> dict[str, torch.Tensor]:
-        return {} if self.on_host is None else self.on_host.watched_tensors()
+    def _other_state(self) -> dict[str, torch.Tensor]:
+        """What is saved beside the parameters: any tensors on the host, and the tags."""
+        tags = {name + LAYOUT: held.tag for name, held in self.storage.items()}
+        return tags if self.on_host is None else self.on_host.watched_tensors() | tags
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -53,16 +61,12 @@ class StoringModule(nn.Module):
         yield from super().named_buffers(prefix, recurse, remove_duplicate)
         # save_16bit_model and zero_to_fp32 list each module's own buffers, and would otherwise lose the tags.
         if not recurse:
-            for name, held in self.storage.items():
-                yield f"{prefix}.{name}{LAYOUT}".removeprefix("."), held.tag
-            for name, tensor in self._watched_host_tensors().items():
+            for name, tensor in self._other_state().items():
                 yield f"{prefix}.{name}".removeprefix("."), tensor
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update((prefix + name, tensor) for name, tensor in self._watched_host_tensors().items())
-        for name, held in self.storage.items():
-            destination[prefix + name + LAYOUT] = held.tag
+        destination.update((prefix + name, tensor) for name, tensor in self._other_state().items())
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         state_dict = dict(state_dict)
@@ -83,14 +87,6 @@ class StoringModule(nn.Module):
         if given and self.on_host is not None:
             self.on_host.load(given)
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def check_tags_before_loading(model: nn.Module) -> None:
-    """Makes `load_state_dict` check every packed weight first.
-
-    A layer's own check comes only after the modules before it have been overwritten.
-    """
-    model.register_load_state_dict_pre_hook(check_tags)
 
 
 def check_tags(model: nn.Module, state_dict: dict[str, Any], prefix: str = "", *_: Any) -> None:

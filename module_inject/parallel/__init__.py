@@ -11,4 +11,4 @@ from .layers import (
     tensor_parallel_group,
 )
 from .shards import Cut, Style, cut_of, gather, mark_shards, shard_index, shard_keys, whole_weight_shape
-from .splitter import Splitter
+from .splitter import split_layer

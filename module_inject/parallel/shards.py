@@ -10,7 +10,7 @@ from torch import nn
 
 from ...ops import QuantizedTensor
 from ...ops.quant import Slicing, int4
-from ..layers import CODES, PERM, SCALES, QuantizedLayer, StoringModule
+from ..layers import CODES, PERM, SCALES, QuantizedLayer, packed_tensors
 from .group import Group
 
 CUT = "narrowcast_cut"  # on a module of which this rank holds a part
@@ -67,7 +67,7 @@ def mark_shards(model: nn.Module) -> None:
             vars(module._parameters[name]).update(allreduce=False, group_name=vars(module)[CUT].group.name)
 
 
-def whole_weight_shape(layer: StoringModule, name: str) -> torch.Size:
+def whole_weight_shape(layer: QuantizedLayer, name: str) -> torch.Size:
     """The stored shape of a packed weight, as one process would hold it."""
     shape, cut = layer.storage[name].shape, cut_of(layer)
     return slicing.whole_shape(shape) if cut and (slicing := cut.slicings.get(name)) else shape
@@ -88,11 +88,6 @@ def gather(module: nn.Module, prefix: str, tensors: Mapping[str, torch.Tensor]) 
                 whole = replace(whole, scales=int4.as_symmetric(whole.scales))
             result |= {key + suffix: tensor for suffix, tensor in packed_tensors(whole).items()}
     return result
-
-
-def packed_tensors(q: QuantizedTensor) -> dict[str, torch.Tensor]:
-    """What a layer holds of `q`, by the suffix of its name."""
-    return {CODES: q.codes, SCALES: q.scales.view(torch.int32)} | ({} if q.perm is None else {PERM: q.perm})
 
 
 def _held_names(module: nn.Module) -> list[str]:

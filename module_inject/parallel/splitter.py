@@ -9,25 +9,24 @@ from torch import nn
 
 from ...ops.quant import Slicing
 from ..config import ConfigError
-from ..layers import BatchedExperts, QuantizedExperts, QuantizedLayer, make_sparse, mix_in
+from ..layers import BatchedExperts, QuantizedExperts, QuantizedLayer, make_sparse, mix_in, packed_tensors
 from .group import Group
 from .layers import ExpertParallelExperts, ParallelLinear, QuantizedParallelLinear, TensorParallelExperts
-from .shards import CUT, Cut, Style, mark_shards, packed_tensors, shard_index
+from .shards import CUT, Cut, Style, cut_of, mark_shards, shard_index
 
 
-class Splitter:
-    """The pipeline's sink. A weight is quantized whole and then cut, so its codes are one process's."""
+def split_layer(
+    cuts: Mapping[nn.Module, Cut], group: Group, has_packed_shards: bool, layer: nn.Module
+) -> None:
+    """The pipeline's sink. A weight is quantized whole and then cut, so its codes are one process's.
 
-    def __init__(self, cuts: Mapping[nn.Module, Cut], group: Group, gets_shards: bool = False) -> None:
-        """If it `gets_shards`, the packed weights have been cut already, and only the rest is left."""
-        self._cuts, self._group, self._gets_shards = dict(cuts), group, gets_shards
-
-    def add(self, layer: nn.Module) -> None:
-        make_sparse(layer)  # which tries a block out on all its experts
-        for module in layer.modules():
-            if cut := self._cuts.pop(module, None):
-                split_module(module, replace(cut, group=self._group), self._gets_shards)
-        mark_shards(layer)
+    If the layer `has_packed_shards`, those have been cut already, and only the rest is left.
+    """
+    make_sparse(layer)  # which tries a block out on all its experts
+    for module in layer.modules():
+        if module in cuts and cut_of(module) is None:
+            split_module(module, replace(cuts[module], group=group), has_packed_shards)
+    mark_shards(layer)
 
 
 def split_module(module: Any, cut: Cut, has_packed_shards: bool = False) -> None:

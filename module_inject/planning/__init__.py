@@ -17,7 +17,7 @@ from .memory import (
     packed_bytes,
     pool_limit,
 )
-from .offload import check_offload, gpu_memory, keep_on_host, make_caches
+from .offload import check_offload, gpu_memory, make_caches
 from .plan import Plan, Step, check_values, make_plan, running_device
 from .report import Calibration, Report, make_report, size_text, whole_bytes
 from .rules import Rules

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...ops import QuantizedTensor, dequantize
 from ..layers import (
     STORED_UNQUANTIZED,
     BatchedExperts,
@@ -82,6 +83,12 @@ class Site:
         if self.flat_experts:
             weight = weight.unflatten(0, (self.flat_experts, -1))
         return weight.mT if self.transposed else weight
+
+    def dequantized(self, q: QuantizedTensor) -> torch.Tensor:
+        """The values of `q` on its device, in the shape and the dtype of the unquantized weight."""
+        values = torch.empty_like(self.parameter, device=q.device)
+        self.stored_view(values).copy_(dequantize(q, values.dtype))
+        return values
 
 
 def find_sites(model: nn.Module) -> Iterator[Site]:

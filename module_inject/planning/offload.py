@@ -8,7 +8,7 @@ from torch import nn
 
 from ...ops.moe import MAX_EXPERTS
 from ..config import ConfigError, Offload
-from ..layers import HostExperts, QuantizedExperts, StoringModule, UnfusedExperts
+from ..layers import QuantizedExperts, UnfusedExperts
 from .plan import Step
 
 # Left for activations and the KV cache: this much, or this share of the GPU if that is more.
@@ -31,14 +31,6 @@ def check_offload(steps: list[Step]) -> None:
             raise ConfigError(
                 f"offload_experts takes 1 to {MAX_EXPERTS} experts to a layer, unlike {site.name}"
             )
-
-
-def keep_on_host(
-    layer: StoringModule, name: str, tensor: torch.Tensor, experts: int, device: torch.device
-) -> None:
-    layer.on_host = layer.on_host or HostExperts(experts, device)
-    layer.on_host.tensors[name] = tensor
-    layer.on_host.slots = None  # any cache lacks this tensor
 
 
 def make_caches(model: nn.Module, offload: Offload, device: torch.device) -> None:

@@ -15,7 +15,7 @@ from rich.text import Text
 from torch import nn
 
 from ...ops.gemm import KERNELS
-from ..layers import CODES, PERM, SCALES, BatchedExperts, QuantizedExperts, StoringModule, UnfusedExperts
+from ..layers import CODES, PERM, SCALES, BatchedExperts, QuantizedExperts, QuantizedLayer, UnfusedExperts
 from .plan import Plan, Step
 
 MAX_UNFOLDED_ROWS = 40
@@ -108,7 +108,7 @@ def make_report(plan: Plan) -> Report:
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """The parameters under all their names, and the experts in host memory."""
     for path, module in model.named_modules(remove_duplicate=False):
-        on_host = module.host_tensors() if isinstance(module, StoringModule) else {}
+        on_host = module.host_tensors() if isinstance(module, QuantizedLayer) else {}
         for name, tensor in (
             *module.named_parameters(recurse=False, remove_duplicate=False),
             *on_host.items(),
@@ -145,7 +145,7 @@ def _quantized_row(step: Step, sizes: dict[str, int]) -> Row:
     held = site.storage
     assert held is not None
     last, notes = step.kernels[-1], kernel_notes(step)
-    if isinstance(site.module, StoringModule) and (on_host := site.module.on_host):
+    if isinstance(site.module, QuantizedLayer) and (on_host := site.module.on_host):
         notes.insert(0, f"in host memory, with {on_host.slots} of {on_host.experts} experts cached")
     return Row(
         name=site.name,

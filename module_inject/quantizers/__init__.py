@@ -3,5 +3,5 @@
 from .calibrated import Calibrator
 from .fit import CANDIDATES, Option, choose, measure_divergences
 from .replay import Batches, checked_batches, checksums
-from .round_to_nearest import quantize_weight, relative_error
+from .round_to_nearest import Quantized, quantize_step
 from .streamed import Reader, StreamedModel

@@ -91,9 +91,7 @@ class Calibrator:
             self._results[site.name] = q.to("cpu")
             self._left.remove(site.name)
             if passes:  # in a new tensor, since the old one may be the original's own
-                value = torch.empty_like(site.parameter)
-                site.stored_view(value).copy_(ops.dequantize(q, value.dtype))
-                setattr(site.module, site.attribute, nn.Parameter(value, False))
+                setattr(site.module, site.attribute, nn.Parameter(site.dequantized(q), False))
 
     @contextmanager
     def _running(self) -> Iterator[None]:

@@ -1,12 +1,30 @@
 """Quantizes one weight, and measures what that cost."""
 
+from typing import NamedTuple
+
 import torch
 
 from ... import ops
 from ...ops.quant import lies_along_a_row, quantize_with_searched_scales
 from ..config import Scheme
+from ..planning import Step
 
 CHUNK_VALUES = 1 << 25  # bounds the fp32 temporaries
+
+
+class Quantized(NamedTuple):
+    q: ops.QuantizedTensor
+    relative_error: float | None = None  # unknown if it was read quantized
+
+
+def quantize_step(
+    step: Step, device: torch.device, calibrated: ops.QuantizedTensor | None = None
+) -> Quantized:
+    """The weight that the model holds, quantized on `device` unless it is on a GPU already."""
+    weight = step.site.stored_view()
+    weight = (weight if weight.is_cuda else weight.to(device)).contiguous()
+    q = quantize_weight(weight, step.scheme) if calibrated is None else calibrated.to(weight.device)
+    return Quantized(q, relative_error(weight, q))
 
 
 def searches(scheme: Scheme) -> bool:

@@ -112,8 +112,7 @@ class StreamedModel:
         value, site = self._read(names), self._sites.get(names[0])
         if isinstance(value, ops.QuantizedTensor):
             assert site is not None
-            q, value = value.to(self.device), torch.empty_like(blank, device=self.device)
-            site.stored_view(value).copy_(ops.dequantize(q, value.dtype))
+            value = site.dequantized(value.to(self.device))
         value = value.detach().to(self.device)
         if site is not None:
             check_values(site.name, value)

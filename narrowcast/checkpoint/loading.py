@@ -20,11 +20,11 @@ from ..integrations.transformers.models import (
 from ..module_inject.config import BLOCK, ConfigError, Scheme
 from ..module_inject.layers import STORED_UNQUANTIZED
 from ..module_inject.planning import Step, check_values, find_sites
-from ..ops import QuantizedTensor, dequantize
+from ..module_inject.quantizers import Quantized
+from ..ops import QuantizedTensor
 from ..ops.runtime import FLOAT_DTYPES
 from .conversion import Conversion
 from .formats import Quantization, modelopt
-from .formats.base import StoredWeight
 from .reader import NO_GGUF, NO_PICKLES, WEIGHTS_KEY, Checkpoint, check_not_gguf
 
 # Arguments of transformers' that cannot be honoured, and what serves in their place.
@@ -114,56 +114,41 @@ class Loader:
             if site.name not in self.schemes:  # from now on, it needs a rule
                 vars(site.module).setdefault(STORED_UNQUANTIZED, set()).add(site.attribute)
 
-        names_of = defaultdict(list)  # a tied tensor has several
-        for name, tensor in self._model.state_dict(keep_vars=True).items():
-            names_of[id(tensor)].append(name)
-        self._tensors_of = defaultdict(list)  # by module
-        for names in names_of.values():
-            for name in names:
-                self._tensors_of[self._holder(name)].append(names)
-        self._done: set[str] = set()
+        state, names_of = self._model.state_dict(keep_vars=True), defaultdict(list)
+        self._unread = defaultdict(
+            list
+        )  # by module: an attribute, its blank, and all its names if it is tied
+        for name, blank in state.items():
+            names_of[id(blank)].append(name)
+            self._unread[self._holder(name)].append((name.rpartition(".")[2], blank, names_of[id(blank)]))
 
-    def load_weight(self, step: Step) -> QuantizedTensor | None:
+    def load_weight(self, step: Step) -> Quantized | None:
         names = [site.name for site in step.sites]
-        self.skip(step)
-        packed = self._packed(names)
-        if packed and packed.scheme.has_format_of(step.scheme):
-            return packed.read()
-        if packed:  # to be requantized, so its values take the original's place
-            blank = self._model.get_parameter(names[0])
-            value = self._put(names, torch.empty_like(blank, device="cpu"))
-            step.site.stored_view().copy_(dequantize(packed.read(), value.dtype))
-        check_values(names[0], value if packed else self._read(names))
+        value = self.peek(names)
+        if isinstance(q := value, QuantizedTensor):
+            if any(name in self.schemes and self.schemes[name].has_format_of(step.scheme) for name in names):
+                return Quantized(q)
+            value = step.site.dequantized(q)  # to be requantized, so its values take the original's place
+        check_values(names[0], self._put(names, value))
         return None
 
     def load_rest(self, layer: nn.Module) -> None:
         for module in layer.modules():
-            for names in self._tensors_of.pop(module, ()):
-                if self._done.isdisjoint(names):
-                    self._done.update(names)
-                    self._read(names)
-
-    def skip(self, step: Step) -> None:
-        self._done.update(site.name for site in step.sites)
+            for attribute, blank, names in self._unread.pop(module, ()):
+                if (module._parameters | module._buffers).get(attribute) is blank:
+                    self._put(names, self.peek(names))
 
     def peek(self, names: list[str]) -> torch.Tensor | QuantizedTensor:
-        if packed := self._packed(names):
+        if packed := next(filter(None, map(self._conversion.packed.get, names)), None):
             return packed.read()
         return self._conversion.read(next(name for name in names if name in self._conversion.recipe_of))
 
     def leave_all_but(self, weights: Collection[str]) -> None:
         """Another loader is going to read the other tensors, so this only checks their digests."""
-        self._tensors_of.clear()
+        self._unread.clear()
         self._conversion.verify(self._conversion.inputs.keys() - weights)
 
-    def _packed(self, names: list[str]) -> StoredWeight | None:
-        return next(filter(None, map(self._conversion.packed.get, names)), None)
-
-    def _read(self, names: list[str]) -> torch.Tensor:
-        stored = next(name for name in names if name in self._conversion.recipe_of)
-        return self._put(names, self._conversion.read(stored))
-
-    def _put(self, names: list[str], value: torch.Tensor) -> torch.Tensor:
+    def _put(self, names: list[str], value: Any) -> Any:
         parameter = nn.Parameter(value, requires_grad=value.is_floating_point())
         for name in names:
             module, attribute = self._holder(name), name.rpartition(".")[2]

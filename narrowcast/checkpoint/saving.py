@@ -14,7 +14,7 @@ from ..integrations.ranks import check_all_ranks_call, writing_together
 from ..integrations.transformers.conversions import under_checkpoint_names
 from ..integrations.transformers.hub import size_in_bytes
 from ..integrations.transformers.models import saved_config
-from ..module_inject.layers import CODES, LAYOUT, PERM, SCALES, StoringModule, check_tags
+from ..module_inject.layers import CODES, LAYOUT, PERM, SCALES, QuantizedLayer, check_tags
 from ..module_inject.parallel import gather, parallel_group, whole_weight_shape
 from ..module_inject.sharding import DTYPE_ANCHOR, is_sharded, whole_shape
 from .directory import locked
@@ -135,7 +135,7 @@ def _encoder(model: Any, format: str | None, original_names: bool | None) -> Enc
     weights = {
         f"{path}.{name}": (held.scheme, whole_weight_shape(module, name))
         for path, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, StoringModule)
+        if isinstance(module, QuantizedLayer)
         for name, held in module.storage.items()
     }
     if not weights:

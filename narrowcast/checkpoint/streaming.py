@@ -32,7 +32,7 @@ class LayerWriter:
             self._prefixes[module].append(path and f"{path}.")
         self._blanks = WeakTensorKeyDictionary()  # tied weights share one, so the report counts them once
 
-    def add(self, layer: nn.Module) -> None:
+    def __call__(self, layer: nn.Module) -> None:
         for module in layer.modules():
             for prefix in self._prefixes.pop(module, ()):
                 state = {k: t for k, t in module.state_dict(prefix=prefix).items() if k not in self._done}

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, Qwen3MoeForCausalLM
 import narrowcast
 from narrowcast.checkpoint.reader import Checkpoint
 from narrowcast.integrations.transformers.hub import Repository
-from narrowcast.module_inject import apply
 from narrowcast.module_inject.planning import memory
+from narrowcast.module_inject.quantizers import round_to_nearest
 from support import FAMILIES, tiny_model
 
 FP6 = {"narrowcast": {"weights": "fp6"}}
@@ -128,14 +128,14 @@ def test_the_generation_config_is_loaded_if_there_is_one(folder):
 
 
 def test_each_original_weight_is_freed_before_the_next_is_quantized(folder, monkeypatch):
-    originals, alive, quantize = [], [], apply.quantize_weight
+    originals, alive, quantize = [], [], round_to_nearest.quantize_weight
 
     def watched(weight, scheme):
         alive.append(sum(storage() is not None for storage in originals))
         originals.append(weakref.ref(weight.untyped_storage()))
         return quantize(weight, scheme)
 
-    monkeypatch.setattr(apply, "quantize_weight", watched)
+    monkeypatch.setattr(round_to_nearest, "quantize_weight", watched)
     narrowcast.from_pretrained(folder, FP6)
     assert alive == [0] * 12
 

@@ -50,7 +50,7 @@ class Sharder:
             path, _, attribute = name.rpartition(".")
             self.in_fp32[model.get_submodule(path)].append(attribute)
 
-    def add(self, layer: nn.Module) -> None:
+    def __call__(self, layer: nn.Module) -> None:
         make_sparse(layer)  # tries out the router, which it cannot once that is sharded
         whole = [parameter for parameter in layer.parameters() if not is_sharded(parameter)]
         kept = {id(m._parameters.get(name)) for m in layer.modules() for name in self.in_fp32.get(m, ())}

@@ -16,7 +16,6 @@ from peft.utils import ModulesToSaveWrapper
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import nn
 
-from ... import ops
 from ...module_inject.expert_marks import mark_adapters
 from ...module_inject.layers import (
     Adapters,
@@ -144,17 +143,10 @@ def _check_merge(path: str, layer: Any, names: list[str], safe: bool) -> None:
         raise ValueError(f"the adapter {biased[0]!r} has a bias, but {path} has none to merge it into")
     if not safe or not names:
         return
-    weight: Any
-    if isinstance(base, QuantizedLayer) and attribute in base.storage:
-        weight = ops.dequantize(
-            base.quantized(attribute).to(getattr(base, attribute).device), base.read_dtype
-        )
-        weight = base.as_original(attribute, weight)
-    else:
-        weight = getattr(base, attribute, None)  # attention has none of its own
-    merged = (
-        [sum((layer.get_delta_weight(n).to(weight) for n in names), weight)] if weight is not None else []
-    )
+    is_packed = isinstance(base, QuantizedLayer) and attribute in base.storage
+    weight: Any = base.dequantized(attribute) if is_packed else getattr(base, attribute, None)
+    deltas = (layer.get_delta_weight(name).to(weight) for name in names)
+    merged = [] if weight is None else [sum(deltas, weight)]  # attention has no weight of its own
     merged += [base.bias + layer.lora_B[name].bias * layer.scaling[name] for name in biased]
     if not all(tensor.isfinite().all() for tensor in merged):
         raise ValueError(

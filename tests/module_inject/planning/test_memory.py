@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import narrowcast
-from narrowcast.module_inject.parallel import Splitter
+from narrowcast.module_inject.parallel import split_layer
 from narrowcast.module_inject.planning import plan_split
 from narrowcast.module_inject.planning.gpus import GPUS
 from narrowcast.module_inject.planning.memory import (
@@ -241,5 +241,5 @@ def test_a_split_model_needs_only_what_one_rank_keeps(family, key):
     check_fits(plan, placement, Memory(needed, PLENTY))
     narrowcast.inject(model, {"narrowcast": block})
     whole = size(model)
-    Splitter(cuts, SimpleNamespace(rank=0, size=2, name="pair")).add(model)
+    split_layer(cuts, SimpleNamespace(rank=0, size=2, name="pair"), False, model)
     assert needed == size(model) < whole

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 import narrowcast
-from narrowcast.checkpoint import Loader
-from narrowcast.module_inject.quantizers import calibrated
+from narrowcast.module_inject.quantizers import StreamedModel, calibrated
 from support import assert_unchanged, load_rounded_weights, snapshot, tiny_model
 
 INT4 = {"narrowcast": {"weights": "int4", "activations": "unquantized"}}
@@ -113,13 +112,13 @@ def test_loading_gives_what_injecting_does_and_holds_one_layer_at_a_time(device,
     original, read, alive = tiny_model(num_hidden_layers=3, tie_word_embeddings=True), [], []
     original.save_pretrained(tmp_path)
 
-    def watched(self, names, peek=Loader.peek):
-        value = peek(self, names).clone()
-        read.append((names[0], weakref.ref(value.untyped_storage())))
+    def watched(self, blank, value_of=StreamedModel._value_of):
+        value = value_of(self, blank)
+        read.append((self._names.get(id(blank), [""])[0], weakref.ref(value.untyped_storage())))
         alive.append({name.split(".")[2] for name, storage in read if storage() and ".layers." in name})
         return value
 
-    monkeypatch.setattr(Loader, "peek", watched)
+    monkeypatch.setattr(StreamedModel, "_value_of", watched)
     loaded = narrowcast.from_pretrained(tmp_path, INT4, calibration=iter(text().split(4)))
     assert max(map(len, alive)) == 1
     stock = type(original).from_pretrained(tmp_path).train()
