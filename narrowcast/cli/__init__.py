@@ -1,6 +1,7 @@
 """The `narrowcast` command. A subcommand is a module with `add_arguments`, `run` and a docstring."""
 
 import argparse
+import json
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -26,7 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
     try:
-        return int(args.run(args))
+        result = args.run(args)
+        print(json.dumps(result.data, indent=2) if args.json else "\n".join(map(str, result.lines)))
+        return int(result.failed)
     except (ValueError, OSError, ImportError, MemoryError) as error:
         parser.error(str(error))
     except KeyboardInterrupt:

@@ -1,7 +1,6 @@
 """Build the kernels ahead of time, as for an image without nvcc."""
 
 import argparse
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +8,7 @@ from ..module_inject.progress import with_progress
 from ..op_builder.all_ops import ALL_OPS
 from ..op_builder.builder import CUDAOpBuilder
 from ..op_builder.toolchain import BuildError, target_architectures
+from .common import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> Result:
     if not (args.arch or target_architectures()):
         raise ValueError("no GPU is visible; name the ones to build for, as in --arch 8.0 9.0")
     builders = [op(args.arch) for op in ALL_OPS if op.NAME in (args.ops or [op.NAME])]
@@ -35,9 +35,8 @@ def run(args: argparse.Namespace) -> int:
     lines = (
         f"{name:16}{kind:9}{text}" for name, outcome in by_name.items() for kind, text in outcome.items()
     )
-    print(json.dumps(by_name, indent=2) if args.json else "\n".join(lines))
     kinds = {kind for outcome in outcomes for kind in outcome}
-    return int("failed" in kinds or "built" not in kinds)
+    return Result(by_name, [*lines], failed="failed" in kinds or "built" not in kinds)
 
 
 def _build(builder: CUDAOpBuilder) -> dict[str, str]:

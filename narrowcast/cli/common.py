@@ -3,7 +3,15 @@
 import argparse
 import math
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Result(NamedTuple):
+    """What a command prints with `--json` and without, and whether it exits with 1."""
+
+    data: dict[str, Any]
+    lines: list[object]
+    failed: bool = False
 
 
 def count(text: str) -> int:

@@ -49,15 +49,11 @@ def _logits_with_cache(model: Any, batch: torch.Tensor, format: str) -> torch.Te
     return torch.cat([model(tokens, **cache).logits for tokens in batch.split(KV_PASS_TOKENS, 1)], 1)
 
 
-def divergence(given: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """The KL divergence, in nats a token."""
-    return F.kl_div(given, expected, reduction="batchmean", log_target=True)
-
-
 def score_windows(
     windows: Iterable[torch.Tensor], expected: Iterable[torch.Tensor], given: Iterable[torch.Tensor]
 ) -> torch.Tensor:
     """A row for each window: the original's loss, the quantized model's, and the divergence between them."""
+    divergence = partial(F.kl_div, reduction="batchmean", log_target=True)  # in nats a token
     scores = [
         (F.nll_loss(before, window[1:]), F.nll_loss(after, window[1:]), divergence(after, before))
         for window, before, after in zip(windows, expected, given, strict=True)

@@ -1,7 +1,6 @@
 """Measure perplexity and KL divergence against the original, and find the layers that hurt most."""
 
 import argparse
-import json
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from ..module_inject.planning import make_plan, running_device
 from ..module_inject.progress import with_progress
 from ..module_inject.quantizers import StreamedModel
 from ..module_inject.settings import Settings, read_deepspeed_config
-from .common import count, load_tokenizer
+from .common import Result, count, load_tokenizer
 from .divergence import divergence_by_layer, log_probabilities, score_windows
 from .text import as_text, check_takes_windows, read_documents
 
@@ -34,12 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", metavar="N", type=count, default=10, help="to list (default: 10)")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> Result:
     with torch.no_grad(), ExitStack() as stack:
         return _compare(args, stack)
 
 
-def _compare(args: argparse.Namespace, stack: ExitStack) -> int:
+def _compare(args: argparse.Namespace, stack: ExitStack) -> Result:
     from ..checkpoint import Pretrained  # needs the optional transformers
 
     if not (args.config or args.quantized):
@@ -63,20 +62,22 @@ def _compare(args: argparse.Namespace, stack: ExitStack) -> int:
     means = score_windows(with_progress(windows, "measuring", len(windows)), *both).mean(0)
     before, after = means[:2].exp().tolist()
     layers = divergence_by_layer(original, quantized, windows[0]) if quantized_layers(quantized) else {}
-    if args.json:
-        perplexity = {"original": before, "quantized": after}
-        figures = {"tokens": windows.numel(), "perplexity": perplexity, "kl_divergence": float(means[2])}
-        print(json.dumps(figures | {"kv_cache": kv_cache, "kl_divergence_by_layer": layers}, indent=2))
-        return 0
-    print(f"text           {len(windows)} windows of {windows.shape[1]} tokens")
-    print(f"KV cache       {kv_cache or 'unquantized'}")
-    print(f"perplexity     {before:.3f} -> {after:.3f} ({after / before - 1:+.2%})")
-    print(f"KL divergence  {means[2]:.4f} nats a token")
+    data: dict[str, Any] = {"tokens": windows.numel(), "perplexity": {"original": before, "quantized": after}}
+    data |= {"kl_divergence": float(means[2]), "kv_cache": kv_cache, "kl_divergence_by_layer": layers}
+    lines: list[object] = [
+        f"text           {len(windows)} windows of {windows.shape[1]} tokens",
+        f"KV cache       {kv_cache or 'unquantized'}",
+        f"perplexity     {before:.3f} -> {after:.3f} ({after / before - 1:+.2%})",
+        f"KL divergence  {means[2]:.4f} nats a token",
+    ]
     if layers:
-        print("\nthe layers that hurt most, by their estimated share of the divergence in the first window:")
+        lines += [
+            "",
+            "the layers that hurt most, by their estimated share of the divergence in the first window:",
+        ]
     for name, value in list(layers.items())[: args.layers]:
-        print(f"{value / (sum(layers.values()) or 1):6.1%}  {name}")
-    return 0
+        lines.append(f"{value / (sum(layers.values()) or 1):6.1%}  {name}")
+    return Result(data, lines)
 
 
 def _check_models(first: Any, second: Any) -> None:

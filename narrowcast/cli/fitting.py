@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..module_inject.config import BLOCK, ConfigError
-from ..module_inject.planning import Memory, Placement, Plan, Rules, make_budget, packed_bytes
+from ..module_inject.planning import Plan, Rules, forecast_report, packed_bytes
 from ..module_inject.quantizers import CANDIDATES, Option, Reader, choose, measure_divergences
 
 
@@ -22,7 +22,7 @@ class Fit:
         if plan.stored and not plan.settings.block.requantize:
             raise ConfigError('the checkpoint is quantized; name its original, or add "requantize": true')
         self._plan, rules = plan, Rules(plan.settings.block.rules)
-        self._spare = max_bytes - make_budget(plan, Placement(), Memory(None, 0)).report.bytes_after
+        self._spare = max_bytes - forecast_report(plan).bytes_after
         self._sizes: dict[str, list[int]] = {}
         for step in plan.steps:
             if not any(True for site in step.sites for _ in rules.matches(site.name)):

@@ -1,7 +1,6 @@
 """Show each layer's scheme and kernel, whether a job fits and its speed, without loading a weight."""
 
 import argparse
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -31,10 +30,9 @@ from ..module_inject.planning import (
 )
 from ..module_inject.settings import NO_CONFIG, Settings
 from ..ops.runtime import absent_gpu
-from .common import count, gigabytes
+from .common import Result, count, gigabytes
 from .job_options import add_job_options, read_job
 
-DOES_NOT_FIT = 1
 LATENCY_US = 10  # assumed; benchmarks/parallel.py measures it
 PARTS = {
     "kv_cache": "KV cache",
@@ -80,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_job_options(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> Result:
     for package in filter(find_spec, set(KERNEL_PACKAGES) - sys.modules.keys()):
         sys.modules[package] = None  # type: ignore[assignment]
     from ..footprint import Training, estimate, find_job_remedies  # needs transformers, which is optional
@@ -106,30 +104,29 @@ def run(args: argparse.Namespace) -> int:
         remedies += find_remedies(plan, placement, memory, job_memory, trains)
 
     name = named.name if named else torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    timed = named or GPUS["h100"]
+    timed, split = named or GPUS["h100"], plan_split(plan)
     bandwidth = args.link_gb_per_second or timed.nvlink_bytes_per_second or timed.link_bytes_per_second
-    link, exchanges = Link(bandwidth, args.link_latency_us / 1e6), _exchanges(plan, job if trains else None)
-    between_ranks = exchanges.seconds(link) if exchanges and not trains else 0.0
-    generates = not trains and plan.settings.block.training != "fp8"
-    if args.json:
-        data = _as_data(budget, name, timed, between_ranks, remedies) | {"job": job and asdict(job)}
-        if generates and memory.gpu is not None:
-            data["bytes_available"] = asdict(memory) | {"pool": budget.max_pool}
-        if exchanges:
-            data["exchanges"] = exchanges._asdict() | {
-                "seconds": exchanges.seconds(link),
-                "link": link._asdict(),
-            }
-        print(json.dumps(data, indent=2))
-    else:
-        whose = "the" if named else "this machine's"
-        kernels = f"kernels      for {whose} {name}" + "; for a GPU's, give --gpu" * (device.type != "cuda")
-        speed = (*_pool_lines(budget), *_speed_lines(budget, timed, between_ranks)) if generates else ()
-        speed = (*speed, *(_exchange_lines(exchanges, link, trains) if exchanges else ()))
-        print(budget.report, "", kernels, *_memory_lines(budget, job), *speed, sep="\n")
-        fits = "the job fits" if job else "the weights fit"
-        print("", fits if budget.fits else explain(budget.shortages, remedies, bool(job)), sep="\n")
-    return 0 if budget.fits else DOES_NOT_FIT
+    link, exchanges = Link(bandwidth, args.link_latency_us / 1e6), None
+    if split and isinstance(job, Training):  # of a micro-batch
+        exchanges = count_exchanges(split, job.batch * job.length, 1 + job.gradient_checkpointing, True)
+    elif split:  # of decoding one token
+        exchanges = count_exchanges(split, 1)
+    speed = budget.tokens_per_second(timed, exchanges.seconds(link) if exchanges and not trains else 0.0)
+
+    data = {"fits": budget.fits, "remedies": remedies, "device_name": name, "job": job and asdict(job)}
+    data |= {"tokens_per_second": speed} | _budget_data(budget, timed)
+    whose = "the" if named else "this machine's"
+    kernels = f"kernels      for {whose} {name}" + "; for a GPU's, give --gpu" * (device.type != "cuda")
+    lines = [budget.report, "", kernels, *_memory_lines(budget, job)]
+    if speed is not None and not trains and plan.settings.block.training != "fp8":  # it generates on a GPU
+        data["bytes_available"] = asdict(memory) | {"pool": budget.max_pool}
+        lines += _generation_lines(budget, timed, speed)
+    if exchanges:
+        data["exchanges"] = exchanges._asdict() | {"seconds": exchanges.seconds(link), "link": link._asdict()}
+        lines += _exchange_lines(exchanges, link, trains)
+    fits = "the job fits" if job else "the weights fit"
+    lines += ["", fits if budget.fits else explain(budget.shortages, remedies, bool(job))]
+    return Result(data, lines, failed=not budget.fits)
 
 
 def _plan(name: str, file: str | None, device: torch.device | None) -> Plan:
@@ -175,21 +172,6 @@ def _memory_lines(budget: Budget, job: object) -> Iterator[str]:
     yield from (f"{size_text(size):>22}  {PARTS[part]}" for part, size in budget.job.gpu.items() if size)
 
 
-def _pool_lines(budget: Budget) -> Iterator[str]:
-    if budget.memory.gpu is not None and budget.max_pool:
-        limit = size_text(budget.max_pool)
-        yield f"KV cache     generation's pool of pages takes what a call can use, up to {limit}"
-
-
-def _exchanges(plan: Plan, training: Any) -> Exchanges | None:
-    """Those of a micro-batch of the `training`, or else of decoding one token."""
-    if (split := plan_split(plan)) is None:
-        return None
-    if training is None:
-        return count_exchanges(split, 1)
-    return count_exchanges(split, training.batch * training.length, 1 + training.gradient_checkpointing, True)
-
-
 def _exchange_lines(exchanges: Exchanges, link: Link, trains: bool) -> Iterator[str]:
     step = "a micro-batch, besides ZeRO's" if trains else "of each token's time"
     yield f"exchanges    {1e3 * exchanges.seconds(link):.2f} ms {step}. Modelled, not measured:"
@@ -197,9 +179,9 @@ def _exchange_lines(exchanges: Exchanges, link: Link, trains: bool) -> Iterator[
     yield f"             {exchanges.collectives} collectives of {link.latency * 1e6:g} us, and {sent}"
 
 
-def _speed_lines(budget: Budget, gpu: Gpu, between_ranks: float) -> Iterator[str]:
-    if (speed := budget.tokens_per_second(gpu, between_ranks)) is None:
-        return
+def _generation_lines(budget: Budget, gpu: Gpu, speed: float) -> Iterator[str]:
+    if limit := budget.max_pool:
+        yield f"KV cache     generation's pool of pages takes what a call can use, up to {size_text(limit)}"
     rate = f"{speed:.2f}" if speed < 10 else f"{speed:.0f}"
     yield f"decoding     at most {rate} tokens a second at batch 1, with the bandwidth of the {gpu.name}:"
     traffic = size_text(budget.gpu_traffic)
@@ -213,15 +195,10 @@ def _speed_lines(budget: Budget, gpu: Gpu, between_ranks: float) -> Iterator[str
         yield f"             {size_text(budget.peer_traffic)} from other ranks, whose time is not counted"
 
 
-def _as_data(
-    budget: Budget, device_name: str, gpu: Gpu, between_ranks: float, remedies: list[str]
-) -> dict[str, Any]:
+def _budget_data(budget: Budget, gpu: Gpu) -> dict[str, Any]:
     report = budget.report
     return {
-        "fits": budget.fits,
-        "remedies": remedies,
         "device": str(report.device),
-        "device_name": device_name,
         "ranks": budget.placement.ranks,
         "bytes_before": report.bytes_before,
         "bytes_after": report.bytes_after,
@@ -240,7 +217,6 @@ def _as_data(
             "other_ranks": budget.peer_traffic,
         },
         "assumed_bytes_per_second": {"gpu": gpu.bytes_per_second, "host_link": gpu.link_bytes_per_second},
-        "tokens_per_second": budget.tokens_per_second(gpu, between_ranks),
         "layers": [
             {key: value for key, value in asdict(row).items() if key != "relative_error"}
             for row in report.layers

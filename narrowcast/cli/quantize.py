@@ -1,7 +1,6 @@
 """Turn a checkpoint into a quantized one, a layer at a time."""
 
 import argparse
-import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from ..injection import run_pipeline
 from ..module_inject.config import ConfigError, parse_block
 from ..module_inject.planning import make_plan, size_text
 from ..module_inject.settings import NO_CONFIG, PRECISIONS, Settings
-from .common import count, gigabytes, load_tokenizer
+from .common import Result, count, gigabytes, load_tokenizer
 from .fitting import Fit, as_json
 from .text import check_takes_windows, make_batches, read_documents
 
@@ -43,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> Result:
     from ..checkpoint import LayerWriter, Pretrained, encoder_of, locked  # needs the optional transformers
 
     encoder = encoder_of(args.format)
@@ -77,17 +76,13 @@ def run(args: argparse.Namespace) -> int:
         sink = LayerWriter(plan, encoder, directory, files)
         report = run_pipeline(plan, pretrained.loader, sink, batches)
         sink.writer.commit()
-    size = sink.writer.bytes
 
-    if args.json:
-        result = {"output": str(args.output), "format": args.format, "bytes_written": size}
-        result |= {"calibration": asdict(report.calibration)} if report.calibration else {}
-        print(json.dumps(result | {"layers": [asdict(row) for row in report.layers]}, indent=2))
-    else:
-        print(report, f"wrote {size_text(size)} to {args.output}", sep="\n\n")
-        if args.fit_gb:
-            print(f"the chosen formats are the rules in {args.output / FITTED_CONFIG}")
-    return 0
+    data = {"output": str(args.output), "format": args.format, "bytes_written": sink.writer.bytes}
+    data |= {"calibration": asdict(report.calibration)} if report.calibration else {}
+    lines = [report, "", f"wrote {size_text(sink.writer.bytes)} to {args.output}"]
+    if args.fit_gb:
+        lines.append(f"the chosen formats are the rules in {args.output / FITTED_CONFIG}")
+    return Result(data | {"layers": [asdict(row) for row in report.layers]}, lines)
 
 
 def _storage_only(settings: Settings) -> Settings:

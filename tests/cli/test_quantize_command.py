@@ -17,10 +17,14 @@ from support import ROOT, tiny_model
 CONFIG = {"narrowcast": {"weights": "fp8"}}
 
 
+def command(*arguments):
+    return main(["quantize", *map(str, arguments)])
+
+
 def run(*arguments):
+    """Without the handler that turns an error into an exit."""
     parser = argparse.ArgumentParser()
     quantize.add_arguments(parser)
-    parser.add_argument("--json", action="store_true")
     return quantize.run(parser.parse_args(list(map(str, arguments))))
 
 
@@ -46,7 +50,7 @@ def test_the_command_writes_what_loading_and_saving_would(family, format, device
     (tmp_path / "in/tokenizer.json").write_text('{"a": 1}')
     narrowcast.from_pretrained(tmp_path / "in", CONFIG).save_pretrained(tmp_path / "expected", format=format)
 
-    assert run(*arguments, "--format", format, "--json") == 0
+    assert command(*arguments, "--format", format, "--json") == 0
 
     given, expected = tensors_in(tmp_path / "out"), tensors_in(tmp_path / "expected")
     torch.testing.assert_close(given, expected, rtol=0, atol=0)
@@ -60,7 +64,7 @@ def test_the_command_writes_what_loading_and_saving_would(family, format, device
 
 def test_the_report_counts_a_tied_head_once(tmp_path, capsys):
     model = tiny_model(tie_word_embeddings=True)
-    run(*arguments_for(model, tmp_path))
+    command(*arguments_for(model, tmp_path))
     title = str(narrowcast.inject(model, CONFIG)).splitlines()[0]
     assert capsys.readouterr().out.splitlines()[0] == title
 
@@ -73,7 +77,7 @@ def test_ctrl_c_ends_quietly_and_leaves_no_output(tmp_path, monkeypatch):
 
 
 def test_a_quantized_checkpoint_is_converted_without_a_config(tmp_path, capsys):
-    assert run(ROOT / "tests/data/awq", tmp_path) == 0
+    assert command(ROOT / "tests/data/awq", tmp_path) == 0
     assert "int4/32" in capsys.readouterr().out
     given, expected = (
         narrowcast.from_pretrained(f).state_dict() for f in (tmp_path, ROOT / "tests/data/awq")
