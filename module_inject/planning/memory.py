@@ -18,13 +18,13 @@ from torch import nn
 
 from ...ops.moe import MAX_EXPERTS
 from ...ops.quant import ceil_div, get_format
-from ..config import BLOCK, Block, ConfigError, Offload, Scheme, parse_block
+from ..config import BLOCK, ConfigError, Offload, Scheme, parse_block
 from ..layers import QuantizedExperts
 from ..settings import EXPERT_PARALLEL, TENSOR_PARALLEL, Parallelism, Settings
 from .gpus import Gpu
 from .offload import auto_cache_bytes, check_offload, gpu_memory
 from .plan import Plan, make_plan
-from .report import Report, Row, kernel_notes, size_text, trained_row
+from .report import Report, Row, size_text, step_row
 from .split import plan_split, sizes_that_divide
 
 HEADROOM_SHARE, HEADROOM_BYTES = 0.15, 3 * 2**30  # for a prefill's activations, the logits and the graphs
@@ -50,7 +50,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where DeepSpeed puts the parameters."""
+    """Where the parameters are put."""
 
     ranks: int = 1
     ranks_per_host: int = 1
@@ -58,11 +58,17 @@ class Placement:
     offloaded: bool = False  # the shards, to the host
     on_nvme: bool = False  # the codes among them, further on
     parallelism: Parallelism | None = None  # by which narrowcast splits them instead
+    offload_experts: Offload | None = None
 
     @classmethod
     def of(cls, settings: Settings, ranks: int, ranks_per_host: int) -> "Placement":
         offloaded, on_nvme = settings.offload in ("cpu", "nvme"), settings.offload == "nvme"
-        return cls(ranks, ranks_per_host, settings.stage == 3, offloaded, on_nvme, settings.parallelism)
+        sharded, experts = settings.stage == 3, settings.block.offload_experts
+        return cls(ranks, ranks_per_host, sharded, offloaded, on_nvme, settings.parallelism, experts)
+
+    def grown(self, ranks: int) -> "Placement":
+        """With so many more ranks on this host."""
+        return replace(self, ranks=self.ranks + ranks, ranks_per_host=self.ranks_per_host + ranks)
 
 
 def pool_limit(free: float) -> int:
@@ -148,8 +154,7 @@ class _Forecast(NamedTuple):
 
 def make_budget(plan: Plan, placement: Placement, memory: Memory, job: JobMemory | None = None) -> Budget:
     """Predicts the memory of a plan whose model is not yet quantized, and may be on the meta device."""
-    forecast = _forecast(plan, placement.parallelism)
-    return _place(forecast, plan.settings.block.offload_experts, placement, memory, job)
+    return _place(_forecast(plan, placement.parallelism), placement, memory, job)
 
 
 def forecast_report(plan: Plan) -> Report:
@@ -175,36 +180,38 @@ def find_remedies(
 ) -> list[str]:
     """For each kind of change to the weights' settings, the mildest with which they and the job fit."""
     trains = trains or bool(plan.settings.block.training)
-    block, given, narrower = plan.settings.block, _forecast(plan, placement.parallelism), {}
-    present = [block.weights] if block.weights else [scheme.weights for scheme in plan.stored.values()]
-    bits = max((get_format(name).bits for name in set(present)), default=math.inf)
-    for name in () if block.training == "fp8" else NARROWER_FORMATS:
-        if (format := get_format(name)).bits < bits:
-            with suppress(ConfigError):  # the config's kernel or group size may rule out the format
-                keys = {"weights": format.name, "requantize": bool(plan.stored)}
-                keys = block.model_dump(exclude_unset=True) | keys
-                changed = replace(plan.settings, block=parse_block({BLOCK: keys}))
-                replanned = make_plan(plan.model, changed, plan.stored, device=plan.device)
-                text = f'"weights": "{name}"' + ', "requantize": true' * bool(plan.stored)
-                narrower[text] = _forecast(replanned, placement.parallelism)
+    forecasts = {"": _forecast(plan, placement.parallelism)} | dict(_narrower_formats(plan, placement))
 
-    forecasts = {"": given, **narrower}
+    def fits(format_text: str, placement: Placement) -> bool:
+        return _place(forecasts[format_text], placement, memory, job).fits
 
-    def fits(format_text: str, offload: Offload | None, placement: Placement) -> bool:
-        return _place(forecasts[format_text], offload, placement, memory, job).fits
-
-    enough = [text for text in forecasts if fits(text, block.offload_experts, placement)]
+    enough = [text for text in forecasts if fits(text, placement)]
     remedies = [*islice(_wider_splits(plan, placement, memory, job, trains), 1), *enough[:1]]
     if placement.parallelism:  # which goes with neither ZeRO-3 nor offloading
         return remedies
-    for moves in _moves(given, block, placement, memory, trains):
-        choices = product((text for text in forecasts if text not in enough), moves.items())
-        working = ((move, text) for text, (move, result) in choices if fits(text, *result))
+    for moves in _moves(forecasts[""], placement, memory, trains):
+        choices = product((text for text in forecasts if text not in enough), moves)
+        working = ((move, text) for text, move in choices if fits(text, moves[move]))
         remedies += [" and ".join(filter(None, parts)) for parts in islice(working, 1)]
-    on_nvme = replace(placement, sharded=True, offloaded=True, on_nvme=True)
-    if not remedies and not trains and fits("", None, on_nvme):  # the slowest by far
+    on_nvme = replace(placement, sharded=True, offloaded=True, on_nvme=True, offload_experts=None)
+    if not remedies and not trains and fits("", on_nvme):  # the slowest by far
         return ['"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": "..."}}']
     return remedies
+
+
+def _narrower_formats(plan: Plan, placement: Placement) -> Iterator[tuple[str, _Forecast]]:
+    block = plan.settings.block
+    present = [block.weights] if block.weights else [scheme.weights for scheme in plan.stored.values()]
+    bits = max((get_format(name).bits for name in set(present)), default=math.inf)
+    for name in () if block.training == "fp8" else NARROWER_FORMATS:
+        if get_format(name).bits < bits:
+            keys = {"weights": name} | ({"requantize": True} if plan.stored else {})
+            with suppress(ConfigError):  # the config's kernel or group size may rule out the format
+                changed = replace(
+                    plan.settings, block=parse_block({BLOCK: block.model_dump(exclude_unset=True) | keys})
+                )
+                replanned = make_plan(plan.model, changed, plan.stored, plan.device)
+                yield json.dumps(keys)[1:-1], _forecast(replanned, placement.parallelism)
 
 
 def _wider_splits(
@@ -219,45 +226,36 @@ def _wider_splits(
     for size in sizes_that_divide(plan, present.key):
         if not present.size < size <= placement.ranks + MAX_ADDED_RANKS + 1:
             continue
-        ranks = size * ceil_div(placement.ranks, size)
-        on_host = ranks - placement.ranks + placement.ranks_per_host
-        wider = Placement(ranks, on_host, parallelism=present._replace(size=size))
+        wider = replace(placement.grown(-placement.ranks % size), parallelism=present._replace(size=size))
         with suppress(ConfigError):  # there is nothing to split, or a kernel does not take the shards
             if make_budget(plan, wider, memory, job).fits:
-                yield f"{ranks} ranks with " * (ranks > placement.ranks) + str(wider.parallelism)
+                yield f"{wider.ranks} ranks with " * (wider.ranks > placement.ranks) + str(wider.parallelism)
 
 
 def _moves(
-    forecast: _Forecast, block: Block, placement: Placement, memory: Memory, trains: bool
-) -> Iterator[dict[str, tuple[Offload | None, Placement]]]:
+    forecast: _Forecast, now: Placement, memory: Memory, trains: bool
+) -> Iterator[dict[str, Placement]]:
     """Each way to move weights elsewhere: its settings, mildest first, and what they come to."""
-    has_gpu = memory.gpu is not None
-    if has_gpu and 0 < max(t.packed_experts for t in forecast.tensors) <= MAX_EXPERTS and not trains:
-        # A job may need more than "auto" leaves it.
-        sizes: list[Any] = [
-            "auto",
-            *range(min(memory.gpu or 0, forecast.report.bytes_after) // 10**9, -1, -1),
-        ]
-        yield {
-            f'"offload_experts": {json.dumps({"gpu_cache_gb": size})}': (
-                Offload(gpu_cache_gb=size),
-                placement,
-            )
-            for size in sizes
-        }
-    elsewhere = placement.ranks - placement.ranks_per_host
-    stage_3 = ['"zero_optimization": {"stage": 3}'] * (not placement.sharded)
+    if (
+        memory.gpu is not None
+        and 0 < max(t.packed_experts for t in forecast.tensors) <= MAX_EXPERTS
+        and not trains
+    ):
+        most = min(memory.gpu, forecast.report.bytes_after) // 10**9
+        sizes: list[Any] = ["auto", *range(most, -1, -1)]  # a job may need more than "auto" leaves it
+        caches = {json.dumps({"gpu_cache_gb": size}): Offload(gpu_cache_gb=size) for size in sizes}
+        yield {f'"offload_experts": {text}': replace(now, offload_experts=caches[text]) for text in caches}
+    stage_3 = ['"zero_optimization": {"stage": 3}'] * (not now.sharded)
     yield {
-        " with ".join([f"{ranks} ranks"] * (ranks > placement.ranks) + stage_3): (
-            block.offload_experts,
-            Placement(ranks, ranks - elsewhere, True, placement.offloaded, placement.on_nvme),
+        " with ".join([f"{now.ranks + added} ranks"] * bool(added) + stage_3): replace(
+            now.grown(added), sharded=True
         )
-        for ranks in range(placement.ranks, placement.ranks + MAX_ADDED_RANKS + 1)
+        for added in range(MAX_ADDED_RANKS + 1)
     }
-    to_host = '"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}'
-    if has_gpu:
-        yield {to_host: (block.offload_experts, replace(placement, sharded=True, offloaded=True))}
-        yield {"no offloading": (None, replace(placement, offloaded=False))}
+    if memory.gpu is not None:
+        to_host = '"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}'
+        yield {to_host: replace(now, sharded=True, offloaded=True)}
+        yield {"no offloading": replace(now, offloaded=False, offload_experts=None)}
 
 
 def _forecast(plan: Plan, parallelism: Parallelism | None) -> _Forecast:
@@ -290,19 +288,14 @@ def _forecast(plan: Plan, parallelism: Parallelism | None) -> _Forecast:
         if name not in first_names:  # tied, so counted already
             continue
         before += unquantized.size()
-        if (step := plan.step_of.get(name)) and step.trained:
-            tensors.append(unquantized)
-            rows.append(trained_row(step, unquantized.size()))
-        elif step:
-            shape = step.site.shape
-            codes, scales = packed_bytes(slicing.shard_shape(shape) if slicing else shape, step.scheme)
-            count = len(parameter) * is_expert
-            tensors += [_Tensor(path, codes, 1, share, count), _Tensor(path, scales // 4, 4, share, count)]
-            last, note = step.kernels[-1], "; ".join(kernel_notes(step))
-            sizes = unquantized.size(), codes + scales
-            rows.append(Row(name, *sizes, str(step.scheme), last.activations, last.name, note=note))
-        else:
-            tensors.append(unquantized)
+        own, step = [unquantized], plan.step_of.get(name)
+        if step and not step.trained:
+            shape = slicing.shard_shape(step.site.shape) if slicing else step.site.shape
+            (codes, scales), count = packed_bytes(shape, step.scheme), len(parameter) * is_expert
+            own = [_Tensor(path, codes, 1, share, count), _Tensor(path, scales // 4, 4, share, count)]
+        if step:
+            rows.append(step_row(step, unquantized.size(), sum(tensor.size() for tensor in own)))
+        tensors += own
     after, lines = sum(t.size() for t in tensors), split.report_lines() if split else ()
     return _Forecast(Report(tuple(rows), before, after, plan.device, split=lines), tensors)
 
@@ -326,9 +319,8 @@ def routed_experts(model: nn.Module) -> float:
     return next((count for count in counts if isinstance(count, int)), math.inf)
 
 
-def _place(
-    forecast: _Forecast, offload: Offload | None, placement: Placement, memory: Memory, job: JobMemory | None
-) -> Budget:
+def _place(forecast: _Forecast, placement: Placement, memory: Memory, job: JobMemory | None) -> Budget:
+    offload = placement.offload_experts
     experts = [t for t in forecast.tensors if offload and t.packed_experts]
     rest = [t for t in forecast.tensors if not (offload and t.packed_experts)]
     shards = placement.ranks if placement.sharded else 1

@@ -3,7 +3,6 @@
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -15,7 +14,16 @@ from rich.text import Text
 from torch import nn
 
 from ...ops.gemm import KERNELS
-from ..layers import CODES, PERM, SCALES, BatchedExperts, QuantizedExperts, QuantizedLayer, UnfusedExperts
+from ..layers import (
+    CODES,
+    PERM,
+    SCALES,
+    BatchedExperts,
+    QuantizedExperts,
+    QuantizedLayer,
+    Storage,
+    UnfusedExperts,
+)
 from .plan import Plan, Step
 
 MAX_UNFOLDED_ROWS = 40
@@ -91,29 +99,26 @@ class Report:
 
 def make_report(plan: Plan) -> Report:
     """The report of a plan that has been carried out."""
-    tensors = dict(_named_tensors(plan.model))
+    tensors: dict[str, torch.Tensor] = {}  # the parameters under all their names, and the experts on the host
+    for path, module in plan.model.named_modules(remove_duplicate=False):
+        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        for name, tensor in (
+            own | (module.host_tensors() if isinstance(module, QuantizedLayer) else {})
+        ).items():
+            tensors[f"{path}.{name}".removeprefix(".")] = tensor
     sizes = {name: whole_bytes(tensor) for name, tensor in tensors.items()}
-    rows = {step.site.name + CODES: _quantized_row(step, sizes) for step in plan.steps if not step.trained}
-    rows |= {step.site.name: trained_row(step, sizes[step.site.name]) for step in plan.steps if step.trained}
-    rows |= {
-        name: Row(name, sizes[name], sizes[name], note=why)
-        for name, why in plan.left_alone.items()
-        if name in sizes
+    rows = {
+        name: Row(name, sizes[name], sizes[name], note=plan.left_alone[name])
+        for name in plan.left_alone.keys() & sizes
     }
+    for step in plan.steps:
+        if step.site.storage:
+            rows[step.site.name + CODES] = _packed_row(step, step.site.storage, sizes)
+        else:
+            rows[step.site.name] = step_row(step, sizes[step.site.name], sizes[step.site.name])
     after = sum(map(whole_bytes, set(tensors.values())))
     saved = sum(row.bytes_before - row.bytes_after for row in rows.values())
     return Report(tuple(rows[name] for name in sizes if name in rows), after + saved, after, plan.device)
-
-
-def _named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """The parameters under all their names, and the experts in host memory."""
-    for path, module in model.named_modules(remove_duplicate=False):
-        on_host = module.host_tensors() if isinstance(module, QuantizedLayer) else {}
-        for name, tensor in (
-            *module.named_parameters(recurse=False, remove_duplicate=False),
-            *on_host.items(),
-        ):
-            yield f"{path}.{name}".removeprefix("."), tensor
 
 
 def whole_bytes(parameter: torch.Tensor) -> int:
@@ -121,42 +126,31 @@ def whole_bytes(parameter: torch.Tensor) -> int:
     return getattr(parameter, "ds_numel", parameter.numel()) * parameter.element_size()
 
 
-def kernel_notes(step: Step) -> list[str]:
-    *earlier, last = step.kernels
-    notes = []
+def step_row(step: Step, before: int, after: int) -> Row:
+    """All that the plan alone says of a weight."""
+    (*earlier, last), layer = step.kernels, step.site.module
+    notes = [f"trained, and quantized {step.trained}"] if step.trained else []
     for choice in earlier:
         what = "activations are unquantized" if choice.name == last.name else f"{choice.name} runs"
         notes.append(f"{what} up to {choice.most_rows} rows")
     used = {choice.name for choice in earlier}
     faster = takewhile(lambda name: name != last.name, KERNELS)
-    return notes + [f"{name} {last.passed_over[name]}" for name in faster if name not in used]
-
-
-def trained_row(step: Step, size: int) -> Row:
-    site, last = step.site, step.kernels[-1]
-    notes = [f"trained, and quantized {step.trained}", *kernel_notes(step)]
-    if isinstance(site.module, BatchedExperts) and not site.module.is_routed:
+    notes += [f"{name} {last.passed_over[name]}" for name in faster if name not in used]
+    if step.trained and isinstance(layer, BatchedExperts) and not layer.is_routed:
         notes.append("its block does its own routing")
-    return Row(site.name, size, size, str(step.scheme), last.activations, last.name, note="; ".join(notes))
-
-
-def _quantized_row(step: Step, sizes: dict[str, int]) -> Row:
-    site, *tied = step.sites
-    held = site.storage
-    assert held is not None
-    last, notes = step.kernels[-1], kernel_notes(step)
-    if isinstance(site.module, QuantizedLayer) and (on_host := site.module.on_host):
-        notes.insert(0, f"in host memory, with {on_host.slots} of {on_host.experts} experts cached")
     return Row(
-        name=site.name,
-        bytes_before=held.shape.numel() * held.dtype.itemsize,
-        bytes_after=sizes[site.name + CODES] + sizes[site.name + SCALES] + sizes.get(site.name + PERM, 0),
-        scheme=str(held.scheme),
-        activations=last.activations,
-        kernel=last.name,
-        relative_error=held.relative_error,
-        note="; ".join([*notes, *_why_not_fused(site.module), *(f"tied to {other.name}" for other in tied)]),
+        step.site.name, before, after, str(step.scheme), last.activations, last.name, note="; ".join(notes)
     )
+
+
+def _packed_row(step: Step, held: Storage, sizes: dict[str, int]) -> Row:
+    site, *tied = step.sites
+    after = sum(sizes.get(site.name + suffix, 0) for suffix in (CODES, SCALES, PERM))
+    row = step_row(step, held.shape.numel() * held.dtype.itemsize, after)
+    notes = [row.note, *_why_not_fused(site.module), *(f"tied to {other.name}" for other in tied)]
+    if on_host := getattr(site.module, "on_host", None):
+        notes.insert(0, f"in host memory, with {on_host.slots} of {on_host.experts} experts cached")
+    return replace(row, relative_error=held.relative_error, note="; ".join(filter(None, notes)))
 
 
 def _why_not_fused(layer: nn.Module) -> list[str]:
