@@ -1,5 +1,6 @@
 """Runs the pipeline, and prepares its model for the DeepSpeed engine that the settings describe."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -30,15 +31,9 @@ from .module_inject.sharding import is_sharded
 
 def inject_model(model: nn.Module, settings: Settings, calibration: Batches | None = None) -> Report:
     """Injects a model that has its weights. An engine may have changed it already."""
-    report = _inject_unwrapped(model, settings, calibration)
-    split_adapters(model)
-    return report
-
-
-def _inject_unwrapped(model: nn.Module, settings: Settings, calibration: Batches | None) -> Report:
     block, modules = settings.block, dict(model.named_modules())
     is_adapted = block.training != "fp8" and has_adapters(model)
-    with unwrapped(model, settings) as bare:
+    with unwrapped(model, settings) as bare, ExitStack() as stack:
         if is_sharded(*bare.parameters()):
             if not quantized_layers(bare) and block.training != "fp8" and block.changes_weights:
                 raise ConfigError(
@@ -50,12 +45,13 @@ def _inject_unwrapped(model: nn.Module, settings: Settings, calibration: Batches
             check_not_replaced(bare)
         plan = make_plan(bare, settings)
         to_pack = [site for step in plan.steps for site in step.sites if site.storage is None]
-        if not (is_adapted and to_pack):
-            return run_pipeline(plan, calibration=calibration)
-        from .integrations.peft.lora import quantizing_under_adapters  # PEFT is optional
+        if is_adapted and to_pack:
+            from .integrations.peft.lora import quantizing_under_adapters  # PEFT is optional
 
-        with quantizing_under_adapters(modules, to_pack):
-            return run_pipeline(plan, calibration=calibration)
+            stack.enter_context(quantizing_under_adapters(modules, to_pack))
+        report = run_pipeline(plan, calibration=calibration)
+    split_adapters(model)
+    return report
 
 
 def run_pipeline(
@@ -87,8 +83,11 @@ def run_pipeline(
         mark_moe_blocks_as_leaves(model)
     if shards_to_nvme:
         Sharder(model, settings, settings.dtype)(model)
-    for module in model.modules():
-        _adapt_transformers_model(module, report)
+    # With a static cache, transformers would capture a graph, in which the reference cannot read group sizes.
+    if report.device.type == "cuda" and any(row.kernel == "reference" for row in report.layers):
+        for module in filter(quantized_layers, model.modules()):
+            if (generation := vars(module).get("generation_config")) is not None:
+                generation.disable_compile = True
     return report
 
 
@@ -98,12 +97,3 @@ def describe_kv_cache(plan: Plan) -> tuple[str, ...]:
     from .generation import plan_kv_cache  # imports transformers, which is optional
 
     return tuple(plan_kv_cache(plan.model, format).report_lines())
-
-
-def _adapt_transformers_model(module: nn.Module, report: Report) -> None:
-    if not hasattr(type(module), "post_init") or not quantized_layers(module):
-        return
-    # With a static cache, transformers would capture a graph, in which the reference cannot read group sizes.
-    loops = report.device.type == "cuda" and any(row.kernel == "reference" for row in report.layers)
-    if loops and (generation := getattr(module, "generation_config", None)) is not None:
-        generation.disable_compile = True

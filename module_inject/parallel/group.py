@@ -1,7 +1,7 @@
 """The ranks that share one model, and their collectives."""
 
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -24,7 +24,7 @@ class Group:
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         """The sum over the ranks. It may overwrite `x`."""
         if needs_gradient(x):
-            return _without_gradient(x, self.all_reduce(x.detach().clone()))
+            return cast(torch.Tensor, _NoGradient.apply(x, self.all_reduce(x.detach().clone())))
         x = x.contiguous()
         dist.all_reduce(x, group=self.process_group)
         return x
@@ -32,7 +32,7 @@ class Group:
     def all_gather(self, x: torch.Tensor) -> torch.Tensor:
         """[ranks, ...]: each rank's `x`."""
         if needs_gradient(x):
-            return _without_gradient(x, self.all_gather(x.detach()))
+            return cast(torch.Tensor, _NoGradient.apply(x, self.all_gather(x.detach())))
         gathered = x.new_empty(self.size * x.numel())
         _all_gather_single(gathered, x.contiguous().view(-1), group=self.process_group)
         return gathered.view(self.size, *x.shape)
@@ -67,8 +67,3 @@ class _NoGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> NoReturn:
         raise RuntimeError("a tensor-parallel model has no gradients; to train, use expert_parallel or ZeRO")
-
-
-def _without_gradient(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    attached: torch.Tensor = _NoGradient.apply(x, result)
-    return attached

@@ -41,9 +41,6 @@ class Directory:
     def names(self) -> set[str]:
         return {entry.name for entry in self.path.iterdir()} - {JOURNAL, STAGING}
 
-    def saved(self) -> Saved | None:
-        return _saved_in(self.path)
-
     def note(self, names: dict[str, bytes | None]) -> None:
         """Adds files to the journal: with their contents, unless no one else would use their names."""
         digests = {n: None if data is None else xxhash.xxh3_64_hexdigest(data) for n, data in names.items()}
@@ -66,7 +63,7 @@ class Directory:
     def sweep(self) -> None:
         """Removes what the journal lists and the checkpoint does not use."""
         shutil.rmtree(self.staging, ignore_errors=True)
-        if saved := self.saved():
+        if saved := saved_in(self.path):
             in_use = {CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, *saved.weights, *saved.others}
         elif os.path.lexists(self.path / CONFIG_NAME):
             return  # someone else has written here since, so nothing says what is still needed
@@ -115,13 +112,13 @@ def locked(path: str | os.PathLike[str]) -> Iterator[Directory]:
 
 def storage_entries(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The entries of config.json that say how our checkpoint in `path` is stored; none if there is none."""
-    if not _saved_in(Path(path)):
+    if not saved_in(Path(path)):
         return {}
     config = _read_json(Path(path, CONFIG_NAME))
     return {key: config[key] for key in ("quantization_config", WEIGHTS_KEY) if key in config}
 
 
-def _saved_in(path: Path) -> Saved | None:
+def saved_in(path: Path) -> Saved | None:
     config = _read_json(path / CONFIG_NAME)
     interim = config.get(WEIGHTS_KEY)
     index = _read_json(path / str(interim or SAFE_WEIGHTS_INDEX_NAME))

@@ -35,15 +35,11 @@ NO_GGUF = f"which is not read; {USE_ORIGINAL}"
 NO_PICKLES = "pickled checkpoints are not read, so convert it to safetensors"
 
 
-class Shard(NamedTuple):
-    path: str
-    identity: tuple[int, int]  # tells whether the file has been replaced since its header was read
-
-
 class Header(NamedTuple):
     """What a shard says of one tensor."""
 
-    shard: Shard
+    path: str
+    identity: tuple[int, int]  # tells whether the shard has been replaced since this was read
     type: str
     shape: torch.Size
     offset: int
@@ -76,7 +72,7 @@ class Checkpoint:
         for key, header in self.headers.items():
             if header.digest is None:
                 raise ValueError(
-                    f"{header.shard.path} has no digest for {key}, so it was damaged or edited; {RESTORE}"
+                    f"{header.path} has no digest for {key}, so it was damaged or edited; {RESTORE}"
                 )
 
     def matrix_shape(self, key: str, types: Iterable[str], stacked: bool = False) -> torch.Size:
@@ -105,19 +101,19 @@ class Checkpoint:
 
     def as_stored(self, key: str) -> torch.Tensor:
         self.expect(key, DTYPES)
-        shard, type, shape, offset, digest = self.headers[key]
+        path, identity, type, shape, offset, digest = self.headers[key]
         tensor, hasher = torch.empty(shape, dtype=DTYPES[type], device="cpu"), digests.Hasher()
         data = digests.bytes_of(tensor)
-        with open(shard.path, "rb") as file:
+        with open(path, "rb") as file:
             file.seek(offset)
             for start in range(0, len(data), CHUNK_BYTES):
                 file.readinto(chunk := data[start : start + CHUNK_BYTES])
                 if digest is not None:
                     hasher.update(chunk)
-            if _identity(file) != shard.identity:
-                raise OSError(f"{shard.path} changed while it was being read; load the checkpoint again")
+            if _identity(file) != identity:
+                raise OSError(f"{path} changed while it was being read; load the checkpoint again")
         if digest not in (None, hasher.hexdigest()):
-            raise ValueError(f"{key} in {shard.path} is damaged: it does not match its digest; {RESTORE}")
+            raise ValueError(f"{key} in {path} is damaged: it does not match its digest; {RESTORE}")
         return tensor
 
     def first_float_dtype(self) -> torch.dtype | None:
@@ -149,7 +145,7 @@ class Checkpoint:
             raise FileNotFoundError(f"{self.name} lacks the shard {os.path.basename(path)}; fetch it again")
         try:
             with safe_open(path, "pt", backend="pread"), open(path, "rb") as file:  # the first validates
-                shard = Shard(path, _identity(file))
+                identity = _identity(file)
                 entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
                 start = file.tell()
             digest_of = digests.from_metadata(entries.pop("__metadata__", None))
@@ -158,7 +154,7 @@ class Checkpoint:
             raise ValueError(f"{path} is truncated or damaged ({cause}); fetch it again") from None
         for key, entry in sorted(entries.items()):
             shape, offset = torch.Size(entry["shape"]), start + entry["data_offsets"][0]
-            self.headers[key] = Header(shard, entry["dtype"], shape, offset, digest_of.get(key))
+            self.headers[key] = Header(path, identity, entry["dtype"], shape, offset, digest_of.get(key))
 
     def _add_shards(self, index: str) -> None:
         try:

@@ -14,7 +14,7 @@ from ..integrations.ranks import check_all_ranks_call, writing_together
 from ..integrations.transformers.conversions import under_checkpoint_names
 from ..integrations.transformers.hub import size_in_bytes
 from ..integrations.transformers.models import saved_config
-from ..module_inject.layers import CODES, LAYOUT, PERM, SCALES, QuantizedLayer, check_tags
+from ..module_inject.layers import CODES, PERM, SCALES, QuantizedLayer, check_tags
 from ..module_inject.parallel import gather, parallel_group, whole_weight_shape
 from ..module_inject.sharding import DTYPE_ANCHOR, is_sharded, whole_shape
 from .directory import locked
@@ -170,13 +170,10 @@ def _saved_tensors(model: Any) -> Tensors:
 
 def _taken_from(given: Mapping[str, torch.Tensor], own: Tensors) -> Tensors:
     for key, tensor in own.items():
-        value = given.get(key)
-        if value is None or value.shape != whole_shape(tensor):
+        if key not in given or given[key].shape != whole_shape(tensor):
             raise ValueError(f"the state dict lacks the whole of {key}; leave out state_dict")
-        if not tensor.is_floating_point() and value.dtype != tensor.dtype:
-            raise ValueError(f"the state dict has {key} cast to {value.dtype}; leave out state_dict")
-        if key.endswith(LAYOUT) and not value.cpu().equal(tensor):
-            raise ValueError(f"the state dict's {key} is another model's; leave out state_dict")
+        if not tensor.is_floating_point() and given[key].dtype != tensor.dtype:
+            raise ValueError(f"the state dict has {key} cast to {given[key].dtype}; leave out state_dict")
     return {key: given[key] for key in own}
 
 

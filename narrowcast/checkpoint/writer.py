@@ -19,7 +19,7 @@ from transformers.utils import (
 
 from ..ops.runtime import FLOAT_DTYPES
 from . import digests
-from .directory import RECORD_KEY, Directory
+from .directory import RECORD_KEY, Directory, saved_in
 from .reader import WEIGHTS_KEY
 
 
@@ -35,7 +35,7 @@ class Writer:
         """`files` are those beside the config and the weights, by their names."""
         self.directory, self.config, self.files, self.shard_bytes = directory, config, files, shard_bytes
         self.quant_method = config.get("quantization_config", {}).get("quant_method")
-        self.old = directory.saved()
+        self.old = saved_in(directory.path)
         self.waiting: dict[str, torch.Tensor] = {}
         self.shards: list[list[str]] = []  # their keys
         self.bytes = self.waiting_bytes = 0

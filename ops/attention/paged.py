@@ -27,28 +27,13 @@ def paged_attention(
     The lengths and the table are trusted, since only the scheduler makes them. They and the past are read
     early, so the kernel just before must not be the one that writes them.
     """
-    others = value, key_pages, value_pages, block_table, lengths, sinks, params, latent
     if query.is_cuda:
         from .paged_kernel import attend  # a PyTorch without CUDA has no Triton
 
-        return attend(query, key, *others, rope)
+        return attend(
+            query, key, value, key_pages, value_pages, block_table, lengths, sinks, params, latent, rope
+        )
     query, key = rope(query, key) if rope else (query, key)
-    with full_precision():
-        return reference(query, key, *others)
-
-
-def reference(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    key_pages: torch.Tensor,
-    value_pages: torch.Tensor,
-    block_table: torch.Tensor,
-    lengths: torch.Tensor,
-    sinks: torch.Tensor | None,
-    params: AttentionParams,
-    latent: bool,
-) -> torch.Tensor:
     page = block_table.gather(1, lengths[:, None] // PAGE_TOKENS)[:, 0]
     key_pages[page, lengths % PAGE_TOKENS], value_pages[page, lengths % PAGE_TOKENS] = key, value
     positions = torch.arange(int(lengths.max()) + 1, device=query.device)
@@ -59,4 +44,5 @@ def reference(
     )
     if latent:
         keys, values = torch.cat([keys, values], -1), keys
-    return masked_attention(query[:, None], keys, values, visible[:, None], sinks, params)[:, 0]
+    with full_precision():
+        return masked_attention(query[:, None], keys, values, visible[:, None], sinks, params)[:, 0]

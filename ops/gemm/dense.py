@@ -53,10 +53,6 @@ def _dense_gemm(x: torch.Tensor, weight: torch.Tensor, group_sizes: torch.Tensor
 def _weight_gradient(gradient: torch.Tensor, x: torch.Tensor, group_sizes: torch.Tensor) -> torch.Tensor:
     ends = group_ends(group_sizes, len(x))
     if _stays_on_the_device(x, torch.Size((len(ends), gradient.shape[1], x.shape[1]))):
-        return F.grouped_mm(aligned(gradient).T, aligned(x), offs=ends).masked_fill(_idle(group_sizes), 0)
+        idle = (group_sizes == 0).view(-1, 1, 1)  # whose gradients PyTorch may not write
+        return F.grouped_mm(aligned(gradient).T, aligned(x), offs=ends).masked_fill(idle, 0)
     return torch.stack([gradient[start:end].T @ x[start:end] for start, end in pairwise([0, *ends.tolist()])])
-
-
-def _idle(group_sizes: torch.Tensor) -> torch.Tensor:
-    """[experts, 1, 1]: those without rows, whose gradients PyTorch may not write."""
-    return (group_sizes == 0).view(-1, 1, 1)

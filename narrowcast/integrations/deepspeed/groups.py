@@ -42,12 +42,6 @@ def join_group(parallelism: Parallelism, device: torch.device) -> Group:
     return Group(process_group, dist.get_rank(process_group), size, name, device)
 
 
-def turn_off_auto_parallelism(parsed_config: Any) -> None:
-    """Keeps AutoTP and AutoEP, which cannot split packed weights, out of an engine."""
-    parsed_config.tensor_parallel_config.autotp_size = 0
-    parsed_config.expert_parallel_config.enabled = False
-
-
 @cache
 def _limit_the_time_to_exit() -> None:
     """The launcher ends a job once a rank exits, but a failed one's shutdown may wait for the others."""

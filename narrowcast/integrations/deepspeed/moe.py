@@ -57,14 +57,10 @@ def has_experts_elsewhere(model: nn.Module) -> bool:
     return any(getattr(layer, "ep_size", 1) > 1 for layer in layers)
 
 
-def holds_split_experts(model: nn.Module, tensors: Tensors) -> bool:
-    return bool(_take_experts(model, dict(tensors)))
-
-
 def all_experts(model: nn.Module, tensors: Tensors) -> Tensors:
     """This rank's `tensors`, and the other ranks' for their experts. Every rank must make the call."""
     result = dict(tensors)
-    for (name, layer), own in _take_experts(model, result).items():
+    for (name, layer), own in take_experts(model, result).items():
         first, group = _ep_rank(layer) * layer.num_local_experts, layer.deepspeed_moe.ep_group
         parts: list[Any] = [None] * distributed.get_world_size(group)
         distributed.all_gather_object(parts, {(first + i, rest): t for (i, rest), t in own.items()}, group)
@@ -75,7 +71,7 @@ def all_experts(model: nn.Module, tensors: Tensors) -> Tensors:
 def own_experts(model: nn.Module, tensors: Tensors) -> Tensors:
     """A file's `tensors` without the other ranks' experts."""
     result = dict(tensors)
-    for (name, layer), saved in _take_experts(model, result).items():
+    for (name, layer), saved in take_experts(model, result).items():
         count, first = layer.num_local_experts, 0
         if any(i >= count for i, _ in saved):  # or else the file is one rank's, as PEFT by itself saves it
             vars(layer)[LOADED_AS] = _ep_rank(layer)
@@ -97,7 +93,7 @@ def check_loaded_for_these_ranks(model: nn.Module) -> None:
             )
 
 
-def _take_experts(model: nn.Module, tensors: Tensors) -> dict[tuple[str, Any], dict[tuple[int, str], Any]]:
+def take_experts(model: nn.Module, tensors: Tensors) -> dict[tuple[str, Any], dict[tuple[int, str], Any]]:
     """Removes those of split experts from `tensors`, and returns them by layer."""
     layers, taken = split_layers(model), defaultdict[Any, Any](dict)
     for key in list(tensors):

@@ -20,7 +20,6 @@ from ...module_inject.layers import check_tags, is_injected, quantized_layers
 from ...module_inject.parallel import parallel_group
 from ..patching import Stock, wrap
 from ..ranks import check_all_ranks_call
-from .groups import turn_off_auto_parallelism
 from .moe import check_loaded_for_these_ranks
 
 _training_engines: weakref.WeakSet[Any] = weakref.WeakSet()  # a model's hooks keep its engine alive
@@ -50,8 +49,9 @@ def _construct_engine(stock: Stock, engine: Any, /, *args: Any, **kwargs: Any) -
 
 
 def _construct_stock_engine(stock: Stock, engine: Any, /, **given: Any) -> None:
-    if quantized_layers(given["model"]):
-        turn_off_auto_parallelism(given["config_class"])
+    if quantized_layers(given["model"]):  # which AutoTP and AutoEP cannot split
+        given["config_class"].tensor_parallel_config.autotp_size = 0
+        given["config_class"].expert_parallel_config.enabled = False
     stock(engine, **given)
 
 

@@ -14,7 +14,7 @@ from torch import distributed, nn
 from ...module_inject.parallel import cut_of, gather, parallel_group
 from ...module_inject.sharding import whole_shape
 from ..deepspeed.gathering import is_whole, whole_copy
-from ..deepspeed.moe import Tensors, all_experts, holds_split_experts, split_layers
+from ..deepspeed.moe import Tensors, all_experts, split_layers, take_experts
 from ..ranks import check_all_ranks_call, from_each_rank, writing_together
 
 
@@ -50,12 +50,11 @@ def save_whole(save: Callable[..., None], call: inspect.BoundArguments) -> None:
         return None  # accelerate's get_state_dict has gathered for rank 0 alone
     names = [name for name in given["selected_adapters"] or model.peft_config if name in model.peft_config]
     files = _files(model, names, options.get("state_dict") or {}, given["save_embedding_layers"])
-    if not _needs_all_ranks(model, files):
-        options["state_dict"] = _gather(model, files)
-        return save(*call.args, **call.kwargs)
-
-    check_all_ranks_call("save_pretrained")
+    if needs_all_ranks := _needs_all_ranks(model, files):
+        check_all_ranks_call("save_pretrained")
     options["state_dict"] = _gather(model, files)
+    if not needs_all_ranks:
+        return save(*call.args, **call.kwargs)
     place = socket.gethostname(), os.path.realpath(given["save_directory"])
     places = from_each_rank(place if given["is_main_process"] else None)
     with writing_together("adapter"):
@@ -77,7 +76,7 @@ def _files(model: Any, names: Iterable[str], given: Mapping[str, Any], embedding
 
 def _needs_all_ranks(model: nn.Module, files: dict[str, Tensors]) -> bool:
     return any(
-        holds_split_experts(model, file)
+        take_experts(model, dict(file))
         or not all(map(is_whole, file.values()))
         or _split_factors(model, name)
         for name, file in files.items()

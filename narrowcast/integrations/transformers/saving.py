@@ -5,8 +5,8 @@ It is wrapped in the base class, since a model is not told when one of its parts
 
 import copy
 import os
-from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from transformers.configuration_utils import PreTrainedConfig
 from transformers.modeling_utils import PreTrainedModel
 
 from ...module_inject.layers import DEQUANTIZED, QuantizedLayer
-from ..patching import wrap
+from ..patching import Stock, wrap
 
 OUR_SHARDS = "model-????????-*.safetensors"
 
@@ -23,7 +23,7 @@ _saves_weights = ContextVar("saves_weights", default=False)
 
 @wrap(PreTrainedConfig, "save_pretrained", when=lambda _: not _saves_weights.get())
 def _save_config(
-    stock: Callable[..., Any], self: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
+    stock: Stock, self: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
 ) -> Any:
     """Keeps our checkpoint readable when a config alone is saved into it.
 
@@ -38,21 +38,16 @@ def _save_config(
 
 
 @wrap(PreTrainedModel, "save_pretrained")
-def _save_pretrained(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_pretrained(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    save = stock
+    if layers := [m for m in self.modules() if isinstance(m, QuantizedLayer) or DEQUANTIZED in vars(m)]:
+        from ...checkpoint import save_gathered, save_pretrained
+
+        saves_adapters = getattr(self, "_hf_peft_config_loaded", False)  # and nothing else
+        is_ours = not saves_adapters and any(DEQUANTIZED in vars(layer) or layer.storage for layer in layers)
+        save = save_pretrained if is_ours else partial(save_gathered, stock)
     token = _saves_weights.set(True)
     try:
-        return _save_model(stock, self, *args, **kwargs)
+        return save(self, *args, **kwargs)
     finally:
         _saves_weights.reset(token)
-
-
-def _save_model(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    layers = [m for m in self.modules() if isinstance(m, QuantizedLayer) or DEQUANTIZED in vars(m)]
-    if not layers:
-        return stock(self, *args, **kwargs)
-    from ...checkpoint import save_gathered, save_pretrained
-
-    saves_adapters = getattr(self, "_hf_peft_config_loaded", False)  # and nothing else
-    if not saves_adapters and any(DEQUANTIZED in vars(layer) or layer.storage for layer in layers):
-        return save_pretrained(self, *args, **kwargs)
-    return save_gathered(stock, self, *args, **kwargs)
