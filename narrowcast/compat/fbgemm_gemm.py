@@ -122,9 +122,7 @@ def _with_row_scales(
     scales: torch.Tensor,
     device: torch.device | None = None,
 ) -> QuantizedTensor:
-    check_tensor(name, codes, _CODE_DTYPES, device)
-    if codes.ndim != len(axes):
-        raise ValueError(f"{name} has shape {list(codes.shape)}, but must be [{', '.join(axes)}]")
+    check_tensor(name, codes, _CODE_DTYPES, device, **dict.fromkeys(axes))
     check_tensor(scales_name, scales, FLOAT_DTYPES, codes.device)
     # FBGEMM reads scales as a flat array, so its callers pass them in any shape.
     rows = codes.shape[:-1]
@@ -137,8 +135,6 @@ def _with_row_scales(
 
 
 def _check_counts(name: str, counts: torch.Tensor, weight: QuantizedTensor) -> None:
-    check_tensor(name, counts, INDEX_DTYPES, weight.device)
-    if counts.shape != weight.shape[:1]:
-        raise ValueError(f"{name} has shape {list(counts.shape)}, but WQ has {weight.shape[0]} groups")
+    check_tensor(name, counts, INDEX_DTYPES, weight.device, groups=weight.shape[0])
     if not counts.is_cuda and (counts < 0).any():  # on a GPU, looking would synchronise; the kernel checks
         raise ValueError(f"{name} holds a negative number of rows, {int(counts.min())}")

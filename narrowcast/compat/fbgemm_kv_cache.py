@@ -57,7 +57,13 @@ def _dequantize(
     apart = [qparam.contiguous() for qparam in qparams if qparam is not None]
     head_size = _checked_head_size(bits, groups, rows, apart)
     (sequences, tokens, heads, _), device = rows[0].shape, rows[0].device
-    _check_sequences(lengths, table, rows[0], page_size)
+    if table is not None:
+        check_tensor("block_tables", table, INDEX_DTYPES, device, batch=None, pages=None)
+        if sequences != 1 or page_size < 1:
+            raise ValueError("block_tables is for a cache of [1, pages x page_size, heads, row]")
+    check_tensor(
+        "kv_seqlen", lengths, INDEX_DTYPES, device, sequences=sequences if table is None else len(table)
+    )
     keys, values = (
         rows[0].new_empty(sequences, tokens, heads, head_size, dtype=torch.bfloat16) for _ in rows
     )
@@ -80,12 +86,11 @@ def _dequantize(
 
 
 def _checked_head_size(bits: int, groups: int, rows: list[torch.Tensor], apart: list[torch.Tensor]) -> int:
-    for name, cache in zip(("cache_K", "cache_V"), rows, strict=True):
-        check_tensor(name, cache, (torch.uint8,), rows[0].device)
-        if cache.ndim != 4 or cache.shape != rows[0].shape:
-            raise ValueError(
-                f"{name} has shape {list(cache.shape)}; both must be [batch, tokens, heads, row]"
-            )
+    axes = "batch", "tokens", "heads", "row"
+    check_tensor("cache_K", rows[0], (torch.uint8,), None, **dict.fromkeys(axes))
+    check_tensor(
+        "cache_V", rows[1], (torch.uint8,), rows[0].device, **dict(zip(axes, rows[0].shape, strict=True))
+    )
     if apart and (
         len(apart) != 2
         or any(t.nbytes != 4 * rows[0].shape[:3].numel() or t.device != rows[0].device for t in apart)
@@ -100,20 +105,6 @@ def _checked_head_size(bits: int, groups: int, rows: list[torch.Tensor], apart: 
             "check num_groups and the qparams"
         )
     return head_size
-
-
-def _check_sequences(
-    lengths: torch.Tensor, table: torch.Tensor | None, cache: torch.Tensor, page_size: int
-) -> None:
-    check_tensor("kv_seqlen", lengths, INDEX_DTYPES, cache.device)
-    if table is not None:
-        check_tensor("block_tables", table, INDEX_DTYPES, cache.device)
-        if table.ndim != 2 or len(cache) != 1 or page_size < 1:
-            raise ValueError(
-                "block_tables is [batch, pages], for a cache of [1, pages x page_size, heads, row]"
-            )
-    if lengths.shape != (batch := len(cache if table is None else table),):
-        raise ValueError(f"kv_seqlen has shape {list(lengths.shape)}, but there are {batch} sequences")
 
 
 def _existing(lengths: torch.Tensor, tokens: int, table: torch.Tensor | None, page_size: int) -> torch.Tensor:

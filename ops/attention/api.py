@@ -48,20 +48,20 @@ def append_kv(
     `rows`, which by default are the first. With a `window`, only that many last tokens of each are stored.
     """
     if cu_seqlens is not None:
-        _check_packed(cache, starts, cu_seqlens, rows)
+        check_cache(cache)
+        check_tensor("starts", starts, INDEX_DTYPES, cache.device, sequences=None)
+        check_tensor("cu_seqlens", cu_seqlens, INDEX_DTYPES, cache.device, bounds=starts.shape[0] + 1)
+        if rows is not None:
+            check_tensor("rows", rows, INDEX_DTYPES, cache.device, sequences=starts.shape[0])
     elif rows is not None:
         raise ValueError("rows is for packed sequences; give cu_seqlens too, or slice the cache")
     else:
         _check_lengths(cache, "starts", starts)
     _check_window(window)
     batch = cache.batch if cu_seqlens is None else 1
-    for name, tensor in (("keys", keys), ("values", values)):
-        check_tensor(name, tensor, (keys.dtype,) if name == "values" else FLOAT_DTYPES, cache.device)
-        if tensor.shape != (batch, cache.heads, *keys.shape[2:3], cache.head_size):
-            raise ValueError(
-                f"{name} has shape {list(tensor.shape)}, but keys and values must both be "
-                f"[{batch}, {cache.heads}, tokens, {cache.head_size}]"
-            )
+    axes = {"sequences": batch, "heads": cache.heads, "tokens": None, "values": cache.head_size}
+    check_tensor("keys", keys, FLOAT_DTYPES, cache.device, **axes)
+    check_tensor("values", values, (keys.dtype,), cache.device, **axes | {"tokens": keys.shape[2]})
     _append(keys.detach(), values.detach(), starts, cu_seqlens, rows, window, cache)
 
 
@@ -101,21 +101,16 @@ def decode_attention(
     are true in it. `sinks` [query heads] are scores that count in the softmax, and have no value.
     """
     _check_lengths(cache, "lengths", lengths)
-    check_tensor("query", query, FLOAT_DTYPES, cache.device)
-    if query.ndim != 3 or query.shape[::2] != (cache.batch, cache.head_size) or query.shape[1] % cache.heads:
-        raise ValueError(
-            f"query has shape {list(query.shape)}, but must be "
-            f"[{cache.batch}, a multiple of {cache.heads}, {cache.head_size}]"
-        )
+    check_tensor(
+        "query", query, FLOAT_DTYPES, cache.device, sequences=cache.batch, heads=None, values=cache.head_size
+    )
+    if query.shape[1] % cache.heads:
+        raise ValueError(f"query has {query.shape[1]} heads, but must have a multiple of {cache.heads}")
     _check_window(window)
     if visible is not None:
-        check_tensor("visible", visible, (torch.bool,), cache.device)
-        if visible.ndim != 2 or visible.shape[0] != cache.batch:
-            raise ValueError(f"visible has shape {list(visible.shape)}, but must be [{cache.batch}, tokens]")
+        check_tensor("visible", visible, (torch.bool,), cache.device, sequences=cache.batch, tokens=None)
     if sinks is not None:
-        check_tensor("sinks", sinks, FLOAT_DTYPES, cache.device)
-        if sinks.shape != query.shape[1:2]:
-            raise ValueError(f"sinks has shape {list(sinks.shape)}, but must be [{query.shape[1]}]")
+        check_tensor("sinks", sinks, FLOAT_DTYPES, cache.device, heads=query.shape[1])
     if torch.is_grad_enabled() and query.requires_grad:
         raise ValueError("decode_attention has no gradient; call it under torch.no_grad()")
     scale = cache.head_size**-0.5 if scale is None else scale
@@ -131,23 +126,7 @@ def choose_splits(blocks: int, tokens: int, multiprocessors: int) -> int:
 
 def _check_lengths(cache: KVCache, name: str, lengths: torch.Tensor) -> None:
     check_cache(cache)
-    check_tensor(name, lengths, INDEX_DTYPES, cache.device)
-    if lengths.shape != (cache.batch,):
-        raise ValueError(f"{name} has shape {list(lengths.shape)}, but the cache has {cache.batch} sequences")
-
-
-def _check_packed(
-    cache: KVCache, starts: torch.Tensor, cu_seqlens: torch.Tensor, rows: torch.Tensor | None
-) -> None:
-    check_cache(cache)
-    for name, tensor, more in (("starts", starts, 0), ("cu_seqlens", cu_seqlens, 1), ("rows", rows, 0)):
-        if tensor is not None:
-            check_tensor(name, tensor, INDEX_DTYPES, cache.device)
-            if tensor.shape != (starts.numel() + more,):
-                raise ValueError(
-                    f"{name} has shape {list(tensor.shape)}, but must be [{starts.numel() + more}] "
-                    f"for {starts.numel()} starts"
-                )
+    check_tensor(name, lengths, INDEX_DTYPES, cache.device, sequences=cache.batch)
 
 
 def _check_window(window: int | None) -> None:

@@ -44,9 +44,7 @@ class KVCache:
                 f"head_size is {head_size}, but must be 64, 128 or 256; pad the heads with zeros"
             )
         _check_sizes(pages=pages, heads=heads)
-        check_tensor("block_table", block_table, INDEX_DTYPES)
-        if block_table.ndim != 2:
-            raise ValueError(f"block_table has shape {list(block_table.shape)}, but must be [batch, pages]")
+        check_tensor("block_table", block_table, INDEX_DTYPES, batch=None, pages=None)
         page_bytes, recent_bytes = _bytes_of_head(format, head_size)
         pool = block_table.new_zeros(pages, heads, page_bytes, dtype=torch.uint8)
         return cls(

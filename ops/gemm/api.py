@@ -25,9 +25,7 @@ def linear(
     weight = PackedWeight(q, activations, kernel, fast_accum)
     rows = _checked_rows(x, weight, ("out", "in"), torch.bfloat16)
     if bias is not None:
-        check_tensor("bias", bias, FLOAT_DTYPES, q.device)
-        if bias.shape != q.shape[:1]:
-            raise ValueError(f"bias has shape {list(bias.shape)}, but q has {q.shape[0]} outputs")
+        check_tensor("bias", bias, FLOAT_DTYPES, q.device, outputs=q.shape[0])
     y = weight.matmul(rows, bias=bias)
     return y if len(x.shape) == 2 else y.view(*x.shape[:-1], q.shape[0])
 
@@ -51,14 +49,10 @@ def grouped_gemm(
     rows = _checked_rows(x, weight, ("experts", "out", "in"), getattr(out, "dtype", torch.bfloat16))
     if len(x.shape) != 2:
         raise ValueError(f"x has shape {list(x.shape)}, but must be [rows, in]")
-    check_tensor("group_sizes", group_sizes, INDEX_DTYPES, q.device)
-    if group_sizes.shape != q.shape[:1]:
-        raise ValueError(f"group_sizes has shape {list(group_sizes.shape)}, but q has {q.shape[0]} experts")
+    check_tensor("group_sizes", group_sizes, INDEX_DTYPES, q.device, experts=q.shape[0])
     if out is None:
         return weight.matmul(rows, group_sizes.contiguous())
-    check_tensor("out", out, (rows.dtype,), q.device)
-    if out.shape != (x.shape[0], q.shape[1]):
-        raise ValueError(f"out has shape {list(out.shape)}, but the result is {[x.shape[0], q.shape[1]]}")
+    check_tensor("out", out, (rows.dtype,), q.device, rows=x.shape[0], outputs=q.shape[1])
     if is_traced(out) or needs_gradient(rows):
         return out.copy_(weight.matmul(rows, group_sizes.contiguous()))
     weight.check(rows)

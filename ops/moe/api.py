@@ -43,11 +43,8 @@ def moe(
                 f"{name} has shape {list(weight.shape)}, but must be [{gate_up.shape[0]} experts, out, in]"
             )
         if bias is not None:
-            check_tensor(f"{name}_bias", bias, FLOAT_DTYPES, weight.device)
-            if bias.shape != weight.shape[:2]:
-                raise ValueError(
-                    f"{name}_bias has shape {list(bias.shape)}, but must be {list(weight.shape[:2])}"
-                )
+            count, n, _ = weight.shape
+            check_tensor(f"{name}_bias", bias, FLOAT_DTYPES, weight.device, experts=count, outputs=n)
     first = PackedWeight(gate_up, activations, kernel, fast_accum)
     second = PackedWeight(down, activations, kernel, fast_accum)
     experts = Experts(first, second, parse_activation(gate), gate_up_bias, down_bias)

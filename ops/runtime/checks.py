@@ -23,13 +23,24 @@ def check_dtype(name: str, dtype: torch.dtype, allowed: tuple[torch.dtype, ...])
 
 
 def check_tensor(
-    name: str, tensor: torch.Tensor, dtypes: tuple[torch.dtype, ...], device: torch.device | None = None
+    name: str,
+    tensor: torch.Tensor,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device | None = None,
+    **axes: int | None,
 ) -> None:
+    """`axes`, if there are any, name each of the tensor's in order, with its size or None for any."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")
     check_dtype(name, tensor.dtype, dtypes)
     if device is not None:
         check_device(name, tensor.device, device)
+    if not axes or tensor.shape == tuple(axes.values()):
+        return
+    sizes = zip(axes.values(), tensor.shape, strict=False)
+    if tensor.ndim != len(axes) or any(needed is not None and needed != size for needed, size in sizes):
+        wanted = ", ".join(axis if size is None else f"{size} {axis}" for axis, size in axes.items())
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [{wanted}]")
 
 
 def check_device(name: str, given: torch.device, needed: torch.device) -> None:

@@ -152,7 +152,7 @@ def zero_codes(*shape, dtype=torch.float8_e4m3fn, device="cpu"):
         (stacked, {"WQ": zero_codes(2, 72, 32)}, "XQ has K = 160, but WQ has K = 32"),
         (stacked, {"w_scale": torch.ones(72)}, "w_scale has shape .* needs 144 scales"),
         (stacked, {"M_sizes": [2, 2]}, "M_sizes must be a tensor"),
-        (stacked, {"M_sizes": torch.tensor([4])}, "WQ has 2 groups"),
+        (stacked, {"M_sizes": torch.tensor([4])}, r"must be \[2 groups\]"),
         (padded, {"XQ": zero_codes(8, 160)}, r"must be \[G, M, K\]"),
         (padded, {"XQ": zero_codes(4, 2, 160)}, "XQ has 4 groups, but WQ has 2"),
         (padded, {"zero_start_index_M": torch.ones(2)}, "zero_start_index_M is torch.float32"),

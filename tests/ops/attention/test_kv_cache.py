@@ -336,7 +336,10 @@ def test_a_full_cache_or_a_bad_page_is_an_error_and_writes_nothing(device, lengt
             lambda c, n: ops.append_kv(c, torch.ones(1, 2, 3, 64), torch.ones(1, 2, 4, 64), n),
             "values has shape",
         ),
-        (lambda c, n: ops.append_kv(c, n, n, n, cu_seqlens=n), r"cu_seqlens has shape .1., but must be .2."),
+        (
+            lambda c, n: ops.append_kv(c, n, n, n, cu_seqlens=n),
+            r"cu_seqlens has shape .1., but must be .2 bounds.",
+        ),
         (lambda c, n: ops.append_kv(c, n, n, n, rows=n), "give cu_seqlens too"),
         (lambda c, n: ops.dequantize_kv(c, n.repeat(2)), "1 sequences"),
         (lambda c, n: ops.dequantize_kv(c, n, 65), "room for 0 to 64"),

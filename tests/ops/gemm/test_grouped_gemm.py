@@ -246,11 +246,11 @@ def test_the_input_gets_its_gradient(device, format, dtype):
         ({"x": torch.ones(4, 72)}, "q takes 160 inputs"),
         ({"x": torch.ones(2, 2, 160)}, r"must be \[rows, in\]"),
         ({"q": torch.ones(2, 72, 160)}, "must be a QuantizedTensor"),
-        ({"group_sizes": torch.tensor([4])}, "q has 2 experts"),
+        ({"group_sizes": torch.tensor([4])}, r"must be \[2 experts\]"),
         ({"group_sizes": torch.ones(2)}, "torch.int32"),
         ({"group_sizes": [2, 2]}, "must be a tensor"),
         ({"group_sizes": torch.ones(2, dtype=torch.int32, device="meta")}, "is on meta"),
-        ({"out": torch.ones(4, 8, dtype=torch.bfloat16)}, r"the result is \[4, 72\]"),
+        ({"out": torch.ones(4, 8, dtype=torch.bfloat16)}, r"must be \[4 rows, 72 outputs\]"),
     ],
 )
 def test_a_bad_argument_is_named(change, message):
