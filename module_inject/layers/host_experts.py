@@ -42,8 +42,9 @@ class HostExperts:
         # A scale for the whole tensor belongs to no one expert.
         self._shared = {name: t.to(self.device) for name, t in self.tensors.items() if len(t) != self.experts}
         self._names = [name for name in self.tensors if name not in self._shared]
+        self._on_host = [self.tensors[name] for name in self._names]
         self._cached: list[torch.Tensor] = []  # frees the old one first
-        self._cached, self._state = new_cache(self._on_host(), slots, self.device)
+        self._cached, self._state = new_cache(self._on_host, slots, self.device)
         self.slots = slots
 
     def watched_tensors(self) -> dict[str, torch.Tensor]:
@@ -63,7 +64,7 @@ class HostExperts:
         needs_all = not is_traced(expert_ids) and expert_ids.numel() >= WHOLE_LAYER_CHOICES * self.experts
         if needs_all and expert_ids.is_cuda and not torch.cuda.is_current_stream_capturing():
             return self._fetch_whole()
-        fetched = fetch_experts(expert_ids, self._on_host(), self._cached, self._state)
+        fetched = fetch_experts(expert_ids, self._on_host, self._cached, self._state)
         return dict(zip(self._names, fetched, strict=True)) | self._shared
 
     def _wait_for_gpu(self) -> None:
@@ -77,12 +78,9 @@ class HostExperts:
             self._drop_copies()
             for name, shared in self._shared.items():
                 shared.copy_(self.tensors[name])
-            for cached, part in zip(self._cached, self._on_host(), strict=True):
+            for cached, part in zip(self._cached, self._on_host, strict=True):
                 cached.copy_(part[: self.slots])
-            self._state.copy_(new_cache([self._on_host()[0][:, :0]], self.slots or 0, self.device)[1])
-
-    def _on_host(self) -> list[torch.Tensor]:
-        return [self.tensors[name] for name in self._names]
+            self._state.copy_(new_cache([self._on_host[0][:, :0]], self.slots or 0, self.device)[1])
 
     def _fetch_whole(self) -> dict[str, torch.Tensor]:
         """The copy engine brings the next layer's experts while this layer computes."""

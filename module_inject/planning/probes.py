@@ -6,9 +6,9 @@ The copy has random weights of its own, so the layer may be large, sharded or on
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterable
-from functools import wraps
-from typing import Any, ParamSpec
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,30 +20,21 @@ from ..sharding import whole_shape
 MAX_SIZE = 16  # an axis that is longer is shrunk
 MAX_RANDOM_VALUES = 2**24  # in a weight
 TOKENS = 6
-Arguments = ParamSpec("Arguments")
 
 
-def _probe(compare: Callable[Arguments, bool]) -> Callable[Arguments, bool]:
-    """Runs a comparison on the CPU, with the same random numbers each time, and leaves the caller's alone."""
+@contextmanager
+def _probe() -> Iterator[None]:
+    """Runs a comparison on the CPU, with the same random numbers each time, and leaves the caller's alone.
 
-    @wraps(compare)
-    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> bool:
-        with (
-            torch.random.fork_rng([]),
-            torch.device("cpu"),
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-        ):
-            torch.default_generator.manual_seed(0)
-            try:
-                return compare(*args, **kwargs)
-            except Exception:  # whatever it is, it is another kind of layer
-                return False
-
-    return run
+    Whatever it raises means another kind of layer, and leaves it without a result.
+    """
+    with torch.random.fork_rng([]), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        torch.default_generator.manual_seed(0)
+        with torch.no_grad(), suppress(Exception):
+            yield
 
 
-@_probe
+@_probe()
 def is_linear(module: nn.Module, transposed: bool) -> bool:
     """Whether it computes `x @ weight.T + bias`, or `x @ weight + bias` if `transposed`."""
     if not (_holds_only(module, "weight", "bias") and _takes(module, 1)):
@@ -58,7 +49,7 @@ def is_linear(module: nn.Module, transposed: bool) -> bool:
     return bool(small.bfloat16().forward(x.bfloat16()).dtype == torch.bfloat16)
 
 
-@_probe
+@_probe()
 def is_grouped_linear(module: nn.Module, transposed: bool, counts_type: Callable[[list[int]], Any]) -> bool:
     """Whether it multiplies each run of rows by its expert's matrix, given the runs' lengths."""
     if not (_holds_only(module, "weight") and _takes(module, 2)):
@@ -71,7 +62,7 @@ def is_grouped_linear(module: nn.Module, transposed: bool, counts_type: Callable
     return _agree(small.forward(x, counts_type(sizes)), expected)
 
 
-@_probe
+@_probe()
 def are_gated_mlps(module: nn.Module, kind: type[QuantizedExperts], transposed: bool, shrink: bool) -> bool:
     """Whether the experts compute what they would as a `kind`. A forward may rely on its real sizes."""
     shape = whole_shape(module.get_parameter("down_proj"))
@@ -85,7 +76,7 @@ def are_gated_mlps(module: nn.Module, kind: type[QuantizedExperts], transposed: 
     )
 
 
-@_probe
+@_probe()
 def has_identity_experts(module: nn.Module) -> bool:
     """Whether they are gated MLPs, but for those past the end of `down_proj`, which return their input."""
     small = _small_copy(module, keep=[whole_shape(weight)[0] for weight in module.parameters()])
@@ -97,7 +88,7 @@ def has_identity_experts(module: nn.Module) -> bool:
     return _agree(small.forward(x, ids, weights), _combined(outputs, ids, weights))
 
 
-@_probe
+@_probe()
 def calls_flat_experts(module: nn.Module, count: int) -> bool:
     """Whether it routes tokens through its one child's gate, up and down, each [count x inner, hidden]."""
     (child,) = module.children()

@@ -58,8 +58,9 @@ class DryRun:
     @torch.no_grad()
     def prefill(self, batch: int, length: int, use_cache: bool) -> tuple[int, int]:
         """The peak, and the bytes of the cache that is left."""
-        last_only = {"logits_to_keep": 1} if _takes(self.model, "logits_to_keep") else {}
-        inputs = self._inputs(batch, length) | last_only
+        inputs = self._inputs(batch, length)
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            inputs["logits_to_keep"] = 1
         with MemoryTracker() as tracker, FusedAttention():
             output = self.model.eval()(**inputs, use_cache=use_cache)
             return tracker.peak, tracker.live - output.logits.nbytes
@@ -146,7 +147,3 @@ def _experts(
         y: torch.Tensor = checkpoint(run_experts, weights, x, routing, use_reentrant=False)
         return y
     return run_experts(weights, x, routing)
-
-
-def _takes(model: nn.Module, argument: str) -> bool:
-    return argument in inspect.signature(model.forward).parameters

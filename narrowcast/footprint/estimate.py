@@ -8,7 +8,7 @@ from ..generation import plan_kv_cache
 from ..generation.paged.runner import PREFILL_TOKENS
 from ..integrations.transformers.generation import is_stateful
 from ..module_inject.config import ConfigError
-from ..module_inject.planning import Footprint, JobMemory, Plan, forecast_report
+from ..module_inject.planning import Footprint, JobMemory, Plan
 from ..ops.attention import PAGE_TOKENS, KVCache
 from ..ops.quant import ceil_div
 from ..ops.runtime import suggestion
@@ -79,17 +79,7 @@ def _training(plan: Plan, job: Training) -> JobMemory:
     with _explaining(plan):
         run = DryRun(plan, job.lora)
         activations = run.train(job.batch, job.length, job.gradient_checkpointing)
-    largest = max(run.trained, key=lambda parameter: parameter.numel())
-    return TrainingMemory(
-        plan.settings,
-        parameters=sum(parameter.numel() for parameter in run.trained),
-        parameters_elsewhere=run.adapters_elsewhere,
-        itemsize=largest.itemsize,
-        are_adapters=job.lora is not None,
-        activations=activations,
-        weight_bytes=forecast_report(plan).bytes_after,
-        hidden_size=run.model.get_input_embeddings().weight.shape[-1],
-    )
+    return TrainingMemory(plan, run, activations)
 
 
 @contextmanager

@@ -1,11 +1,9 @@
 """The memory that DeepSpeed takes for the parameters that it trains."""
 
-from dataclasses import dataclass
-
 from ..module_inject.config import ConfigError
-from ..module_inject.planning import Footprint, Placement
-from ..module_inject.settings import Settings
+from ..module_inject.planning import Footprint, Placement, Plan, forecast_report
 from ..ops.quant import ceil_div
+from .dry_run import DryRun
 
 FP32 = 4
 MOMENTS = {"adagrad": 1, "lion": 1, "sgd": 1}  # for each parameter; the others have Adam's two
@@ -16,23 +14,21 @@ ZERO_DEFAULTS = {
 }
 
 
-@dataclass(frozen=True)
 class TrainingMemory:
     """One rank's training, apart from where DeepSpeed puts it."""
 
-    settings: Settings
-    parameters: int  # that are trained
-    parameters_elsewhere: int  # in the experts of its group's other ranks
-    itemsize: int  # of a parameter, and of its gradient
-    are_adapters: bool  # and so not among the plan's weights
-    activations: int
-    weight_bytes: int  # of the whole model
-    hidden_size: int
+    def __init__(self, plan: Plan, run: DryRun, activations: int) -> None:
+        self.settings, self.run, self.activations = plan.settings, run, activations
+        self.parameters = sum(parameter.numel() for parameter in run.trained)
+        self.itemsize = max(
+            run.trained, key=lambda parameter: parameter.numel()
+        ).itemsize  # of a gradient too
+        self.weight_bytes = forecast_report(plan).bytes_after
 
     def __call__(self, placement: Placement) -> Footprint:
         get, itemsize = self.settings.get, self.itemsize
         stage = 3 if placement.sharded else self.settings.stage if self.settings.stage in (1, 2) else 0
-        everywhere = self.parameters + self.parameters_elsewhere
+        everywhere = self.parameters + self.run.adapters_elsewhere
         shard = ceil_div(everywhere, placement.ranks) if stage else self.parameters
         has_master = stage > 0 or self.settings.dtype is not None
         state = (has_master + MOMENTS.get(str(get("optimizer.type")).lower(), 2)) * FP32 * shard
@@ -48,7 +44,7 @@ class TrainingMemory:
             host = (state + FP32 * shard) * (device == "cpu") + itemsize * shard
             state, in_step, gradients = 0, 0, gradients * (stage == 1)
         parts = {
-            "adapters": self.are_adapters * itemsize * (shard if stage == 3 else self.parameters),
+            "adapters": bool(self.run.adapters) * itemsize * (shard if stage == 3 else self.parameters),
             "gradients": gradients,
             "optimizer_state": state,
             "zero_buffers": buffers,
@@ -78,7 +74,7 @@ class TrainingMemory:
         """A number of parameters in the config's `zero_optimization`."""
         given = self.settings.get(f"zero_optimization.{key}")
         if given == "auto" and key == "reduce_bucket_size":  # as the Trainer fills it in
-            return self.hidden_size**2
+            return int(self.run.model.get_input_embeddings().weight.shape[-1] ** 2)
         try:
             return ZERO_DEFAULTS[key] if given in (None, "auto") else int(float(given))
         except (TypeError, ValueError, OverflowError):

@@ -22,6 +22,7 @@ from .layout import (
     Tile,
     row_offsets,
 )
+from .params import AttentionParams, masked_attention
 
 FITS = 2  # of int4's scale and shift to its codes, by least squares
 COPIED_TOKENS = 8192  # at a time, since each byte has an index of eight
@@ -105,13 +106,11 @@ def attend(
     seen = (ages > 0) & (ages <= (window or cache.capacity))
     if visible is not None:
         seen &= F.pad(visible, (0, tokens - visible.shape[1]))
-    scores = query.unflatten(1, (cache.heads, -1)).float() @ keys.mT * scale
-    scores = scores.masked_fill(~seen[:, None, None], -torch.inf)
-    total = scores.logsumexp(-1, keepdim=True)
-    if sinks is not None:
-        total = total.logaddexp(sinks.view(cache.heads, -1, 1).float())
-    weights: torch.Tensor = (scores - total).exp().masked_fill(~seen[:, None, None], 0)
-    return (weights @ values.masked_fill(~seen[:, None, :, None], 0)).flatten(1, 2).to(query.dtype)
+    keys, values = (side.transpose(1, 2).masked_fill(~seen[..., None, None], 0) for side in (keys, values))
+    result = masked_attention(query[:, None], keys, values, seen[:, None], sinks, AttentionParams(scale))[
+        :, 0
+    ]
+    return result.masked_fill(~seen.any(1)[:, None, None], 0)
 
 
 def copy_tokens(source: KVCache, target: KVCache, places: torch.Tensor, length: int) -> None:
