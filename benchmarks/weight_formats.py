@@ -34,10 +34,18 @@ FORMATS: dict[str, tuple[str, GroupSize]] = {
     "int4/128": ("int4", 128),
     "nvfp4/16": ("nvfp4", 16),
     "int4/128/symmetric": ("int4", 128),
+    "int4/32": ("int4", 32),
+    "int4/32/compact": ("int4", 32),
     "int4/128/act_order": ("int4", 128),
 }
 # Imported layouts are compared with one of ours, in place of Humming. Plain GPTQ is int4/128 itself.
-BASELINES = {"nvfp4/16": "fp4/32", "int4/128/symmetric": "int4/128", "int4/128/act_order": "int4/128"}
+BASELINES = {
+    "nvfp4/16": "fp4/32",
+    "int4/128/symmetric": "int4/128",
+    "int4/32/compact": "int4/32",
+    "int4/128/act_order": "int4/128",
+}
+OUR_FORMATS = [format for format in FORMATS if format not in (*BASELINES, "int4/32")]
 FEW_TOKENS = {"dense": [1, 16, 64, 128], "grouped": [1, 16, 128]}
 MANY_TOKENS = {"dense": [256, 1024, 4096], "grouped": [1024, 8192]}
 IMPORT_TOKENS = {"dense": [1, 16, 4096], "grouped": [1, 16, 4096]}
@@ -92,7 +100,9 @@ def pytorch_gemm(x: torch.Tensor, weight: torch.Tensor, sizes: torch.Tensor | No
 def quantized(weight: torch.Tensor, format: str) -> ops.QuantizedTensor:
     q = ops.quantize(weight, *FORMATS[format])
     if format.endswith("symmetric"):
-        return replace(q, scales=int4.as_symmetric(q.scales))
+        return replace(q, scales=int4.compact(q.scales, torch.bfloat16, symmetric=True))
+    if format.endswith("compact"):  # as GPTQ's and AWQ's are
+        return replace(q, scales=int4.compact(q.scales, torch.float16, symmetric=False))
     if format.endswith("act_order"):
         return replace(q, perm=torch.rand(*q.shape[:-2], q.shape[-1], device=q.device).argsort().int())
     return q
@@ -207,7 +217,7 @@ def print_summaries(results: list[Result], formats: list[str]) -> None:
     times = {(r.shape, r.tokens, r.format): r.ours for r in results}
     baselines = [(r, times.get((r.shape, r.tokens, BASELINES.get(r.format, "")))) for r in results]
     over_baselines = [(r, r.ours / baseline) for r, baseline in baselines if baseline]
-    print_means("time over fp4/32's or int4/128's", list(BASELINES), over_baselines, with_totals=False)
+    print_means("time over our own format's", list(BASELINES), over_baselines, with_totals=False)
     print_means("speed against bf16", formats, [(r, r.bf16 / r.ours) for r in results], with_totals=False)
 
     print_header("worst case", "time over bf16's", "shape", "tokens", "kernel")
@@ -231,7 +241,7 @@ def main() -> None:
     add_results_option(parser)
     args = parser.parse_args()
     imports = [*dict.fromkeys(BASELINES.values()), *BASELINES]
-    args.formats = args.formats or (imports if args.imports else with_peers(list(FORMATS)))
+    args.formats = args.formats or (imports if args.imports else OUR_FORMATS)
     with_humming = not (args.no_humming or args.imports) and humming_peer.is_installed()
     peer = "with Humming" if with_humming else "without Humming"
     print(f"{torch.cuda.get_device_name()}; microseconds, {peer}")

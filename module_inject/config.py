@@ -12,7 +12,7 @@ import torch
 from pydantic import AfterValidator, BeforeValidator
 
 from ..ops.gemm import check_kernel_name
-from ..ops.quant import FORMATS, GroupSize, get_format, parse_group_size
+from ..ops.quant import FORMATS, GroupSize, get_format, int4, parse_group_size
 from ..ops.runtime import suggestion
 
 BLOCK = "narrowcast"
@@ -106,17 +106,21 @@ class Scheme(Rule, frozen=True):
 
     weights: WeightFormat
     group_size: ParsedGroupSize
-    # Only a checkpoint can have these two.
+    # Only a checkpoint can have the rest.
     act_order: bool = False  # GPTQ's activation order
-    symmetric: bool = False  # int4 whose zero points are all 8, and whose scales are bf16
+    compact: Literal["bf16", "fp16"] | None = None  # the type of int4's scales, if they are not words
+    symmetric: bool = False  # compact, and without zero points
 
     @property
-    def stored_only(self) -> dict[str, bool]:
-        return {"act_order": self.act_order, "symmetric": self.symmetric}
+    def stored_only(self) -> dict[str, Any]:
+        return {"act_order": self.act_order, "compact": self.compact, "symmetric": self.symmetric}
 
     def stored_scales(self, shape: Sequence[int]) -> tuple[tuple[int, ...], torch.dtype]:
         scales, dtype = get_format(self.weights).stored_scales(shape, self.group_size)
-        return scales, torch.bfloat16 if self.symmetric and scales[-1] % 2 == 0 else dtype
+        if not self.compact:
+            return scales, dtype
+        dtype = torch.bfloat16 if self.compact == "bf16" else torch.float16
+        return (*scales[:-1], int4.compact_length(scales[-1], self.symmetric)), dtype
 
     def has_format_of(self, other: "Scheme") -> bool:
         """Whether a weight that is stored so is what `other` asks for."""
@@ -126,9 +130,8 @@ class Scheme(Rule, frozen=True):
         groups = (
             "x".join(map(str, self.group_size)) if isinstance(self.group_size, tuple) else self.group_size
         )
-        return "/".join(
-            [self.weights, str(groups), *(key for key, is_so in self.stored_only.items() if is_so)]
-        )
+        stored = (key for key, value in self.stored_only.items() if value is True)
+        return "/".join([self.weights, str(groups), *stored])
 
 
 TRAINED_SCHEME = Scheme(weights="fp8", group_size="row", activations="fp8")

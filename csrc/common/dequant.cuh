@@ -65,7 +65,25 @@ class Dequantizer {
     }
   }
 
-  // The same from NVFP4's scales, which are the `byte`th of the two rows' words.
+  // The same from CompactInt4's words, once they are in kDType. Each half of `zeros` has a row's byte of
+  // zero points.
+  __device__ static Scales prepare_compact(uint32_t first, uint32_t second, uint32_t zeros, bool low) {
+    return {as_pair(__byte_perm(first, second, low ? 0x5410 : 0x7632)),
+            lift_integers(zeros >> (low ? 0 : 4))};
+  }
+
+  // Converts words of two 16-bit scales to kDType.
+  template <int kCount>
+  __device__ static void convert_scales(uint32_t (&words)[kCount], bool is_fp16) {
+    if (is_fp16 != kIsBFloat16) return;
+#pragma unroll
+    for (uint32_t& word : words) {
+      const float2 scales = unpack_pair(kIsBFloat16 ? DType::kFloat16 : DType::kBFloat16, word);
+      word = pack_pair(kDType, scales.x, scales.y);
+    }
+  }
+
+  // Makes Scales from NVFP4's, which are the `byte`th of the two rows' words.
   __device__ static Scales prepare_e4m3(float first, float second, int byte) {
     const uint32_t both =
         __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x4400 + byte * 0x1111);

@@ -7,7 +7,7 @@
 #include <string>
 #include <type_traits>
 
-#include "common/types.h"
+#include "common/scale_layout.h"
 
 namespace narrowcast {
 
@@ -200,12 +200,17 @@ struct Int4 {
   }
 };
 
-// What "int4" is if its scales are bf16: they have no room for a zero point, which is always 8.
+// What "int4" is if its scales have 16 bits, as in a checkpoint. A row of stored scales is padded to whole
+// words. Its zero points follow, eight to a word, unless they are all 8.
+struct CompactInt4 : Int4 {};
+
+// The simplest such layout: bf16 scales, and no zero points.
 struct SymmetricInt4 : Int4 {
   static constexpr uint32_t kZero = 8;
-
-  __device__ static float decode(uint32_t code, float) { return float(code & kLargestCode) - kZero; }
 };
+
+template <typename Format>
+constexpr bool kIsCompact = std::is_same_v<Format, CompactInt4>;
 
 template <typename Format>
 constexpr bool kHasZeroPoint = std::is_base_of_v<Int4, Format>;
@@ -220,6 +225,19 @@ template <typename Format>
 __device__ float select_scale(uint32_t word, uint32_t selector) {
   constexpr uint32_t kZero = kHasZeroPoint<Format> ? SymmetricInt4::kZero : 0;
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(word) : "n"(kZero), "r"(selector));  // __byte_perm masks its selector
+  return __uint_as_float(word);
+}
+
+// select_scale takes any 16-bit scale for bf16, with a zero point of 8. This corrects both for CompactInt4.
+// `zeros` is the word with the zero point of `column`.
+__device__ inline float correct_scale(float selected, const ScaleLayout& layout, uint32_t zeros, int column) {
+  uint32_t word = __float_as_uint(selected);
+  if (layout.is_fp16)
+    word = __float_as_uint(__high2float(reinterpret_cast<__half2&>(word))) | SymmetricInt4::kZero;
+  if (layout.zeros_at) {
+    const uint32_t zero = zeros >> (column >> (layout.log_columns - 1) & 7) * Int4::kBits;
+    word = (word & ~Int4::kLargestCode) | (zero & Int4::kLargestCode);
+  }
   return __uint_as_float(word);
 }
 

@@ -56,6 +56,12 @@ __device__ inline int64_t global_thread() { return int64_t(blockIdx.x) * blockDi
 
 __device__ inline int lane_id() { return threadIdx.x % kWarpSize; }
 
+// Hides how `value` was computed, or the compiler would compute it again at every step of a loop.
+template <typename T>
+__device__ T in_register(T value) {
+  return __shfl_sync(kWholeWarp, value, lane_id());
+}
+
 // a / b. Exact below 2^20, in a fifth of the instructions of an integer division.
 __device__ inline int small_quotient(int a, int b) {
   float inverse;

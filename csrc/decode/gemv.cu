@@ -190,6 +190,7 @@ void gemv(const std::string& format, const Gemv& gemv, Stream stream) {
   if (format.empty() && gemv.dtype == DType::kBFloat16)
     return launch_gemv<Unquantized<DType::kBFloat16>>(gemv, stream);
   if (format.empty()) return launch_gemv<Unquantized<DType::kFloat16>>(gemv, stream);
+  if (gemv.scale_layout.needs_correction()) return launch_gemv<CompactInt4>(gemv, stream);
   with_any_format(format, [&]<typename Format>(Format) {
     if constexpr (Format::kBits <= 8) return launch_gemv<Format>(gemv, stream);
     throw std::invalid_argument("the decode GEMM takes formats of at most 8 bits");

@@ -132,10 +132,11 @@ class GemvLoader {
     const int row = min(tiles_.first_row(high, next_.tile) + lane % kHalfTile, matrix.n - 1);
     const float* scales = matrix.scales + layout.row_offset(expert_, row);
     const int first = next_.column >> layout.log_columns, last = (args_.gemv.k - 1) >> layout.log_columns;
+    const int extra = kIsCompact<Format> ? layout.zeros_word(next_.column) : last + 1;
     const uint32_t target = address(stage) + Layout::kScalesAt + lane % kTileN * sizeof(float);
 #pragma unroll 1
-    for (int i = lane / kTileN; i < words + kHasGlobalScale<Format>; i += 2)
-      copy_4_bytes(target + i * Layout::kScalePitch, scales + (i < words ? min(first + i, last) : last + 1));
+    for (int i = lane / kTileN; i < words + Layout::kExtraWords; i += 2)
+      copy_4_bytes(target + i * Layout::kScalePitch, scales + (i < words ? min(first + i, last) : extra));
   }
 
   const GemvArguments<Format>& args_;

@@ -95,8 +95,12 @@ class GemvMma {
     const float2 words = words_at(stage, at >> scales_.log_columns);
     if constexpr (kBits == 8) return words;
     const uint32_t selector = scale_selector(scales_.half_columns, (column + at) & scales_.half_columns);
-    return {select_scale<Format>(__float_as_uint(words.x), selector),
-            select_scale<Format>(__float_as_uint(words.y), selector)};
+    const float2 selected{select_scale<Format>(__float_as_uint(words.x), selector),
+                          select_scale<Format>(__float_as_uint(words.y), selector)};
+    if constexpr (!kIsCompact<Format>) return selected;
+    const float2 zeros = words_at(stage, ((kStageK - 1) >> scales_.log_columns) + 1);
+    return {correct_scale(selected.x, scales_, __float_as_uint(zeros.x), column + at),
+            correct_scale(selected.y, scales_, __float_as_uint(zeros.y), column + at)};
   }
 
   __device__ static void load_pieces(uint32_t address, Pieces& pieces) {

@@ -62,6 +62,8 @@ struct GemvLayout {
   static constexpr int kRowBytes = kStageK * Format::kBits / 8, kRowPitch = kRowBytes + 16;
   static constexpr int kScalesAt = kTileN * kRowPitch, kScalePitch = kTileN * sizeof(float);
   static constexpr int kTokenBytes = 2 * kStageK, kTokenPitch = kTokenBytes + (Format::kBits == 8 ? 32 : 16);
+  // After a row's scales comes its global scale, or a word of zero points.
+  static constexpr int kExtraWords = kHasGlobalScale<Format> || kIsCompact<Format>;
   static constexpr int kSumsPitch = (kTileN + 4) * sizeof(float);
 
   int scale_words, stage_bytes;
@@ -73,7 +75,7 @@ struct GemvLayout {
     const auto [slices, stages, tiles] = gemv.tiling;
     const int m = gemv.routing.ids ? 1 : std::min(gemv.m, kTileM), slots = gemv.routing.per_output;
     scale_words = Format::kBits == 16 ? 0 : ((kStageK - 1) >> gemv.scale_layout.log_columns) + 1;
-    stage_bytes = round_up(kScalesAt + (scale_words + kHasGlobalScale<Format>)*kScalePitch, 128);
+    stage_bytes = round_up(kScalesAt + (scale_words + kExtraWords) * kScalePitch, 128);
     token_rows = m + bool(gemv.norm.weight), tokens_at = stages * stage_bytes;
     warp_bytes = round_up(tokens_at + ceil_div(gemv.k, slices * kStageK) * token_rows * kTokenPitch, 128);
     sums_at = slots * slices * warp_bytes, part_bytes = m * kSumsPitch;

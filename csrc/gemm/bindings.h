@@ -8,8 +8,9 @@ namespace narrowcast {
 
 // As ops/gemm/kernels/launcher.py passes them: the addresses of a call, and the sizes, which are cached.
 using GemmTensors = std::tuple<Address, Address, Address, Address, Address, Address, Address, bool>;
-using GemmSizes = std::tuple<int, int, int, int, int, int, int, std::tuple<int64_t, int, int, int, int>,
-                             std::tuple<int, float, float, float, float, float>, Address>;
+using GemmSizes =
+    std::tuple<int, int, int, int, int, int, int, std::tuple<int64_t, int, int, int, int, int, int>,
+               std::tuple<int, float, float, float, float, float>, Address>;
 
 // `routing` is the group sizes, or with a `top_k` the slots' ids.
 inline Gemm gemm_of(const GemmTensors& tensors, const GemmSizes& sizes, bool starts_early = false) {

@@ -16,14 +16,23 @@ __device__ inline bool starts_scale_chunk(int column, const ScaleLayout& layout)
   return (column / kScaleChunkWords & ((1 << layout.log_columns) - 1)) == 0;
 }
 
+// Whether a chunk can be one copy. A step's scales must not reach into the zero points, which may read as
+// NaN.
+__device__ inline bool has_aligned_chunks(const Gemm& gemm) {
+  const ScaleLayout& layout = gemm.scale_layout;
+  return layout.row_stride > 0 &&
+         ((layout.row_stride | 2 * layout.zeros_at) * sizeof(float) | uintptr_t(gemm.scales)) %
+                 kScaleChunkBytes ==
+             0;
+}
+
 // Starts the copies of one consumer's chunk.
 __device__ inline void load_scale_chunk(const Gemm& gemm, int group, int first_n, int column,
                                         uint32_t chunk) {
   const ScaleLayout& layout = gemm.scale_layout;
   const int first = (column >> layout.log_columns) & -kScaleChunkWords;
   const auto row = [&](int i) { return gemm.scales_of(group, min(first_n + i, gemm.n - 1)); };
-  if (layout.row_stride > 0 &&
-      (layout.row_stride * sizeof(float) | uintptr_t(gemm.scales)) % kScaleChunkBytes == 0) {
+  if (has_aligned_chunks(gemm)) {
 #pragma unroll
     for (int i = 0; i < wgmma::kRows; i += kWarpSize)
       copy_16_bytes<128>(chunk + (i + lane_id()) * kScaleChunkBytes, row(i + lane_id()) + first);
@@ -34,6 +43,25 @@ __device__ inline void load_scale_chunk(const Gemm& gemm, int group, int first_n
 #pragma unroll 1
   for (int i = lane_id(); i < wgmma::kRows * kScaleChunkWords; i += kWarpSize) {
     copy_4_bytes(chunk + i * sizeof(float), row(i / kScaleChunkWords) + word);
+  }
+}
+
+// Where in its chunk load_zeros_chunk puts the word with the zero point of `column`.
+__device__ inline int offset_in_zeros_chunk(int column, const ScaleLayout& layout) {
+  return layout.zeros_word(column) * sizeof(float) % kScaleChunkBytes;
+}
+
+// A chunk of CompactInt4's scales needs one word of zero points, which arrives in a chunk of its own.
+__device__ inline void load_zeros_chunk(const Gemm& gemm, int group, int first_n, int column,
+                                        uint32_t chunk) {
+  const int offset = offset_in_zeros_chunk(column, gemm.scale_layout);
+#pragma unroll
+  for (int i = 0; i < wgmma::kRows; i += kWarpSize) {
+    const float* word = gemm.scales_of(group, min(first_n + i + lane_id(), gemm.n - 1)) +
+                        gemm.scale_layout.zeros_word(column);
+    const uint32_t target = chunk + (i + lane_id()) * kScaleChunkBytes;
+    has_aligned_chunks(gemm) ? copy_16_bytes<128>(target, word - offset / sizeof(float))
+                             : copy_4_bytes(target + offset, word);
   }
 }
 

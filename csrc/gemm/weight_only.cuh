@@ -23,6 +23,8 @@ void with_dequant(const Gemm& gemm, Function function) {
   } else {
     with_either<DType::kBFloat16, DType::kFloat16>(gemm.dtype == DType::kBFloat16, [&]<typename Type>(Type) {
       if constexpr (kHasZeroPoint<Format>) {
+        if (gemm.scale_layout.needs_correction())
+          return function(Dequantizer<CompactInt4, Type::value, true>{});
         if (gemm.scale_layout.half_columns) return function(Dequantizer<SymmetricInt4, Type::value, true>{});
       }
       with_either<true, kHasZeroPoint<Format> || kHasGlobalScale<Format>>(

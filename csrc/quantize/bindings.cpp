@@ -31,11 +31,12 @@ PYBIND11_MODULE(quantizer, module) {
                          {values, DType(dtype), codes, scales, DType::kFloat32, false, amax_limit}, stream);
   });
 
-  module.def("dequantize", [](const std::string& format, GroupingTuple sizes, Address codes, Address scales,
-                              int scales_dtype, Address values, int dtype, Address indexes, bool wide_indexes,
-                              int64_t count, int64_t slices, Address errors, Address stream) {
-    dequantize(format, std::make_from_tuple<Grouping>(sizes),
-               {codes, scales, DType(scales_dtype), values, DType(dtype)},
-               {{indexes, wide_indexes}, count, slices, errors}, stream);
-  });
+  module.def("dequantize",
+             [](const std::string& format, GroupingTuple sizes, Address codes, Address scales,
+                int scales_dtype, int64_t scales_pitch, Address values, int dtype, Address indexes,
+                bool wide_indexes, int64_t count, int64_t slices, Address errors, Address stream) {
+               dequantize(format, std::make_from_tuple<Grouping>(sizes),
+                          {codes, scales, DType(scales_dtype), scales_pitch, values, DType(dtype)},
+                          {{indexes, wide_indexes}, count, slices, errors}, stream);
+             });
 }

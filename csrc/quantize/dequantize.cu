@@ -28,6 +28,17 @@ struct Nvfp4Scale {
   __device__ operator float() const { return Nvfp4::group_scale(stored, global_scale); }
 };
 
+struct CompactInt4Scale {
+  uint16_t stored;
+  uint8_t zeros;
+  bool is_fp16, is_high;
+
+  __device__ operator float() const {
+    const float2 scale = unpack_pair(is_fp16 ? DType::kFloat16 : DType::kBFloat16, stored);
+    return __uint_as_float(__float_as_uint(scale.x) | (is_high ? zeros >> 4 : zeros & Int4::kLargestCode));
+  }
+};
+
 struct Slice {
   int64_t source, target, block;
   bool valid;  // an invalid slice comes out as NaN
@@ -52,6 +63,16 @@ struct Slice {
       const float* words = static_cast<const float*>(work.args.scales) + row * (last + 1);
       return {__ldg(reinterpret_cast<const uint8_t*>(words) + column / Nvfp4::kGroup),
               valid ? __ldg(words + last) : NAN};
+    } else if constexpr (std::is_same_v<Scale, CompactInt4Scale>) {
+      constexpr uint16_t kNan = 0x7fff;  // in both types
+      const int64_t group = work.layout.group_columns.divide(column).quotient;
+      const int64_t padded = (work.layout.scales_per_row + 1) & -2;
+      const auto* scales = static_cast<const uint16_t*>(work.args.scales) + row * work.args.scales_pitch;
+      const auto* zeros = reinterpret_cast<const uint8_t*>(scales + padded);
+      return {
+          valid ? __ldg(scales + group) : kNan,
+          padded < work.args.scales_pitch ? __ldg(zeros + group / 2) : uint8_t(SymmetricInt4::kZero * 0x11),
+          work.args.scales_dtype == DType::kFloat16, bool(group & 1)};
     } else {
       const auto* scales = static_cast<const Scale*>(work.args.scales);
       return valid ? __ldg(scales + work.layout.scale_index(row, column)) : Scale(NAN);
@@ -141,8 +162,10 @@ void dequantize(const std::string& format, const Grouping& grouping, const Dequa
         (Format::kBits < 8 ? is_interleaved<Format>(grouping.columns) : grouping.columns % 8 == 0) &&
         GroupLayout(grouping, Format::kBits).groups_hold_runs_of(8) &&
         is_aligned(args.codes, EightCodes<Format>::kAlignment) && is_aligned(args.values, 16);
-    const GroupLayout layout(vectorized && !kHasGlobalScale<Format> ? groups_as_rows(grouping) : grouping,
-                             Format::kBits);
+    const bool is_compact = kHasZeroPoint<Format> && args.scales_dtype != DType::kFloat32;
+    const GroupLayout layout(
+        vectorized && !kHasGlobalScale<Format> && !is_compact ? groups_as_rows(grouping) : grouping,
+        Format::kBits);
     const int64_t rows_per_slice = layout.rows / selection.slices;
     const int64_t items_per_row = vectorized ? layout.columns / 8 : layout.columns;
     const int64_t items = rows_per_slice * items_per_row;
@@ -153,10 +176,8 @@ void dequantize(const std::string& format, const Grouping& grouping, const Dequa
       if (args.scales_dtype == DType::kBFloat16)
         kernel = vectorized ? vector_kernel<Format, __nv_bfloat16> : scalar_kernel<Format, __nv_bfloat16>;
     }
-    if (kHasZeroPoint<Format> && args.scales_dtype == DType::kBFloat16) {
-      kernel = vectorized ? vector_kernel<SymmetricInt4, __nv_bfloat16>
-                          : scalar_kernel<SymmetricInt4, __nv_bfloat16>;
-    }
+    if (is_compact)
+      kernel = vectorized ? vector_kernel<Int4, CompactInt4Scale> : scalar_kernel<Int4, CompactInt4Scale>;
     launch(kernel, {selection.count * blocks, kThreads}, stream,
            Work{args, selection, layout, rows_per_slice, items, Divisor(items_per_row), Divisor(blocks)});
   });

@@ -33,6 +33,7 @@ struct Dequantization {
   const uint8_t* codes;
   const void* scales;
   DType scales_dtype;
+  int64_t scales_pitch;  // the length of a row of `scales`
   void* values;
   DType dtype;
 };

@@ -15,6 +15,7 @@ from .storage import (
     SCALES,
     Storage,
     check_tags,
+    layout_of,
     packed_tensors,
     read_tag,
 )

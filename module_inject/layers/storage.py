@@ -18,6 +18,11 @@ CODES, SCALES, PERM, LAYOUT = "_codes", "_scales", "_perm", "_layout"
 LAYOUT_VERSION = 3  # of the codes' bit order and the scales' type in a state dict
 
 
+def layout_of(scheme: Scheme) -> str:
+    """The text of a weight's tag."""
+    return f"{scheme}{f' with {scheme.compact} scales' if scheme.compact else ''}, layout {LAYOUT_VERSION}"
+
+
 class Storage(NamedTuple):
     """What a layer remembers of a weight that it holds quantized."""
 
@@ -28,12 +33,8 @@ class Storage(NamedTuple):
     relative_error: float | None  # unknown if it was read quantized
 
     @property
-    def layout(self) -> str:
-        return f"{self.scheme}, layout {LAYOUT_VERSION}"
-
-    @property
     def tag(self) -> torch.Tensor:
-        return torch.tensor(list(self.layout.encode()), dtype=torch.uint8)
+        return torch.tensor(list(layout_of(self.scheme).encode()), dtype=torch.uint8)
 
 
 def packed_tensors(q: QuantizedTensor) -> dict[str, torch.Tensor]:
@@ -113,9 +114,9 @@ def _check_entries(state_dict: dict[str, Any], key: str, held: Storage) -> None:
     if (tag := state_dict.get(key + LAYOUT)) is None:
         if key + CODES in state_dict:
             raise ValueError(f"the state dict has {key}{CODES} but no {key}{LAYOUT}; load the two together")
-    elif (saved := read_tag(tag)) != held.layout:
+    elif (saved := read_tag(tag)) != (layout := layout_of(held.scheme)):
         raise ValueError(
-            f"{key} was saved as {saved}, but the model holds {held.layout}; "
+            f"{key} was saved as {saved}, but the model holds {layout}; "
             "use the config, and the release of narrowcast, that the checkpoint was made with"
         )
 

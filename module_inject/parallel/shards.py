@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ...ops import QuantizedTensor
-from ...ops.quant import Slicing, int4
+from ...ops.quant import Slicing
 from ..layers import CODES, PERM, SCALES, QuantizedLayer, packed_tensors
 from .group import Group
 
@@ -84,8 +84,6 @@ def gather(module: nn.Module, prefix: str, tensors: Mapping[str, torch.Tensor]) 
         elif slicing and isinstance(module, QuantizedLayer) and key + CODES in tensors:
             own = module.quantized(name, {k.removeprefix(prefix): t for k, t in tensors.items()})
             whole = slicing.join_quantized(_packed_from_each_rank(own, group)[:: group.size // slicing.count])
-            if module.storage[name].scheme.symmetric:  # a shard with an odd number of groups has words
-                whole = replace(whole, scales=int4.as_symmetric(whole.scales))
             result |= {key + suffix: tensor for suffix, tensor in packed_tensors(whole).items()}
     return result
 

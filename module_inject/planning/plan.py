@@ -144,7 +144,7 @@ def _packing_step(sites: list[Site], wanted: Any, settings: Settings, device: to
     site, scheme, unmet = sites[0], wanted, None
     if site.storage:
         scheme = site.storage.scheme
-        as_asked = scheme.model_copy(update=dict.fromkeys(scheme.stored_only, False))
+        as_asked = Scheme(**scheme.model_dump(exclude={*scheme.stored_only}))
         unmet = wanted if isinstance(wanted, Scheme) and wanted != as_asked else None
     elif is_sharded(site.parameter):
         raise ConfigError(f"ZeRO-3 has already sharded {site.name}; load the model with this config")

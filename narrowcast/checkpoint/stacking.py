@@ -1,10 +1,12 @@
 """Stacks and transposes the quantized weights of experts, without changing a value."""
 
 from functools import partial
+from typing import Any
 
 import torch
 
-from ..ops.quant import BLOCK, Grouping, GroupSize, scales_of_rows
+from ..module_inject.config import Scheme
+from ..ops.quant import BLOCK, Grouping, QuantizedTensor, int4, scales_of_rows
 from .formats.base import CodesAndScales, StoredWeight
 from .reader import USE_ORIGINAL
 
@@ -33,8 +35,10 @@ def stack_experts(where: str, projections: list[list[StoredWeight]]) -> StoredWe
     if len(shapes := {part.shape: part.keys[0] for part in parts}) > 1:
         listed = " and ".join(f"{key} makes {list(shape)}" for shape, key in shapes.items())
         raise ValueError(f"the parts of {where} differ in shape: {listed}; one is damaged")
-    act_order = any(part.scheme.act_order for part in parts)
-    if len(schemes := {part.scheme.model_copy(update={"act_order": act_order}) for part in parts}) > 1:
+    shared: dict[str, Any] = {"act_order": any(part.scheme.act_order for part in parts)}
+    if len({(part.scheme.compact, part.scheme.symmetric) for part in parts}) > 1:  # words can hold them all
+        shared |= {"compact": None, "symmetric": False}
+    if len(schemes := {part.scheme.model_copy(update=shared) for part in parts}) > 1:
         listed = " and ".join(sorted(map(str, schemes)))
         raise ValueError(f"{where} is one tensor here, but its parts are {listed}; {USE_ORIGINAL}")
 
@@ -45,26 +49,30 @@ def stack_experts(where: str, projections: list[list[StoredWeight]]) -> StoredWe
         group_size = "row"
     elif group_size == BLOCK and len(projections) > 1 and rows % BLOCK[0]:
         group_size = BLOCK[1]
+    scheme = scheme.model_copy(update={"group_size": group_size})
     return StoredWeight(
         tuple(key for part in parts for key in part.keys),
-        scheme.model_copy(update={"group_size": group_size}),
+        scheme,
         torch.Size((len(projections[0]), len(projections) * rows, columns)),
-        partial(_read, projections, group_size, act_order),
+        partial(_read, projections, scheme),
     )
 
 
-def _read(projections: list[list[StoredWeight]], group_size: GroupSize, act_order: bool) -> CodesAndScales:
+def _scales_in(scheme: Scheme, q: QuantizedTensor) -> torch.Tensor:
+    if q.format == "int4" and not scheme.compact:
+        return int4.as_words(q.scales, q.groups_in_row)
+    if q.group_size != scheme.group_size:
+        return scales_of_rows(q.scales, Grouping.of(q.shape, q.group_size))
+    return q.scales
+
+
+def _read(projections: list[list[StoredWeight]], scheme: Scheme) -> CodesAndScales:
     parts = [part.read() for expert in zip(*projections, strict=True) for part in expert]
-    scales = [
-        q.scales
-        if q.group_size == group_size
-        else scales_of_rows(q.scales, Grouping.of(q.shape, q.group_size))
-        for q in parts
-    ]
+    scales = [_scales_in(scheme, q) for q in parts]
     by_expert = (len(projections[0]), -1)
     codes = torch.cat([q.codes for q in parts])
     stacked = codes.unflatten(0, by_expert), torch.cat(scales).unflatten(0, by_expert)
-    if not act_order:
+    if not scheme.act_order:
         return stacked
     in_order = torch.arange(parts[0].shape[1], dtype=torch.int32, device="cpu")
     perms = torch.stack([in_order if q.perm is None else q.perm for q in parts]).unflatten(0, by_expert)

@@ -94,14 +94,17 @@ def _launch(
     m = routing.ids.numel() // routing.per_output if routing else len(x)
     out = x.new_empty(m, n // 2 if activation else n, dtype=dtype)
     format, bits = "", 16
-    scales: tuple[int, ...] = (0,) * 5
+    scales: tuple[int, ...] = (0,) * 7
     if isinstance(q, QuantizedTensor):
         format, bits = q.format, FORMATS[q.format].bits
-        scales = scale_layout(q.shape, q.group_size, q.scales.dtype)
+        scales = scale_layout(q.shape, q.group_size, q.scale_row)
     problem = tiling.Problem(
         *((m, 1, routing.per_output) if routing else (ceil_div(m, tiling.TILE_M), min(m, tiling.TILE_M), 1)),
         *((n,) if activation else widths, k, bits),
-        *((bits < 16) * ceil_div(tiling.STAGE_K, 1 << scales[3]) + (format == "nvfp4"), norm is not None),
+        *(
+            (bits < 16) * ceil_div(tiling.STAGE_K, 1 << scales[3]) + (format == "nvfp4" or any(scales[5:])),
+            norm is not None,
+        ),
     )
     slots: tuple[int, ...] = 0, 0, 1, 1, 1, True
     if routing:

@@ -28,7 +28,7 @@ class Matrix(NamedTuple):
     def kind(self) -> tuple[object, ...]:
         """What matrices must share to be in one launch."""
         q = self.values
-        return (q.format, q.group_size, q.scales.dtype) if isinstance(q, QuantizedTensor) else ()
+        return (q.format, q.group_size, q.scale_row) if isinstance(q, QuantizedTensor) else ()
 
 
 class Residual(NamedTuple):

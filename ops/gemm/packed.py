@@ -35,7 +35,7 @@ class PackedWeight(Weight):
         """The plan for `m` rows like those of `x`. With a `top_k`, they are unsorted slots."""
         q, scales_per_token = self.q, 0 if isinstance(x, torch.Tensor) else x.scales.shape[1]
         problem = q.format, q.group_size, q.shape, x.dtype, x.device, self.activations, self.fast_accum
-        return plan_gemm(problem, m, self.kernel, q.scales.dtype, scales_per_token, activation, top_k)
+        return plan_gemm(problem, m, self.kernel, q.scale_row, scales_per_token, activation, top_k)
 
     def check(self, x: Input) -> None:
         """Checks that `x` [M, K] fits the weight, which the kernels trust."""

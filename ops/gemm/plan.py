@@ -18,6 +18,8 @@ from .inputs import Input, InputLayout, quantize_input
 
 MAX_ROWS = 2**30
 
+ScaleRow = tuple[torch.dtype, int]  # a weight's `scale_row`
+
 
 class Problem(NamedTuple):
     """All that the choice of a kernel depends on, but for M."""

@@ -147,7 +147,7 @@ def _dequantize(q: QuantizedTensor, indexes: torch.Tensor | None, out: torch.Ten
     grouping = Grouping.of(q.shape, q.group_size)
     if out.is_cuda:
         words = q.scales.view(torch.float32) if q.format == "nvfp4" else q.scales
-        tensors = (q.codes.data_ptr(), *typed(words), *typed(out))
+        tensors = (q.codes.data_ptr(), *typed(words), words.shape[-1], *typed(out))
         count, slices = (1, 1) if indexes is None else (len(indexes), q.shape[0])
         selection = (*integers(indexes), count, slices, runtime.error_flags().address)
         launch(QuantizerBuilder, "dequantize", out.device, q.format, grouping, *tensors, *selection)

@@ -8,7 +8,7 @@ import torch
 
 from . import int4, nvfp4
 from .formats import FloatFormat, Format, Nvfp4Format, up_to_bf16
-from .grouping import Grouping
+from .grouping import Grouping, ceil_div
 from .packing import cut_into_runs, pack, unpack
 from .scale_search import best_scales
 
@@ -79,7 +79,9 @@ def row_chunks(x: torch.Tensor) -> list[slice]:
 def _in_fp32(stored: torch.Tensor, format: Format, grouping: Grouping) -> torch.Tensor:
     if isinstance(format, Nvfp4Format):
         return nvfp4.group_scales(stored, grouping.columns)
-    return stored.float() if isinstance(format, FloatFormat) else int4.as_words(stored)
+    if isinstance(format, FloatFormat):
+        return stored.float()
+    return int4.as_words(stored, ceil_div(grouping.columns, grouping.group_columns))
 
 
 def _per_column(row_scales: torch.Tensor, grouping: Grouping) -> torch.Tensor:

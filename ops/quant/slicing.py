@@ -102,16 +102,23 @@ class Slicing:
         return self if sharing == 1 else Slicing(self.axis, self.count // sharing)
 
     def _scales(self, q: QuantizedTensor) -> torch.Tensor:
-        """The scales to cut. A row of NVFP4's ends in padding and a global scale, which every shard needs."""
-        has_tail = q.format == "nvfp4" and self.axis == len(q.shape) - 1
-        return nvfp4.split(q.scales, q.shape[-1])[0].view(torch.uint8) if has_tail else q.scales
+        """The scales to cut, one for each group. A row of NVFP4's or of compact INT4's holds more."""
+        if self.axis < len(q.shape) - 1 or q.format not in ("nvfp4", "int4"):
+            return q.scales
+        if q.format == "int4":
+            return int4.as_words(q.scales, q.groups_in_row)
+        return nvfp4.split(q.scales, q.shape[-1])[0].view(torch.uint8)
 
     def _stored(self, scales: torch.Tensor, source: QuantizedTensor) -> torch.Tensor:
         """What was made of the `_scales` of `source`, as its format stores so many."""
-        if source.format == "nvfp4" and self.axis == len(source.shape) - 1:
+        if self.axis < len(source.shape) - 1:
+            return scales
+        if source.format == "nvfp4":
             return nvfp4.join(scales, nvfp4.split(source.scales, source.shape[-1])[1])
-        if source.format == "int4" and scales.dtype == torch.bfloat16:
-            return int4.as_symmetric(scales)
+        if source.format == "int4" and source.scales.itemsize == 2:
+            return int4.compact(
+                scales, source.scales.dtype, int4.is_symmetric(source.scales, source.groups_in_row)
+            )
         return scales.to(FORMATS[source.format].scales_dtype(scales.shape[-1]))
 
     def _cuts_bytes(self, shape: Sequence[int], format: str) -> bool:

@@ -16,8 +16,8 @@ class QuantizedTensor:
 
     `codes` is contiguous uint8, `[..., bytes per row]`. `scales` is contiguous, with as many axes,
     in fp32 or bf16 as `Format.scales_dtype` says.
-    In int4, value = (code - zero) x scale, and `scales` holds both; `int4.split` parts them. If they are
-    bf16, the zero is 8.
+    In int4, value = (code - zero) x scale, and `scales` holds both; `int4.split` parts them, once
+    `int4.as_words` has widened any that are compact.
     In nvfp4, `scales` is the bytes of both levels of scales; `nvfp4.split` parts them.
 
     A weight in GPTQ's activation order has a `perm`, int32 `[in]` or `[experts, in]`: its column `j` of codes
@@ -61,6 +61,15 @@ class QuantizedTensor:
     @property
     def device(self) -> torch.device:
         return self.codes.device
+
+    @property
+    def groups_in_row(self) -> int:
+        return scales_shape(self.shape, self.group_size)[-1]
+
+    @property
+    def scale_row(self) -> tuple[torch.dtype, int]:
+        """The type and the length of a row of `scales`, which tell a format's layouts apart."""
+        return self.scales.dtype, self.scales.shape[-1]
 
     @property
     def nbytes(self) -> int:

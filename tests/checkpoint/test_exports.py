@@ -112,6 +112,16 @@ def test_sharing_a_global_scale_warns_of_rounding_tiny_groups_and_refuses_to_cha
     assert not list((tmp_path / "refused").glob("*"))
 
 
+def test_int4_in_groups_of_32_comes_back_at_the_size_of_its_file(tmp_path):
+    model = tiny_model("qwen3_moe", **SIZES | {"hidden_size": 512, "moe_intermediate_size": 256}).half()
+    narrowcast.inject(model, {"narrowcast": BLOCKS["int4"]})
+    model.save_pretrained(tmp_path, format="compressed-tensors")
+    loaded, layers = narrowcast.from_pretrained(tmp_path), layers_of(tmp_path)
+    assert_the_library_reads(tmp_path, loaded, len(layers))
+    on_disk = sum(tensor.nbytes for layer in layers.values() for tensor in layer.values())
+    assert sum(p.nbytes for p in loaded.parameters() if not p.is_floating_point()) <= 1.03 * on_disk
+
+
 def test_symmetric_int4_leaves_with_its_values(tmp_path):
     def in_order(tensors):
         for key in [key for key in tensors if key.endswith("g_idx")]:

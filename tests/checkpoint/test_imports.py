@@ -12,7 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import narrowcast
 from narrowcast import ops
+from narrowcast.checkpoint.formats import nibbles
 from narrowcast.module_inject.planning import Memory
+from narrowcast.module_inject.planning.memory import packed_bytes
 from support import load_rounded_weights, quantized_names, relative_error
 
 NAMES = sorted(path.parent.name for path in DATA.glob("*/digests.json"))
@@ -75,6 +77,30 @@ def test_an_import_takes_no_more_memory_than_its_file_but_for_a_word_in_each_row
     rows = sum(p.shape[:-1].numel() for key, p in model.named_parameters() if key.endswith("_codes"))
     on_disk = sum(tensor.nbytes for tensor in load_file(DATA / name / "model.safetensors").values())
     assert sum(p.nbytes for p in model.parameters()) <= on_disk + 4 * rows * ("modelopt" in name)
+
+
+@pytest.mark.parametrize("bits_of_zero", [0, 4])
+@pytest.mark.parametrize("scales_type", ["F16", "BF16"])
+@pytest.mark.parametrize("size", [16, 32, 64, 128])
+def test_int4_of_any_shape_takes_at_most_5_percent_more_than_its_file(size, scales_type, bits_of_zero):
+    for inputs in range(128, 2**13, max(size, 64)):
+        shape, groups = torch.Size((8, inputs)), inputs // size
+        scheme = nibbles.int4_scheme(shape, groups, [size], scales_type, has_zeros=bits_of_zero > 0)
+        assert sum(packed_bytes(shape, scheme)) <= 1.05 * (4 * inputs + groups * (16 + bits_of_zero)), inputs
+
+
+def test_experts_whose_scales_differ_in_type_are_stacked_as_words(tmp_path):
+    def widen(tensors):
+        tensors[UP + ".weight_scale"] = tensors[UP + ".weight_scale"].float()
+
+    assert_has_the_values_of(
+        narrowcast.from_pretrained(edited("compressed_mixed", tmp_path, widen)), "compressed_mixed"
+    )
+
+
+def test_awq_keeps_the_words_that_its_state_dicts_have():
+    state = narrowcast.from_pretrained(DATA / "awq").state_dict()
+    assert bytes(state[QUERY + ".weight_layout"].tolist()) == b"int4/32, layout 3"
 
 
 def test_gptq_v2_stores_its_zero_points_as_they_are(tmp_path):

@@ -107,6 +107,20 @@ def test_block_scaled_fp8_has_the_values_that_transformers_gives(
     }
 
 
+def test_block_scaled_fp8_is_requantized_to_int4_experts_and_all(tmp_path):
+    write_fp8(tmp_path, tiny_model("deepseek_v3", hidden_size=256, moe_intermediate_size=128), BLOCK_FP8)
+    config = {"narrowcast": {"weights": "int4", "requantize": True}}
+    stored, model = (
+        narrowcast.from_pretrained(tmp_path, each, dtype=torch.float32) for each in (None, config)
+    )
+    rows = {row.name: row for row in narrowcast.inject(model, config).layers if row.scheme}
+    assert rows.keys() == quantized_names(stored)
+    for name, row in rows.items():
+        before, after = (values_of(each, name, torch.float32) for each in (stored, model))
+        assert torch.equal(after, ops.dequantize(ops.quantize(before, "int4"), torch.float32))
+        assert row.relative_error == pytest.approx(relative_error(after, before), rel=0.01)
+
+
 def with_scale_names(tensors):
     for key in [key for key in tensors if key.endswith("weight_scale_inv")]:
         tensors[key.replace("weight_scale_inv", "scale")] = tensors.pop(key)

@@ -32,7 +32,9 @@ class ScaledRun {
   __device__ void load(const uint8_t* codes, const float* scales, const ScaleLayout& layout, int run) {
     run_.load(codes, run);
     word_ = __float_as_uint(__ldg(scales + (run * kRun >> layout.log_columns)));
-    bytes_ = scale_selector(layout.half_columns, run * kRun & layout.half_columns);
+    if (kHasZeroPoint<Format> && layout.zeros_at)
+      zeros_ = __float_as_uint(__ldg(scales + layout.zeros_word(run * kRun)));
+    layout_ = &layout, column_ = run * kRun;
   }
 
   __device__ float largest_scale() const { return fabsf(scale()); }
@@ -45,11 +47,17 @@ class ScaledRun {
   }
 
  private:
-  __device__ float stored() const { return select_scale<Format>(word_, bytes_); }
+  __device__ float stored() const {
+    const uint32_t bytes = scale_selector(layout_->half_columns, column_ & layout_->half_columns);
+    const float selected = select_scale<Format>(word_, bytes);
+    return kHasZeroPoint<Format> ? correct_scale(selected, *layout_, zeros_, column_) : selected;
+  }
   __device__ float scale() const { return step_of<Format>(stored()); }
 
   InterleavedRun<Format> run_;
-  uint32_t word_, bytes_;
+  uint32_t word_, zeros_ = 0;
+  const ScaleLayout* layout_;
+  int column_;
 };
 
 // A run of NVFP4 is two groups. The row's global scale is left to its last unit.

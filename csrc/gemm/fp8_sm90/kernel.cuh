@@ -61,7 +61,9 @@ void launch_tiles(const TensorMap& weights, const TensorMap& tokens, const Gemm&
                   const Fp8Tiling& tiling, Options options, Stream stream) {
   const int tile_n = Consumer::tile_n(tiling), cluster_n = tiling.cluster_size * tile_n;
   const int scales_offset = tile_n * kStep * Consumer::kWeightBits / 8;
-  const int tokens_offset = scales_offset + Consumer::kStagesScales * tile_n * kScaleChunkBytes;
+  const int chunks =
+      Consumer::kStagesScales + bool(gemm.scale_layout.zeros_at);  // of scales, and of zero points
+  const int tokens_offset = scales_offset + chunks * tile_n * kScaleChunkBytes;
   const int stage_bytes = tokens_offset + tiling.tile_m * kStep;
   const int stages = Shared<Consumer::kWarpgroups>::kPipelineBytes / stage_bytes;
   const OutputColumns columns = options.columns.stride ? options.columns : OutputColumns{0, gemm.output_n()};

@@ -38,6 +38,8 @@ struct Shared {
   Stage<Format> stages[kStages];
   alignas(16) StoreBuffer store_buffers[kConsumers * 4];
   PipelineBarriers barriers;
+  // Last, since a launch without zero points of their own leaves this memory to L1.
+  alignas(16) uint32_t zeros[kHasZeroPoint<Format> ? kStages : 1][kConsumers][kStepN][kScaleChunkWords];
 
   __device__ Pipeline pipeline(const Parameters& p) { return {p.pipeline, barriers, stages[0].tokens}; }
 };

@@ -57,10 +57,12 @@ class Consumer {
                      second = nvfp4_scales(chunks[2 * lane_id() + 1]);
         scales[0] = Dequant::prepare(first.x, second.x), scales[1] = Dequant::prepare(first.y, second.y);
       } else {
-        const auto scale_of = [&](int row) {
-          return select_scale<Format>(__float_as_uint(chunks[row][word]), bytes);
-        };
-        scales[0] = Dequant::prepare(scale_of(2 * lane_id()), scale_of(2 * lane_id() + 1));
+        float stored[2];
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          stored[i] = select_scale<Format>(__float_as_uint(chunks[2 * lane_id() + i][word]), bytes);
+        if (kHasZeroPoint<Format> && layout.needs_correction()) correct_scales(stored, first_k);
+        scales[0] = Dequant::prepare(stored[0], stored[1]);
       }
       const uint64_t tokens = wgmma::descriptor(stage.tokens);
       // The second half is dequantized while the first is multiplied, and the first while the other
@@ -81,6 +83,17 @@ class Consumer {
       pipeline_.empty().arrive();
     }
     wgmma::pin(sums[0]), wgmma::pin(sums[1]);
+  }
+
+  __device__ void correct_scales(float (&stored)[2], int first_k) const {
+    const ScaleLayout& layout = p_.gemm.scale_layout;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const auto& chunk = shared_.zeros[pipeline_.index()][warp_ / 4][2 * lane_id() + i];
+      const uint32_t zeros =
+          layout.zeros_at ? chunk[offset_in_zeros_chunk(first_k, layout) / sizeof(float)] : 0;
+      stored[i] = correct_scale(stored[i], layout, zeros, first_k);
+    }
   }
 
   // The scales of this warp's run.

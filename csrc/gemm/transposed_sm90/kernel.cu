@@ -41,11 +41,16 @@ __device__ void load_nvfp4_scales(const Gemm& gemm, int group, int first_n, int 
 // A warp for each consumer's scales, one for the codes and one for the tokens.
 template <typename Format>
 __device__ void load_stage(const Parameters& p, const Tile& tile, int first_n, int producer,
-                           Stage<Format>& stage, Barrier& full) {
+                           Shared<Format>& shared, const Pipeline& pipeline) {
+  Stage<Format>& stage = shared.stages[pipeline.index()];
+  Barrier& full = pipeline.full();
   if (producer < kConsumers) {
     constexpr auto load = kHasGlobalScale<Format> ? load_nvfp4_scales : load_scales;
-    load(p.gemm, tile.group, first_n, min(tile.first_n + producer * kConsumerK, p.gemm.k - 1),
-         stage.scales[producer]);
+    const int first_k = min(tile.first_n + producer * kConsumerK, p.gemm.k - 1);
+    load(p.gemm, tile.group, first_n, first_k, stage.scales[producer]);
+    if (kHasZeroPoint<Format> && p.gemm.scale_layout.zeros_at)
+      load_zeros_chunk(p.gemm, tile.group, first_n, first_k,
+                       shared_address(shared.zeros[pipeline.index()][producer]));
     full.expect_copies();
     __syncwarp();
     if (elect_one()) full.arrive();
@@ -70,7 +75,7 @@ __device__ void produce(const Parameters& p, Shared<Format>& shared, int produce
 #pragma unroll 1
     for (int step = 0; step < p.steps; ++step, pipeline.advance()) {
       pipeline.wait_until_empty();
-      load_stage(p, tile, step * kStepN, producer, shared.stages[pipeline.index()], pipeline.full());
+      load_stage(p, tile, step * kStepN, producer, shared, pipeline);
       __syncwarp();
     }
   };
@@ -112,8 +117,8 @@ void launch_transposed(const Gemm& gemm, int max_blocks, Stream stream) {
                               {kStages, sizeof(Stage<Format>)},
                               ceil_div(gemm.n, kStepN)};
   const int64_t max_tiles = int64_t(gemm.m / kTileM + gemm.groups) * shape.n_tiles;
-  launch(kernel, {std::min<int64_t>(max_tiles, max_blocks), kThreads, sizeof(Shared<Format>)}, stream,
-         parameters);
+  const int bytes = gemm.scale_layout.zeros_at ? sizeof(Shared<Format>) : offsetof(Shared<Format>, zeros);
+  launch(kernel, {std::min<int64_t>(max_tiles, max_blocks), kThreads, bytes}, stream, parameters);
 }
 
 }  // namespace

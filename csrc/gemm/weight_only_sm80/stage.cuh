@@ -28,9 +28,14 @@ struct Stage {
   static constexpr int kScalePitch = (kTileN + 4) * sizeof(float);  // a row for each scale along K
 
   static constexpr int kScalesAt = kTileN * kCodePitch;
+  static constexpr int kZerosAt = kScalesAt + kSlices * kScalePitch;  // CompactInt4 has half as many words
   static constexpr int kTokensAt = kScalesAt + (Dequant::kScaled ? kStageK / kRun * kScalePitch : 0);
   static constexpr int kBytes = kTokensAt + kTileM * kTokenPitch,
                        kStages = std::min(kMaxSharedBytes / kBytes, 4);
+
+  // Whether the loop's addresses are kept in registers. The compiler would work INT4's out again at each
+  // step.
+  static constexpr bool kHoldsAddresses = kHasZeroPoint<typename Dequant::Format> && kTileM <= 16;
 
   // A lane's four rows of the MMAs are 8 apart. They hold neighbouring channels, whose scales are one load.
   __device__ static int row_of(int n) { return (n & ~31) + n % 4 * 8 + n % 32 / 4; }
@@ -87,6 +92,7 @@ class StageLoader {
   using Codes = RowCopier<Stage::kTileN, Stage::kCodeBytes, Stage::kThreads>;
   using Tokens = RowCopier<Stage::kTileM, Stage::kTokenBytes, Stage::kThreads>;
   static constexpr int kLanes = Stage::kThreads / Stage::kTileN;  // to a channel, for its scales
+  static constexpr bool kCompact = kIsCompact<typename Stage::Dequant::Format>;
 
  public:
   __device__ StageLoader(const Gemm& gemm, const RowTile& tile, int first_n)
@@ -96,12 +102,19 @@ class StageLoader {
                Stage::row_of(Codes::first_row()) * Stage::kCodePitch),
         tokens_(gemm.tokens, tile.first_token + Tokens::first_row(), tile.m, 2 * gemm.k, 2 * gemm.k,
                 Stage::kTokensAt + Tokens::first_row() * Stage::kTokenPitch),
-        log_columns_(gemm.scale_layout.log_columns) {
+        log_columns_(gemm.scale_layout.log_columns),
+        zeros_at_(gemm.scale_layout.zeros_at) {
     const int n = first_n + threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
     scales_ = gemm.scales_of(tile.group, n) + lane;
     scale_target_ = Stage::kScalesAt + lane * Stage::kScalePitch + threadIdx.x / kLanes * sizeof(float);
     scales_in_step_ = ((Stage::kStageK - 1) >> log_columns_) + 1 - lane;
     scales_in_row_ = n < gemm.n ? ((gemm.k - 1) >> log_columns_) + 1 - lane : 0;
+    const bool loads_zeros = zeros_at_ && n < gemm.n && lane <= (Stage::kStageK - 1) >> (log_columns_ + 2);
+    zeros_in_row_ = loads_zeros ? ceil_div(zeros_at_, 4) - lane : 0;
+    if constexpr (Stage::kHoldsAddresses) {
+      scales_ = reinterpret_cast<const float*>(in_register(uint64_t(scales_)));
+      scale_target_ = in_register(scale_target_), scales_in_row_ = in_register(scales_in_row_);
+    }
   }
 
   __device__ void load(uint32_t stage) {
@@ -117,9 +130,12 @@ class StageLoader {
     } else if constexpr (Stage::Dequant::kScaled) {
       const int first = column_ >> log_columns_, count = min(scales_in_step_, scales_in_row_ - first);
 #pragma unroll
-      for (int i = 0; i < Stage::kStageK / kRun; i += kLanes) {
+      for (int i = 0; i < Stage::kStageK / kRun >> kCompact; i += kLanes) {
         if (i < count) copy_4_bytes(stage + scale_target_ + i * Stage::kScalePitch, scales_ + first + i);
       }
+      if (kCompact && first >> 2 < zeros_in_row_)
+        copy_4_bytes(stage + scale_target_ + Stage::kZerosAt - Stage::kScalesAt,
+                     scales_ + zeros_at_ + (first >> 2));
       column_ += Stage::kStageK;
     }
     commit_copies();
@@ -130,10 +146,10 @@ class StageLoader {
 
   Codes codes_;
   Tokens tokens_;
-  const int log_columns_;
+  const int log_columns_, zeros_at_;
   const float* scales_;
   uint32_t scale_target_;
-  int scales_in_step_, scales_in_row_;  // from this lane's first on
+  int scales_in_step_, scales_in_row_, zeros_in_row_;  // from this lane's first on
   int column_ = 0;
 };
 

@@ -12,6 +12,7 @@ class WarpMma {
   using Dequant = Stage::Dequant;
   static constexpr int kMmasAlongM = Stage::kTileM / 8;
   static constexpr bool kIsNvfp4 = kHasGlobalScale<typename Dequant::Format>;
+  static constexpr bool kCompact = kIsCompact<typename Dequant::Format>;
 
  public:
   const int slice, first_n;
@@ -28,14 +29,21 @@ class WarpMma {
       scales_[run] = Stage::kScalesAt + ((column + run * kRun) >> log_scale_columns) * Stage::kScalePitch +
                      (first_n + lane / 4 * 4) * sizeof(float);
     }
+    zeros_ = Stage::kZerosAt + (column >> (log_scale_columns + 2)) * Stage::kScalePitch +
+             (first_n + lane / 4 * 4) * sizeof(float);
+    if constexpr (Stage::kHoldsAddresses) {
+      codes_ = in_register(codes_), tokens_ = in_register(tokens_), scales_[0] = in_register(scales_[0]);
+      uint32_t& other = kCompact ? zeros_ : scales_[1];
+      other = in_register(other);
+    }
   }
 
   __device__ void multiply(const Gemm& gemm, uint32_t stage, int stage_column) {
     const int column = stage_column + slice * kWarpK;
     if (column + kWarpK <= gemm.k) {
-      multiply_runs<kWarpRuns>(stage, column, gemm.scale_layout.half_columns);
+      multiply_runs<kWarpRuns>(stage, column, gemm.scale_layout);
     } else if (kBlockCodes<typename Dequant::Format> == kRun && column < gemm.k) {
-      multiply_runs<1>(stage, column, gemm.scale_layout.half_columns);
+      multiply_runs<1>(stage, column, gemm.scale_layout);
     }
   }
 
@@ -52,7 +60,7 @@ class WarpMma {
 
  private:
   template <int kRuns>
-  __device__ void multiply_runs(uint32_t stage, int column, int half_columns) {
+  __device__ void multiply_runs(uint32_t stage, int column, const ScaleLayout& layout) {
     uint32_t pieces[kWarpK * Stage::kBits / 128][4];  // a lane's word of each 16 bytes of its four rows
 #pragma unroll
     for (int i = 0; i < kRuns * kRun * Stage::kBits / 128; ++i)
@@ -64,12 +72,17 @@ class WarpMma {
       own[0] = Dequant::prepare_e4m3(stored.x, stored.y, lane_id() % 4);
       own[1] = Dequant::prepare_e4m3(stored.z, stored.w, lane_id() % 4);
     }
+    uint32_t words[4], zeros[2];  // in CompactInt4, both runs' scales are in one word
+    if constexpr (kCompact) read_compact_scales(stage, column, layout, words, zeros);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       typename Dequant::Scales scales[2];
-      if constexpr (Dequant::kScaled && !kIsNvfp4) {
+      const bool low = ~(column | run * kRun) & layout.half_columns;
+      if constexpr (kCompact) {
+        scales[0] = Dequant::prepare_compact(words[0], words[1], zeros[0], low);
+        scales[1] = Dequant::prepare_compact(words[2], words[3], zeros[1], low);
+      } else if constexpr (Dequant::kScaled && !kIsNvfp4) {
         const auto stored = load_shared<float4>(stage + scales_[run]);
-        const bool low = ~(column | run * kRun) & half_columns;
         scales[0] = Dequant::prepare(stored.x, stored.y, low);
         scales[1] = Dequant::prepare(stored.z, stored.w, low);
       }
@@ -101,6 +114,20 @@ class WarpMma {
     }
   }
 
+  // A word of scales for each of a lane's rows, and the zero points of each pair of rows.
+  __device__ void read_compact_scales(uint32_t stage, int column, const ScaleLayout& layout,
+                                      uint32_t (&words)[4], uint32_t (&zeros)[2]) const {
+    const auto stored = load_shared<uint4>(stage + scales_[0]);
+    words[0] = stored.x, words[1] = stored.y, words[2] = stored.z, words[3] = stored.w;
+    Dequant::convert_scales(words, layout.is_fp16);
+    zeros[0] = zeros[1] = SymmetricInt4::kZero * 0x110011;
+    if (layout.zeros_at) {
+      const auto all = load_shared<uint4>(stage + zeros_);
+      const uint32_t bytes = 0x4400 + (column >> layout.log_columns & 3) * 0x1111;
+      zeros[0] = __byte_perm(all.x, all.y, bytes), zeros[1] = __byte_perm(all.z, all.w, bytes);
+    }
+  }
+
   // In FP8 a lane's word is four neighbouring codes. The order within a dot product is free, so the lane
   // reads the four matching values of each token.
   __device__ static void read_tokens(uint32_t address, uint32_t (&tokens)[4]) {
@@ -112,7 +139,7 @@ class WarpMma {
     }
   }
 
-  uint32_t codes_, tokens_, scales_[kWarpRuns];  // this lane's, from the start of a stage
+  uint32_t codes_, tokens_, scales_[kWarpRuns], zeros_;  // this lane's, from the start of a stage
   float sums_[kMmasAlongM][2][4] = {};
 };
 

@@ -32,7 +32,7 @@ __device__ __forceinline__ void multiply(const Parameters& p, Pipeline& pipeline
     const uint32_t stage = shared_address(pipeline.stage());
     const uint64_t tokens = first_tokens + pipeline.offset() / 16;
     if (Dequant::kScaled && (step == first_step || starts_scale_chunk(step * kStep, layout)))
-      reader.read_scale_chunk(stage);
+      reader.read_scale_chunk(stage, step, layout);
     reader.begin_step(step, layout);
 #pragma unroll
     for (int first = 0; first < kStepRuns; first += kBatch) {

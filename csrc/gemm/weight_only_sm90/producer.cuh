@@ -6,19 +6,46 @@
 
 namespace narrowcast {
 
-constexpr int kBoxM = 16, kEarlySteps = 2;
+constexpr int kBoxM = 16;
+constexpr int kEarlySteps = 2;  // with more, the loads of the kernel before queue behind them
+
+__device__ inline bool needs_scales(const Parameters& p, const Task& task, int step) {
+  return step == task.first_step || starts_scale_chunk(step * kStep, p.gemm.scale_layout);
+}
+
+// The whole warp calls this.
+template <typename Dequant>
+__device__ void load_scales(const Parameters& p, const Pipeline& pipeline, const Tile& tile, int step,
+                            int producer) {
+  using Staged = StagedWeights<Dequant>;
+  using Format = Dequant::Format;
+  const int n = tile.first_n + producer * wgmma::kRows;
+  const uint32_t own = shared_address(pipeline.stage()) + producer * Staged::kBytes;
+  constexpr auto load = kHasGlobalScale<Format> ? load_nvfp4_scale_chunk : load_scale_chunk;
+  load(p.gemm, tile.group, n, step * kStep, own + Staged::kCodeBytes);
+  if (kIsCompact<Format> && p.gemm.scale_layout.zeros_at)
+    load_zeros_chunk(p.gemm, tile.group, n, step * kStep, own + Staged::kZerosAt);
+  pipeline.full().expect_copies();
+  __syncwarp();
+}
+
+template <typename Dequant>
+__device__ void load_codes(const Parameters& p, const Pipeline& pipeline, const Tile& tile, int step,
+                           int producer) {
+  using Staged = StagedWeights<Dequant>;
+  uint8_t* target = pipeline.stage() + producer * Staged::kBytes;
+  const int byte = step * Staged::kRowBytes, n = tile.first_n + producer * wgmma::kRows;
+  p.gemm.gated() ? p.codes.load_5d(target, {byte, n >> 1, tile.group}, pipeline.full())
+                 : p.codes.load(target, {byte, n, tile.group}, pipeline.full());
+}
 
 template <typename Dequant, int kMaxTileM>
 __device__ void load_boxes(const Parameters& p, const Pipeline& pipeline, const Tile& tile, int step,
-                           int producer) {
-  using Staged = StagedWeights<Dequant>;
+                           int producer, bool has_weights) {
   int bytes = 0;
   if (producer < p.tiling.consumers) {
-    uint8_t* target = pipeline.stage() + producer * Staged::kBytes;
-    const int byte = step * Staged::kRowBytes, n = tile.first_n + producer * wgmma::kRows;
-    p.gemm.gated() ? p.codes.load_5d(target, {byte, n >> 1, tile.group}, pipeline.full())
-                   : p.codes.load(target, {byte, n, tile.group}, pipeline.full());
-    bytes = Staged::kCodeBytes;
+    if (!has_weights) load_codes<Dequant>(p, pipeline, tile, step, producer);
+    bytes = StagedWeights<Dequant>::kCodeBytes;
   }
   const int half = producer % 2;
   uint8_t* rows = pipeline.stage() + p.tokens_offset +
@@ -32,22 +59,26 @@ __device__ void load_boxes(const Parameters& p, const Pipeline& pipeline, const 
   pipeline.full().arrive_expecting(bytes);
 }
 
-// Meanwhile, L2 fetches the weights of the first stages.
+// Loads the weights of the first stages, and waits for the kernel that writes the tokens. Returns the first
+// step whose weights are still to be loaded.
 template <typename Dequant>
-__device__ void wait_for_tokens(const Parameters& p, const Task& task) {
-  const Tile& tile = task.tile;
-  const int end = tile.m ? min(tile.first_n + p.shape.n, p.gemm.n) : 0;
-  const int columns = min(task.end_step - task.first_step, kEarlySteps) * kStep;
+__device__ int start_early(const Parameters& p, Pipeline pipeline, const Task& task, int producer) {
+  const int end = task.tile.m && producer < p.tiling.consumers
+                      ? min(task.end_step, task.first_step + min(p.pipeline.stages, kEarlySteps))
+                      : 0;
 #pragma unroll 1
-  for (int n = tile.first_n + threadIdx.x; n < end; n += kWarpgroupSize)
-    prefetch_row<Dequant>(p.gemm, tile.group, n, task.first_step * kStep, columns);
+  for (int step = task.first_step; step < end; ++step, pipeline.advance()) {
+    if (needs_scales(p, task, step)) load_scales<Dequant>(p, pipeline, task.tile, step, producer);
+    if (elect_one()) load_codes<Dequant>(p, pipeline, task.tile, step, producer);
+  }
   wait_for_previous_grid();
+  return end;
 }
 
 template <typename Dequant, int kMaxTileM>
 __device__ void produce(const Parameters& p, Control& control, TileScheduler& tiles, const SplitK& split_k,
                         int producer) {
-  using Staged = StagedWeights<Dequant>;
+  constexpr bool kMayBeEarly = kCanStartEarly<Dequant> && kMaxTileM == kSmallTileM;
   Pipeline pipeline = control.pipeline(p);
   const bool loads_scales = Dequant::kScaled && producer < p.tiling.consumers;
   Task task;
@@ -57,23 +88,16 @@ __device__ void produce(const Parameters& p, Control& control, TileScheduler& ti
     const Tile& tile = task.tile = tiles.at(index);
     pipeline.wait_until_empty();
     if (producer == 0 && elect_one()) control.task(count) = task;
-    if constexpr (kCanStartEarly<Dequant> && kMaxTileM == kSmallTileM) {
-      if (count == 0 && p.gemm.starts_early) wait_for_tokens<Dequant>(p, task);
-    }
+    const bool is_early = kMayBeEarly && count == 0 && p.gemm.starts_early;
+    const int loaded = is_early ? start_early<Dequant>(p, pipeline, task, producer) : 0;
     if (tile.m == 0) break;
 #pragma unroll 1
     for (int step = task.first_step; step < task.end_step; ++step, pipeline.advance()) {
       pipeline.wait_until_empty();
-      if (loads_scales &&
-          (step == task.first_step || starts_scale_chunk(step * kStep, p.gemm.scale_layout))) {
-        constexpr auto load =
-            kHasGlobalScale<typename Dequant::Format> ? load_nvfp4_scale_chunk : load_scale_chunk;
-        load(p.gemm, tile.group, tile.first_n + producer * wgmma::kRows, step * kStep,
-             shared_address(pipeline.stage()) + producer * Staged::kBytes + Staged::kCodeBytes);
-        pipeline.full().expect_copies();
-        __syncwarp();
-      }
-      if (elect_one()) load_boxes<Dequant, kMaxTileM>(p, pipeline, tile, step, producer);
+      const bool has_weights = kMayBeEarly && step < loaded;
+      if (loads_scales && !has_weights && needs_scales(p, task, step))
+        load_scales<Dequant>(p, pipeline, tile, step, producer);
+      if (elect_one()) load_boxes<Dequant, kMaxTileM>(p, pipeline, tile, step, producer, has_weights);
     }
     index = index < split_k.tail_tiles ? split_k.tail_tiles + blockIdx.x : index + gridDim.x;
     task = {{}, 0, p.steps, 0, 1};

@@ -35,7 +35,8 @@ struct StagedWeights {
   static constexpr int kChunkBytes =
       kHasGlobalScale<typename Dequant::Format> ? kNvfp4ChunkBytes : kScaleChunkBytes;
   static constexpr int kScaleBytes = Dequant::kScaled ? wgmma::kRows * kChunkBytes : 0;
-  static constexpr int kBytes = kCodeBytes + kScaleBytes;
+  static constexpr int kZerosAt = kCodeBytes + kScaleBytes;
+  static constexpr int kBytes = kZerosAt + (kIsCompact<typename Dequant::Format> ? kScaleBytes : 0);
 };
 
 // Reads a lane's share of StagedWeights, and dequantizes it.
@@ -54,6 +55,7 @@ class WeightReader {
     codes_ = own + TensorMap::swizzled((first + n) * Staged::kRowBytes + column, Staged::kRowBytes);
     scales_ = own + Staged::kCodeBytes + (first + n_in_warp(lane / 4, 0)) * Staged::kChunkBytes +
               lane % 4 * sizeof(float);
+    zeros_ = own + Staged::kZerosAt + (first + n_in_warp(lane / 4, 0)) * kScaleChunkBytes + lane % 4;
   }
 
   // A copy for the tile whose warp starts at channel `first_n`.
@@ -68,12 +70,23 @@ class WeightReader {
   }
 
   // A quad keeps its two rows' chunk of scales, a word to a lane.
-  __device__ void read_scale_chunk(uint32_t stage) {
+  __device__ void read_scale_chunk(uint32_t stage, int step, const ScaleLayout& layout) {
     const float first = load_shared<float>(stage + scales_),
                 second = load_shared<float>(stage + (kIsNvfp4 ? other_scales_ : scales_ ^ kScaleChunkBytes));
     if constexpr (kIsNvfp4) {
 #pragma unroll
       for (int byte = 0; byte < 4; ++byte) chunk_[byte] = Dequant::prepare_e4m3(first, second, byte);
+    } else if constexpr (kIsCompact<Format>) {
+      uint32_t words[] = {__float_as_uint(first), __float_as_uint(second)};
+      Dequant::convert_scales(words, layout.is_fp16);
+      uint32_t zeros = SymmetricInt4::kZero * 0x110011;
+      if (layout.zeros_at) {
+        const uint32_t chunk = stage + offset_in_zeros_chunk(step * kStep, layout);
+        zeros = load_shared<uint8_t>(chunk + zeros_) |
+                load_shared<uint8_t>(chunk + (zeros_ ^ kScaleChunkBytes)) << 16;
+      }
+      chunk_[0] = Dequant::prepare_compact(words[0], words[1], zeros, false);
+      chunk_[1] = Dequant::prepare_compact(words[0], words[1], zeros, true);
     } else {
       chunk_[0] = Dequant::prepare(first, second, false);
       chunk_[1] = Dequant::prepare(first, second, true);
@@ -88,7 +101,7 @@ class WeightReader {
     }
     const int column = step * kStep + lane_id() % kStepRuns * kRun;
     step_ = Dequant::from_lane(chunk_[0], column >> layout.log_columns);
-    if constexpr (Dequant::kBf16Scales) {
+    if constexpr (Dequant::kBf16Scales || kIsCompact<Format>) {
       const auto low = Dequant::from_lane(chunk_[1], column >> layout.log_columns);
       if (~column & layout.half_columns) step_ = low;
     }
@@ -123,7 +136,7 @@ class WeightReader {
   }
 
  private:
-  uint32_t codes_, scales_, other_scales_;  // from the start of a stage
+  uint32_t codes_, scales_, other_scales_, zeros_;  // from the start of a stage
   uint32_t first_bytes_[4], third_bytes_[2];
   Dequant::Scales
       chunk_[4]{};  // from this lane's word: whole or its high half, and its low half; or its bytes

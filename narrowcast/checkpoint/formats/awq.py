@@ -32,6 +32,7 @@ def find_weights(sizes: list[GroupSize], checkpoint: Checkpoint) -> Iterator[tup
         codes, zeros, scales = keys = (path + "qweight", path + "qzeros", path + "scales")
         inputs, words = checkpoint.matrix_shape(codes, ["I32"])
         shape = torch.Size((words * len(AWQ_NIBBLES), inputs))
+        # Never compact, since the state dicts that were saved from such models have words.
         scheme = nibbles.int4_scheme(shape, checkpoint.matrix_shape(scales, nibbles.HALF_FLOATS)[0], sizes)
         groups = scales_shape(shape, scheme.group_size)[-1]
         checkpoint.expect(zeros, ["I32"], (groups, words), beside=codes)

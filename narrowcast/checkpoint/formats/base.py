@@ -34,7 +34,12 @@ class StoredWeight(NamedTuple):
 
     def read(self) -> QuantizedTensor:
         codes, scales, *perm = self.codes_and_scales()
-        values = nvfp4.group_scales(scales, self.shape[-1]) if self.scheme.weights == "nvfp4" else scales
+        q = QuantizedTensor(codes, scales, self.scheme.weights, self.shape, self.scheme.group_size, *perm)
+        values = (
+            nvfp4.group_scales(scales, self.shape[-1])
+            if q.format == "nvfp4"
+            else scales[..., : q.groups_in_row]
+        )
         if not values.isfinite().all():
             raise ValueError(f"a scale of {self.keys[0]} holds a NaN or an infinity; repair the checkpoint")
         reserved = len(
@@ -46,7 +51,7 @@ class StoredWeight(NamedTuple):
             raise ValueError(
                 f"the activation order of {self.keys[0]} is no permutation; repair the checkpoint"
             )
-        return QuantizedTensor(codes, scales, self.scheme.weights, self.shape, self.scheme.group_size, *perm)
+        return q
 
 
 # Yields each quantized weight, by the key that it would have unquantized.

@@ -118,19 +118,20 @@ def _int4(checkpoint: Checkpoint, name: str, sizes: list[GroupSize], symmetries:
         *rows, inputs = checkpoint.as_stored(stated).tolist()
         checkpoint.expect(codes, ["I32"], (*rows, ceil_div(inputs, nibbles.IN_WORD)), beside=stated)
     shape, floats = torch.Size((*experts, outputs, inputs)), [*nibbles.HALF_FLOATS, "F32"]
-    scheme = nibbles.int4_scheme(shape, checkpoint.matrix_shape(scales, floats, stacked=True)[-1], sizes)
+    groups = checkpoint.matrix_shape(scales, floats, stacked=True)[-1]
+    has_zeros = symmetries.has_zeros(name, zeros in checkpoint.headers)
+    scheme = nibbles.int4_scheme(shape, groups, sizes, checkpoint.type_of(scales), has_zeros)
     groups = scales_shape(shape, scheme.group_size)[-1]
     checkpoint.expect(scales, floats, (*experts, outputs, groups), beside=codes)
-    if has_zeros := symmetries.has_zeros(name, zeros in checkpoint.headers):
+    if has_zeros:
         checkpoint.expect(
             zeros, ["I32"], (*experts, ceil_div(outputs, nibbles.IN_WORD), groups), beside=codes
         )
     perm = nibbles.activation_order(checkpoint, g_idx, scheme, inputs)
-    symmetric = not has_zeros and checkpoint.type_of(scales) == "BF16" and groups % 2 == 0
 
     def read() -> CodesAndScales:
-        steps = checkpoint.as_stored(scales).float()
-        if (steps.view(torch.int32) & int4.TOP_CODE).any():
+        steps = checkpoint.as_stored(scales)
+        if (steps.float().view(torch.int32) & int4.TOP_CODE).any():
             raise ValueError(
                 f"{scales} in {checkpoint.name} needs all of fp32, which leaves our int4 no room for the "
                 f"zero point; {USE_ORIGINAL}"
@@ -138,8 +139,8 @@ def _int4(checkpoint: Checkpoint, name: str, sizes: list[GroupSize], symmetries:
         points = torch.full_like(steps, int4.SYMMETRIC_ZERO)
         if has_zeros:
             points = nibbles.split(checkpoint.as_stored(zeros).mT).mT[..., :outputs, :]
-        packed, stored, *order = nibbles.as_int4(checkpoint.as_stored(codes), steps, points, inputs, perm)
-        return packed, int4.as_symmetric(stored) if symmetric else stored, *order
+        return nibbles.as_int4(
+            checkpoint.as_stored(codes), nibbles.int4_scales(scheme, steps, points), inputs, perm
+        )
 
-    scheme = scheme.model_copy(update={"act_order": perm is not None, "symmetric": symmetric})
-    return StoredWeight(keys, scheme, shape, read)
+    return StoredWeight(keys, scheme.model_copy(update={"act_order": perm is not None}), shape, read)

@@ -27,7 +27,7 @@ from ...module_inject.layers import (
 )
 from ...module_inject.planning import Site, find_sites, tower_of
 from ...module_inject.sharding import whole_shape
-from ...ops.quant import BLOCK, QuantizedTensor, get_format
+from ...ops.quant import BLOCK, QuantizedTensor, get_format, int4, scales_shape
 from . import compressed_tensors_weights as export
 from .base import Tensors, Weights, has_plain_experts
 from .compressed_tensors import METHOD
@@ -135,6 +135,8 @@ class Encoder:
         scheme, whole = self.weights[name]
         format, size = get_format(scheme.weights), scheme.group_size
         scales = words.view(scheme.stored_scales(whole)[1])
+        if scheme.compact:
+            scales = int4.as_words(scales, scales_shape(whole, size)[-1])
         if size == "tensor":
             scales, size = scales.expand(*whole[:-1], 1), "row"
         parts, of_scales = {}, self._as_linear_layers(name, scales)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...module_inject.config import Scheme
 from ...ops.quant import GroupSize, scales_shape
 from ..reader import Checkpoint
 from . import nibbles
@@ -42,12 +43,13 @@ def find_weights(
         codes, zeros, scales, g_idx = keys = tuple(path + k for k in ("qweight", "qzeros", "scales", "g_idx"))
         words, outputs = checkpoint.matrix_shape(codes, ["I32"])
         shape = torch.Size((outputs, words * nibbles.IN_WORD))
-        scheme = nibbles.int4_scheme(shape, checkpoint.matrix_shape(scales, nibbles.HALF_FLOATS)[0], sizes)
+        groups = checkpoint.matrix_shape(scales, nibbles.HALF_FLOATS)[0]
+        scheme = nibbles.int4_scheme(shape, groups, sizes, checkpoint.type_of(scales))
         groups = scales_shape(shape, scheme.group_size)[-1]
         checkpoint.expect(scales, nibbles.HALF_FLOATS, (groups, outputs), beside=codes)
         checkpoint.expect(zeros, ["I32"], (groups, -(-outputs // nibbles.IN_WORD)), beside=codes)
         perm = nibbles.activation_order(checkpoint, g_idx, scheme, shape[1])
-        read = partial(_read, checkpoint, keys[:3], zero_offset, perm)
+        read = partial(_read, checkpoint, keys[:3], scheme, zero_offset, perm)
         yield (
             path + "weight",
             StoredWeight(keys, scheme.model_copy(update={"act_order": perm is not None}), shape, read),
@@ -55,8 +57,10 @@ def find_weights(
 
 
 def _read(
-    checkpoint: Checkpoint, keys: tuple[str, ...], zero_offset: int, perm: torch.Tensor | None
+    checkpoint: Checkpoint, keys: tuple[str, ...], scheme: Scheme, zero_offset: int, perm: torch.Tensor | None
 ) -> CodesAndScales:
     words, zeros, scales = map(checkpoint.as_stored, keys)
     zeros = (nibbles.split(zeros)[:, : words.shape[1]] + zero_offset) & 0xF
-    return nibbles.as_int4(words.T, scales.T, zeros.T, len(words) * nibbles.IN_WORD, perm)
+    return nibbles.as_int4(
+        words.T, nibbles.int4_scales(scheme, scales.T, zeros.T), len(words) * nibbles.IN_WORD, perm
+    )

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...module_inject.config import Scheme
-from ...module_inject.layers import CODES, LAYOUT, LAYOUT_VERSION, PERM, SCALES, read_tag
+from ...module_inject.layers import CODES, LAYOUT, LAYOUT_VERSION, PERM, SCALES, layout_of, read_tag
 from ...ops.quant import get_format
 from ..reader import Checkpoint
 from .base import CodesAndScales, Finder, StoredWeight, Tensors, Weights
@@ -92,9 +92,9 @@ def _stored(checkpoint: Checkpoint, name: str, scheme: Scheme, shape: torch.Size
     checkpoint.expect(name + LAYOUT, ["U8"])
     # Codes of two formats can have the same shape.
     tag = read_tag(checkpoint.as_stored(name + LAYOUT))
-    if tag != f"{scheme}, layout {LAYOUT_VERSION}":
+    if tag != (layout := layout_of(scheme)):
         raise ValueError(
-            f"{name} in {checkpoint.name} is {tag}, but config.json says {scheme}; restore config.json"
+            f"{name} in {checkpoint.name} is {tag}, but config.json says {layout}; restore config.json"
         )
     keys = [name + CODES, name + SCALES]
     if scheme.act_order:

@@ -10,7 +10,7 @@ from ..reader import USE_ORIGINAL, Checkpoint
 from .base import CHUNK_ROWS, CodesAndScales, Unsupported
 
 IN_WORD = 8  # codes in an int32
-HALF_FLOATS = ("F16", "BF16")  # as int4's scales, they leave room for the zero point
+HALF_FLOATS = {"F16": "fp16", "BF16": "bf16"}  # as int4's scales, they leave room for the zero point
 NVFP4 = Scheme(weights="nvfp4", group_size=nvfp4.GROUP_SIZE)
 
 
@@ -43,10 +43,30 @@ def group_size_of(size: object) -> GroupSize:
         raise Unsupported(f"groups of {size!r}") from None
 
 
-def int4_scheme(shape: Sequence[int], groups: int, stated: Iterable[GroupSize]) -> Scheme:
-    """The first of the `stated` group sizes that gives a row so many `groups`, or else the first of all."""
+def int4_scheme(
+    shape: Sequence[int],
+    groups: int,
+    stated: Iterable[GroupSize],
+    scales_type: str = "",
+    has_zeros: bool = True,
+) -> Scheme:
+    """The first of the `stated` group sizes that gives a row so many `groups`, or else the first of all.
+
+    It is compact if words would take 5% more than the file, or if that costs the kernels no conversion.
+    """
     size = min(stated, key=lambda size: scales_shape(shape, size)[-1] != groups)
-    return Scheme(weights="int4", group_size=size)
+    scheme = Scheme(weights="int4", group_size=size)
+    if scales_type not in HALF_FLOATS or not isinstance(size, int) or groups == 1:
+        return scheme
+    if size < 64 if has_zeros else size < 128 or scales_type == "BF16":
+        return scheme.model_copy(update={"compact": HALF_FLOATS[scales_type], "symmetric": not has_zeros})
+    return scheme
+
+
+def int4_scales(scheme: Scheme, scales: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
+    """`scales` and `zeros` [..., out, groups], as `scheme` stores them."""
+    words = int4.join(scales, zeros).contiguous()
+    return int4.compact(words, scales.dtype, scheme.symmetric) if scheme.compact else words
 
 
 def activation_order(checkpoint: Checkpoint, key: str, scheme: Scheme, inputs: int) -> torch.Tensor | None:
@@ -72,14 +92,14 @@ def activation_order(checkpoint: Checkpoint, key: str, scheme: Scheme, inputs: i
 
 
 def as_int4(
-    words: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, inputs: int, perm: torch.Tensor | None
+    words: torch.Tensor, scales: torch.Tensor, inputs: int, perm: torch.Tensor | None
 ) -> CodesAndScales:
-    """Our int4, from int32 `words` [..., out, in / 8], and `scales` and `zeros` [..., out, groups]."""
+    """Our int4, from int32 `words` [..., out, in / 8], and what `int4_scales` gives."""
     chunks = (split(chunk)[:, :inputs] for chunk in words.flatten(0, -2).split(CHUNK_ROWS))
     codes = torch.cat(
         [pack(chunk if perm is None else chunk[:, perm], get_format("int4")) for chunk in chunks]
     )
-    stored = codes.view(*words.shape[:-1], -1), int4.join(scales, zeros).contiguous()
+    stored = codes.view(*words.shape[:-1], -1), scales
     return stored if perm is None else (*stored, perm.expand(*words.shape[:-2], -1).contiguous())
 
 

@@ -54,5 +54,5 @@ def run_ragged(left: Transposed, right: Transposed, first_chunks: torch.Tensor, 
     tensors = *map(runtime.address, (*left, *right, None, out)), *runtime.integers(group_sizes)
     problem = Problem("fp8_e4m3", "row", (groups, n, k), out.dtype, out.device, "fp8")
     tiling = ragged_tiling(problem._replace(shape=(groups, n, k // groups)), m)
-    sizes = gemm_sizes(problem, m, torch.float32, scales_per_token=1)
+    sizes = gemm_sizes(problem, m, (torch.float32, 1), scales_per_token=1)
     runtime.launch(Fp8GemmBuilder, "ragged_gemm", out.device, tensors, sizes, tiling, first_chunks.data_ptr())

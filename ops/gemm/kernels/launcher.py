@@ -5,7 +5,7 @@ import torch
 from ...quant import Grouping, GroupSize, ceil_div, scales_shape
 from ...runtime import DTYPE_CODES, address, aligned, error_flags, integers, launch
 from ..activations import GatedActivation
-from ..plan import GemmPlan, Operands, Problem
+from ..plan import GemmPlan, Operands, Problem, ScaleRow
 
 
 def launch_gemm(
@@ -32,26 +32,29 @@ def launch_gemm(
 def gemm_sizes(
     problem: Problem,
     m: int,
-    scales_dtype: torch.dtype,
+    scales: ScaleRow,
     scales_per_token: int,
     activation: GatedActivation | None = None,
     top_k: int = 0,
 ) -> tuple[object, ...]:
     n, k = problem.shape[-2:]
     epilogue = (
-        scale_layout(problem.shape, problem.group_size, scales_dtype),
+        scale_layout(problem.shape, problem.group_size, scales),
         activation.fields(n) if activation else (0,) * 6,
     )
     sizes = scales_per_token, top_k, problem.groups, m, n, k
     return DTYPE_CODES[problem.dtype], *sizes, *epilogue, error_flags().address
 
 
-def scale_layout(shape: tuple[int, ...], group_size: GroupSize, dtype: torch.dtype) -> tuple[int, ...]:
+def scale_layout(shape: tuple[int, ...], group_size: GroupSize, scales: ScaleRow) -> tuple[int, ...]:
     """ScaleLayout in csrc/common/scale_layout.h."""
-    in_word = 4 // dtype.itemsize
-    grouping, (*_, down, across) = Grouping.of(shape, group_size), scales_shape(shape, group_size)
-    words = 0 if group_size == "tensor" else ceil_div(across, in_word)
-    words += dtype == torch.uint8  # a row of nvfp4's ends in its global scale
+    (dtype, length), (*_, down, across) = scales, scales_shape(shape, group_size)
+    grouping, in_word = Grouping.of(shape, group_size), 4 // dtype.itemsize
+    words = 0 if group_size == "tensor" else across if in_word == 1 else length // in_word
     log_rows = (grouping.group_rows - 1).bit_length() if words else 0
     log_columns = (in_word * grouping.group_columns - 1).bit_length()
-    return down * words, words, log_rows, log_columns, grouping.group_columns if in_word == 2 else 0
+    halves = 0, 0, 0
+    if in_word == 2:
+        zeros_at = ceil_div(across, 2)
+        halves = 2**log_columns // 2, int(dtype == torch.float16), zeros_at if zeros_at < words else 0
+    return down * words, words, log_rows, log_columns, *halves

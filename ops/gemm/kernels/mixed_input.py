@@ -90,10 +90,11 @@ def as_multiplied(weight: QuantizedTensor) -> torch.Tensor:
     k, group_size = weight.shape[-1], Grouping.of(weight.shape, weight.group_size).group_columns
     if group_size >= min(STEP_K, k):
         return dequantize(weight, torch.float32)
-    scales, ones = weight.scales.float(), torch.ones_like(weight.scales)
     if weight.format == "int4":
-        scales, zeros = int4.split(weight.scales)
-        ones = int4.join(ones, zeros)
+        scales, zeros = int4.split(int4.as_words(weight.scales, weight.groups_in_row))
+        ones = int4.join(torch.ones_like(scales), zeros)
+    else:
+        scales, ones = weight.scales.float(), torch.ones_like(weight.scales)
     in_step = STEP_K // group_size
     largest = torch.stack([step.amax(-1) for step in scales.abs().split(in_step, -1)], -1).clamp(
         min=2.0**-126

@@ -15,7 +15,7 @@ from ...runtime import FLOAT_DTYPES, check_dtype, suggestion
 from ..activations import GatedActivation
 from ..groups import group_ends
 from ..inputs import InputLayout
-from ..plan import GemmPlan, Kernel, Operands, Problem
+from ..plan import GemmPlan, Kernel, Operands, Problem, ScaleRow
 from . import (
     convert_matmul,
     dequantize_matmul,
@@ -157,7 +157,7 @@ def plan_gemm(
     fields: tuple[Any, ...],
     m: int,
     requested: str,
-    scales_dtype: torch.dtype,
+    scales: ScaleRow,
     scales_per_token: int,
     activation: GatedActivation | None,
     top_k: int,
@@ -177,7 +177,7 @@ def plan_gemm(
     if kernel.tiling is None:
         return GemmPlan(kernel, layout, activation, fuses)
     tiling = kernel.tiling(problem._replace(shape=(m, n, k)) if top_k else problem, m)  # a slot is a group
-    sizes = gemm_sizes(problem, m, scales_dtype, scales_per_token, activation if fuses else None, top_k)
+    sizes = gemm_sizes(problem, m, scales, scales_per_token, activation if fuses else None, top_k)
     return GemmPlan(kernel, layout, activation, fuses, tiling, sizes)
 
 

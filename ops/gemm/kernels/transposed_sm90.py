@@ -11,7 +11,7 @@ from ... import runtime
 from ...quant import QuantizedTensor, ceil_div
 from ...runtime import aligned, integers, launch, multiprocessors
 from ..activation_order import perm_of_rows
-from ..plan import Problem
+from ..plan import Problem, ScaleRow
 from . import dequantize_matmul, weight_only
 from .launcher import gemm_sizes
 
@@ -28,7 +28,7 @@ def input_gradient(
             1, perm_of_rows(stored, weight.perm, group_sizes), stored
         )
     fields = weight.format, weight.group_size, weight.shape, gradient.dtype, gradient.device, "unquantized"
-    sizes = _sizes(fields, gradient.shape[0], weight.scales.dtype)
+    sizes = _sizes(fields, gradient.shape[0], weight.scale_row)
     if sizes is None:
         return dequantize_matmul.input_gradient(gradient, weight, group_sizes)
     gradient, codes = aligned(gradient), aligned(weight.codes)
@@ -40,7 +40,7 @@ def input_gradient(
 
 
 @lru_cache(maxsize=4096)
-def _sizes(fields: tuple[Any, ...], m: int, scales_dtype: torch.dtype) -> tuple[object, ...] | None:
+def _sizes(fields: tuple[Any, ...], m: int, scales: ScaleRow) -> tuple[object, ...] | None:
     """None if the kernel cannot take this Problem, or is slower."""
     problem = Problem(*fields)
     if (
@@ -53,4 +53,4 @@ def _sizes(fields: tuple[Any, ...], m: int, scales_dtype: torch.dtype) -> tuple[
     suits_a_linear = 3 * tiles >= multiprocessors(problem.device) and m <= weight_only.MAX_DENSE_M
     if not (m and all(problem.shape)) or (len(problem.shape) == 2 and not suits_a_linear):
         return None
-    return gemm_sizes(problem, m, scales_dtype, scales_per_token=0)
+    return gemm_sizes(problem, m, scales, scales_per_token=0)

@@ -19,10 +19,12 @@ SCHEMES = [
     *(("fp6", size) for size in ("row", 64)),
     ("fp6_e2m3", 32),
     ("nvfp4", 16),
-    *(("symmetric int4", size) for size in (32, 128)),
+    *((f"{kind} int4", size) for kind in ("symmetric bfloat16", "float16") for size in (32, 128)),
+    ("symmetric float16 int4", 64),
     *(("fp4", size) for size in (32, 128)),
     *(("int4", size) for size in ("row", 32, 128, 512)),
 ]
+COMPACT = ("float16 int4", 32)
 DTYPES = [torch.bfloat16, torch.float16]
 
 
@@ -32,8 +34,11 @@ def matrix(shape, scheme, dtype, device, rank=0, has_bias=True):
     sizes = torch.rand(*experts, n, k // 32).add(0.2).repeat_interleave(32, -1)
     weight = (torch.randn(shape) * sizes / k**0.5).to(device, dtype)
     values = ops.quantize(weight, scheme[0].split()[-1], group_size=scheme[1]) if scheme[0] else weight
-    if scheme[0] == "symmetric int4":
-        values = replace(values, scales=int4.as_symmetric(values.scales))
+    if scheme[0] and scheme[0].endswith("16 int4"):
+        *symmetric, scales_type, _ = scheme[0].split()
+        values = replace(
+            values, scales=int4.compact(values.scales, getattr(torch, scales_type), bool(symmetric))
+        )
     a, b = torch.randn(*experts, rank, k) / k**0.5, torch.randn(n, rank, *experts)
     adapter = Adapter(a.to(weight), b.to(weight).movedim((0, 1), (-2, -1)), 0.25) if rank else None
     result = Matrix(values, torch.randn(shape[:-1]).to(weight) if has_bias else None, adapter)
@@ -70,7 +75,9 @@ def test_layers_that_share_a_normed_input_come_out_side_by_side(scheme, dtype, d
 
 
 @pytest.mark.parametrize(
-    "scheme", [(None, None), ("fp8", "row"), ("fp6", 64), ("fp4", 32), ("nvfp4", 16), ("int4", 64)], ids=str
+    "scheme",
+    [(None, None), ("fp8", "row"), ("fp6", 64), ("fp4", 32), ("nvfp4", 16), ("int4", 64), COMPACT],
+    ids=str,
 )
 @pytest.mark.parametrize("k", [64, 320, 2880])
 def test_a_last_stage_may_be_short(scheme, k, device):
@@ -105,7 +112,7 @@ def test_a_gate_and_an_up_may_be_one_layer_or_two(widths, scheme, device):
 
 
 @pytest.mark.parametrize(
-    "scheme", [("fp8", "row"), ("fp8", (128, 128)), ("fp6", 64), ("fp4", 32), ("int4", 64)], ids=str
+    "scheme", [("fp8", "row"), ("fp8", (128, 128)), ("fp6", 64), ("fp4", 32), ("int4", 64), COMPACT], ids=str
 )
 @pytest.mark.parametrize(
     ("gate", "tokens", "top_k", "rank"), [("silu", 1, 8, 0), ("gpt_oss", 3, 2, 8), ("gelu", 2, 10, 2)]

@@ -27,8 +27,9 @@ class WeightRow {
   using Converter =
       std::conditional_t<kSpan == ScaleSpan::kRun, ScalingConverter<Format>, ExactConverter<Format>>;
 
-  float unit = 0;    // of the sums
-  float change = 0;  // what the sums must be multiplied by before this step is added
+  float unit = 0;      // of the sums
+  float change = 0;    // what the sums must be multiplied by before this step is added
+  uint32_t zeros = 0;  // CompactInt4's, of the current chunk
 
   __device__ void read_codes(uint32_t first_piece) {
     reinterpret_cast<uint4&>(run_.first_bytes) = load_shared<uint4>(first_piece);
@@ -42,9 +43,11 @@ class WeightRow {
   __device__ void read_scale_chunk(uint32_t address) { chunk_word_ = load_shared<uint32_t>(address); }
 
   // The run's scale is in word `index` of its row, and `bytes` selects it there.
-  __device__ void take_scale(int index, uint32_t bytes) {
-    const float stored =
-        select_scale<Format>(__shfl_sync(kWholeWarp, chunk_word_, index, kScaleChunkWords), bytes);
+  __device__ float select(int index, uint32_t bytes) const {
+    return select_scale<Format>(__shfl_sync(kWholeWarp, chunk_word_, index, kScaleChunkWords), bytes);
+  }
+
+  __device__ void take_scale(float stored) {
     const float scale = step_of<Format>(stored);
     const float of_step = kSpan == ScaleSpan::kRun ? team_max(fabsf(scale), 4) : scale, previous = unit;
     floor_ = fmaxf(floor_, fabsf(of_step) * kFloorShare);
@@ -126,15 +129,33 @@ class MixedInputMainloop {
     for (int r = 0; r < 2; ++r) rows_[r].read_codes(stage + codes_ + 8 * r * kRowBytes);
     if constexpr (kStagesScales) {
       const ScaleLayout& layout = p_.gemm.scale_layout;
-      if (starts_scale_chunk(step * kStep, layout)) {
+      const bool has_chunk = starts_scale_chunk(step * kStep, layout);
+      if (has_chunk) {
 #pragma unroll
         for (int r = 0; r < 2; ++r)
           rows_[r].read_scale_chunk(stage + scales_ + channel_in(p_.gemm, 8 * r) * kScaleChunkBytes);
       }
       const int column = step * kStep + first_column_;
       const uint32_t bytes = scale_selector(layout.half_columns, column & layout.half_columns);
+      float stored[2];
 #pragma unroll
-      for (Row& row : rows_) row.take_scale(column >> layout.log_columns, bytes);
+      for (int r = 0; r < 2; ++r) stored[r] = rows_[r].select(column >> layout.log_columns, bytes);
+      if (kHasZeroPoint<Format> && layout.needs_correction()) correct_scales(stored, step, has_chunk, stage);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) rows_[r].take_scale(stored[r]);
+    }
+  }
+
+  __device__ __forceinline__ void correct_scales(float (&stored)[2], int step, bool has_chunk,
+                                                 uint32_t stage) {
+    const ScaleLayout& layout = p_.gemm.scale_layout;
+    const uint32_t zeros = stage + (scales_ / kScaleChunkBytes + p_.tile_n) * kScaleChunkBytes +
+                           offset_in_zeros_chunk(step * kStep, layout);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (has_chunk && layout.zeros_at)
+        rows_[r].zeros = load_shared<uint32_t>(zeros + channel_in(p_.gemm, 8 * r) * kScaleChunkBytes);
+      stored[r] = correct_scale(stored[r], layout, rows_[r].zeros, step * kStep + first_column_);
     }
   }
 
@@ -183,9 +204,6 @@ class MixedInputMainloop {
     __syncwarp();  // all lanes have read the stage, and one releases it
     release_(pipeline.previous_empty());
   }
-
-  // Hides how `value` was computed, or the compiler would compute it again at every step.
-  __device__ static uint32_t in_register(uint32_t value) { return __shfl_sync(kWholeWarp, value, lane_id()); }
 
   const Parameters& p_;
   const Release release_;
