@@ -61,4 +61,6 @@ PYBIND11_MODULE(decode, module) {
   module.def("top_k", taking_fields(top_k));
   module.def("conv_update", taking_fields(conv_update));
   module.def("delta_rule", taking_fields(delta_rule));
+  module.def("conv_prefill", taking_fields(conv_prefill));
+  module.def("delta_rule_prefill", taking_fields(delta_rule_prefill));
 }

@@ -139,6 +139,28 @@ struct DeltaRule {
   int tokens, key_heads, value_heads, key_size, value_size;
 };
 
+// The tokens of one prompt in a prefill. Its state is in `row`, and starts as zeros if `position` is 0.
+struct alignas(16) Chunk {
+  int first, end, row, position;
+};
+
+struct Chunks {
+  const Chunk* table;
+  int count;
+};
+
+// In these two, `layer` has the packed tokens, and the states of all rows.
+struct ConvPrefill {
+  ConvUpdate layer;
+  Chunks chunks;
+};
+
+struct DeltaRulePrefill {
+  DeltaRule layer;
+  Chunks chunks;
+  float* unnormed;  // scratch of the output's shape
+};
+
 // `format` is a weight format's name, or empty for weights in the tokens' type.
 void gemv(const std::string& format, const Gemv&, Stream);
 void rms_norm(const RmsNorm&, Stream);
@@ -146,5 +168,7 @@ void rope(const Rope&, Stream);
 void top_k(const TopK&, Stream);
 void conv_update(const ConvUpdate&, Stream);
 void delta_rule(const DeltaRule&, Stream);
+void conv_prefill(const ConvPrefill&, Stream);
+void delta_rule_prefill(const DeltaRulePrefill&, Stream);
 
 }  // namespace narrowcast

@@ -2,15 +2,12 @@
 //
 // A block of the delta rule takes one head's state into registers before it waits: a warp has 16 rows, and a
 // lane four columns. The state's products with the key and with the query are added up in one exchange.
-#include "common/dtype.cuh"
-#include "decode/decode.h"
+#include "decode/delta_rule.cuh"
 #include "decode/launch.cuh"
-#include "decode/quad.cuh"
-#include "decode/warp_sum.cuh"
 
 namespace narrowcast {
 
-constexpr int kMaxConvWidth = 4, kStateWarps = 8, kRowsInWarp = 16;
+constexpr int kStateWarps = 8, kRowsInWarp = 16;
 
 // A thread takes one channel of one token.
 __global__ void conv_update_kernel(const ConvUpdate args) {
@@ -37,14 +34,7 @@ __global__ void conv_update_kernel(const ConvUpdate args) {
   store_value(args.output, args.dtype, at, sum * sigmoid(sum));
 }
 
-// This lane's four of the `size` values from `first` on, or zeros.
-__device__ inline Quad lanes_quad(const void* values, DType dtype, int64_t first, int size) {
-  return lane_id() * 4 < size ? load_quad(values, dtype, first + lane_id() * 4) : Quad{};
-}
-
-__device__ inline float warp_dot(const Quad& a, const Quad& b) { return warp_sum(dot(a, b)); }
-
-__global__ void __launch_bounds__(kStateWarps* kWarpSize) delta_rule_kernel(const DeltaRule args) {
+__global__ void __launch_bounds__(kStateWarps* kWarpSize, 2) delta_rule_kernel(const DeltaRule args) {
   __shared__ Quad by_key[kStateWarps][kWarpSize], by_query[kStateWarps][kWarpSize];
   launch_dependent_grid();
   const int head = blockIdx.x, token = blockIdx.y, warp = threadIdx.x / kWarpSize, lane = lane_id();
@@ -56,22 +46,18 @@ __global__ void __launch_bounds__(kStateWarps* kWarpSize) delta_rule_kernel(cons
 #pragma unroll
   for (int row = 0; row < kRowsInWarp; ++row)
     state[row] = row < rows ? reinterpret_cast<const Quad&>(own[row * value_size]) : Quad{};
-  const float rate = expf(load_value(args.log_decay, args.log_decay_dtype, head));
-  const float dt_bias = load_value(args.dt_bias, args.dt_bias_dtype, head);
+  const HeadGates gates(args, head);
+  const HeadColumns columns(args, head);
   const Quad norm_weights = lanes_quad(args.norm.weight, args.dtype, 0, value_size);
 
   wait_for_previous_grid();
-  const int keys = args.key_heads * key_size, key_head = head / (args.value_heads / args.key_heads);
-  const int64_t first = int64_t(token) * (2 * keys + args.value_heads * value_size);
-  const Quad query = lanes_quad(args.qkv, args.dtype, first + key_head * key_size, key_size),
-             key = lanes_quad(args.qkv, args.dtype, first + keys + key_head * key_size, key_size),
-             value = lanes_quad(args.qkv, args.dtype, first + 2 * keys + head * value_size, value_size),
+  const int64_t first = int64_t(token) * columns.stride;
+  const Quad query = lanes_quad(args.qkv, args.dtype, first + columns.query, key_size),
+             key = lanes_quad(args.qkv, args.dtype, first + columns.key, key_size),
+             value = lanes_quad(args.qkv, args.dtype, first + columns.value, value_size),
              z = lanes_quad(args.z.values, args.dtype, token * args.z.stride + head * value_size, value_size);
-  const float beta = sigmoid(load_value(args.b.values, args.dtype, token * args.b.stride + head));
-  const float dt = load_value(args.a.values, args.dtype, token * args.a.stride + head) + dt_bias;
-  const float decay = expf(-rate * (dt > 20 ? dt : log1pf(expf(dt))));
-  const float key_unit = rsqrtf(warp_dot(key, key) + 1e-6f);
-  const float query_unit = rsqrtf((warp_dot(query, query) + 1e-6f) * key_size);
+  const float beta = gates.beta(args, token), decay = gates.decay(args, token);
+  const float key_unit = unit_of(key), query_unit = unit_of(query) * rsqrtf(key_size);
   const float overlap = warp_dot(query, key) * query_unit * key_unit;
   const auto of_row = [&](const Quad& quad, int row) {
     return __shfl_sync(kWholeWarp, quad.at[row % 4], (first_row + row) / 4);
@@ -114,13 +100,7 @@ __global__ void __launch_bounds__(kStateWarps* kWarpSize) delta_rule_kernel(cons
   output = total(by_query);
 #pragma unroll
   for (int i = 0; i < 4; ++i) output.at[i] = fmaf(output.at[i], decay * query_unit, overlap * delta.at[i]);
-  const float factor = rsqrtf(warp_dot(output, output) / value_size + args.norm.epsilon);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float gain = factor * (norm_weights.at[i] + args.norm.offset) * z.at[i] * sigmoid(z.at[i]);
-    if (rows > 0)
-      store_value(args.output, args.dtype, instance * value_size + lane * 4 + i, output.at[i] * gain);
-  }
+  store_gated(args, instance, output, z, norm_weights);
 }
 
 void conv_update(const ConvUpdate& args, Stream stream) {

@@ -7,12 +7,15 @@ namespace narrowcast {
 
 using Quad = Vector<float, 4>;
 
+__device__ inline Quad unpack_quad(DType dtype, uint2 pairs) {
+  const float2 low = unpack_pair(dtype, pairs.x), high = unpack_pair(dtype, pairs.y);
+  return {low.x, low.y, high.x, high.y};
+}
+
 // Those from `first` on, which is a multiple of 4.
 __device__ inline Quad load_quad(const void* values, DType dtype, int64_t first) {
   if (dtype == DType::kFloat32) return static_cast<const Quad*>(values)[first / 4];
-  const uint2 pairs = static_cast<const uint2*>(values)[first / 4];
-  const float2 low = unpack_pair(dtype, pairs.x), high = unpack_pair(dtype, pairs.y);
-  return {low.x, low.y, high.x, high.y};
+  return unpack_quad(dtype, static_cast<const uint2*>(values)[first / 4]);
 }
 
 // In 16 bits.

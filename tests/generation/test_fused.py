@@ -64,11 +64,11 @@ def prepared(make, device, block=FP8):
     return model
 
 
-def assert_as_uncached(model, lengths=(2, 19, 5), generator=None):
+def assert_as_uncached(model, lengths=(2, 19, 5), generator=None, **options):
     """The prefill takes the path for many tokens, and the steps that for few. Returns the report."""
     generator = generator or Generator(model)
     outputs = generator.generate_batch(
-        random_prompts(*lengths), max_new_tokens=4, eos_token_id=-1, disable_compile=True
+        random_prompts(*lengths), max_new_tokens=4, eos_token_id=-1, disable_compile=True, **options
     )
     errors = []
     for output in outputs.values():
@@ -88,6 +88,12 @@ def test_a_familys_layers_are_fused_and_give_its_own_logits(family, device):
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
 def test_more_requests_than_the_decode_gemm_takes_run_through_the_modules(family, device):
     assert assert_as_uncached(prepared(FUSED[family], device), [2] * 17).endswith(": fused")
+
+
+def test_a_fused_deltanet_resumes_a_prompt_and_forgets_the_last_request_of_its_row(device):
+    model = prepared(FUSED["qwen3_5_moe"], device)
+    report = assert_as_uncached(model, (9, 1, 15, 2, 3), prefill_chunk_size=7, max_batch_size=2)
+    assert report.endswith(": fused")
 
 
 def test_layers_of_several_formats_share_an_input(device):
@@ -206,7 +212,7 @@ def test_a_quantized_cache_is_read_as_without_fusion(device, monkeypatch):
     torch.testing.assert_close(given, expected, rtol=0, atol=2e-4 if device == "cpu" else 0.05)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_5_moe"])
 def test_short_prefills_give_the_same_logits_from_graphs_whatever_came_before(family, device):
     model, prompts = prepared(FUSED[family], device), random_prompts(9, 11, 30)
     generator = Generator(model)

@@ -49,7 +49,7 @@ class Attention:
 
 class DeltaNet:
     def __init__(self, module: Any, parts: Parts) -> None:
-        self.module, mixer = module, required(module, "mixer")  # a RecurrentMixer, and the model's own
+        self.mixer = mixer = required(module, "mixer")  # the model's own, in a RecurrentMixer
         self.is_interleaved = hasattr(mixer, "in_proj_qkvz")  # by key head, as in Qwen3-Next
         names = ("qkvz", "ba") if self.is_interleaved else ("qkv", "z", "b", "a")
         self.inputs = parts.projection(mixer, *(f"in_proj_{name}" for name in names))
@@ -63,20 +63,16 @@ class DeltaNet:
     def __call__(
         self, x: torch.Tensor, norm: Norm | None, residual: Residual | None, call: Call
     ) -> torch.Tensor:
-        is_prefill, cache = call.cache.states[0]
-        if is_prefill:
-            y: torch.Tensor = self.module(decode.rms_norm(x, norm)[None], cache_params=call.cache)[0]
-            return residual.add(y) if residual else y
-        window, state = hf.states_of(cache.layers[0])
+        (window, state), chunks = hf.states_of(call.cache.state.layers[0]), call.cache.chunks
         if (window.dtype, self.conv.dtype, state.dtype) != (x.dtype, x.dtype, torch.float32):
             raise NotImplementedError(f"the kernels need the convolution in {x.dtype}, and the state in fp32")
         inputs = self.inputs(x, norm)
         qkv, z, b, a = self._deinterleave(*inputs) if self.is_interleaved else inputs
-        qkv = decode.conv_update(qkv, window, self.conv)
-        y = decode.delta_rule(qkv, state, DeltaGates(z, b, a, *self.constants), self.norm)
+        qkv = decode.conv_update(qkv, window, self.conv, chunks)
+        y = decode.delta_rule(qkv, state, DeltaGates(z, b, a, *self.constants), self.norm, chunks)
         return self.output.added(y, residual)
 
     def _deinterleave(self, qkvz: torch.Tensor, ba: torch.Tensor) -> list[torch.Tensor]:
-        parts = self.module.mixer.fix_query_key_value_ordering(qkvz[None], ba[None])
+        parts = self.mixer.fix_query_key_value_ordering(qkvz[None], ba[None])
         query, key, value, *gates = (part[0].flatten(1) for part in parts)
         return [torch.cat([query, key, value], 1), *gates]

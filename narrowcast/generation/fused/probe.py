@@ -56,7 +56,9 @@ class Probe:
                 call = Call(given.get("position_embeddings"), cache, self._attend)
                 with _WithoutTf32():
                     output = FusedLayer(layer, variant, torch.float32)(given["hidden_states"], call)
-            for index, state in enumerate(hf.states_of(cache.states[0][1].layers[0]) if cache.states else ()):
+            for index, state in enumerate(
+                hf.states_of(cache.state.layers[0]) if cache.state is not None else ()
+            ):
                 self.record(f"state {index}", state)
             self.record("the output", output)
             return self._records
@@ -120,12 +122,12 @@ class Probe:
 
     def _cache(self, cache: Any, positions: torch.Tensor) -> Any:
         cache.offsets = positions
-        if cache.states:
-            own = copy.copy(cache.states[0][1])
+        if cache.state is not None:
+            own = copy.copy(cache.state)
             own.layers = [
                 hf.with_states(own.layers[0], lambda s: self.noise("state", len(SIZES), *s.shape[1:]).clone())
             ]
-            cache.states = [(0, own)]
+            cache.state, cache.chunks = own, None
         return cache
 
     def _probe_copy(self, module: nn.Module, path: str) -> Any:

@@ -45,6 +45,7 @@ class ForwardBatch:
     seq_lens: torch.Tensor  # for each token, its sequence's length so far
     offsets: torch.Tensor  # `indices`, with any padding, less each token's place in the pass
     spans: Sequence[Span] = ()  # only in a prefill
+    chunks: torch.Tensor | None = None  # the spans on the device, as ops.decode.delta_rule takes them
     shared: dict[Any, Any] = field(default_factory=dict)  # what one layer has worked out for the next
 
 

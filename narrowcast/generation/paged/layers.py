@@ -1,7 +1,7 @@
 """A copy of a model that runs packed tokens over the pools.
 
 Its cache stores nothing. Attention is an opaque op that appends and attends, so compiled layers see neither
-the pool nor a length. A recurrent mixer runs transformers' own code on a view of its rows of the state pool.
+the pool nor a length. A recurrent mixer gets a view of its rows of the state pool.
 """
 
 import copy
@@ -23,7 +23,7 @@ from ..decode_copy import decoder_layers, make_decode_copy
 from ..fused import Attend, Fusion
 from .batch import ForwardBatch
 from .layout import Layout, empty_mask, keep_latents, output_size
-from .pool import StatePool
+from .pool import StatePool, view_of_rows
 
 PAGED = "narrowcast_paged"
 
@@ -55,10 +55,13 @@ class PassThroughCache:
     is_compileable = False
 
     def __init__(
-        self, offsets: torch.Tensor, skipped: frozenset[int], states: list[tuple[int, Cache]] | None = None
+        self,
+        offsets: torch.Tensor,
+        skipped: frozenset[int],
+        state: Cache | None = None,  # of a decode step's rows, or in a prefill of all
+        chunks: torch.Tensor | None = None,  # of a prefill
     ) -> None:
-        self.offsets, self.skipped = offsets, skipped
-        self.states = states  # for each prompt its tokens and its state; in a decode step, 0 and all rows'
+        self.offsets, self.skipped, self.state, self.chunks = offsets, skipped, state, chunks
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         return keys, values
@@ -85,7 +88,7 @@ class RecurrentMixer(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         cache = next(given for given in (*args, *kwargs.values()) if isinstance(given, PassThroughCache))
-        assert cache.states is not None
+        assert cache.state is not None
         packed = (1, len(cache.offsets))
 
         def run(state: Cache, select: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -96,12 +99,13 @@ class RecurrentMixer(nn.Module):
 
             return self.mixer(*map(unpack, args), **{name: unpack(given) for name, given in kwargs.items()})
 
-        if cache.states[0][0] == 0:
-            return tree_map(_swap, run(cache.states[0][1], _swap))
+        if cache.chunks is None:
+            return tree_map(_swap, run(cache.state, _swap))
         results, first = [], 0
-        for count, state in cache.states:
-            results.append(run(state, partial(torch.narrow, dim=1, start=first, length=count)))
-            first += count
+        for request, start, end in _batch.get().spans:
+            state = view_of_rows(cache.state.layers[0], slice(request.row, request.row + 1), start == 0)
+            results.append(run(state, partial(torch.narrow, dim=1, start=first, length=end - start)))
+            first += end - start
         return tree_map(lambda *parts: torch.cat(parts, 1), *results)
 
 
@@ -157,12 +161,9 @@ def _with_its_own_state(
     def narrow(given: Any) -> Any:
         if index is None or not isinstance(given, PassThroughCache):
             return given
-        states = [
-            (end - start, pool.view(index, slice(request.row, request.row + 1), start == 0))
-            for request, start, end in _batch.get().spans
-        ]
-        states = states or [(0, pool.view(index, slice(len(given.offsets))))]
-        return PassThroughCache(given.offsets, given.skipped, states)
+        chunks = _batch.get().chunks
+        state = pool.view(index, slice(len(given.offsets) if chunks is None else None))
+        return PassThroughCache(given.offsets, given.skipped, state, chunks)
 
     return run(layer, [narrow(given) for given in args], {name: narrow(v) for name, v in kwargs.items()})
 

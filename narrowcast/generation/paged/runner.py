@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -58,8 +58,7 @@ class Runner:
         self._graphs, self._steps = graph.Graphs(model), dict[int, graph.Step]()
         self.has_graphs = False
         self._short_prefills: dict[int, ShortPrefill | None] = {}  # by their size
-        # Recurrent layers take one prompt at a time, and shared keys must outlast their layer.
-        self._pads_prefills = not (layout.states or shared or parallel_group(model))
+        self._pads_prefills = not (shared or parallel_group(model))  # shared keys must outlast their layer
 
     @property
     def nbytes(self) -> int:
@@ -106,7 +105,8 @@ class Runner:
     def prefill(self, spans: list[Span], block_table: np.ndarray) -> torch.Tensor:
         """Returns the logits after each span, [spans, vocabulary]."""
         batch = self.prefill_batch(spans, block_table)
-        last = to_device(list(accumulate(end - start for _, start, end in spans)), self.device) - 1
+        assert batch.chunks is not None
+        last = batch.chunks[:, 1].long() - 1
         forward = partial(_forward, self._prefill_copy, self.layout)
         if not self._keeps_logits:
             return forward(_bound(self._attentions, batch), batch)[last]
@@ -129,11 +129,13 @@ class Runner:
             for request, start, end in spans
         ]
         tokens, indices, seq_lens = to_device(np.concatenate(columns, 1), self.device)
-        padding = np.repeat(
-            [span.request.padding for span in spans], [end - start for _, start, end in spans]
-        )
+        counts = [end - start for _, start, end in spans]
+        padding = np.repeat([span.request.padding for span in spans], counts)
         offsets = indices + to_device(padding - np.arange(len(padding)), self.device)
-        return ForwardBatch(tokens, indices, indices, seq_lens, offsets, spans)
+        bounds = pairwise(accumulate(counts, initial=0))
+        table = [(*pair, span.request.row, span.start) for pair, span in zip(bounds, spans, strict=True)]
+        chunks = to_device(table, self.device, torch.int32)
+        return ForwardBatch(tokens, indices, indices, seq_lens, offsets, spans, chunks)
 
     def decode(self, spans: list[Span], block_table: np.ndarray) -> torch.Tensor:
         """Queues a step of the first rows. The next one overwrites its logits, [spans, vocabulary]."""

@@ -30,6 +30,7 @@ class ShortPrefill:
         self._dtype = model.dtype
         self._inputs = torch.zeros(5, size, dtype=torch.int64, device=model.device)
         self._last = self._inputs.new_zeros(MAX_SPANS)
+        self._chunks = self._inputs.new_zeros(MAX_SPANS, 4, dtype=torch.int32)
         self._buffers: dict[tuple[object, ...], torch.Tensor] = {}  # which layers of the same sizes share
         self._calls: dict[Attention, tuple[list[torch.Tensor], Any, torch.Tensor]] = {}
         self._replay: PausingStep | None = None
@@ -40,11 +41,16 @@ class ShortPrefill:
         return max(1 << (tokens - 1).bit_length(), MIN_TOKENS) if is_short else None
 
     def __call__(self, batch: ForwardBatch, last: torch.Tensor) -> torch.Tensor:
+        # A capture's trial then changes no recurrent state, and the padding all goes to the same experts.
+        for tensor in (self._chunks, self._inputs, *self._buffers.values()):
+            tensor.zero_()
         if self._calls and self._replay is None and self._inputs.is_cuda:
             self._replay = self._graphs.capture_in_pieces(self._run)
         count, waiting = len(batch.tokens), iter(self._attentions)
         columns = batch.tokens, batch.positions, batch.indices, batch.seq_lens, batch.offsets
         self._inputs[:, :count], self._last[: len(last)] = torch.stack(columns), last
+        assert batch.chunks is not None
+        self._chunks[: len(last)] = batch.chunks
 
         def attend() -> None:
             states, sinks, output = self._calls[attention := next(waiting)]
@@ -64,7 +70,9 @@ class ShortPrefill:
             return output
 
         calls: Iterator[Attend] = (partial(attend, attention) for attention in self._attentions)
-        return self._forward(calls, ForwardBatch(*self._inputs), logits_to_keep=self._last)
+        tokens, positions, indices, seq_lens, offsets = self._inputs
+        batch = ForwardBatch(tokens, positions, indices, seq_lens, offsets, chunks=self._chunks)
+        return self._forward(calls, batch, logits_to_keep=self._last)
 
     def _buffer(self, index: int, shape: tuple[int, ...]) -> torch.Tensor:
         if (key := (index, *shape)) not in self._buffers:

@@ -1,5 +1,7 @@
 """The small ops of a fused layer, against transformers' own code or plain formulas."""
 
+import inspect
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 from transformers.models.glm4.modeling_glm4 import apply_rotary_pos_emb as rotate_neighbours
 from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb as rotate_halves
+from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
 from narrowcast.ops import decode
 from narrowcast.ops.decode import DeltaGates, Norm, Rotary, Router
@@ -109,3 +112,55 @@ def test_the_delta_rule_rewrites_what_the_state_holds_for_the_key(key_size, valu
     given = decode.delta_rule(torch.cat([x.flatten(1) for x in (q, k, v)], 1), state, gates, norm)
     assert_rounded(given, (output.flatten(1) * F.silu(z)).float())
     torch.testing.assert_close(state, expected.float(), rtol=1e-4, atol=1e-5)
+
+
+# Chunks that resume a prompt and that begin one, shorter than the window, longer than a tile, and empty.
+CHUNKS = [(0, 2, 3, 7), (2, 3, 0, 0), (3, 73, 5, 0), (73, 106, 1, 64), (0, 0, 2, 0)]
+
+
+def padded_states(*shape, dtype):
+    """What an earlier request left must not be read, even to multiply it by zero."""
+    states = torch.randn(6, *shape).to(dtype)
+    states[[0, 5]] = torch.nan
+    return states
+
+
+@pytest.mark.parametrize(("channels", "width"), [(12, 3), (1028, 4)])
+def test_a_prefill_convolves_each_chunk_after_its_own_window(channels, width, device):
+    x, weight = torch.randn(110, channels + 8).bfloat16()[:, 8:], torch.randn(channels, width).bfloat16()
+    expected = padded_states(channels, width, dtype=x.dtype)
+    state, chunks = expected.to(device, copy=True), torch.tensor(CHUNKS, dtype=torch.int32, device=device)
+    given = decode.conv_update(x.to(device), state, weight.to(device), chunks).cpu()
+    for first, end, row, position in CHUNKS[:-1]:
+        past = expected[row] if position else torch.zeros_like(expected[row])
+        seen = torch.cat([past, x[first:end].T], 1)
+        sums = F.conv1d(seen[:, 1:].float(), weight[:, None].float(), groups=channels)
+        assert_rounded(given[first:end], F.silu(sums).T)
+        expected[row] = seen[:, -width:]
+    assert torch.equal(state.cpu(), expected)
+
+
+@pytest.mark.parametrize(("key_size", "value_size"), [(128, 128), (8, 20), (100, 72)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_prefill_runs_each_chunk_through_the_delta_rule(key_size, value_size, dtype, device):
+    sizes = (2, key_size), (2, key_size), (6, value_size), (6 * value_size,), (6,), (6,)
+    q, k, v, z, b, a = (torch.randn(110, *size).to(dtype) for size in sizes)
+    log_decay, dt_bias, weight = torch.randn(6) - 3, torch.randn(6), torch.randn(value_size).to(dtype)
+    expected = padded_states(6, key_size, value_size, dtype=torch.float32)
+    state, chunks = expected.to(device, copy=True), torch.tensor(CHUNKS, dtype=torch.int32, device=device)
+    qkv = torch.cat([x.flatten(1) for x in (q, k, v)], 1).to(device)
+    gates = DeltaGates(*(x.to(device) for x in (z, b, a, log_decay, dt_bias)))
+    given = decode.delta_rule(qkv, state, gates, Norm(weight.to(device), 1e-6), chunks).cpu()
+    decays = -log_decay.exp() * F.softplus(a + dt_bias)
+    inputs = q.repeat_interleave(3, 1), k.repeat_interleave(3, 1), v, decays, b.float().sigmoid()
+    for first, end, row, position in CHUNKS[:-1]:
+        output, expected[row] = inspect.unwrap(torch_chunk_gated_delta_rule)(
+            *(x[None, first:end].float() for x in inputs),
+            initial_state=expected[row, None] if position else None,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+        output = F.rms_norm(output[0], (value_size,), weight.float(), 1e-6).flatten(1)
+        assert_rounded(given[first:end], output * F.silu(z[first:end].float()))
+    torch.testing.assert_close(state.cpu(), expected, rtol=1e-4, atol=1e-5)
+    assert not given[106:].any()

@@ -2,4 +2,4 @@
 
 from .capacity import Capacity, page_and_row_bytes, plan_capacity
 from .kv import KVPool, PaddedTokens, Pair, QuantizedLayer, UnquantizedLayer
-from .states import StatePool
+from .states import StatePool, view_of_rows

@@ -23,12 +23,14 @@ class StatePool:
         """A layer for transformers' cache, of sequences of `length` tokens."""
         return hf.with_length(hf.with_states(self._layers[index], lambda states: states[rows]), length)
 
-    def view(self, index: int, rows: slice, is_first_pass: bool = False) -> Cache:
-        """A transformers cache of one layer, which updates these rows in place."""
+    def view(self, index: int, rows: slice) -> Cache:
+        return view_of_rows(self._layers[index], rows)
 
-        def select(states: torch.Tensor) -> torch.Tensor:
-            return (
-                states[rows].zero_() if is_first_pass else states[rows]
-            )  # a row's last request left its own
 
-        return Cache(layers=[hf.with_states(self._layers[index], select, is_first_pass)])
+def view_of_rows(layer: Any, rows: slice, is_first_pass: bool = False) -> Cache:
+    """A transformers cache of one layer, which updates these rows of `layer` in place."""
+
+    def select(states: torch.Tensor) -> torch.Tensor:
+        return states[rows].zero_() if is_first_pass else states[rows]  # a row's last request left its own
+
+    return Cache(layers=[hf.with_states(layer, select, is_first_pass)])
