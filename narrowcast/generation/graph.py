@@ -32,8 +32,8 @@ class Graphs:
         self._stream: torch.cuda.Stream | None = None
         self._pool_of_pieces: Any = None
 
-    def capture(self, steps: list[Step]) -> list[Step]:
-        """Runs each forward pass twice, and returns functions that replay them.
+    def capture(self, steps: list[Step], is_compiled: bool) -> list[Step]:
+        """Tries each forward pass, and returns functions that replay them.
 
         The steps come in rising size. A replay of any of them overwrites the last result.
         """
@@ -46,8 +46,9 @@ class Graphs:
 
         with self._on_own_stream():
             for step in steps:
-                step()  # compiles, tunes and makes this stream's workspaces
-                _check_no_sync(step)
+                # The first pass probes, tunes and makes this stream's workspaces. A second may compile again.
+                if _first_sync(step) or is_compiled:
+                    _check_no_sync(step)
             pool = torch.cuda.graph_pool_handle()
             _free_cached_memory()
             for step in reversed(steps):  # the others fit in the memory of the largest
@@ -113,7 +114,12 @@ def _capture(step: PausingStep, pool: Any) -> tuple[list[torch.cuda.CUDAGraph], 
 
 
 def _check_no_sync(call: Callable[[], object]) -> None:
-    """Runs `call`, and raises if it synchronizes with the GPU.
+    if wait := _first_sync(call):
+        raise RuntimeError(wait)
+
+
+def _first_sync(call: Callable[[], object]) -> str | None:
+    """Runs `call`, and returns PyTorch's message if it synchronizes with the GPU.
 
     CUDA would abort its capture, and leave PyTorch's allocator and random generator mid-capture. PyTorch's
     debug mode holds for all threads, so it only warns, and this thread's warnings are picked out.
@@ -137,5 +143,4 @@ def _check_no_sync(call: Callable[[], object]) -> None:
             call()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    if waits:
-        raise RuntimeError(waits[0])
+    return next(iter(waits), None)

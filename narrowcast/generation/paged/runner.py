@@ -77,7 +77,7 @@ class Runner:
         run = partial(_decode, model, self.layout, self._attentions)
         steps: list[graph.Step] = [partial(run, self.tokens[:rows], self._inputs[:, :rows]) for rows in sizes]
         if graphs and self.device.type == "cuda":
-            steps = self._graphs.capture(steps)
+            steps = self._graphs.capture(steps, compiled and not self._fusion.is_whole)
         else:
             steps[0]()  # one trial, whatever the capacity, since other ranks may take part in it
         self._steps = dict(zip(sizes, steps, strict=True))
