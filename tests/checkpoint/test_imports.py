@@ -99,7 +99,7 @@ def test_experts_whose_scales_differ_in_type_are_stacked_as_words(tmp_path):
 
 
 def test_awq_keeps_the_words_that_its_state_dicts_have():
-    state = narrowcast.from_pretrained(DATA / "awq").state_dict()
+    state = narrowcast.from_pretrained(DATA.parent / "awq").state_dict()
     assert bytes(state[QUERY + ".weight_layout"].tolist()) == b"int4/32, layout 3"
 
 
