@@ -16,6 +16,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fla's kernels would round fp32 oracles to TF32
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or each of TRL's trainers would report to the Hub
     if config.getoption("sm80_ptx"):
         patch, nvcc_args = pytest.MonkeyPatch(), CUDAOpBuilder.nvcc_args
 

@@ -27,6 +27,12 @@ def test_a_config_is_found_on_the_command_line(arguments, is_named, tmp_path):
     assert run.named_config(arguments.split()) == ({"narrowcast": {}} if is_named else None)
 
 
+def test_a_config_is_taken_from_accelerates_launcher(tmp_path, monkeypatch):
+    (tmp_path / "ds.json").write_text('{"narrowcast": {}}')
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_CONFIG_FILE", "ds.json")
+    assert run.named_config(["--lr", "1"]) == {"narrowcast": {}}
+
+
 def test_a_script_gets_its_arguments_and_its_folder_and_is_told_if_it_starts_no_engine(
     tmp_path, monkeypatch, capsys
 ):

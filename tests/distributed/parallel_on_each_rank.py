@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.rollout.base import RolloutRequest, SamplingConfig
 from imported import DATA, assert_has_the_values_of
 from safetensors.torch import load_file
 from transformers import MaxTimeCriteria, Trainer, TrainingArguments
@@ -143,17 +145,43 @@ def check_calibration(folder):
     assert_same_logits(stock, whole)
 
 
+@contextmanager
+def in_the_fast_loop(steps):
+    """Nothing falls back, and on a GPU each step is a replay."""
+    replay, replays = torch.cuda.CUDAGraph.replay, []
+    with (
+        warnings.catch_warnings(),
+        mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph))),
+    ):
+        warnings.filterwarnings("error", "narrowcast")
+        yield
+    assert len(replays) >= steps or DEVICE.type == "cpu"
+
+
+@torch.no_grad()
+def assert_decodes_as(whole, size):
+    generator = Generator(injected(whole, tensor_parallel(size)))
+    options = {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
+    with in_the_fast_loop(steps=2):
+        output = generator(TOKENS[:2], max_new_tokens=3, min_new_tokens=3, **options)
+    assert_close_rows(torch.stack(output.logits, 1), whole(output.sequences[:, :-1]).logits[:, -3:])
+    return generator.report
+
+
 def check_fused_layers(folder):
     """Experts that are split in either way, and Linear layers that exchange their inputs or outputs."""
-    narrow = {"moe_intermediate_size": 64}
-    for family, sizes in (("qwen3_moe", WIDE), ("qwen3_moe", narrow), ("phi3", {}), ("mixtral", {})):
+    cases = [("qwen3_moe", WIDE, RANKS), ("qwen3_moe", {"moe_intermediate_size": 64}, RANKS)]
+    for family, sizes, size in (*cases, ("phi3", {}, 2), ("mixtral", {}, 2)):
         whole = injected(tiny_model(family, DTYPE, **sizes), {"narrowcast": FP8})
-        whole = in_activation_order(whole) if family == "mixtral" else whole
-        generator = Generator(injected(whole, tensor_parallel(2)))
-        with mock.patch.object(fusion, "unsupported_reason", return_value=None), torch.no_grad():
-            output = generator(TOKENS[:2], max_new_tokens=3, return_dict_in_generate=True, output_logits=True)
-            assert_close_rows(torch.stack(output.logits, 1), whole(output.sequences[:, :-1]).logits[:, -3:])
-        assert generator.report.startswith("model.layers.{0, 1}: fused"), generator.report
+        with mock.patch.object(fusion, "unsupported_reason", return_value=None):
+            report = assert_decodes_as(in_activation_order(whole) if family == "mixtral" else whole, size)
+        assert report.startswith("model.layers.{0, 1}: fused"), report
+
+
+def check_other_caches(folder):
+    """Latent attention, a hybrid's states, and sinks with a sliding window."""
+    for family, sizes in (("deepseek_v3", {}), ("qwen3_next", HYBRID), ("gpt_oss", {"sliding_window": 8})):
+        assert_decodes_as(injected(tiny_model(family, DTYPE, **sizes), {"narrowcast": FP8}), RANKS)
 
 
 def check_imports(folder):
@@ -190,20 +218,14 @@ def check_inference_engine(folder):
     torch.manual_seed(0)
     expected = Generator(whole)(**options, disable_compile=True)
     lower = compiler._lower if DEVICE.type == "cuda" else lambda graph, inputs: graph
-    replay, replays = torch.cuda.CUDAGraph.replay, []
-    with (
-        warnings.catch_warnings(),
-        mock.patch.multiple(compiler, is_enabled_on=lambda device: True, _lower=lower),
-        mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph))),
-    ):
-        warnings.filterwarnings("error", "narrowcast")  # no fallback
+    with mock.patch.multiple(compiler, is_enabled_on=lambda device: True, _lower=lower):
         for generate in (engine.generate, model.generate):
             torch.manual_seed(RANK)
-            replays.clear()
-            output = generate(**options, return_dict_in_generate=True, output_logits=True)
+            with in_the_fast_loop(steps=3):
+                output = generate(**options, return_dict_in_generate=True, output_logits=True)
             tokens, logits = output.sequences, torch.stack(output.logits, 1)
             assert all(tokens.equal(other) for other in tensor_parallel_group(model).all_gather(tokens))
-            assert len(replays) >= 3 if DEVICE.type == "cuda" else tokens.equal(expected)
+            assert tokens.equal(expected) or DEVICE.type == "cuda"
             with torch.no_grad():
                 assert_close_rows(logits[:, 1:], whole(tokens[:, :-1]).logits[:, -3:])
 
@@ -349,6 +371,9 @@ def check_training(folder):
     results = [g.generate_batch(prompts, **options) for g in (inference, Generator(alone))]
     given, expected = ([output.generated_tokens for output in result.values()] for result in results)
     assert given == expected or DEVICE.type == "cuda"
+    request = RolloutRequest(ROWS[RANK], torch.ones_like(ROWS[RANK]))
+    batch = narrowcast.Rollout(engine).generate(request, SamplingConfig(RANK + 2, temperature=0))
+    assert batch.input_ids.equal(tokens) or DEVICE.type == "cuda"
 
 
 def check_frozen_experts(folder):

@@ -90,6 +90,27 @@ def test_an_expert_with_few_tokens_is_rounded_to_nearest_and_counted(format, dev
     assert_same_weights(quantized(original, config, [text(1, 31)])[0], plain)
 
 
+@pytest.mark.parametrize("block", [{"weights": "int4", "group_size": 32}, {"weights": "fp8"}])
+@torch.no_grad()
+def test_experts_with_just_enough_tokens_are_closer_on_new_ones(block, device):
+    """Each has half as many tokens as inputs, so its Hessians are singular before damping."""
+    sizes = {"num_hidden_layers": 1, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+    original = tiny_model(dtype=torch.float32, **sizes).to(device)
+    config = {"narrowcast": INT4["narrowcast"] | block}
+    model, report = quantized(original, config, [text(1, calibrated.MIN_TOKENS)])
+    assert not report.calibration.uncalibrated
+    exact, given, plain = (
+        m.model.layers[0].mlp.experts for m in (original, model, quantized(original, config)[0])
+    )
+    seen = []
+    exact.register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
+    original(text(seed=1).to(device))
+    x, ids, weights = seen[0]
+    for expert in range(4):
+        inputs = x, ids, weights * (ids == expert)
+        assert (given(*inputs) - exact(*inputs)).norm() < (plain(*inputs) - exact(*inputs)).norm()
+
+
 def test_one_input_over_and_over_does_no_harm_on_others(device):
     original, x = nn.Sequential(nn.Linear(128, 256)).to(device), torch.randn(500, 128, device=device)
     repeated = torch.randn(128).expand(40, -1)
