@@ -85,3 +85,4 @@ def test_the_manuals_examples_run_without_a_launcher(tmp_path):
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     output = launch(None, "tests/distributed/run_the_manual.py", tmp_path)
     assert output.count("ran an example") == sum(page.read_text().count("```python") for page in pages) > 0
+    assert "[INFO]" not in output and "optimizer" not in output.lower()  # DeepSpeed's logs
