@@ -15,6 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(100_000)  # imports and tracing make many objects, and little garbage
     os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fla's kernels would round fp32 oracles to TF32
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or each of TRL's trainers would report to the Hub
     if config.getoption("sm80_ptx"):

@@ -89,6 +89,25 @@ def quantized_as_imported(weights, format, group_size=None):
     return q
 
 
+def drawn_once(make):
+    """Caches a maker of random operands on the CPU, where to quantize them takes longer than to test them.
+
+    Its results, and the random numbers after them, are those of a fresh call.
+    """
+    made = {}
+
+    def draw(device, *args, **kwargs):
+        if device != "cpu":
+            return make(device, *args, **kwargs)
+        key = args, *kwargs.items(), torch.get_rng_state().numpy().tobytes()
+        if key not in made:
+            made[key] = make(device, *args, **kwargs), torch.get_rng_state()
+        torch.set_rng_state(made[key][1])
+        return copy.deepcopy(made[key][0])
+
+    return draw
+
+
 def rounded_under_largest_of_128(q, group_scales):
     """A weight's values as they meet FP8 activations, if its groups are smaller than 128."""
     values, scales = exact(q).cpu().numpy(), group_scales.double().cpu().numpy().repeat(q.group_size, 1)

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from support import ROOT, needs_nvcc
+from tests.op_builder.test_builder import SOURCES
 
 
 @pytest.fixture
@@ -47,12 +48,15 @@ print(narrowcast.ops.__file__, list(model(torch.ones(2, 64)).shape))
 
 @needs_nvcc
 def test_a_wheel_with_prebuilt_kernels_loads_them_without_nvcc(source, tmp_path):
+    (folder := source / "csrc/tiny").mkdir()
+    for name, text in SOURCES.items():
+        (folder / name).write_text(f"// in place of PYBIND11_MODULE(tiny, module)\n{text}")
     with (source / "op_builder/all_ops.py").open("a") as file:
-        file.write("ALL_OPS = (ExpertCacheBuilder,)\n")  # all of them take minutes
+        file.write("ALL_OPS = (TinyBuilder,)\n")  # the real ones take minutes
     site = install(source, NARROWCAST_PREBUILD="8.0")
     script = """
-from narrowcast.op_builder.all_ops import ExpertCacheBuilder
-print(ExpertCacheBuilder([80]).load().__file__)
+from narrowcast.op_builder.all_ops import TinyBuilder
+print(TinyBuilder([80]).load().__file__)
 """
     printed = printed_by(script, site, CUDA_HOME=str(tmp_path))
-    assert f"{site}/narrowcast/op_builder/prebuilt/expert_cache-" in printed
+    assert f"{site}/narrowcast/op_builder/prebuilt/tiny-" in printed

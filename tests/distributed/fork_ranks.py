@@ -12,6 +12,7 @@ import sys
 
 import peft  # noqa: F401
 import torch
+import torch._inductor.compile_fx  # DeepSpeed's optimizers import it
 import transformers.trainer  # noqa: F401
 
 import narrowcast.checkpoint

@@ -49,6 +49,10 @@ import narrowcast  # noqa: E402
 from narrowcast.module_inject.layers import TrainedLayer  # noqa: E402
 from support import assert_unchanged, finish_rank, quantized_names, relative_error, snapshot  # noqa: E402
 
+if HAS_TRL:
+    from trl import DPOTrainer, GRPOTrainer, SFTTrainer  # noqa: F401
+gc.freeze()  # again, since accelerate and ZeRO-3 collect garbage in every run
+
 
 def explicitly_quantized():
     return narrowcast.from_pretrained(FOLDER / "one_layer", PACKED)

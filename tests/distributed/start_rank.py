@@ -5,12 +5,11 @@ import runpy
 import sys
 from pathlib import Path
 
-gc.disable()  # imports leave no garbage, and collections that walk them would take a good part of the run
+gc.set_threshold(100_000)  # as in conftest.py
 import deepspeed  # noqa: E402
 import transformers.modeling_utils  # noqa: E402, F401
 
 gc.freeze()
-gc.enable()
 
 # On a CPU, DeepSpeed's first start spends minutes building an op that none of these runs calls.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

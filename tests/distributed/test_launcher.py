@@ -13,17 +13,20 @@ from narrowcast.integrations.transformers import stock_generate
 from support import ROOT, save_word_tokenizer, tiny_model
 
 
-def launch(ranks, *command, through_runner=False, fails=False):
-    """The runner is the `deepspeed` command. On one host it only starts the launcher, after a slow import.
+def launch(ranks, *command, through="fork", fails=False):
+    """Starts ranks through DeepSpeed's "launcher", its "runner", or a "fork", which shares their imports.
 
-    With `ranks=None`, the script runs under plain Python.
+    Only CPU ranks can be forked, so GPUs get the launcher. The runner is the `deepspeed` command, which on
+    one host only starts that. With `ranks=None`, the script runs under plain Python.
     """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     if ranks is None:
         launcher = []
-    elif through_runner:
+    elif through == "fork" and os.environ["DS_ACCELERATOR"] == "cpu":
+        launcher, command = [], ["tests/distributed/fork_ranks.py", str(ranks), *command]
+    elif through == "runner":
         launcher = ["-m", "deepspeed.launcher.runner", f"--num_gpus={ranks}", f"--master_port={port}"]
     else:
         world = base64.urlsafe_b64encode(json.dumps({"localhost": list(range(ranks))}).encode())
@@ -75,7 +78,7 @@ def test_the_example_prints_the_report_and_the_injected_models_text(device, tmp_
     ]
 
     options = ["--deepspeed_config", "examples/mixed.json", "--model", tmp_path, "--max_new_tokens=6"]
-    output = launch(1, "examples/generate.py", *options, "--prompt", "w5 w6 w7", through_runner=True)
+    output = launch(1, "examples/generate.py", *options, "--prompt", "w5 w6 w7", through="runner")
 
     assert str(report) in output
     assert " ".join(f"w{token}" for token in tokens) in output

@@ -13,7 +13,7 @@ def test_lora_gives_one_processs_losses_and_resumes_on_every_rank(device, tmp_pa
     tiny_model().save_pretrained(tmp_path / "model")
     tiny_model(num_hidden_layers=1).save_pretrained(tmp_path / "one_layer")
     save_word_tokenizer(tmp_path / "one_layer")
-    launch(ranks, "tests/distributed/scripts_on_each_rank.py", tmp_path)
+    launch(ranks, "tests/distributed/scripts_on_each_rank.py", tmp_path, through="launcher")
     assert len(list(tmp_path.glob("*.done"))) == ranks
 
     from deepspeed.checkpoint import ds_to_universal

@@ -57,7 +57,8 @@ def tiny(tmp_path, monkeypatch):
 
 def start(code, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, "-c", BUILDER + code], cwd=ROOT, **pipes, **options)
+    alone = BUILDER.replace("narrowcast.", "")  # the rest of the package takes twice as long to import
+    return subprocess.Popen([sys.executable, "-c", alone + code], cwd=ROOT, **pipes, **options)
 
 
 def libraries(tmp_path):

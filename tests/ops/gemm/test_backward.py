@@ -8,7 +8,14 @@ import torch
 from narrowcast import ops
 from narrowcast.ops.gemm import LoraWeight, LowRank, PackedWeight
 from narrowcast.ops.gemm.kernels import dequantize_matmul, input_gradient
-from support import assert_matmul_close, exact, loop_of_matmuls, quantized_as_imported, relative_error
+from support import (
+    assert_matmul_close,
+    drawn_once,
+    exact,
+    loop_of_matmuls,
+    quantized_as_imported,
+    relative_error,
+)
 
 FORMATS = ["fp8", "fp8_e5m2", "fp6", "fp6_e2m3", "fp4", "int4", "nvfp4"]
 every_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -66,13 +73,18 @@ def test_a_linear_layer_gets_its_inputs_gradient(direct, format):
     assert_matmul_close(x.grad, exact(gradient) @ exact(q))
 
 
+@drawn_once
+def fp4_experts(device, experts, n, k):
+    return ops.quantize(weights(device, experts, n, k) / k**0.5, "fp4")
+
+
 @pytest.mark.parametrize("rank", [1, 8, 20, 64, 72])
 @pytest.mark.parametrize(("n", "k"), [(8, 32), (1096, 352)])
 @pytest.mark.parametrize("x_needs_gradient", [False, True])
 @every_dtype
 def test_an_adapter_and_all_its_gradients_are_right(device, rank, n, k, x_needs_gradient, dtype):
     sizes = [0, 1, 16, 17, 300, *[0] * 30, 65]
-    q = ops.quantize(weights(device, len(sizes), n, k) / k**0.5, "fp4")
+    q = fp4_experts(device, len(sizes), n, k)
     x, gradient = (torch.randn(sum(sizes) + 5, width, device=device, dtype=dtype) for width in (k, n))
     a, b = (torch.randn(len(sizes), rank, width, device=device, dtype=dtype) / 8 for width in (k, n))
     x[sum(sizes) :] = math.nan
@@ -82,7 +94,9 @@ def test_an_adapter_and_all_its_gradients_are_right(device, rank, n, k, x_needs_
         x, torch.tensor(sizes, device=device)
     )
 
-    expected = loop_of_matmuls(x.double(), exact(q) + b.double().mT @ a.double(), sizes)
+    rows = x.double()
+    update = loop_of_matmuls(loop_of_matmuls(rows, a.double(), sizes), b.double().mT, sizes)
+    expected = loop_of_matmuls(rows, exact(q), sizes) + update
     given, wanted = (torch.autograd.grad(result, inputs, gradient.to(result)) for result in (y, expected))
     assert max(map(relative_error, (y, *given), (expected, *wanted))) < 1.5 * torch.finfo(dtype).eps
     assert not given[0][5:35].any() and not given[1][0].any()

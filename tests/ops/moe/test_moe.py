@@ -4,11 +4,12 @@ import torch
 from narrowcast import ops
 from narrowcast.ops.gemm.activations import GATES, POLYNOMIALS
 from narrowcast.ops.moe import combine, dispatch, sort_by_expert
-from support import STOCK_GATES, exact, relative_error
+from support import STOCK_GATES, drawn_once, exact, relative_error
 
 TOLERANCES = [(torch.bfloat16, 0.01), (torch.float16, 0.002), (torch.float32, 1e-5)]
 
 
+@drawn_once
 def layer(
     device, tokens, format="fp8", dtype=torch.bfloat16, experts=5, top_k=3, sizes=(64, 48), group_size=None
 ):
