@@ -12,6 +12,7 @@ from torch import nn
 from . import ops
 from .injection import inject_model
 from .integrations.deepspeed.moe import check_packed_experts
+from .integrations.patching import assigned
 from .integrations.ranks import start_alone_if_not_launched
 from .integrations.script import report_engine
 from .integrations.transformers import EngineConfig, has_transformers_generate
@@ -57,11 +58,8 @@ def start(given: dict[str, Any], settings: Settings) -> tuple[Any, Any, Any, Any
         given["args"].deepspeed_config = None
     given["config"] = settings.deepspeed
     _prepare(given, settings)
-    token = _is_prepared.set(True)
-    try:
+    with assigned(_is_prepared, True):
         engine, optimizer, loader, scheduler = deepspeed.initialize(**given)
-    finally:
-        _is_prepared.reset(token)
     _finish(engine, given, settings)
     return engine, optimizer, loader, scheduler
 

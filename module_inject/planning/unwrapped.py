@@ -1,8 +1,9 @@
 """Takes PEFT's wrappers off for a while, since rules, routers and the head are found by name."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from torch import nn
 
@@ -18,14 +19,11 @@ def unwrapped(model: Any, settings: Settings) -> Iterator[nn.Module]:
     if settings.block.training == "fp8" or not has_adapters(model):
         yield model
         return
-    before = [(module, module._modules) for module in model.modules()]
-    for module, children in before:
-        module._modules = {name: _innermost(child) for name, child in children.items()}
-    try:
+    with ExitStack() as stack:
+        for module in list(model.modules()):
+            children = {name: _innermost(child) for name, child in module._modules.items()}
+            stack.enter_context(patch.object(module, "_modules", children))
         yield model.get_base_model() if hasattr(model, "get_base_model") else model
-    finally:
-        for module, children in before:
-            module._modules = children
 
 
 def planned_steps(model: nn.Module, settings: Settings) -> list[Step]:

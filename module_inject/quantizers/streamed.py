@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -55,25 +56,20 @@ class StreamedModel:
 
     @contextmanager
     def loaded(self, layer: nn.Module) -> Iterator[None]:
-        before = [(module, dict(module._parameters), dict(module._buffers)) for module in layer.modules()]
-        try:
+        with ExitStack() as stack:
+            for module in layer.modules():
+                stack.enter_context(patch.dict(module._parameters))
+                stack.enter_context(patch.dict(module._buffers))
             self._load(layer.modules())
             yield
-        finally:
-            for module, parameters, buffers in before:
-                module._parameters.update(parameters)
-                module._buffers.update(buffers)
 
     @contextmanager
     def calling(self, forward: Callable[..., Any]) -> Iterator[None]:
         """Replaces each layer's forward pass by a function of the layer and its arguments."""
-        for layer in self.layers:
-            layer.forward = partial(forward, layer)
-        try:
-            yield
-        finally:  # or a cycle would keep the weights alive
+        with ExitStack() as stack:  # only for a while, or a cycle would keep the weights alive
             for layer in self.layers:
-                vars(layer).pop("forward", None)
+                stack.enter_context(patch.object(layer, "forward", partial(forward, layer)))
+            yield
 
     def loading_on_demand(
         self, prepare: Callable[[nn.Module], None] = lambda layer: None

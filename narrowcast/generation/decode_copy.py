@@ -7,6 +7,7 @@ from functools import cache, partial
 from itertools import chain, compress, starmap
 from types import MethodType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -119,11 +120,8 @@ def with_packed_attention(model: Any) -> Any:
         past, tokens = kwargs.get(hf.CACHE_KEY), kwargs.get("input_ids")
         if not isinstance(past, QuantizedCache) or tokens is None or tokens.shape[1] != 1:
             return base(*args, **kwargs)
-        past.is_read_packed = True
-        try:
+        with patch.object(past, "is_read_packed", True):
             return packed()(*args, **kwargs)
-        finally:
-            past.is_read_packed = False
 
     def proxy(module: nn.Module) -> Any:
         result = shallow_copy(module)

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from transformers import DynamicCache, GenerationMixin, StoppingCriteriaList, StopStringCriteria
@@ -252,12 +253,8 @@ class ModelGenerator(Generator):
         super().__init__(None)
 
     def run(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._lock:
-            self._model = model
-            try:
-                return self(*args, **kwargs)
-            finally:
-                self._model = None
+        with self._lock, patch.object(self, "_model", model):
+            return self(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the model makes its own

@@ -3,7 +3,9 @@
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -28,6 +30,15 @@ def wrap(owner: object, name: str, when: Callable[[Any], bool] | None = None) ->
         setattr(owner, name, patched)
 
     return install
+
+
+@contextmanager
+def assigned(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def import_after(library: str, ours: str) -> None:

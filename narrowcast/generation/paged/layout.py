@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
+from ...integrations.patching import assigned
 from ...integrations.transformers import generation as hf
 from ...ops.attention import AttentionParams
 from ..decode_copy import make_decode_copy
@@ -114,11 +115,9 @@ def _watch(model: Any, tokens: torch.Tensor, skipped: frozenset[int], needs_mask
         needs_mask,
         {"attention_mask": torch.ones_like(tokens)} if needs_mask else {},
     )
-    token, before = _probe.set(probe), _plain_tensors(copy)
-    try:
+    before = _plain_tensors(copy)
+    with assigned(_probe, probe):
         copy(input_ids=tokens, position_ids=tokens, use_cache=True, **inputs, **{hf.CACHE_KEY: probe.cache})
-    finally:
-        _probe.reset(token)
     for (module, name), tensor in _plain_tensors(copy).items():
         if tensor is not before.get((module, name)) and tensor.shape[:1] == tokens.shape[:1]:
             raise NotImplementedError(f"{type(module).__name__} keeps its {name} outside the cache")

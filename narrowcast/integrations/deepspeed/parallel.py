@@ -7,6 +7,7 @@ hold the same one.
 import os
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS
@@ -97,13 +98,9 @@ for _name in ("_save_checkpoint", "_save_moe_checkpoint"):
 
 @wrap(DeepSpeedEngine, "_load_checkpoint", when=_is_split)
 def _load_shards(stock: Stock, engine: Any, directory: str, tag: str, *args: Any, **kwargs: Any) -> Any:
-    engine.load_module_state_dict = partial(
-        _load_with_own_shards, engine, _shards_path(engine, directory, tag)
-    )
-    try:
+    load = partial(_load_with_own_shards, engine, _shards_path(engine, directory, tag))
+    with patch.object(engine, "load_module_state_dict", load):
         return stock(engine, directory, tag, *args, **kwargs)
-    finally:
-        del engine.load_module_state_dict
 
 
 def _load_with_own_shards(engine: Any, path: str, checkpoint: dict[str, Any], **options: Any) -> None:

@@ -6,8 +6,9 @@ A quantized Linear needs nothing, since PEFT only calls it.
 import copy
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn, cast
+from unittest.mock import patch
 
 import peft
 import torch
@@ -214,34 +215,26 @@ def load_strictly(model: nn.Module, directory: str, name: str, is_trainable: boo
 @contextmanager
 def _undone_on_error(model: nn.Module) -> Iterator[None]:
     """Restores `model` on an error, which PEFT may raise after it has wrapped layers and frozen the rest."""
-    children = [(module, dict(module._modules)) for module in model.modules()]
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    had_adapters = "peft_config" in vars(model)
-    try:
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "_modules", dict(module._modules))
+        for parameter in model.parameters():
+            undo.callback(parameter.requires_grad_, parameter.requires_grad)
+        if "peft_config" not in vars(model):
+            undo.callback(vars(model).pop, "peft_config", None)
         yield
-    except Exception:
-        for module, modules in children:
-            module._modules = modules
-        for parameter in trainable:
-            parameter.requires_grad_()
-        if not had_adapters:
-            vars(model).pop("peft_config", None)
-        raise
+        undo.pop_all()
 
 
 @contextmanager
 def _with_blank_weights(model: nn.Module) -> Iterator[None]:
     """Gives the experts blank parameters in the old order, by which PEFT nests and names its wrappers."""
-    layers = [module for module in model.modules() if isinstance(module, GROUPED)]
-    before = [(layer._parameters, layer.is_transposed) for layer in layers]
-    for layer in layers:
-        shown = {name: _as_parameter(layer, name) for name in layer.original.parameter_names}
-        layer._parameters, layer.is_transposed = shown | layer._parameters, layer.original.says_transposed
-    try:
+    with ExitStack() as stack:
+        for layer in (module for module in model.modules() if isinstance(module, GROUPED)):
+            shown = {name: _as_parameter(layer, name) for name in layer.original.parameter_names}
+            stack.enter_context(patch.object(layer, "_parameters", shown | layer._parameters))
+            stack.enter_context(patch.object(layer, "is_transposed", layer.original.says_transposed))
         yield
-    finally:
-        for layer, (parameters, transposed) in zip(layers, before, strict=True):
-            layer._parameters, layer.is_transposed = parameters, transposed
 
 
 def _as_parameter(layer: QuantizedLayer, name: str) -> nn.Parameter | None:

@@ -1,9 +1,10 @@
 """What uses the private names of transformers. Only its modules import transformers, which is optional."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
+
+from ..patching import assigned
 
 GENERATOR = "narrowcast_generator"  # on a quantized model: what its `generate` keeps between calls
 
@@ -29,11 +30,6 @@ def has_transformers_generate(model: object) -> bool:
     return hasattr(model, "_prepare_generation_config")
 
 
-@contextmanager
-def stock_generate() -> Iterator[None]:
+def stock_generate() -> AbstractContextManager[None]:
     """Inside it, a quantized model's `generate` is transformers' own."""
-    token = is_stock.set(True)
-    try:
-        yield
-    finally:
-        is_stock.reset(token)
+    return assigned(is_stock, True)

@@ -14,7 +14,7 @@ from transformers.configuration_utils import PreTrainedConfig
 from transformers.modeling_utils import PreTrainedModel
 
 from ...module_inject.layers import DEQUANTIZED, QuantizedLayer
-from ..patching import Stock, wrap
+from ..patching import Stock, assigned, wrap
 
 OUR_SHARDS = "model-????????-*.safetensors"
 
@@ -46,8 +46,5 @@ def _save_pretrained(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
         saves_adapters = getattr(self, "_hf_peft_config_loaded", False)  # and nothing else
         is_ours = not saves_adapters and any(DEQUANTIZED in vars(layer) or layer.storage for layer in layers)
         save = save_pretrained if is_ours else partial(save_gathered, stock)
-    token = _saves_weights.set(True)
-    try:
+    with assigned(_saves_weights, True):
         return save(self, *args, **kwargs)
-    finally:
-        _saves_weights.reset(token)
