@@ -1,7 +1,7 @@
 """What every quantized layer shares."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -100,7 +100,7 @@ class MixedIn(nn.Module):
 
 
 def mix_in(module: nn.Module, kind: type[MixedIn]) -> None:
-    module.__class__ = _mixed_class(kind, type(module))
+    module.__class__ = _mixed_class(kind, type(module))  # type: ignore[arg-type]
 
 
 def autocast_input(x: torch.Tensor) -> torch.Tensor:
@@ -108,14 +108,10 @@ def autocast_input(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
-_mixed_classes: dict[tuple[type[nn.Module], ...], type[nn.Module]] = {}
-
-
+@cache
 def _mixed_class(*bases: type[nn.Module]) -> type[nn.Module]:
-    if bases not in _mixed_classes:
-        _mixed_classes[bases] = type(f"Quantized{bases[-1].__name__}", bases, {"__module__": __name__})
-    return _mixed_classes[bases]
+    return type(f"Quantized{bases[-1].__name__}", bases, {"__module__": __name__})
 
 
-def _new_mixed(*bases: type[nn.Module]) -> nn.Module:
+def _new_mixed(*bases: Any) -> nn.Module:
     return object.__new__(_mixed_class(*bases))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...ops.moe import COUNTS, copy_to_host, fetch_experts, in_order, new_cache
+from ...ops.moe import copy_to_host, fetch_experts, in_order, new_cache
 from ...ops.runtime import INDEX_DTYPES, check_tensor, is_traced, synchronize
 from .watched import WatchedTensor, Watcher
 
@@ -28,10 +28,6 @@ class HostExperts:
     @property
     def expert_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values()) // self.experts
-
-    @property
-    def hits_and_misses(self) -> list[int]:
-        return self._state[1:COUNTS].tolist()
 
     def add(self, tensors: dict[str, torch.Tensor]) -> None:
         self.tensors |= tensors

@@ -62,20 +62,16 @@ class ExpertParallelExperts(ParallelLayer, QuantizedExperts):
         return run_remote_experts(x, experts, ids, weights, scale_inputs, self.parallel_group)
 
 
-def parallel_group(model: nn.Module) -> Group | None:
-    """The ranks over which `model` is split, in either way."""
-    return _group(model, ParallelLayer)
+def parallel_group(model: nn.Module, kinds: Any = ParallelLayer) -> Group | None:
+    """The ranks over which `model` is split; by default, in either way."""
+    return next((module.parallel_group for module in all_modules(model) if isinstance(module, kinds)), None)
 
 
 def tensor_parallel_group(model: nn.Module) -> Group | None:
     """The ranks that run `model` together on the same tokens, if it is split so."""
-    return _group(model, ParallelLinear, TensorParallelExperts)
+    return parallel_group(model, (ParallelLinear, TensorParallelExperts))
 
 
 def expert_parallel_group(model: nn.Module) -> Group | None:
     """The ranks that send each other tokens, if `model` is split so. They must make equally many passes."""
-    return _group(model, ExpertParallelExperts)
-
-
-def _group(model: nn.Module, *kinds: type[ParallelLayer]) -> Group | None:
-    return next((module.parallel_group for module in all_modules(model) if isinstance(module, kinds)), None)
+    return parallel_group(model, ExpertParallelExperts)

@@ -114,11 +114,10 @@ def plan_split(plan: Plan, wanted: Parallelism | None = None) -> Split | None:
         raise ConfigError("tensor_parallel does not split adapters; merge them first, or use expert_parallel")
     if any(getattr(step.site.module, "on_host", None) for step in plan.steps):
         raise ConfigError("this model's experts are in host memory; reload it without offload_experts")
-    planner = _Planner(plan)
     try:
-        split = planner.split(wanted)
+        split = _Planner(plan).split(wanted)
     except _DoesNotDivide as error:
-        sizes = ", ".join(map(str, planner.sizes_that_divide(wanted.key))) or "no other size"
+        sizes = ", ".join(map(str, sizes_that_divide(plan, wanted.key))) or "no other size"
         raise ConfigError(f"{wanted} cannot split {error}. The model divides by {sizes}") from None
     if not split.cuts:
         reasons = "; ".join(sorted(set(split.left_whole.values()))) or "it has no experts"
@@ -127,7 +126,11 @@ def plan_split(plan: Plan, wanted: Parallelism | None = None) -> Split | None:
 
 
 def sizes_that_divide(plan: Plan, key: str) -> Iterator[int]:
-    return _Planner(plan).sizes_that_divide(key)
+    planner = _Planner(plan)
+    for size in range(2, MAX_SUGGESTED_RANKS + 1):
+        with suppress(_DoesNotDivide):
+            planner.split(Parallelism(key, size))
+            yield size
 
 
 def _check_can_stay(plan: Plan, present: Parallelism) -> None:
@@ -146,12 +149,6 @@ class _Planner:
             (id(p), id(module)) for module in plan.model.modules() for p in module._parameters.values()
         }
         self.holder_counts = Counter(parameter for parameter, _ in holders)
-
-    def sizes_that_divide(self, key: str) -> Iterator[int]:
-        for size in range(2, MAX_SUGGESTED_RANKS + 1):
-            with suppress(_DoesNotDivide):
-                self.split(Parallelism(key, size))
-                yield size
 
     def split(self, parallelism: Parallelism) -> Split:
         split, experts = Split(self.plan, parallelism), defaultdict(list)

@@ -1,10 +1,11 @@
 """Calls a compiled op on a tensor's device and that device's current stream."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -15,13 +16,7 @@ from .errors import error_flags
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(FLOAT_DTYPES)}
 ABSENT_HOPPER, ABSENT_OTHER = 127, 126  # device indexes that no GPU has
 
-_loaded: dict[type[CUDAOpBuilder], ModuleType] = {}
-
-
-def load(builder: type[CUDAOpBuilder]) -> ModuleType:
-    if builder not in _loaded:
-        _loaded[builder] = builder().load()
-    return _loaded[builder]
+load: Callable[[Any], ModuleType] = cache(lambda builder: builder().load())  # takes a builder's class
 
 
 def load_together(builders: Iterable[type[CUDAOpBuilder]]) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 import narrowcast
 from narrowcast.generation import Generator
 from narrowcast.module_inject.planning.offload import auto_cache_bytes
+from narrowcast.ops.moe import COUNTS
 from support import FAMILIES, assert_unchanged, snapshot, tiny_model
 
 
@@ -60,7 +61,7 @@ def test_decoding_still_replays_and_gives_the_same_tokens(device, compiled):
     options = {"max_new_tokens": 12, "min_new_tokens": 12, "disable_compile": not compiled}
     prompt = torch.arange(3, 23, device=device)[None]
     assert torch.equal(Generator(offloaded)(prompt, **options), Generator(resident)(prompt, **options))
-    assert min(offloaded.model.layers[0].mlp.experts.on_host.hits_and_misses) > 0
+    assert min(offloaded.model.layers[0].mlp.experts.on_host._state[1:COUNTS]) > 0  # hits and misses
 
 
 def test_the_report_counts_the_experts_and_says_where_they_are():
