@@ -17,6 +17,12 @@ KEYWORDS = ("scaling", "s_aux", "dropout", "is_causal", "position_ids", "sliding
 _sdpa, _sdpa_mask = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
 
 
+def check_keywords(module: nn.Module, given: dict[str, Any], *also_taken: str) -> None:
+    for name, value in given.items():
+        if value is not None and name not in (*KEYWORDS, *also_taken) and not name.startswith("output_"):
+            raise NotImplementedError(f"{type(module).__name__} takes {name}")
+
+
 def _attention(
     module: nn.Module,
     query: torch.Tensor,
@@ -39,9 +45,7 @@ def _attention(
 def _checked_attention(
     module: nn.Module, query: torch.Tensor, key: Any, value: Any, attention_mask: torch.Tensor, **others: Any
 ) -> Any:
-    for name, given in others.items():
-        if given is not None and name not in KEYWORDS and not name.startswith("output_"):
-            raise NotImplementedError(f"{type(module).__name__} takes {name}")
+    check_keywords(module, others)
     if attention_mask.dtype != torch.bool or attention_mask.shape[1] != 1 or query.shape[2] != 1:
         raise NotImplementedError(f"{type(module).__name__} has a mask of its own")
     return _attention(module, query, key, value, attention_mask, **others)

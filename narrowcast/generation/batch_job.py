@@ -85,7 +85,7 @@ class BatchJob:
         compiles, may_spare = not self.config.disable_compile, max_cache_tokens is None
         with engine.runner(capacity, compiles, needs_graphs=False, may_spare=may_spare) as runner:
             scheduler = runner.start(capacity, self.config.prefill_chunk_size)
-            scheduler.add(_equal_prompts_together(requests))
+            scheduler.waiting.extend(_equal_prompts_together(requests))
             for _ in with_progress(run_requests(runner, scheduler, sampler), "generating", len(requests)):
                 pass
 
@@ -137,10 +137,8 @@ def refusing_together(model: Any) -> Iterator[None]:
 
 def _equal_prompts_together(requests: list[Request]) -> list[Request]:
     """So that they share their pages. Otherwise the order stays."""
-    groups: dict[bytes, list[Request]] = {}
-    for request in requests:
-        groups.setdefault(request.tokens.tobytes(), []).append(request)
-    return [request for group in groups.values() for request in group]
+    order: dict[bytes, int] = {}
+    return sorted(requests, key=lambda request: order.setdefault(request.tokens.tobytes(), len(order)))
 
 
 def _checked_config(model: Any, given: Any, options: dict[str, Any]) -> Any:

@@ -20,7 +20,7 @@ from ..integrations.deepspeed.gathering import gathered
 from ..integrations.peft import base_model
 from ..integrations.transformers import generation as hf
 from ..integrations.transformers import stock_generate
-from ..module_inject.parallel import parallel_group, tensor_parallel_group
+from ..module_inject.parallel import parallel_group
 from ..ops.runtime import capture_lock
 from . import batch_job, memory, support
 from .decode_copy import Fingerprint, shallow_copy, with_packed_attention
@@ -129,7 +129,7 @@ class Generator:
         """Holds the lock, and any sharded weights that fit beside the cache. Says if it gathered them."""
 
         def room(device: torch.device) -> int:
-            return memory.room_for_weights(device) - cache_bytes()
+            return int(memory.WEIGHTS_SHARE * memory.pool_budget(device)) - cache_bytes()
 
         with self._lock, stock_generate(), gathered(self._model, room) as was_gathered:
             # Gathered weights move, and NCCL cannot shut down while a graph holds its collectives.
@@ -269,10 +269,9 @@ class ModelGenerator(Generator):
 
 def _decode(engine: PagedEngine, call: _Call) -> tuple[Any, dict[int, Fill]]:
     """The output without its cache, and how to read each layer of that from the pool."""
-    model, (input_ids, processors, criteria, config, streamer, inputs) = engine.model, call
+    input_ids, processors, criteria, config, streamer, inputs = call
     with engine.lockstep(input_ids, length_limit(criteria), config, inputs) as (step, logits):
-        arguments = input_ids, processors, criteria, config, streamer
-        output = decode(step, logits, *arguments, _positions(model), tensor_parallel_group(model))
+        output = decode(engine.model, step, logits, input_ids, processors, criteria, config, streamer)
         return output, step.fills(output.sequences.shape[1] - 1) if config.return_dict_in_generate else {}
 
 
@@ -318,7 +317,3 @@ def _stock_lock(model: Any, config: Any) -> AbstractContextManager[Any]:
     """The lock that keeps captures away while transformers' loop may draw random numbers."""
     draws = getattr(config, "do_sample", True) or model.training
     return capture_lock if draws and model.device.type == "cuda" else nullcontext()
-
-
-def _positions(model: Any) -> int:
-    return int(getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize)

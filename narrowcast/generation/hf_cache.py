@@ -55,11 +55,9 @@ class QuantizedCacheLayer(CacheLayerMixin):
         return PackedKV(pages, pages.for_each_sequence(self.length), first)
 
     def allocate(self, keys: torch.Tensor, values: torch.Tensor, length: int) -> Pages:
-        """Makes it hold `length` tokens of zeros, for the caller to fill in."""
-        self.lazy_initialization(keys, values)
-        assert self.pages is not None
-        self.pages, self.length = self.pages.resized(length), length
-        return self.pages
+        """Makes it hold `length` tokens of zeros, to be filled in. `keys` and `values` have no tokens."""
+        self.length = length
+        return self._make_room(keys, values)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.length + query_length - self._first_seen, self._first_seen

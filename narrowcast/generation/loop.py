@@ -1,25 +1,17 @@
 """Greedy decoding and sampling of a padded batch, with the host a step ahead of the GPU."""
 
-from typing import Any, Protocol
+import sys
+from typing import Any
 
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from ..integrations.transformers.generation import pad_token
 from ..integrations.transformers.processors import eos_mask, split_criteria, split_processors
-from ..module_inject.parallel import Group
+from ..module_inject.parallel import tensor_parallel_group
 from ..ops.runtime import FLOAT_DTYPES, capture_lock
 from ..ops.sampling import Download, SamplingState, sample
-
-
-class Step(Protocol):
-    runs_ahead: bool  # whether a step that was not needed does no harm
-
-    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Queues a forward pass, and returns its logits."""
-
-    def finish(self, is_finished: list[bool]) -> None:
-        """Tells it the rows whose logits no one will read."""
+from .paged import Lockstep
 
 
 class Text:
@@ -40,15 +32,14 @@ class Text:
 
 
 def decode(
-    step: Step,
+    model: Any,
+    step: Lockstep,
     logits: torch.Tensor,
     sequences: torch.Tensor,
     processors: Any,
     criteria: Any,
     config: Any,
     streamer: Any,
-    positions: int,
-    group: Group | None = None,
 ) -> Any:
     """Generates the new tokens, starting from the prompt's last `logits`.
 
@@ -67,7 +58,8 @@ def decode(
     pad, limit, text = int(pad_token(config)) if pads else None, length_limit(criteria), Text(sequences)
     state = SamplingState.start(_seeds(sequences, config.do_sample))
     state.min_counts.fill_(min_length - text.length)
-    is_eos = None
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    is_eos, group = None, tensor_parallel_group(model)
     while True:
         scores = logits.to(sequences.device)
         if first or all_scores is not None or all_logits is not None or scores.dtype not in FLOAT_DTYPES:

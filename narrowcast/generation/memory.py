@@ -19,10 +19,6 @@ def pool_budget(device: torch.device) -> int:
     return pool_limit(gpu_memory(device)[0])
 
 
-def room_for_weights(device: torch.device) -> int:
-    return int(WEIGHTS_SHARE * pool_budget(device))
-
-
 def cache_of_call(model: Any, config: Any, *inputs: Any) -> int:
     """About the bytes of a `generate`'s KV cache in 16 bits, which cannot wait for room."""
     text, shapes = (

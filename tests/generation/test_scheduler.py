@@ -24,7 +24,7 @@ def run(requests, rows, pages, chunk, ends_early=lambda: False, rescale_at=None)
     """Returns the tokens that were computed."""
     memory, computed = Memory(rows, pages), 0
     scheduler = Scheduler(memory, rows, pages, 8, chunk, rescale_at)
-    scheduler.add(requests)
+    scheduler.waiting.extend(requests)
     while scheduler.waiting or scheduler.running:
         spans, is_prefill = scheduler.schedule()
         if is_prefill:

@@ -3,5 +3,5 @@
 from .batch import Request
 from .continuous import run_requests
 from .engine import PagedEngine, Probes
-from .lockstep import PaddedPrompts
+from .lockstep import Lockstep, PaddedPrompts
 from .sampler import Sampler

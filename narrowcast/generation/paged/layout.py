@@ -19,22 +19,12 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from ...integrations.patching import assigned
 from ...integrations.transformers import generation as hf
 from ...ops.attention import AttentionParams
+from ..attention import check_keywords
 from ..decode_copy import make_decode_copy
 
 PROBE = "narrowcast_probe"
 PROBE_TOKENS = 3
 MAX_WINDOW = 2**20
-# The first three are computed. The mask already expresses the others, or they mean nothing to attention.
-KEYWORDS = (
-    "scaling",
-    "s_aux",
-    "softcap",
-    "dropout",
-    "is_causal",
-    "position_ids",
-    "sliding_window",
-    "use_cache",
-)
 
 
 class KVSpec(NamedTuple):
@@ -110,11 +100,8 @@ def find_layout(model: Any) -> Layout:
 def _watch(model: Any, tokens: torch.Tensor, skipped: frozenset[int], needs_mask: bool = False) -> "_Probe":
     copy = make_decode_copy(model, PROBE)
     keep_latents(copy)
-    probe = _Probe(copy, hf.applies_soft_cap(model), skipped)
-    probe.layout.needs_mask, inputs = (
-        needs_mask,
-        {"attention_mask": torch.ones_like(tokens)} if needs_mask else {},
-    )
+    probe = _Probe(copy, hf.applies_soft_cap(model), Layout(skipped=skipped, needs_mask=needs_mask))
+    inputs = {"attention_mask": torch.ones_like(tokens)} if needs_mask else {}
     before = _plain_tensors(copy)
     with assigned(_probe, probe):
         copy(input_ids=tokens, position_ids=tokens, use_cache=True, **inputs, **{hf.CACHE_KEY: probe.cache})
@@ -149,8 +136,8 @@ class _WatchedLayers(list[Any]):
 
 
 class _Probe:
-    def __init__(self, model: Any, caps: bool, skipped: frozenset[int]) -> None:
-        self.layout, self.model, self.caps = Layout(skipped=skipped), model, caps
+    def __init__(self, model: Any, caps: bool, layout: Layout) -> None:
+        self.layout, self.model, self.caps = layout, model, caps
         self.cache: Any = DynamicCache(config=model.config)
         self.layers = list(self.cache.layers)
         self.cache.layers = _WatchedLayers(self.layers)
@@ -158,7 +145,7 @@ class _Probe:
         lengths = torch.zeros(PROBE_TOKENS, dtype=torch.int64, device=model.device)
         vars(self.cache).update(
             update=self._update,
-            get_seq_length=lambda layer_idx=0: 0 if layer_idx in skipped else lengths,
+            get_seq_length=lambda layer_idx=0: 0 if layer_idx in layout.skipped else lengths,
             get_query_offset=lambda *_, **__: 0,
             get_mask_sizes=lambda *_, **__: (2 * MAX_WINDOW + 1, 0),
         )
@@ -218,9 +205,7 @@ class _Probe:
         **given: Any,
     ) -> torch.Tensor:
         name = type(module).__name__
-        for keyword, argument in given.items():
-            if argument is not None and keyword not in KEYWORDS and not keyword.startswith("output_"):
-                raise NotImplementedError(f"{name} takes {keyword}")
+        check_keywords(module, given, "softcap")
         source, index = self._find_cached(key, value)
         self.attended.add(source)
         storage = attention_mask.untyped_storage() if isinstance(attention_mask, torch.Tensor) else None

@@ -45,13 +45,13 @@ class Lockstep:
     def __init__(
         self, runner: Runner, scheduler: Scheduler, prompts: PaddedPrompts, runs_ahead: bool
     ) -> None:
-        self.runs_ahead = runs_ahead
+        self.runs_ahead = runs_ahead  # whether a step that was not needed does no harm
         self._runner, self._scheduler = runner, scheduler
         self._requests, self._mask = prompts.requests, prompts.mask
         self._index = {request: index for index, request in enumerate(self._requests)}
         self._new_tokens: list[torch.Tensor] = []  # which the host reads only to recompute a request
         self._order: tuple[list[Request], torch.Tensor] = [], runner.tokens[:0]
-        scheduler.add(self._requests)
+        scheduler.waiting.extend(self._requests)
 
     def prefill(self) -> torch.Tensor:
         """Runs the prompts, packed, and returns their last logits."""

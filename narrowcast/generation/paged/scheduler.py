@@ -5,7 +5,6 @@ the first rows, so a decode step reads its state in place and needs a graph only
 """
 
 from collections import deque
-from collections.abc import Iterable
 from typing import Protocol
 
 import numpy as np
@@ -49,9 +48,6 @@ class Scheduler:
         self._references = [0] * (pages + 1)
         self._prefilling: deque[Request] = deque()
         self._admit_at = 0  # running requests
-
-    def add(self, requests: Iterable[Request]) -> None:
-        self.waiting.extend(requests)
 
     def schedule(self) -> tuple[list[Span], bool]:
         """The next pass, and whether it is a prefill. It may be empty, after a preemption."""
