@@ -4,6 +4,8 @@ transformers' sends every token through every expert, scaled by a score that is 
 """
 
 import copy
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -41,20 +43,12 @@ def make_sparse(model: nn.Module) -> None:
             experts.is_routed = True
 
 
-class _ToyExperts(nn.Module):
+def _toy_experts(count: int, x: torch.Tensor, ids: Any = None, weights: Any = None) -> Any:
     """Cheap, different from each other, and not linear. Like real ones, they map zero to zero."""
-
-    def __init__(self, count: int) -> None:
-        super().__init__()
-        self.count = count
-
-    def forward(
-        self, x: torch.Tensor, ids: torch.Tensor | None = None, weights: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        if ids is None or weights is None:
-            expert = torch.arange(self.count, device=x.device).repeat_interleave(len(x) // self.count)
-            return x.sin() * (expert[:, None] + 1)
-        return ((x[:, None] * weights[..., None]).sin() * (ids[..., None] + 1)).sum(1)
+    if ids is None:
+        expert = torch.arange(count, device=x.device).repeat_interleave(len(x) // count)
+        return x.sin() * (expert[:, None] + 1)
+    return ((x[:, None] * weights[..., None]).sin() * (ids[..., None] + 1)).sum(1)
 
 
 def _is_sparse(block: nn.Module, experts: BatchedExperts) -> bool:
@@ -65,13 +59,13 @@ def _is_sparse(block: nn.Module, experts: BatchedExperts) -> bool:
     has_bias = layer.up_bias is not None or layer.down_bias is not None
     if has_bias or experts.fused_activation is None or "forward" in vars(block):
         return False
-    toy = copy.copy(block)
-    toy._modules = block._modules | {"experts": _ToyExperts(count), "shared_expert": nn.Tanh()}
+    toy: Any = copy.copy(block)
+    vars(toy).update(experts=partial(_toy_experts, count), shared_expert=torch.tanh)
     x = torch.randn(1, PROBE_TOKENS, hidden, generator=torch.Generator().manual_seed(0), device="cpu")
     try:
-        x = x.to(next(p for p in toy.parameters() if p.is_floating_point()))
+        x = x.to(next(p for p in toy.router.parameters() if p.is_floating_point()))
         with torch.no_grad():
-            expected, given = toy.forward(x), SparseBlock.forward(toy, x)  # type: ignore[arg-type]
+            expected, given = toy.forward(x), SparseBlock.forward(toy, x)
         torch.testing.assert_close(given, expected, rtol=0.02, atol=0.02 * count)
     except Exception:  # whatever it is, it is another kind of block
         return False

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..layers import QuantizedExperts, RoutedExperts, convert
+from ..layers import IdentityExperts, QuantizedExperts, RoutedExperts, convert
 from ..sharding import whole_shape
 
 MAX_SIZE = 16  # an axis that is longer is shrunk
@@ -80,12 +80,8 @@ def are_gated_mlps(module: nn.Module, kind: type[QuantizedExperts], transposed: 
 def has_identity_experts(module: nn.Module) -> bool:
     """Whether they are gated MLPs, but for those past the end of `down_proj`, which return their input."""
     small = _small_copy(module, keep=[whole_shape(weight)[0] for weight in module.parameters()])
-    gate, up = small.gate_up_proj.chunk(2, 1)
-    x, ids, weights = _routed_tokens(*up.shape[::2])
-    count = len(small.down_proj)
-    outputs = _gated_mlps(x, gate[:count], up[:count], small.down_proj, small.act_fn)
-    outputs = torch.cat([outputs, x[:, None].expand(-1, len(up) - count, -1)], 1)
-    return _agree(small.forward(x, ids, weights), _combined(outputs, ids, weights))
+    inputs = _routed_tokens(*small.gate_up_proj.shape[::2])
+    return _agree(small.forward(*inputs), convert(small, IdentityExperts, False).forward(*inputs))
 
 
 @_probe()
@@ -99,7 +95,8 @@ def calls_flat_experts(module: nn.Module, count: int) -> bool:
     (activation,) = child.children()
     gate, up, down = (weight.unflatten(0, (count, -1)) for weight in small.parameters())
     x, ids, weights = _routed_tokens(count, gate.shape[2])
-    expected = _combined(_gated_mlps(x, gate, up, down.mT, activation), ids, weights)
+    by_expert = (activation(x @ gate.mT) * (x @ up.mT)) @ down  # [experts, tokens, hidden]
+    expected = (by_expert[ids, torch.arange(len(x))[:, None]] * weights[..., None]).sum(1)
     return _agree(small.forward(x[None], ids, weights), expected[None])
 
 
@@ -153,18 +150,6 @@ def _routed_tokens(experts: int, hidden: int) -> tuple[torch.Tensor, ...]:
     """Tokens, their experts and their routing weights. Every expert is chosen."""
     ids = torch.stack([torch.arange(experts), torch.arange(experts).roll(1)], 1)
     return _random(experts, hidden) * hidden**0.5, ids, _random(experts, 2)
-
-
-def _gated_mlps(
-    x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, down: torch.Tensor, activation: nn.Module
-) -> torch.Tensor:
-    """[tokens, experts, hidden]"""
-    result: torch.Tensor = (activation(x @ gate.mT) * (x @ up.mT)) @ down.mT
-    return result.transpose(0, 1)
-
-
-def _combined(outputs: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    return (outputs.take_along_dim(ids[..., None], 1) * weights[..., None]).sum(1)
 
 
 def _agree(given: torch.Tensor, expected: torch.Tensor) -> bool:
