@@ -150,15 +150,12 @@ class Evaluator(nn.Module):
 
     def __init__(self, engine: Any) -> None:
         super().__init__()
-        self.module = engine.module
+        self.module, self.step = engine.module, _refuse_step
         vars(self)["_engine"] = engine  # as a child, it would put each parameter in the state dict twice
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with evaluating(self.module):
             return self._engine(*args, **kwargs)
-
-    def step(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _refuse_step()
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -228,7 +225,7 @@ def add_generate(engine: Any, model: Any, settings: Settings) -> None:
     if has_transformers_generate(model):
         from .generation import Generator  # imports transformers, which is optional
 
-        trains = not isinstance(engine, Evaluator) and engine.step is not _refuse_step
+        trains = engine.step is not _refuse_step
         run = engine.generator = Generator(model, settings.block.kv_cache, keeps_memory=not trains)
         engine.generate_batch = evaluated(run.generate_batch)
     # Under ZeRO-3, a rank that has finished must keep running, or the others wait for its shards.

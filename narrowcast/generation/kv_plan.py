@@ -16,6 +16,7 @@ from ..integrations.transformers import has_transformers_generate
 from ..integrations.transformers.generation import CACHE_KEY, kv_layers
 from ..module_inject.config import ConfigError
 from ..module_inject.layers import GroupedLinear, LinearLike
+from ..module_inject.quantizers import Stop
 from ..module_inject.sharding import whole_shape
 from ..ops.attention import BITS, HEAD_SIZES, TILE_TOKENS, Tile
 from . import support
@@ -138,7 +139,7 @@ def _try_packed(model: Any, cache: QuantizedCache, attentions: set[type]) -> str
         if type(module) in attentions:
             module.register_forward_hook(_stop_layer)
     try:
-        with torch.no_grad(), torch.device("cpu"), suppress(_Attended):
+        with torch.no_grad(), torch.device("cpu"), suppress(Stop):
             probe(input_ids=torch.zeros(1, 1, dtype=torch.int64), use_cache=True, **{CACHE_KEY: cache})
     except Exception as error:
         computes = "PackedKV" in str(error)
@@ -147,17 +148,13 @@ def _try_packed(model: Any, cache: QuantizedCache, attentions: set[type]) -> str
     return None
 
 
-class _Attended(Exception):
-    """Ends a layer of the probe copy."""
-
-
 def _stop_layer(*_: Any) -> NoReturn:
-    raise _Attended
+    raise Stop
 
 
 def _run_until_attended(layer: nn.Module, attentions: set[type], /, *args: Any, **kwargs: Any) -> Any:
     if attentions.intersection(map(type, layer.modules())):
-        with suppress(_Attended):
+        with suppress(Stop):
             return type(layer).forward(layer, *args, **kwargs)
     return args[0] if args else kwargs["hidden_states"]
 

@@ -3,10 +3,10 @@
 import inspect
 import os
 import socket
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
-from weakref import WeakKeyDictionary
+from unittest.mock import patch
 
 from peft import get_peft_model_state_dict
 from torch import distributed, nn
@@ -17,33 +17,27 @@ from ..deepspeed.gathering import is_whole, whole_copy
 from ..deepspeed.moe import Tensors, all_experts, split_layers, take_experts
 from ..ranks import check_all_ranks_call, from_each_rank, writing_together
 
+AHEAD = "narrowcast_gathered"  # on a model, inside `gathered_ahead`
+
 
 class Gathered(dict[str, Tensors]):
     """What each adapter's file holds, by the adapter's name. It reaches PEFT in place of a state dict."""
 
 
-_gathered_ahead: WeakKeyDictionary[nn.Module, Gathered] = WeakKeyDictionary()
-
-
-@contextmanager
-def gathered_ahead(model: Any, caller: str) -> Iterator[None]:
+def gathered_ahead(model: Any) -> AbstractContextManager[Gathered]:
     """Gathers on every rank, so that inside one alone can call `save_pretrained`, as the Trainer does."""
     files = _files(model, model.peft_config, {}, "auto")
     if _needs_all_ranks(model, files):
-        check_all_ranks_call(caller)
-    _gathered_ahead[model] = _gather(model, files)
-    try:
-        yield
-    finally:
-        del _gathered_ahead[model]
+        check_all_ranks_call("Trainer.save_model")
+    return patch.object(model, AHEAD, _gather(model, files), create=True)
 
 
 def save_whole(save: Callable[..., None], call: inspect.BoundArguments) -> None:
     """Makes `call` of PEFT's `save_pretrained`, with whole tensors."""
     given = call.arguments
     model, options = given["self"], given["kwargs"]
-    if model in _gathered_ahead:
-        options["state_dict"] = _gathered_ahead[model]
+    if AHEAD in vars(model):
+        options["state_dict"] = vars(model)[AHEAD]
         return save(*call.args, **call.kwargs)
     has_own_experts = split_layers(model) or parallel_group(model)
     if options.get("state_dict", {}) is None and not given["is_main_process"] and not has_own_experts:

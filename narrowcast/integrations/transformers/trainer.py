@@ -37,7 +37,7 @@ def _save_model(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Gathers first. The Trainer would gather only ZeRO-3's trainable parameters, and save on rank 0."""
     from ..peft.saving import gathered_ahead  # PEFT is optional
 
-    with gathered_ahead(trainer.model, "Trainer.save_model"):
+    with gathered_ahead(trainer.model):
         return stock(trainer, *args, **kwargs)
 
 
