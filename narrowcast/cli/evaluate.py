@@ -33,12 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", metavar="N", type=count, default=10, help="to list (default: 10)")
 
 
+@torch.no_grad()
 def run(args: argparse.Namespace) -> Result:
-    with torch.no_grad(), ExitStack() as stack:
-        return _compare(args, stack)
-
-
-def _compare(args: argparse.Namespace, stack: ExitStack) -> Result:
     from ..checkpoint import Pretrained  # needs the optional transformers
 
     if not (args.config or args.quantized):
@@ -52,16 +48,17 @@ def _compare(args: argparse.Namespace, stack: ExitStack) -> Result:
     windows = _cut_into_windows(tokenizer(text, verbose=False).input_ids, args.windows, args.window_tokens)
     check_takes_windows(first.model, windows.shape[1], needs_head=True)
     device = running_device(first.model)
-    if config or second.quantization:
-        quantized = from_pretrained(args.quantized or args.model, config).to(device).requires_grad_(False)
-    else:  # such as one that was dequantized, or had adapters merged
-        quantized = _streamed(second, stack)
-    original, windows = _streamed(first, stack), windows.to(device)
+    with ExitStack() as stack:
+        if config or second.quantization:
+            quantized = from_pretrained(args.quantized or args.model, config).to(device).requires_grad_(False)
+        else:  # such as one that was dequantized, or had adapters merged
+            quantized = _streamed(second, stack)
+        original, windows = _streamed(first, stack), windows.to(device)
 
-    both = log_probabilities(original, windows), log_probabilities(quantized, windows, kv_cache)
-    means = score_windows(with_progress(windows, "measuring", len(windows)), *both).mean(0)
+        both = log_probabilities(original, windows), log_probabilities(quantized, windows, kv_cache)
+        means = score_windows(with_progress(windows, "measuring", len(windows)), *both).mean(0)
+        layers = divergence_by_layer(original, quantized, windows[0]) if quantized_layers(quantized) else {}
     before, after = means[:2].exp().tolist()
-    layers = divergence_by_layer(original, quantized, windows[0]) if quantized_layers(quantized) else {}
     data: dict[str, Any] = {"tokens": windows.numel(), "perplexity": {"original": before, "quantized": after}}
     data |= {"kl_divergence": float(means[2]), "kv_cache": kv_cache, "kl_divergence_by_layer": layers}
     lines: list[object] = [

@@ -17,7 +17,15 @@ def f8f8bf16_rowwise_grouped(
     w_scale: Sequence[torch.Tensor],
 ) -> list[torch.Tensor]:
     """A bf16 [M, N] for each `XQ[i]` [M, K] and `WQ[i]` [N, K]. Groups may differ in M, N and K."""
-    return [linear(x, weight) for x, weight in _listed_operands(XQ, WQ, x_scale, w_scale)]
+    for name, tensors in {"XQ": XQ, "WQ": WQ, "x_scale": x_scale, "w_scale": w_scale}.items():
+        if not isinstance(tensors, list | tuple):
+            raise TypeError(f"{name} must be a list with a tensor per group, not a {type(tensors).__name__}")
+        if len(tensors) != len(XQ):
+            raise ValueError(f"{name} has {len(tensors)} groups, but XQ has {len(XQ)}")
+    if not XQ:
+        raise ValueError("XQ is empty, but must hold at least one group")
+    groups = enumerate(zip(XQ, WQ, x_scale, w_scale, strict=True))
+    return [linear(*_operands(*group, ("M", "K"), ("N", "K"), f"[{i}]")) for i, group in groups]
 
 
 def f8f8bf16_rowwise_grouped_cat(
@@ -27,13 +35,13 @@ def f8f8bf16_rowwise_grouped_cat(
     w_scale: Sequence[torch.Tensor],
 ) -> torch.Tensor:
     """The results of `f8f8bf16_rowwise_grouped` as one [total_M, N], for weights that share N."""
-    groups = _listed_operands(XQ, WQ, x_scale, w_scale)
-    if len(widths := {weight.shape[0] for _, weight in groups}) > 1:
+    results = f8f8bf16_rowwise_grouped(XQ, WQ, x_scale, w_scale)
+    if len(widths := {result.shape[1] for result in results}) > 1:
         raise ValueError(
             f"WQ holds weights with N of {sorted(widths)}, whose results cannot be concatenated; "
             "use f8f8bf16_rowwise_grouped"
         )
-    return torch.cat([linear(x, weight) for x, weight in groups])
+    return torch.cat(results)
 
 
 def f8f8bf16_rowwise_grouped_stacked(
@@ -77,25 +85,6 @@ def f8f8bf16_rowwise_grouped_dynamic(
     sizes = counts.masked_fill(too_many, groups * rows + 1)
     y = grouped_gemm(QuantizedTensor.from_codes(codes, scales, "fp8_e4m3", "row"), weight, sizes)
     return y.index_select(0, order.argsort()).view(groups, rows, weight.shape[1])
-
-
-def _listed_operands(
-    XQ: Sequence[torch.Tensor],
-    WQ: Sequence[torch.Tensor],
-    x_scale: Sequence[torch.Tensor],
-    w_scale: Sequence[torch.Tensor],
-) -> list[tuple[QuantizedTensor, QuantizedTensor]]:
-    for name, tensors in {"XQ": XQ, "WQ": WQ, "x_scale": x_scale, "w_scale": w_scale}.items():
-        if not isinstance(tensors, list | tuple):
-            raise TypeError(f"{name} must be a list with a tensor per group, not a {type(tensors).__name__}")
-        if len(tensors) != len(XQ):
-            raise ValueError(f"{name} has {len(tensors)} groups, but XQ has {len(XQ)}")
-    if not XQ:
-        raise ValueError("XQ is empty, but must hold at least one group")
-    return [
-        _operands(XQ[i], WQ[i], x_scale[i], w_scale[i], ("M", "K"), ("N", "K"), f"[{i}]")
-        for i in range(len(XQ))
-    ]
 
 
 def _operands(

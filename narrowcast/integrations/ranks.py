@@ -68,9 +68,9 @@ def check_all_ranks_call(name: str) -> None:
         )
 
 
-def from_each_rank(value: Any) -> list[Any]:
-    values = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(values, value)
+def from_each_rank(value: Any, group: Any = None) -> list[Any]:
+    values = [None] * torch.distributed.get_world_size(group)
+    torch.distributed.all_gather_object(values, value, group)
     return values
 
 

@@ -13,7 +13,7 @@ from torch import distributed, nn
 from ...module_inject.config import ConfigError
 from ...module_inject.planning import planned_steps
 from ...module_inject.settings import Settings
-from ..ranks import start_alone_if_not_launched
+from ..ranks import from_each_rank, start_alone_if_not_launched
 
 Tensors = dict[str, torch.Tensor]
 EXPERTS = ".deepspeed_moe.experts.deepspeed_experts."
@@ -62,8 +62,7 @@ def all_experts(model: nn.Module, tensors: Tensors) -> Tensors:
     result = dict(tensors)
     for (name, layer), own in take_experts(model, result).items():
         first, group = _ep_rank(layer) * layer.num_local_experts, layer.deepspeed_moe.ep_group
-        parts: list[Any] = [None] * distributed.get_world_size(group)
-        distributed.all_gather_object(parts, {(first + i, rest): t for (i, rest), t in own.items()}, group)
+        parts = from_each_rank({(first + i, rest): t for (i, rest), t in own.items()}, group)
         result |= {f"{name}{EXPERTS}{i}{rest}": t for part in parts for (i, rest), t in part.items()}
     return result
 
