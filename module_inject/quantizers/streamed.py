@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -93,14 +93,12 @@ class StreamedModel:
         return self.calling(forward)
 
     def _load(self, modules: Iterable[nn.Module]) -> None:
-        values: dict[int, torch.Tensor] = {}  # so that tied tensors stay tied
+        value_of = cache(self._value_of)  # so that tied tensors stay tied
         for module in modules:
             for tensors in (module._parameters, module._buffers):
                 for attribute, blank in tensors.items():
                     if blank is not None:
-                        if id(blank) not in values:
-                            values[id(blank)] = self._value_of(blank)
-                        tensors[attribute] = values[id(blank)]  # type: ignore[assignment]
+                        tensors[attribute] = value_of(blank)  # type: ignore[assignment]
 
     def _value_of(self, blank: torch.Tensor) -> torch.Tensor:
         if (names := self._names.get(id(blank))) is None:  # a buffer that no state dict holds

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -54,7 +54,9 @@ class Generator:
         self._model, self._kv_cache, self._keeps_memory = model, kv_cache, keeps_memory
         self._plan = plan_kv_cache(model, kv_cache) if kv_cache else None
         self._lock = threading.RLock()
-        self._warn = _Warnings()
+        # Each is given once, but as an error it is raised every time.
+        self._warn = cache(lambda message: warnings.warn(f"narrowcast: {message}", stacklevel=2))
+        self._slower = partial(_warn_slower, self._warn)
         self._fingerprint: Fingerprint | None = None
         self._probes: Probes | None = None
         self._is_kept = keeps_memory  # after the current call
@@ -78,7 +80,7 @@ class Generator:
                 support.unsupported_model(self._model), support.unsupported_call(model, config, others)
             )
             if reason := next(reasons, None):
-                self._warn.slower("CUDA graphs", reason)
+                self._slower("CUDA graphs", reason)
                 if plan and kwargs.get(hf.CACHE_KEY) is None:
                     kwargs[hf.CACHE_KEY] = plan.new_cache()
                 with _stock_lock(model, config):
@@ -114,7 +116,7 @@ class Generator:
                     raise UnsupportedError(reason)
                 job.run(self._engine_for(model, self._plan), max_batch_size, max_cache_tokens)
             except UnsupportedError as error:
-                self._warn.slower("continuous batching", str(error))
+                self._slower("continuous batching", str(error))
                 with _stock_lock(model, job.config):
                     job.run_one_by_one(self._model, self._plan)
         return job.outputs()
@@ -162,7 +164,7 @@ class Generator:
         if self._engine is None:
             # It gets a copy, since a model that holds its generator must not be held by it.
             self._engine = PagedEngine(
-                shallow_copy(model), self._probes, self._kv_cache if plan else None, self._warn.slower
+                shallow_copy(model), self._probes, self._kv_cache if plan else None, self._slower
             )
         self._fingerprint, self._engine.is_kept = now, self._is_kept
         return self._engine
@@ -173,7 +175,7 @@ class Generator:
             return None
         default = None if self._plan.quantizes else "the model's heads are too small or too wide for it"
         if reason := next(support.unsupported_by_kv_cache(self._model, config, arguments), default):
-            self._warn.once(f"generate runs without the quantized KV cache, because {reason}")
+            self._warn(f"generate runs without the quantized KV cache, because {reason}")
         return None if reason else self._plan
 
     def _for_stock_loop(self, model: Any, plan: KVPlan | None) -> Any:
@@ -184,7 +186,7 @@ class Generator:
         if replaced is None:
             return with_packed_attention(model)
         # A copy would call the original, whose attention takes only tensors.
-        self._warn.once(f"the KV cache is dequantized for each token, because {replaced} has its own forward")
+        self._warn(f"the KV cache is dequantized for each token, because {replaced} has its own forward")
         return model
 
     def _loop(
@@ -213,9 +215,9 @@ class Generator:
         except PoolFullError as error:
             reason, full = str(error), error.with_traceback(None)
         if full and _can_go_on_in_halves(call, full):
-            self._warn.slower("one pass for the whole batch", reason)
+            self._slower("one pass for the whole batch", reason)
             return self._run_in_halves(model, plan, call, full)
-        self._warn.slower("CUDA graphs", reason)
+        self._slower("CUDA graphs", reason)
         return self._run_stock(model, plan, call)
 
     def _run_paged(self, model: Any, plan: KVPlan | None, call: _Call) -> Any:
@@ -297,20 +299,8 @@ def _check_inputs(plan: KVPlan | None, inputs: dict[str, Any]) -> None:
         raise UnsupportedError("the model does not take a mask and positions")
 
 
-class _Warnings:
-    """Gives each warning once."""
-
-    def __init__(self) -> None:
-        self._given: set[str] = set()
-
-    def slower(self, missing: str, reason: str) -> None:
-        self.once(f"generate runs without {missing}, and so more slowly, because {reason}")
-
-    def once(self, message: str) -> None:
-        if message not in self._given:
-            # First, so that as an error it is raised every time.
-            warnings.warn(f"narrowcast: {message}", stacklevel=3)
-            self._given.add(message)
+def _warn_slower(warn: Callable[[str], None], missing: str, reason: str) -> None:
+    warn(f"generate runs without {missing}, and so more slowly, because {reason}")
 
 
 def _stock_lock(model: Any, config: Any) -> AbstractContextManager[Any]:

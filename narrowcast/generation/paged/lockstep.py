@@ -1,6 +1,6 @@
 """The padded batch of `generate` on the pools. All of its rows get a token in each step."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -48,9 +48,9 @@ class Lockstep:
         self.runs_ahead = runs_ahead  # whether a step that was not needed does no harm
         self._runner, self._scheduler = runner, scheduler
         self._requests, self._mask = prompts.requests, prompts.mask
-        self._index = {request: index for index, request in enumerate(self._requests)}
+        self._index = places = {request: index for index, request in enumerate(self._requests)}
         self._new_tokens: list[torch.Tensor] = []  # which the host reads only to recompute a request
-        self._order: tuple[list[Request], torch.Tensor] = [], runner.tokens[:0]
+        self._indices = lru_cache(1)(lambda *some: to_device([places[each] for each in some], runner.device))
         scheduler.waiting.extend(self._requests)
 
     def prefill(self) -> torch.Tensor:
@@ -86,7 +86,7 @@ class Lockstep:
         if spans := scheduler.next_decode():
             requests = list(scheduler.running)
             runner.tokens[: len(spans)] = (
-                tokens if requests == self._requests else tokens[self._indices(requests)]
+                tokens if requests == self._requests else tokens[self._indices(*requests)]
             )
             results.append((requests, runner.decode(spans, scheduler.block_table)))
             scheduler.advance(spans)
@@ -135,16 +135,8 @@ class Lockstep:
             return results[0][1]
         whole = results[0][1].new_zeros(len(self._requests), results[0][1].shape[1])
         for requests, logits in results:
-            whole[self._indices(requests)] = logits
+            whole[self._indices(*requests)] = logits
         return whole
-
-    def _indices(self, requests: list[Request]) -> torch.Tensor:
-        if requests != self._order[0]:
-            self._order = (
-                requests,
-                to_device([self._index[request] for request in requests], self._runner.device),
-            )
-        return self._order[1]
 
 
 def _replace(layer: Any, _empty: Any) -> Any:
