@@ -239,7 +239,7 @@ def _linear_unsupported_reason(
 def _expert_orientation(module: nn.Module) -> bool | None:
     """Whether the weights are [experts, in, out], or None if the module does not hold experts."""
     weights = (module._parameters.get(name) for name in expert_weight_names(module))
-    up, down = (getattr(weight, "ds_shape", getattr(weight, "shape", [])) for weight in weights)
+    up, down = (() if weight is None else whole_shape(weight) for weight in weights)
     if len(up) != 3 or len(down) != 3:
         return None
     looks_transposed = up[2] == 2 * down[1] and up[1] == down[2]

@@ -24,6 +24,7 @@ from ..layers import (
     Storage,
     UnfusedExperts,
 )
+from ..sharding import whole_shape
 from .plan import Plan, Step
 
 MAX_UNFOLDED_ROWS = 40
@@ -123,7 +124,7 @@ def make_report(plan: Plan) -> Report:
 
 def whole_bytes(parameter: torch.Tensor) -> int:
     """A parameter's full size, whether or not ZeRO-3 holds it in shards."""
-    return getattr(parameter, "ds_numel", parameter.numel()) * parameter.element_size()
+    return whole_shape(parameter).numel() * parameter.element_size()
 
 
 def step_row(step: Step, before: int, after: int) -> Row:

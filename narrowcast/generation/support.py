@@ -38,8 +38,8 @@ class UnsupportedError(Exception):
 
 def unsupported_call(model: Any, config: Any, arguments: Mapping[str, Any]) -> Iterator[str]:
     """Why a call cannot replay a step. `arguments` are those that are no part of the generation `config`."""
-    own = ("generate", "_sample", "_update_model_kwargs_for_generation")
-    yield from (f"the model has its own {name}" for name in hf.overridden_methods(model) if name in own)
+    tried = "prepare_inputs_for_generation"  # by the pool's probe
+    yield from (f"the model has its own {name}" for name in hf.overridden_methods(model) if name != tried)
     yield from _unsupported_config(config, arguments, GRAPH_MODES, "token_healing")
     given = [name for name, value in arguments.items() if value is not None and name not in ARGUMENTS]
     has_towers = model.config.get_text_config() is not model.config  # whose inputs only the prefill reads
