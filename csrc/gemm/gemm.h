@@ -29,7 +29,7 @@ struct Gemm {
   ScaleLayout scale_layout;
   GatedActivation activation;  // needs N in multiples of 16
   ErrorFlags errors;
-  // For the weight-only kernels on Hopper: start while the kernel before this one still writes the tokens.
+  // On Hopper, in some kernels: start while the kernel before this one still writes the tokens.
   bool starts_early;
 
   NC_ANYWHERE bool gated() const { return activation.up_offset; }

@@ -1,6 +1,7 @@
 // Quantizes long groups, such as the rows of activations, a block to a group. Each thread keeps its first
 // chunk in registers and reads any others twice, the second time from cache, so it is bound by one pass over
 // memory.
+#include "common/ptx/grid.cuh"
 #include "common/ptx/memory.cuh"
 #include "quantize/chunk.cuh"
 
@@ -43,6 +44,7 @@ __device__ void store_interleaved(const Quantization& args, const GroupLayout& l
 template <typename Format, bool kInterleaved>
 __global__ void __launch_bounds__(kMaxThreads, 3)
     long_groups_kernel(Quantization args, GroupLayout layout, Divisor groups_per_row) {
+  if (kInterleaved) launch_dependent_grid();  // the mixed-input GEMM
   const auto [row, group] = groups_per_row.divide(blockIdx.x);
   const int64_t start = group * layout.group_columns.value + threadIdx.x * kChunkValues;
   const int64_t end = min((group + 1) * layout.group_columns.value, layout.columns);

@@ -31,6 +31,7 @@ class Problem(NamedTuple):
     device: torch.device
     activations: str
     fast_accum: bool = True
+    gated: bool = False  # whether the epilogue applies an activation; known only to the choice of a tiling
 
     @property
     def groups(self) -> int:

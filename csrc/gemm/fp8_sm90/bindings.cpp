@@ -4,28 +4,26 @@
 
 using namespace narrowcast;
 
-using TilingFields = std::tuple<int, int, int, int>;
-
 PYBIND11_MODULE(fp8_gemm, module) {
   module.def("gemm",
-             [](const GemmTensors& tensors, const GemmSizes& sizes, TilingFields tiling, Address stream) {
+             [](const GemmTensors& tensors, const GemmSizes& sizes, Fp8TilingFields tiling, Address stream) {
                fast_gemm(gemm_of(tensors, sizes), std::make_from_tuple<Fp8Tiling>(tiling), {}, stream);
              });
 
   module.def("convert_and_multiply",
              [](const std::string& format, const GemmTensors& tensors, const GemmSizes& sizes,
-                std::tuple<TilingFields, int, Address> chunking, Address stream) {
+                std::tuple<Fp8TilingFields, int, Address> chunking, Address stream) {
                const auto& [tiling, chunk_n, buffer] = chunking;
                convert_and_multiply(format, gemm_of(tensors, sizes), std::make_from_tuple<Fp8Tiling>(tiling),
                                     chunk_n, buffer, stream);
              });
 
   module.def("promoting_gemm",
-             [](const GemmTensors& tensors, const GemmSizes& sizes, TilingFields tiling, Address stream) {
+             [](const GemmTensors& tensors, const GemmSizes& sizes, Fp8TilingFields tiling, Address stream) {
                promoting_gemm(gemm_of(tensors, sizes), std::make_from_tuple<Fp8Tiling>(tiling), stream);
              });
 
-  module.def("ragged_gemm", [](const GemmTensors& tensors, const GemmSizes& sizes, TilingFields tiling,
+  module.def("ragged_gemm", [](const GemmTensors& tensors, const GemmSizes& sizes, Fp8TilingFields tiling,
                                Address first_chunks, Address stream) {
     ragged_gemm(gemm_of(tensors, sizes), std::make_from_tuple<Fp8Tiling>(tiling), first_chunks, stream);
   });

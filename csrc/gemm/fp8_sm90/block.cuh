@@ -33,10 +33,22 @@ struct RaggedK {
   int group_m;
 };
 
+// The tiles that would leave a dense GEMM's last wave partly empty. They come first, and each is split along
+// K among neighbouring clusters.
+struct Tail {
+  int tiles, splits;
+  void* workspace;
+};
+
+struct Steps {
+  int first, end;
+};
+
 // What only some of the GEMMs take.
 struct Options {
   OutputColumns columns;
   RaggedK ragged;
+  void* workspace;  // for a Tail
 };
 
 struct Parameters {
@@ -51,16 +63,25 @@ struct Parameters {
   int scales_offset, tokens_offset;  // in a stage
   int steps;                         // of a tile, unless ragged
   RaggedK ragged;
+  Tail tail;
   int zeroed_width;  // of the rows in no group, which the GEMM of the first columns zeroes for all
 
   template <bool kRagged>
-  __device__ int steps_of(const Tile& tile) const {
-    return kRagged ? __ldg(ragged.first_chunks + tile.group + 1) - __ldg(ragged.first_chunks + tile.group)
-                   : steps;
+  __device__ Steps steps_of(const Tile& tile, bool in_tail) const {
+    if (in_tail) return {split() * steps / tail.splits, (split() + 1) * steps / tail.splits};
+    const int32_t* const chunks = ragged.first_chunks + tile.group;
+    return {0, kRagged ? __ldg(chunks + 1) - __ldg(chunks) : steps};
   }
 
   __device__ bool paired() const { return tiling.cluster_size == 2; }
   __device__ int rank() const { return blockIdx.x & (tiling.cluster_size - 1); }
+  __device__ int cluster() const { return blockIdx.x >> (tiling.cluster_size - 1); }
+  __device__ int clusters() const { return gridDim.x >> (tiling.cluster_size - 1); }
+
+  // Whether this block's first tile is of the tail. If so, which tile, and which split of it.
+  __device__ bool starts_in_tail() const { return cluster() < tail.tiles * tail.splits; }
+  __device__ int tail_tile() const { return cluster() / tail.splits; }
+  __device__ int split() const { return cluster() % tail.splits; }
 };
 
 using StoreBuffers = uint8_t[2][kStoreBoxM * TensorMap::kRowBytes];

@@ -6,19 +6,20 @@
 namespace narrowcast {
 
 // Releases a stage. A block multicasts into its peer's stages too, so a lane of each warp arrives in each
-// block.
+// block. Where all lanes read scales that cp.async wrote, all arrive in their own block: racecheck does not
+// take one lane's arrival for its warp's.
 class Release {
  public:
-  __device__ static int arrivals(const Parameters& p) {
-    return p.tiling.consumers * 4 * p.tiling.cluster_size;
+  __device__ static int arrivals(const Parameters& p, bool all_lanes) {
+    return p.tiling.consumers * 4 * ((all_lanes ? kWarpSize : 1) + p.paired());
   }
 
   // The shuffle keeps this in a register. Reading the parameters again would stall each stage.
   __device__ explicit Release(const Parameters& p)
       : peer_(__shfl_sync(kWholeWarp, p.paired() ? p.rank() ^ 1 : -1, 0)) {}
 
-  __device__ void operator()(Barrier& empty) const {
-    if (lane_id() == 0) empty.arrive();
+  __device__ void operator()(Barrier& empty, bool all_lanes = false) const {
+    if (all_lanes || lane_id() == 0) empty.arrive();
     if (peer_ >= 0 && lane_id() == 0) empty.arrive_in_block(peer_);
   }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "gemm/fp8_sm90/consumer.cuh"
+#include "gemm/fp8_sm90/split_k.cuh"
 
 namespace narrowcast {
 
@@ -30,6 +31,7 @@ class FastConsumer {
   static constexpr int kWarpgroups = 2, kRegisters = 216, kProducerRegisters = 72;
   static constexpr int kStepM = Mainloop::kStepM, kWeightBits = Mainloop::kWeightBits;
   static constexpr bool kRagged = Mainloop::kRagged, kStagesScales = Mainloop::kStagesScales;
+  static constexpr bool kSplitsK = Mainloop::kSplitsK;
 
   static int tile_n(const Fp8Tiling& tiling) { return tiling.consumers * wgmma::kRows; }
   static int store_box_n(const Gemm& gemm) { return wgmma::kRows >> gemm.gated(); }
@@ -42,10 +44,13 @@ class FastConsumer {
         consumer_(consumer) {}
 
   __device__ __forceinline__ void run() {
-    for (Tile tile; (tile = next_tile(shared_.tiles, mainloop_.pipeline)).m > 0;) {
+    bool in_tail = kSplitsK && p_.starts_in_tail();
+    for (Tile tile; (tile = next_tile(shared_.tiles, mainloop_.pipeline)).m > 0; in_tail = false) {
       fetch_scales(tile);  // the multiplying hides the latency of these loads
-      mainloop_.run(tile, sums_, weight_scales_);
-      store(tile);
+      mainloop_.run(tile, p_.steps_of<kRagged>(tile, in_tail), sums_, weight_scales_);
+      const TailReduction reduction(p_, in_tail);
+      reduction.exchange(tile.m, sums_, weight_scales_);
+      store(tile, reduction);
     }
   }
 
@@ -65,7 +70,7 @@ class FastConsumer {
   }
 
   // The epilogue. The sums are [N, M], so stmatrix transposes them.
-  __device__ __forceinline__ void store(const Tile& tile) {
+  __device__ __forceinline__ void store(const Tile& tile, const TailReduction& reduction) {
     constexpr bool kGated = Output::kGated;
     constexpr int kOutputs = kGated ? 1 : 2;  // that a lane has of each token
     constexpr int kRowBytes = kOutputs * TensorMap::kRowBytes / 2;
@@ -79,6 +84,10 @@ class FastConsumer {
 #pragma unroll
     for (int first = 0; first < kMaxTileM; first += kStoreBoxM) {
       if (first >= tile.m) break;
+      if (!reduction.owns(first)) continue;
+      BoxSums box;
+      take_box(sums_, first, weight_scales_, box);
+      reduction.add_others(first, box);
       uint8_t* const target =
           epilogue_.take_buffer() + TensorMap::swizzled(row * kRowBytes + piece * 16, kRowBytes);
       uint32_t matrices[kStoreBoxM / 32 * kOutputs][4];
@@ -87,7 +96,7 @@ class FastConsumer {
         const int token = first + m / kOutputs * 8;
         const float2 scales = reinterpret_cast<const float2*>(column_terms + token)[lane_id() % 4];
         const auto value = [&](int i, int column) {
-          return fmaf(sums_[token / 2 + 2 * i + column], (column ? scales.y : scales.x) * weight_scales_[i],
+          return fmaf(box[(token - first) / 2 + 2 * i + column], column ? scales.y : scales.x,
                       i ? bias.y : bias.x);
         };
         const auto output = [&](int column) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <string>
+#include <tuple>
 
 #include "gemm/gemm.h"
 
@@ -16,7 +17,12 @@ struct Fp8Tiling {
   int consumers;  // 1 or 2 warpgroups, each with 64 of N; if promoting up to 3, each with 64 of M
   int cluster_size;  // 1, or 2 blocks that share their tokens
   int blocks;
+  int max_splits;  // if mixed-input: of K in a dense GEMM's last wave, for a tile_m that 64 divides
 };
+
+using Fp8TilingFields = std::tuple<int, int, int, int, int>;
+
+constexpr int kMaxKSplits = 4, kWorkspaceBytesOfBlock = 130 * 1024;
 
 // Where in a wider matrix a GEMM's output goes. By default it is the whole matrix.
 struct OutputColumns {

@@ -11,6 +11,7 @@
 
 #include <algorithm>
 
+#include "common/ptx/grid.cuh"
 #include "gemm/fp8_sm90/consumer.cuh"
 #include "gemm/fp8_sm90/producer.cuh"
 
@@ -34,9 +35,10 @@ __global__ void __launch_bounds__(kThreads<Consumer>, 1)
     p.tokens.prefetch();
     p.output.prefetch();
   }
-  if (warp == 2) shared.barriers.init(kProducers, Release::arrivals(p));
+  if (warp == 2) shared.barriers.init(kProducers, Release::arrivals(p, Consumer::kStagesScales));
   __syncwarp();
   p.paired() ? sync_cluster() : __syncthreads();
+  if (p.gemm.starts_early) wait_for_previous_grid();  // without groups, nothing has been read yet
 
   if (warpgroup == Consumer::kWarpgroups) {
     shrink_registers<Consumer::kProducerRegisters>();
@@ -56,10 +58,20 @@ void allow_shared_memory() {
                              kSharedBytes));
 }
 
+// Only a dense GEMM is given a workspace: the host does not know how many tiles groups make.
+inline Tail tail_of(const Gemm& gemm, const Fp8Tiling& tiling, int n_tiles, void* workspace) {
+  const int clusters = tiling.blocks / tiling.cluster_size;
+  const int tiles = int64_t(ceil_div(gemm.m, tiling.tile_m)) * n_tiles % clusters;
+  if (!workspace || tiles == 0) return {};
+  const int splits = std::min({clusters / tiles, ceil_div(gemm.k, kStep), tiling.max_splits, kMaxKSplits});
+  return splits > 1 ? Tail{tiles, splits, workspace} : Tail{};
+}
+
 template <typename Consumer>
 void launch_tiles(const TensorMap& weights, const TensorMap& tokens, const Gemm& gemm,
                   const Fp8Tiling& tiling, Options options, Stream stream) {
   const int tile_n = Consumer::tile_n(tiling), cluster_n = tiling.cluster_size * tile_n;
+  const int n_tiles = ceil_div(gemm.n, cluster_n);
   const int scales_offset = tile_n * kStep * Consumer::kWeightBits / 8;
   const int chunks =
       Consumer::kStagesScales + bool(gemm.scale_layout.zeros_at);  // of scales, and of zero points
@@ -72,7 +84,7 @@ void launch_tiles(const TensorMap& weights, const TensorMap& tokens, const Gemm&
                               {gemm, columns, Consumer::store_box_n(gemm)},
                               gemm,
                               {gemm.group_sizes, gemm.groups, gemm.m, gemm.errors},
-                              {tiling.tile_m, cluster_n, ceil_div(gemm.n, cluster_n)},
+                              {tiling.tile_m, cluster_n, n_tiles},
                               tiling,
                               {std::min(stages, PipelineBarriers::kMaxStages), stage_bytes},
                               tile_n,
@@ -80,9 +92,10 @@ void launch_tiles(const TensorMap& weights, const TensorMap& tokens, const Gemm&
                               tokens_offset,
                               ceil_div(gemm.k, kStep),
                               options.ragged,
+                              tail_of(gemm, tiling, n_tiles, options.workspace),
                               columns.first == 0 ? columns.stride : 0};
-  launch(fp8_gemm_kernel<Consumer>, {tiling.blocks, kThreads<Consumer>, kSharedBytes, tiling.cluster_size},
-         stream, parameters);
+  const Grid grid{tiling.blocks, kThreads<Consumer>, kSharedBytes, tiling.cluster_size, 1, gemm.starts_early};
+  launch(fp8_gemm_kernel<Consumer>, grid, stream, parameters);
 }
 
 template <typename Consumer>

@@ -8,7 +8,7 @@ namespace narrowcast {
 class Mainloop {
  public:
   static constexpr int kMaxTileM = wgmma::kMaxColumns, kStepM = wgmma::kColumnStep, kWeightBits = 8;
-  static constexpr bool kRagged = false, kStagesScales = false;
+  static constexpr bool kRagged = false, kStagesScales = false, kSplitsK = false;
   static constexpr float kUnit = 1;  // what the epilogue multiplies the sums by, besides the scales
 
   Pipeline pipeline;
@@ -16,9 +16,9 @@ class Mainloop {
   __device__ Mainloop(const Parameters& p, const Pipeline& pipeline, int consumer)
       : pipeline(pipeline), p_(p), release_(p), consumer_(consumer) {}
 
-  __device__ __forceinline__ void run(const Tile& tile, wgmma::Sums<kMaxTileM>& sums,
+  __device__ __forceinline__ void run(const Tile& tile, Steps steps, wgmma::Sums<kMaxTileM>& sums,
                                       float (&weight_scales)[2]) {
-    wgmma::with_width(tile.m, [&](auto width) { multiply<width.value>(sums, p_.steps); });
+    wgmma::with_width(tile.m, [&](auto width) { multiply<width.value>(sums, steps.end); });
   }
 
  protected:
@@ -51,12 +51,12 @@ class RescalingMainloop : public Mainloop {
 
   using Mainloop::Mainloop;
 
-  __device__ __forceinline__ void run(const Tile& tile, wgmma::Sums<kMaxTileM>& sums,
+  __device__ __forceinline__ void run(const Tile& tile, Steps steps, wgmma::Sums<kMaxTileM>& sums,
                                       float (&weight_scales)[2]) {
     Changes changes(p_, tile);
     wgmma::with_width<kStepM, kMaxTileM, kStepM>(tile.m, [&](auto width) __attribute__((always_inline)) {
 #pragma unroll 1
-      for (int step = 0; step < p_.steps; ++step, pipeline.advance()) {
+      for (int step = 0; step < steps.end; ++step, pipeline.advance()) {
         // A wide tile goes in two halves, so that one is multiplied while the other is rescaled.
         constexpr int kHalf = kMaxTileM / 2;
         pipeline.wait_until_full();
@@ -121,10 +121,10 @@ class RaggedMainloop : public Mainloop {
 
   using Mainloop::Mainloop;
 
-  __device__ __forceinline__ void run(const Tile& tile, wgmma::Sums<kMaxTileM>& sums,
+  __device__ __forceinline__ void run(const Tile& tile, Steps steps, wgmma::Sums<kMaxTileM>& sums,
                                       float (&weight_scales)[2]) {
     wgmma::with_width<wgmma::kColumnStep, kMaxTileM>(
-        tile.m, [&](auto width) { multiply_in_runs<width.value>(sums, p_.steps_of<true>(tile)); });
+        tile.m, [&](auto width) { multiply_in_runs<width.value>(sums, steps.end); });
   }
 
  private:

@@ -50,9 +50,9 @@ __device__ inline void load_tokens(const Parameters& p, const Pipeline& pipeline
   }
 }
 
-__device__ inline void load_scales(const Parameters& p, const Pipeline& pipeline, const Tile& tile,
-                                   int step) {
-  if (!starts_scale_chunk(step * kStep, p.gemm.scale_layout)) return;
+__device__ inline void load_scales(const Parameters& p, const Pipeline& pipeline, const Tile& tile, int step,
+                                   bool is_first) {
+  if (!is_first && !starts_scale_chunk(step * kStep, p.gemm.scale_layout)) return;
 #pragma unroll 1
   for (int n = 0; n < p.tile_n; n += wgmma::kRows) {
     const uint32_t chunk = shared_address(pipeline.stage()) + p.scales_offset + n * kScaleChunkBytes;
@@ -70,12 +70,13 @@ __device__ void produce(const Parameters& p, Shared<Consumer::kWarpgroups>& shar
                         int producer) {
   constexpr bool kRagged = Consumer::kRagged, kLoadsScales = Consumer::kStagesScales;
   Pipeline pipeline = shared.pipeline(p);
-  for (Tile tile; (tile = schedule.next<Consumer::kStepM>()).m > 0;) {
+  bool in_tail = Consumer::kSplitsK && p.starts_in_tail();
+  for (Tile tile; (tile = schedule.next<Consumer::kStepM>(in_tail)).m > 0; in_tail = false) {
     const Boxes<kRagged> boxes(p, tile);
-    const int steps = p.steps_of<kRagged>(tile);
+    const Steps steps = p.steps_of<kRagged>(tile, in_tail);
     const auto for_each_step = [&](auto load) {
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, pipeline.advance()) {
+      for (int step = steps.first; step < steps.end; ++step, pipeline.advance()) {
         pipeline.wait_until_empty();
         load(step);
       }
@@ -85,12 +86,12 @@ __device__ void produce(const Parameters& p, Shared<Consumer::kWarpgroups>& shar
       for_each_step([&](int step) {
         if (!elect_one()) return;
         load_weights(p, pipeline, boxes.weights(step, Consumer::kWeightBits));
-        if (step == 0) shared.tiles[pipeline.index()] = tile;
+        if (step == steps.first) shared.tiles[pipeline.index()] = tile;
         pipeline.full().arrive_expecting(bytes);
       });
     } else if (kLoadsScales && producer == kProducers - 1) {
       for_each_step([&](int step) {
-        load_scales(p, pipeline, tile, step);
+        load_scales(p, pipeline, tile, step, step == steps.first);
         if (elect_one()) pipeline.full().arrive();
       });
     } else {

@@ -62,7 +62,7 @@ class PromotingConsumer {
   // A consumer holds two sets of sums, which with three consumers is nearly all the registers.
   static constexpr int kWarpgroups = 3, kRegisters = 152, kProducerRegisters = 56;
   static constexpr int kTileN = 128, kStepM = wgmma::kRows, kWeightBits = 8;
-  static constexpr bool kRagged = false, kStagesScales = false;
+  static constexpr bool kRagged = false, kStagesScales = false, kSplitsK = false;
 
   static int tile_n(const Fp8Tiling&) { return kTileN; }
   static int store_box_n(const Gemm&) { return 64; }

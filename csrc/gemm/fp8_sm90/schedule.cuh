@@ -9,13 +9,13 @@ namespace narrowcast {
 class Schedule {
  public:
   __device__ explicit Schedule(const Parameters& p)
-      : p_(p), tiles_(p.sizes, p.shape), index_(blockIdx.x >> log_cluster()) {}
+      : p_(p), tiles_(p.sizes, p.shape), index_(p.tail.tiles + p.cluster()) {}
 
   template <int kStepM>
-  __device__ Tile next() {
-    Tile tile = tiles_.at<kStepM>(index_);
+  __device__ Tile next(bool in_tail) {
+    Tile tile = tiles_.at<kStepM>(in_tail ? p_.tail_tile() : index_);
     tile.first_n += p_.rank() * p_.tile_n;
-    index_ += gridDim.x >> log_cluster();
+    if (!in_tail) index_ += p_.clusters();
     return tile;
   }
 
@@ -23,8 +23,6 @@ class Schedule {
   __device__ int rows_in_groups() const { return tiles_.rows_in_groups(); }
 
  private:
-  __device__ int log_cluster() const { return p_.tiling.cluster_size - 1; }
-
   const Parameters& p_;
   TileScheduler tiles_;
   int index_;

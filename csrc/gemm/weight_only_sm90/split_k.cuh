@@ -3,6 +3,7 @@
 // from run to run.
 #pragma once
 
+#include "gemm/split_signal.cuh"
 #include "gemm/weight_only_sm90/epilogue.cuh"
 #include "gemm/weight_only_sm90/tiling.h"
 
@@ -47,8 +48,6 @@ __device__ bool reduce_in_cluster(wgmma::RsSums& sums, int tokens, int warp, uin
 
 // Reduces any other split, through global memory. Each warp writes its partial sums to the workspace and
 // signals the others, then adds up its share of the fragments.
-//
-// The workspace need not be cleared: a signal is 64 particular bits, which their only reader resets.
 class SplitKReduction {
  public:
   __device__ SplitKReduction(const WgmmaTiling& tiling, int warp, int split, int splits)
@@ -73,18 +72,10 @@ class SplitKReduction {
       __stcg(fragments_ + split_ * block_fragments_ + i * kWarpSize, fragment_of(sums, i));
     });
     __syncwarp();
-    if (lane_id() < splits_)
-      asm volatile("st.release.gpu.b64 [%0], %1;" ::"l"(outbox_), "n"(kSent) : "memory");
+    if (lane_id() < splits_) send_signal(outbox_);
   }
 
-  __device__ void wait() const {
-    uint64_t signal;
-    do {
-      asm volatile("ld.acquire.gpu.b64 %0, [%1];" : "=l"(signal) : "l"(inbox_) : "memory");
-    } while (__any_sync(kWholeWarp, signal != kSent));
-    *inbox_ = 0;
-    __syncwarp();
-  }
+  __device__ void wait() const { wait_for_signals(inbox_); }
 
   // Reduces and writes this warp's share.
   template <typename Epilogue>
@@ -117,7 +108,6 @@ class SplitKReduction {
 
  private:
   using Signals = uint64_t[kMaxConsumers * 4][kMaxSplits];  // of a block: [warp][sender]
-  static constexpr uint64_t kSent = 0xffb1'7c5a'ff93'e6d2;  // two NaNs that no arithmetic gives
 
   const int warp_, split_, splits_, block_fragments_;
   uint64_t *inbox_, *outbox_;

@@ -4,6 +4,7 @@ Group sizes are on the device, so a tiling is chosen for an even routing. Any ro
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...quant import ceil_div
@@ -32,6 +33,7 @@ class Fp8Tiling(NamedTuple):
     consumers: int
     cluster_size: int
     blocks: int
+    max_splits: int = 1
 
 
 def mma_tiling(problem: Problem, m: int) -> MmaTiling:
@@ -67,11 +69,7 @@ def fp8_tiling(problem: Problem, m: int) -> Fp8Tiling:
 
 def mixed_input_tiling(problem: Problem, m: int) -> Fp8Tiling:
     if problem.groups == 1:
-        tile_m, consumers = min(
-            itertools.product((64, 128, 256), (1, 2)), key=lambda tile: _mixed_input_cost(problem, m, *tile)
-        )
-        is_largest = (tile_m, consumers) == (256, 2)
-        return _with_grid(problem, m, tile_m, consumers, consumers * CONSUMER_N, may_pair=is_largest)
+        return min(_dense_mixed_input_tilings(problem, m), key=lambda t: _mixed_input_cost(t, problem, m))
     tiling = fp8_tiling(problem, m)
     if tiling.tile_m > 128 and _likely_group_m(m, problem.groups) <= 128:  # for the deeper pipeline
         return _with_grid(problem, m, 128, 2, 2 * CONSUMER_N)
@@ -113,14 +111,31 @@ def _likely_group_m(m: int, groups: int) -> int:
     return min(m, ceil_div(3 * m, 2 * groups) + 4)
 
 
-def _mixed_input_cost(problem: Problem, m: int, tile_m: int, consumers: int) -> float:
-    """In proportion to a dense GEMM's time. Fitted on an H100.
+def _dense_mixed_input_tilings(problem: Problem, m: int) -> Iterator[Fp8Tiling]:
+    sms, can_split = multiprocessors(problem.device), len(problem.shape) == 2 and not problem.gated
+    for tile_m, consumers in itertools.product((64, 128, 256), (1, 2)):
+        is_largest = (tile_m, consumers) == (256, 2)
+        whole = _with_grid(problem, m, tile_m, consumers, consumers * CONSUMER_N, may_pair=is_largest)
+        yield whole
+        for splits in (2, 3, 4) if can_split else ():
+            yield whole._replace(blocks=sms - sms % whole.cluster_size, max_splits=splits)
+
+
+def _mixed_input_cost(tiling: Fp8Tiling, problem: Problem, m: int) -> float:
+    """Roughly a dense GEMM's microseconds, less what all tilings pay. Fitted on an H100.
 
     Converting a tile's weights takes as long as multiplying 290 tokens. A second consumer adds only half,
     since it converts while the first multiplies.
     """
-    tokens = ceil_div(m, 32 * ceil_div(m, tile_m)) * 32
-    return _waves(problem, m, tile_m, consumers * CONSUMER_N) * (tokens + 290) * (consumers + 1)
+    (tile_m, consumers, cluster_size, blocks, max_splits), (n, k) = tiling, problem.shape[-2:]
+    m_tiles, steps, clusters = ceil_div(m, tile_m), ceil_div(k, STEP_K), blocks // cluster_size
+    waves, tail_tiles = divmod(m_tiles * ceil_div(n, cluster_size * consumers * CONSUMER_N), clusters)
+    splits = min(clusters // tail_tiles, max_splits, steps) if tail_tiles else 1
+    multiple = 32 if max_splits == 1 else 64
+    tokens = ceil_div(m, multiple * m_tiles) * multiple
+    step = 0.00046 * (tokens + 290) * (consumers + 1)
+    reducing = (5 + 0.02 * consumers * tokens) * (splits - 1) / splits
+    return step * (waves * steps + (ceil_div(steps, splits) if tail_tiles else 0)) + reducing
 
 
 def _wgmma_cost(tiling: WgmmaTiling, m: int, n: int, steps: int, bits: int) -> float:

@@ -7,24 +7,26 @@ from typing import NamedTuple
 import torch
 
 from ...quant import Grouping, QuantizedTensor, dequantize, int4, nvfp4
+from ...runtime import address
 from ..plan import GemmPlan, Operands, Problem
 from . import convert_matmul, fp8_sm90, weight_only
 from .heuristics import STEP_K
 from .launcher import launch_gemm
 
 HEADROOM = 2  # kHeadroom in to_e4m3.cuh
+WORKSPACE_BYTES = 130 * 1024  # kWorkspaceBytesOfBlock in fp8_gemm.h
 
 
 class Speed(NamedTuple):
     """The kernel's, for one kind of scales. Fitted on an H100."""
 
-    saved: float  # the share of the weight-only kernel's time
+    saved: float  # roughly the share of the weight-only kernel's time
     max_group_m: int  # beyond which it is faster to convert each weight once, into memory
 
 
 # Scales along K cost a pass over the sums, and small groups a rounding too.
-ROW_SCALES, STEP_SCALES = Speed(0.46, 4096), Speed(0.33, 1792)
-SMALL_GROUPS = {4: Speed(0.27, 1280), 6: Speed(0.15, 896)}  # by the format's bits
+ROW_SCALES, STEP_SCALES = Speed(0.52, 4096), Speed(0.52, 1792)
+SMALL_GROUPS, SMALL_FP4_GROUPS = Speed(0.16, 896), Speed(0.4, 1792)  # FP4's table has only eight entries
 SAVED_BY_CONVERTING_ONCE = 0.4
 
 
@@ -60,7 +62,9 @@ def _speed(problem: Problem) -> Speed:
     group = Grouping.of(problem.shape, problem.group_size).group_columns
     if group == problem.shape[-1] and problem.format != "int4":  # whose zero point costs as much as a scale
         return ROW_SCALES
-    return STEP_SCALES if group >= min(STEP_K, problem.shape[-1]) else SMALL_GROUPS[problem.bits]
+    if group >= min(STEP_K, problem.shape[-1]):
+        return STEP_SCALES
+    return SMALL_FP4_GROUPS if problem.format in ("fp4_e2m1", "nvfp4") else SMALL_GROUPS
 
 
 def _break_even_m(problem: Problem, saved: float) -> int | None:
@@ -70,11 +74,14 @@ def _break_even_m(problem: Problem, saved: float) -> int | None:
     if problem.groups > 1:
         return 112 * problem.groups if saved * n > 210 else None
     gain = (saved * n - 420) * min(math.sqrt(k / 4096), 1.4)
-    return max(int(5e5 / gain), 128) if gain > 0 else None
+    return max(int(1.5e5 / gain), 128) if gain > 0 else None
 
 
 def run(plan: GemmPlan, operands: Operands) -> torch.Tensor:
-    return launch_gemm(plan, operands, "gemm", operands.weight.format, tiling=plan.tiling)
+    tiling, weight, starts_early = plan.tiling, operands.weight, operands.group_sizes is None
+    workspace = weight.codes.new_empty(tiling.blocks * WORKSPACE_BYTES) if tiling.max_splits > 1 else None
+    arguments = tiling, address(workspace)
+    return launch_gemm(plan, operands, "gemm", weight.format, starts_early, tiling=arguments)
 
 
 def as_multiplied(weight: QuantizedTensor) -> torch.Tensor:

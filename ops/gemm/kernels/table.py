@@ -176,7 +176,8 @@ def plan_gemm(
     fuses = bool(activation and kernel.epilogue_multiple and n % kernel.epilogue_multiple == 0)
     if kernel.tiling is None:
         return GemmPlan(kernel, layout, activation, fuses)
-    tiling = kernel.tiling(problem._replace(shape=(m, n, k)) if top_k else problem, m)  # a slot is a group
+    shape = (m, n, k) if top_k else problem.shape  # a slot is a group
+    tiling = kernel.tiling(problem._replace(shape=shape, gated=fuses), m)
     sizes = gemm_sizes(problem, m, scales, scales_per_token, activation if fuses else None, top_k)
     return GemmPlan(kernel, layout, activation, fuses, tiling, sizes)
 

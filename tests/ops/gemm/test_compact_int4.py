@@ -7,7 +7,10 @@ import torch
 
 from narrowcast import ops
 from narrowcast.ops.gemm import PackedWeight, parse_activation
+from narrowcast.ops.gemm.kernels.heuristics import Fp8Tiling
+from narrowcast.ops.gemm.plan import Operands
 from narrowcast.ops.quant import Slicing, int4
+from support import run_tiled
 
 
 @pytest.fixture(params=["bfloat16", "float16", "symmetric bfloat16", "symmetric float16"])
@@ -68,6 +71,18 @@ def test_each_kernel_reads_it_under_a_gated_activation_and_at_any_address(kernel
                 for each in (words, q, replace(q, scales=shifted))
             )
             assert all(map(expected.equal, results)), (k, group_size, m)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("device", ["cuda"])
+def test_a_split_of_k_may_start_within_a_chunk_of_its_scales(in_both_forms):
+    for k, group_size in ROWS:
+        x, tiling = torch.randn(200, k, device="cuda").bfloat16(), Fp8Tiling(256, 2, 1, 12, max_splits=4)
+        forms = in_both_forms((320, k), group_size)
+        assert torch.equal(*(run_tiled("mixed_input", tiling, Operands(x, q)) for q in forms)), (
+            k,
+            group_size,
+        )
 
 
 @pytest.mark.parametrize(("axis", "count"), [(1, 3), (1, 4), (1, 12), (0, 2)])

@@ -114,7 +114,7 @@ def test_the_number_of_rows_picks_the_kernel():
     assert kernels((4096, 4096), "fp6") == kernels((4, 1024, 256), "int4") == converting
     assert kernels((4096, 4096), "fp6", activations="unquantized") == [*weight_only, "dequantize_matmul"]
     assert kernels((64, 256), "fp6") == [*weight_only, "dequantize_matmul"]
-    assert kernels((1536, 1024), "fp6") == [*weight_only, "dequantize_matmul", *converting[2:]]
+    assert kernels((1024, 512), "fp6") == [*weight_only, "dequantize_matmul", *converting[2:]]
     assert kernels((4, 64, 256), "int4") == weight_only
     assert kernels((4, 63, 256), "int4") == ["widening_mma"]  # rather than the reference
     assert kernels((64, 256), "fp4", kernel="widening_mma") == ["widening_mma"]

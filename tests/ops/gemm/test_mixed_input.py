@@ -118,6 +118,25 @@ def test_every_tiling_gives_the_same_result(chunk_n, format, group_size, tiling,
     assert y is operands.out and guarded[:64].isnan().all() and guarded[-64:].isnan().all()
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(("format", "group_size"), [*DEFAULT_SCHEMES, ("int4", 32), ("fp4", 512)], ids=str)
+@pytest.mark.parametrize(
+    "tiling",
+    [(256, 2, 1, 114, 4), (256, 2, 2, 114, 3), (256, 2, 1, 7, 2), (128, 2, 2, 10, 4), (64, 1, 1, 114, 2)],
+    ids=str,
+)
+@pytest.mark.parametrize(("m", "k"), [(70, 192), (256, 1216), (600, 2816)])
+def test_splitting_k_gives_the_same_result_each_time(format, group_size, tiling, m, k):
+    x, q = weights("cuda", m, k).bfloat16(), ops.quantize(weights("cuda", 328, k), format, group_size)
+    bias, guarded = torch.randn(328, device="cuda").bfloat16(), x.new_full((m + 128, 328), math.nan)
+
+    y = run_tiled("mixed_input", Fp8Tiling(*tiling), Operands(x, q, None, bias, guarded[64:-64]))
+
+    assert_matmul_close(y, exact(ops.quantize(x, "fp8")) @ as_multiplied(q).double().T + bias)
+    assert guarded[:64].isnan().all() and guarded[-64:].isnan().all()
+    assert torch.equal(y, run_tiled("mixed_input", Fp8Tiling(*tiling), Operands(x, q, None, bias)))
+
+
 @pytest.mark.parametrize(
     "shape", [(8, 32), (28672, 4096), (151936, 4096), (32, 4096, 7168), (900, 2056, 7168)], ids=str
 )

@@ -2,6 +2,7 @@
 #include "gemm/fp8_sm90/mixed_input/mixed_input.h"
 
 void narrowcast::mixed_input_gemm(const std::string& format, const Gemm& gemm, const Fp8Tiling& tiling,
-                                  Stream stream) {
-  with_format(format, [&]<typename Format>(Format) { mixed_input_gemm<Format>(gemm, tiling, stream); });
+                                  void* workspace, Stream stream) {
+  with_format(format,
+              [&]<typename Format>(Format) { mixed_input_gemm<Format>(gemm, tiling, workspace, stream); });
 }

@@ -6,16 +6,23 @@
 
 namespace narrowcast {
 
-template <typename Format, ScaleSpan kSpan>
-void launch_mixed_input(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
-  using Mainloop = MixedInputMainloop<Format, kSpan>;
-  const auto launch = gemm.gated() ? launch_gemm<FastConsumer<Mainloop, AnyDType<true>>>
-                                   : launch_gemm<FastConsumer<Mainloop, AnyDType<false>>>;
+template <typename Format, ScaleSpan kSpan, bool kCorrects = false>
+void launch_mixed_input(const Gemm& gemm, const Fp8Tiling& tiling, void* workspace, Stream stream) {
+  if constexpr (kHasZeroPoint<Format> && !kCorrects) {
+    if (gemm.scale_layout.needs_correction())
+      return launch_mixed_input<Format, kSpan, true>(gemm, tiling, workspace, stream);
+  }
+  using Whole = MixedInputMainloop<Format, kSpan, kCorrects, false>;
+  using Split = MixedInputMainloop<Format, kSpan, kCorrects, true>;
+  if (workspace && !gemm.gated() && !gemm.group_sizes.data)
+    return launch_gemm<FastConsumer<Split, AnyDType<false>>>(gemm, tiling, {.workspace = workspace}, stream);
+  const auto launch = gemm.gated() ? launch_gemm<FastConsumer<Whole, AnyDType<true>>>
+                                   : launch_gemm<FastConsumer<Whole, AnyDType<false>>>;
   launch(gemm, tiling, {}, stream);
 }
 
 template <typename Format>
-void mixed_input_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
+void mixed_input_gemm(const Gemm& gemm, const Fp8Tiling& tiling, void* workspace, Stream stream) {
   if constexpr (Format::kBits >= 8 || kHasGlobalScale<Format>) {
     throw std::invalid_argument("the mixed-input kernel takes formats of fewer than 8 bits, but not NVFP4");
   } else {
@@ -25,10 +32,10 @@ void mixed_input_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) 
     const auto launch = group >= gemm.k  ? launch_mixed_input<Format, kRow>
                         : group >= kStep ? launch_mixed_input<Format, ScaleSpan::kStep>
                                          : launch_mixed_input<Format, ScaleSpan::kRun>;
-    launch(gemm, tiling, stream);
+    launch(gemm, tiling, workspace, stream);
   }
 }
 
-template void mixed_input_gemm<NC_FORMAT>(const Gemm&, const Fp8Tiling&, Stream);
+template void mixed_input_gemm<NC_FORMAT>(const Gemm&, const Fp8Tiling&, void* workspace, Stream);
 
 }  // namespace narrowcast

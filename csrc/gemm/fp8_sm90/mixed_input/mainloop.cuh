@@ -40,7 +40,11 @@ class WeightRow {
     }
   }
 
-  __device__ void read_scale_chunk(uint32_t address) { chunk_word_ = load_shared<uint32_t>(address); }
+  // Only a stage with a new chunk holds one. Reading the others too saves a branch.
+  __device__ void read_scale_chunk(uint32_t address, bool is_new) {
+    const uint32_t word = load_shared<uint32_t>(address);
+    chunk_word_ = is_new ? word : chunk_word_;
+  }
 
   // The run's scale is in word `index` of its row, and `bytes` selects it there.
   __device__ float select(int index, uint32_t bytes) const {
@@ -66,16 +70,17 @@ class WeightRow {
   float floor_ = kSmallestUnit;
 };
 
-template <typename Format, ScaleSpan kSpan>
+// Each width has its own loop. That takes most kernels past 64 KB, yet is faster than choosing a width at
+// each step. A kernel that splits K has half the widths. kCorrects is for scales that need correct_scale.
+template <typename Format, ScaleSpan kSpan, bool kCorrects, bool kSplits>
 class MixedInputMainloop {
   using Row = WeightRow<Format, kSpan>;
   static constexpr int kRowBytes = kStep * Format::kBits / 8, kWgmmas = kStep / wgmma::kK;
-  using Fragments = uint4[kWgmmas];
 
  public:
-  static constexpr int kMaxTileM = wgmma::kMaxColumns, kStepM = 2 * wgmma::kColumnStep;
+  static constexpr int kMaxTileM = wgmma::kMaxColumns, kStepM = (kSplits ? 4 : 2) * wgmma::kColumnStep;
   static constexpr int kWeightBits = Format::kBits;
-  static constexpr bool kRagged = false, kStagesScales = kSpan != ScaleSpan::kRow;
+  static constexpr bool kRagged = false, kStagesScales = kSpan != ScaleSpan::kRow, kSplitsK = kSplits;
   static constexpr float kUnit = Row::Converter::kUnit;
 
   Pipeline pipeline;
@@ -83,7 +88,7 @@ class MixedInputMainloop {
   __device__ MixedInputMainloop(const Parameters& p, const Pipeline& pipeline, int)
       : pipeline(pipeline), p_(p), release_(p) {}
 
-  __device__ __forceinline__ void run(const Tile& tile, wgmma::Sums<kMaxTileM>& sums,
+  __device__ __forceinline__ void run(const Tile& tile, Steps steps, wgmma::Sums<kMaxTileM>& sums,
                                       float (&weight_scales)[2]) {
     const int first_row = threadIdx.x / kWarpSize * 16 + lane_id() / 4, run = lane_id() % 4;
     const int first_piece = InterleavedRun<Format>::first_piece(run);
@@ -93,116 +98,72 @@ class MixedInputMainloop {
     first_column_ = kSpan == ScaleSpan::kRun ? in_register(run * kRun) : 0;
     rows_[0] = rows_[1] = {};
 
-    // A step is converted while the one before is multiplied. Each turn ends with nothing in flight, or ptxas
-    // would serialize all the wgmmas.
-    Fragments even, odd;
-    convert(0, even);
+    read(steps.first, true);
+    wgmma::with_width<kStepM, kMaxTileM, kStepM>(tile.m, [&](auto width) __attribute__((always_inline)) {
 #pragma unroll 1
-    for (int step = 0; step < p_.steps; step += 2) {
-      multiply<false>(tile.m, step, even, sums);
-      if (step + 1 == p_.steps) {
-        finish(sums);
-        break;
-      }
-      convert(step + 1, odd);
-      multiply<true>(tile.m, step + 1, odd, sums);
-      if (step + 2 < p_.steps) convert(step + 2, even);
-      finish(sums);
-    }
+      for (int step = steps.first; step < steps.end; ++step) multiply_step<width.value>(step, steps, sums);
+    });
     if constexpr (kStagesScales) weight_scales[0] = rows_[0].unit, weight_scales[1] = rows_[1].unit;
   }
 
  private:
-  __device__ __forceinline__ void convert(int step, Fragments& weights) {
-    pipeline.wait_until_full();
-    read(step, shared_address(pipeline.stage()));
+  // Converts a step while the other consumer has the tensor cores, and reads the next while it is multiplied.
+  template <int kTileM>
+  __device__ __forceinline__ void multiply_step(int step, Steps steps, wgmma::Sums<kMaxTileM>& sums) {
+    const uint64_t tokens = wgmma::descriptor(pipeline.stage() + p_.tokens_offset);
+    pipeline.advance();
+    uint4 weights[kWgmmas];
 #pragma unroll
     for (int i = 0; i < kWgmmas; ++i) {
       const EightCodes upper = rows_[0].convert(i), lower = rows_[1].convert(i);
       weights[i] = {upper.even, lower.even, upper.odd, lower.odd};
       wgmma::pin(weights[i]);
     }
+    if constexpr (kStagesScales) rescale<kTileM>(sums, rows_[0].change, rows_[1].change);
+    wgmma::begin();
+#pragma unroll
+    for (int i = 0; i < kWgmmas; ++i)
+      wgmma::multiply<kTileM>(sums, weights[i], tokens + i * wgmma::kNextK, i > 0 || step > steps.first);
+    wgmma::commit();
+    if (step + 1 != steps.end) read(step + 1, false);
+    wgmma::wait<0>();
+    wgmma::pin(sums);
+    __syncwarp();  // all lanes have read the stage
+    release_(pipeline.previous_empty(), kStagesScales);
   }
 
-  __device__ __forceinline__ void read(int step, uint32_t stage) {
+  __device__ __forceinline__ void read(int step, bool is_first) {
+    pipeline.wait_until_full();
+    const uint32_t stage = shared_address(pipeline.stage());
 #pragma unroll
     for (int r = 0; r < 2; ++r) rows_[r].read_codes(stage + codes_ + 8 * r * kRowBytes);
     if constexpr (kStagesScales) {
       const ScaleLayout& layout = p_.gemm.scale_layout;
-      const bool has_chunk = starts_scale_chunk(step * kStep, layout);
-      if (has_chunk) {
+      const bool is_new = is_first || starts_scale_chunk(step * kStep, layout);
 #pragma unroll
-        for (int r = 0; r < 2; ++r)
-          rows_[r].read_scale_chunk(stage + scales_ + channel_in(p_.gemm, 8 * r) * kScaleChunkBytes);
-      }
+      for (int r = 0; r < 2; ++r)
+        rows_[r].read_scale_chunk(stage + scales_ + channel_in(p_.gemm, 8 * r) * kScaleChunkBytes, is_new);
       const int column = step * kStep + first_column_;
       const uint32_t bytes = scale_selector(layout.half_columns, column & layout.half_columns);
       float stored[2];
 #pragma unroll
       for (int r = 0; r < 2; ++r) stored[r] = rows_[r].select(column >> layout.log_columns, bytes);
-      if (kHasZeroPoint<Format> && layout.needs_correction()) correct_scales(stored, step, has_chunk, stage);
+      if constexpr (kCorrects) correct_scales(stored, step, is_new, stage);
 #pragma unroll
       for (int r = 0; r < 2; ++r) rows_[r].take_scale(stored[r]);
     }
   }
 
-  __device__ __forceinline__ void correct_scales(float (&stored)[2], int step, bool has_chunk,
-                                                 uint32_t stage) {
+  __device__ __forceinline__ void correct_scales(float (&stored)[2], int step, bool is_new, uint32_t stage) {
     const ScaleLayout& layout = p_.gemm.scale_layout;
     const uint32_t zeros = stage + (scales_ / kScaleChunkBytes + p_.tile_n) * kScaleChunkBytes +
                            offset_in_zeros_chunk(step * kStep, layout);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if (has_chunk && layout.zeros_at)
+      if (is_new && layout.zeros_at)
         rows_[r].zeros = load_shared<uint32_t>(zeros + channel_in(p_.gemm, 8 * r) * kScaleChunkBytes);
       stored[r] = correct_scale(stored[r], layout, rows_[r].zeros, step * kStep + first_column_);
     }
-  }
-
-  // A wide tile that is rescaled goes in two halves, so that one is multiplied while the other is rescaled.
-  // With kInFlight, the wgmmas of the step before may still be running.
-  template <bool kInFlight>
-  __device__ __forceinline__ void multiply(int tile_m, int step, const Fragments& weights, float* sums) {
-    constexpr int kHalf = kStagesScales ? kMaxTileM / 2 : kMaxTileM;
-    if (kInFlight && kStagesScales) wgmma::wait<1>();
-    multiply_tokens<0, kHalf>(tile_m, step, weights, sums);
-    wgmma::wait<1>();
-    if constexpr (kStagesScales) {
-      if (tile_m > kHalf) {
-        multiply_tokens<kHalf, kHalf>(tile_m - kHalf, step, weights, sums);
-      } else {
-        wgmma::begin(), wgmma::commit();  // an empty batch, so that every tile has the same waits
-      }
-    }
-    if (kInFlight) release_previous();
-    pipeline.advance();
-  }
-
-  __device__ __forceinline__ void finish(wgmma::Sums<kMaxTileM>& sums) {
-    wgmma::wait<0>();
-    wgmma::pin(sums);
-    release_previous();
-  }
-
-  // Only this is compiled for each width. With the converting too, a kernel would be far over 64 KB.
-  template <int kFirst, int kMaxCount>
-  __device__ __forceinline__ void multiply_tokens(int count, int step, const Fragments& weights,
-                                                  float* sums) {
-    const uint64_t tokens = wgmma::descriptor(pipeline.stage() + p_.tokens_offset + kFirst * kStep);
-    wgmma::with_width<kStepM, kMaxCount, kStepM>(count, [&](auto width) __attribute__((always_inline)) {
-      if constexpr (kStagesScales) rescale<width.value>(sums + kFirst / 2, rows_[0].change, rows_[1].change);
-      wgmma::begin();
-#pragma unroll
-      for (int i = 0; i < kWgmmas; ++i)
-        wgmma::multiply<width.value>(sums + kFirst / 2, weights[i], tokens + i * wgmma::kNextK,
-                                     i > 0 || step > 0);
-      wgmma::commit();
-    });
-  }
-
-  __device__ void release_previous() const {
-    __syncwarp();  // all lanes have read the stage, and one releases it
-    release_(pipeline.previous_empty());
   }
 
   const Parameters& p_;

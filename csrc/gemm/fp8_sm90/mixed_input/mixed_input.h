@@ -11,9 +11,11 @@
 
 namespace narrowcast {
 
-void mixed_input_gemm(const std::string& format, const Gemm&, const Fp8Tiling&, Stream);
+// To split K, it needs kWorkspaceBytesOfBlock for each block, which need not be cleared. Otherwise none.
+// Only a GEMM without groups may start early.
+void mixed_input_gemm(const std::string& format, const Gemm&, const Fp8Tiling&, void* workspace, Stream);
 
 template <typename Format>
-void mixed_input_gemm(const Gemm&, const Fp8Tiling&, Stream);
+void mixed_input_gemm(const Gemm&, const Fp8Tiling&, void* workspace, Stream);
 
 }  // namespace narrowcast
