@@ -14,6 +14,7 @@ MODELS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "Qwen3.5-35B-A3B": ("qwen3_5_moe_text", 40, {}),
     "Llama-8B": ("llama", 32, LLAMA | {"vocab_size": 128256}),
     "gpt-oss-20b": ("gpt_oss", 24, {"num_local_experts": 32}),
+    "Qwen1.5-MoE-A2.7B": ("qwen2_moe", 24, {}),
 }
 
 

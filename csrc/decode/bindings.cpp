@@ -57,6 +57,7 @@ PYBIND11_MODULE(decode, module) {
     gemv(format, Field{fields}.operator Gemv(), stream);
   });
   module.def("rms_norm", taking_fields(rms_norm));
+  module.def("add_residual", taking_fields(add_residual));
   module.def("rope", taking_fields(rope));
   module.def("top_k", taking_fields(top_k));
   module.def("conv_update", taking_fields(conv_update));

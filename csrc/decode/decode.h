@@ -51,6 +51,7 @@ struct GemvTiling {
   int slices;  // warps that share a slot's K
   int stages;  // of each warp's pipeline
   int tiles;   // of a block
+  int tokens;  // of a block
 };
 
 constexpr int kMaxMatrices = 4;
@@ -97,6 +98,14 @@ struct RmsNorm {
   DType dtype;
   int rows, width;
   Norm norm;
+};
+
+struct AddResidual {
+  Residual residual;
+  const void* result;
+  void* output;
+  DType dtype;
+  int rows, width;
 };
 
 struct TopK {
@@ -164,6 +173,7 @@ struct DeltaRulePrefill {
 // `format` is a weight format's name, or empty for weights in the tokens' type.
 void gemv(const std::string& format, const Gemv&, Stream);
 void rms_norm(const RmsNorm&, Stream);
+void add_residual(const AddResidual&, Stream);
 void rope(const Rope&, Stream);
 void top_k(const TopK&, Stream);
 void conv_update(const ConvUpdate&, Stream);

@@ -2,8 +2,8 @@
 //
 // A block of the delta rule takes one head's state into registers before it waits: a warp has 16 rows, and a
 // lane four columns. The state's products with the key and with the query are added up in one exchange.
+#include "common/launch_early.cuh"
 #include "decode/delta_rule.cuh"
-#include "decode/launch.cuh"
 
 namespace narrowcast {
 

@@ -8,10 +8,10 @@
 // It is bound by latency as much as by reading the weights. So a block fills its pipelines before it waits
 // for the previous kernel, and a small weight is all in shared memory by the time that its tokens exist.
 #include "common/gated_activation.cuh"
+#include "common/launch_early.cuh"
 #include "decode/gemv_addends.cuh"
 #include "decode/gemv_loader.cuh"
 #include "decode/gemv_mma.cuh"
-#include "decode/launch.cuh"
 
 namespace narrowcast {
 
@@ -94,8 +94,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const auto& [codes, gemv, layout] = args;
   const Routing& routing = gemv.routing;
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0), warps = blockDim.x / kWarpSize;
-  const int first_m = routing.ids ? blockIdx.x : blockIdx.x * kTileM;
-  const int m = routing.ids ? 1 : min(gemv.m - first_m, kTileM);
+  const int first_m = blockIdx.x * gemv.tiling.tokens, m = min(gemv.m - first_m, gemv.tiling.tokens);
   const int in_block = small_quotient(warp, gemv.tiling.slices), slice = warp - in_block * gemv.tiling.slices;
   const int slot = first_m * routing.per_output + in_block;
   // Blocks that read the same weights are neighbours, so all but one find them in L2.
@@ -179,7 +178,7 @@ void launch_gemv(const Gemv& gemv, Stream stream) {
                      {{row_bytes / 4, 4, GemvLayout<Format>::kRowPitch / 4},
                       {int64_t(gemv.routing.experts) * matrix.n, row_bytes, kHalfTile}}};
   }
-  const Grid grid{.blocks = gemv.routing.ids ? gemv.m : ceil_div(gemv.m, kTileM),
+  const Grid grid{.blocks = ceil_div(gemv.m, gemv.tiling.tokens),
                   .threads = gemv.tiling.slices * gemv.routing.per_output * kWarpSize,
                   .shared_bytes = args.layout.bytes,
                   .rows = has_split_tiles(gemv) ? ceil_div(gemv.output_n, tiles * kHalfTile) : blocks};

@@ -3,14 +3,16 @@
 #include <algorithm>
 
 #include "common/dtype.cuh"
+#include "common/launch_early.cuh"
+#include "common/ptx/memory.cuh"
 #include "decode/decode.h"
-#include "decode/launch.cuh"
 #include "decode/warp_sum.cuh"
 
 namespace narrowcast {
 
 __global__ void rms_norm_kernel(const RmsNorm args) {
   launch_dependent_grid();
+  if (threadIdx.x == 0 && blockIdx.x == 0) prefetch_to_l2(args.norm.weight, 2 * args.width);
   wait_for_previous_grid();
   const auto* input = static_cast<const uint16_t*>(args.input) + blockIdx.x * args.stride;
   auto* output = static_cast<uint16_t*>(args.output) + int64_t(blockIdx.x) * args.width;

@@ -2,8 +2,8 @@
 // A lane has two quads of it, which in the part that turns are half of that part apart.
 #include <bit>
 
+#include "common/launch_early.cuh"
 #include "decode/decode.h"
-#include "decode/launch.cuh"
 #include "decode/quad.cuh"
 
 namespace narrowcast {

@@ -1,8 +1,8 @@
 // A router's choice of experts. A block takes a token, and a thread an expert. Each thread counts the experts
 // of its warp that beat its own, and the best k of each warp then do the same among themselves.
 #include "common/dtype.cuh"
+#include "common/launch_early.cuh"
 #include "decode/decode.h"
-#include "decode/launch.cuh"
 #include "decode/warp_sum.cuh"
 
 namespace narrowcast {

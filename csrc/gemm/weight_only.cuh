@@ -50,12 +50,13 @@ __device__ void prefetch_row(const Gemm& gemm, int group, int n, int first_colum
 
 // Each family defines this in its kernel.cu, which op_builder compiles once for each format, in parallel.
 template <typename Format, typename Tiling>
-void launch_format(const Gemm&, const Tiling&, Stream);
+void launch_format(std::span<const Gemm>, const Tiling&, Stream);
 
 // Each family instantiates this in its dispatch.cu.
 template <typename Tiling>
-void weight_only_gemm(const std::string& format, const Gemm& gemm, const Tiling& tiling, Stream stream) {
-  with_any_format(format, [&]<typename Format>(Format) { launch_format<Format>(gemm, tiling, stream); });
+void weight_only_gemm(const std::string& format, std::span<const Gemm> gemms, const Tiling& tiling,
+                      Stream stream) {
+  with_any_format(format, [&]<typename Format>(Format) { launch_format<Format>(gemms, tiling, stream); });
 }
 
 }  // namespace narrowcast

@@ -1,6 +1,6 @@
 // Permutes the tokens: copies each, with its scales if it has any, to the rows of its slots. A thread reads
 // one piece of a token and writes it top_k times. Bound by the writes.
-#include "common/launch.cuh"
+#include "common/launch_early.cuh"
 #include "moe/moe.h"
 
 namespace narrowcast {
@@ -11,6 +11,8 @@ constexpr int kThreads = 128;
 template <typename Piece>
 __global__ void __launch_bounds__(kThreads) permute_kernel(PermuteArgs args, Divisor pieces) {
   const auto [token, piece] = pieces.divide(global_thread());
+  wait_for_previous_grid();
+  launch_dependent_grid();  // only now, since the GEMM that follows reads the group sizes at once
   if (token >= args.tokens) return;
   const Piece values = static_cast<const Piece*>(args.values)[global_thread()];
   const bool scaled = piece < args.scales_per_token;
@@ -29,8 +31,8 @@ __global__ void __launch_bounds__(kThreads) permute_kernel(PermuteArgs args, Div
 void permute(const PermuteArgs& args, Stream stream) {
   const bool wide = args.token_bytes % 16 == 0 && is_aligned(args.values, 16);
   const Divisor pieces(wide ? args.token_bytes / 16 : args.token_bytes);
-  launch(wide ? permute_kernel<uint4> : permute_kernel<uint8_t>,
-         {ceil_div(args.tokens * pieces.value, kThreads), kThreads}, stream, args, pieces);
+  launch_early(wide ? permute_kernel<uint4> : permute_kernel<uint8_t>,
+               {ceil_div(args.tokens * pieces.value, kThreads), kThreads}, stream, args, pieces);
 }
 
 }  // namespace narrowcast

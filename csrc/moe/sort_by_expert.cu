@@ -4,7 +4,7 @@
 // by the latency of those reads.
 #include <algorithm>
 
-#include "common/launch.cuh"
+#include "common/launch_early.cuh"
 #include "moe/moe.h"
 
 namespace narrowcast {
@@ -16,6 +16,8 @@ constexpr int kBatch = 8;  // loads in flight per lane
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
     sort_kernel(Integers ids, int slots, int top_k, int experts, Routes routes, ErrorFlags errors) {
   __shared__ int below_in_warp[kMaxWarps], own_in_warp[kMaxWarps];
+  launch_dependent_grid();
+  wait_for_previous_grid();
   const int expert = blockIdx.x, warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
   const int stretch = round_up(ceil_div(slots, warps), kWarpSize);
   const int begin = warp * stretch, end = min(begin + stretch, slots);
@@ -72,7 +74,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
 void sort_by_expert(Integers ids, int slots, int top_k, int experts, const Routes& routes, ErrorFlags errors,
                     Stream stream) {
   const int warps = std::clamp(ceil_div(slots, kBatch * kWarpSize), 1, kMaxWarps);
-  launch(sort_kernel, {experts + 1, warps * kWarpSize}, stream, ids, slots, top_k, experts, routes, errors);
+  launch_early(sort_kernel, {experts + 1, warps * kWarpSize}, stream, ids, slots, top_k, experts, routes,
+               errors);
 }
 
 }  // namespace narrowcast

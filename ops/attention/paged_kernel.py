@@ -6,7 +6,7 @@ registers and stores it, so appending needs no launch and no other program reads
 `merge` joins the splits of one query head. Each program applies any norm and RoPE to its own query heads
 and to the new key. It is in Triton, since heads come in any size.
 
-On Hopper both are dependent launches, as in csrc/decode/launch.cuh. The past does not depend on the
+On Hopper both are dependent launches, as in csrc/common/launch_early.cuh. The past does not depend on the
 kernel before, so a program loads its first block ahead of the wait.
 """
 

@@ -15,7 +15,8 @@ from ..quant import FORMATS, QuantizedTensor, ceil_div, dequantize
 from ..runtime import DTYPE_CODES, address, aligned, launch
 from . import tiling
 from .norm import Norm, has_kernel, norm_fields
-from .operands import Matrix, Residual
+from .operands import Matrix
+from .residual import Residual
 
 MAX_MATRICES = 4
 MAX_TOP_K = 12  # a block has a pipeline for each
@@ -92,6 +93,7 @@ def _launch(
     widths = tuple(matrix.values.shape[-2] for matrix in matrices)
     q, k, n = matrices[0].values, x.shape[1], sum(widths)
     m = routing.ids.numel() // routing.per_output if routing else len(x)
+    tile_m = 1 if routing else tiling.tile_m(x.device, m, n)
     out = x.new_empty(m, n // 2 if activation else n, dtype=dtype)
     format, bits = "", 16
     scales: tuple[int, ...] = (0,) * 7
@@ -99,7 +101,7 @@ def _launch(
         format, bits = q.format, FORMATS[q.format].bits
         scales = scale_layout(q.shape, q.group_size, q.scale_row)
     problem = tiling.Problem(
-        *((m, 1, routing.per_output) if routing else (ceil_div(m, tiling.TILE_M), min(m, tiling.TILE_M), 1)),
+        *(ceil_div(m, tile_m), tile_m, routing.per_output if routing else 1),
         *((n,) if activation else widths, k, bits),
         *(
             (bits < 16) * ceil_div(tiling.STAGE_K, 1 << scales[3]) + (format == "nvfp4" or any(scales[5:])),
@@ -119,8 +121,8 @@ def _launch(
         *(norm_fields(norm), *described, *described[:1] * (MAX_MATRICES - len(matrices)), len(matrices)),
         any(matrix.bias is not None or matrix.adapter for matrix in matrices),
         *(scales, activation.fields(n) if activation else (0,) * 6, address(low_rank), ranks, slots),
-        (residual.values.data_ptr(), address(residual.gate), residual.scale) if residual else (0, 0, 1),
-        tiling.choose_tiling(x.device, problem),
+        residual.fields() if residual else (0, 0, 1),
+        (*tiling.choose_tiling(x.device, problem), tile_m),
     )
     launch(DecodeBuilder, "gemv", x.device, format, fields)
     return out
@@ -164,4 +166,4 @@ def reference(
         y = y if routing.weights is None else y * routing.weights.view(-1, 1)
         y = y.masked_fill(routing.ids.view(-1, 1) >= count, 0).unflatten(0, (-1, routing.per_output)).sum(1)
     y = activation(y) if activation else y
-    return (residual.add(y) if residual else y).to(dtype)
+    return (residual.reference(y) if residual else y).to(dtype)

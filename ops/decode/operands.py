@@ -31,19 +31,6 @@ class Matrix(NamedTuple):
         return (q.format, q.group_size, q.scale_row) if isinstance(q, QuantizedTensor) else ()
 
 
-class Residual(NamedTuple):
-    """What a result is added to, and with what factor."""
-
-    values: torch.Tensor
-    scale: float = 1.0
-    gate: torch.Tensor | None = None  # fp32 [tokens, 1], whose sigmoid is a factor too
-
-    def add(self, result: torch.Tensor) -> torch.Tensor:
-        if self.gate is not None:
-            result = result * self.gate.sigmoid().to(result.dtype)
-        return torch.add(self.values, result, alpha=self.scale)
-
-
 def unsupported_reason(matrix: Matrix, dtype: torch.dtype) -> str | None:
     q, (a, b, _) = matrix.values, matrix.adapter or (None, None, 1)
     if q.shape[-1] % K_MULTIPLE or q.shape[-2] >= MAX_N:

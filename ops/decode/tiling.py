@@ -51,6 +51,12 @@ def fits(device: torch.device, tokens: int, k: int) -> bool:
 
 
 @cache
+def tile_m(device: torch.device, m: int, n: int) -> int:
+    """The tokens of a block. A weight too small to fill the card is read again for fewer at a time."""
+    return min(ceil_div(m, max(multiprocessors(device) // ceil_div(n, TILE_N), 1)), TILE_M)
+
+
+@cache
 def choose_tiling(device: torch.device, problem: Problem) -> Tiling:
     """Small blocks, and several for each SM.
 
@@ -64,7 +70,8 @@ def choose_tiling(device: torch.device, problem: Problem) -> Tiling:
     )
     per_sm = 4 if problem.tokens == 1 else 2 if problem.tokens * problem.k <= 16384 else 1
     tiles = next((n for n in range(1, most) if problem.blocks(n) <= per_sm * sms), most)
-    warps = MAX_WARPS // problem.slots if problem.slots > 1 else steps if steps <= 12 else 8
+    widest = 16 if problem.blocks(tiles) <= sms else 12  # a block that is alone on its SM can take more
+    warps = MAX_WARPS // problem.slots if problem.slots > 1 else steps if steps <= widest else 8
     least = ceil_div(problem.tokens, 2)  # the epilogue's warps
     slices = max(ceil_div(steps, ceil_div(steps, warps)), least)
     room = HOPPERS_SHARED_BYTES if is_hopper(device) else MIN_SHARED_BYTES

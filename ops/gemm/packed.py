@@ -57,6 +57,7 @@ class PackedWeight(Weight):
         *,
         bias: torch.Tensor | None = None,
         activation: Activation | None = None,
+        starts_early: bool = False,
     ) -> torch.Tensor:
         is_recorded = needs_gradient(x, bias) or (isinstance(x, torch.Tensor) and is_traced(x))
         has_epilogue = activation is not None or (bias is not None and group_sizes is not None)
@@ -66,7 +67,9 @@ class PackedWeight(Weight):
         bias = None if bias is None else bias.to(x.dtype).contiguous()
         if is_recorded:
             return _matmul(x, bias, group_sizes, self)
-        return self.plan(x, x.shape[0], activation).run(Operands(x, self.q, group_sizes, bias))
+        plan = self.plan(x, x.shape[0], activation)
+        plan = plan._replace(starts_early=True) if starts_early else plan
+        return plan.run(Operands(x, self.q, group_sizes, bias))
 
     def prepare_input(self, x: Input, m: int) -> Input:
         """`x` in FP8, if a GEMM of `m` copies of its rows would quantize them, and not permute them first."""

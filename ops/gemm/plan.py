@@ -76,7 +76,7 @@ class GemmPlan(NamedTuple):
     fuses_activation: bool
     tiling: Any = None
     sizes: tuple[object, ...] = ()  # GemmSizes in csrc/gemm/bindings.h
-    follows_permutation: bool = False  # so a weight-only kernel on Hopper may start while that one runs
+    starts_early: bool = False  # whether it may, since the kernel before it writes nothing but `x`
 
     def run(self, operands: Operands) -> torch.Tensor:
         """Runs the kernel, after any permuting of `x`, and in PyTorch whatever its epilogue cannot do."""
@@ -85,7 +85,7 @@ class GemmPlan(NamedTuple):
             assert isinstance(x, torch.Tensor)
             permuted = permute_columns(x, weight.perm, group_sizes)
             operands = Operands(permuted, replace(weight, perm=None), *operands[2:])
-            self = self._replace(follows_permutation=True)
+            self = self._replace(starts_early=True)
         if self.input_layout is not None:
             operands = Operands(quantize_input(operands.x, self.input_layout), *operands[1:])
         if bias is None or group_sizes is None or self.kernel.epilogue_multiple:

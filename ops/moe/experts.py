@@ -1,6 +1,8 @@
 """The experts of a layer, as a function of rows that are sorted by expert."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -21,18 +23,21 @@ class Experts:
     def forward(self, rows: Input, group_sizes: torch.Tensor, fused: bool = False) -> torch.Tensor:
         """Sends each group of `rows` through its expert. This is the one path for every kind of weight.
 
-        Unless `fused`, the biases and the activation are steps of their own, so that a pass without
-        gradients gives the same bits as one with them.
+        `fused` is for packed weights, right after `dispatch`. Otherwise the biases and the activation are
+        steps of their own, so that a pass without gradients gives the same bits as one with them.
         """
-        up, down = (type(weight).matmul if fused else Weight.matmul for weight in (self.up, self.down))
-        hidden = up(self.up, rows, group_sizes, bias=self.up_bias, activation=self.activation)
+        matmul: Any = partial(PackedWeight.matmul, starts_early=True) if fused else Weight.matmul
+        hidden: torch.Tensor = matmul(
+            self.up, rows, group_sizes, bias=self.up_bias, activation=self.activation
+        )
         del rows  # which frees them, unless the caller holds them too
         if hidden.shape[-1] != self.down.shape[2]:
             raise ValueError(
                 f"the gate makes {hidden.shape[-1]} values of gate_up's {self.up.shape[1]} outputs, "
                 f"but down takes {self.down.shape[2]}"
             )
-        return down(self.down, hidden, group_sizes, bias=self.down_bias)
+        y: torch.Tensor = matmul(self.down, hidden, group_sizes, bias=self.down_bias)
+        return y
 
 
 def run_sorted(

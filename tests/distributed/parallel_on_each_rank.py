@@ -83,7 +83,7 @@ def in_activation_order(model):
     """As if it came from a GPTQ checkpoint with desc_act."""
     for layer in quantized_layers(model):
         for name, held in layer.storage.items():
-            perm = torch.rand(*held.shape[:-2], held.shape[-1]).argsort().int()
+            perm = torch.rand(*held.shape[:-2], held.shape[-1]).argsort().int().to(model.device)
             layer.register_parameter(f"{name}_perm", torch.nn.Parameter(perm, False))
             layer.storage[name] = held._replace(scheme=held.scheme.model_copy(update={"act_order": True}))
     return model

@@ -243,7 +243,8 @@ def test_no_prefill_is_captured_where_the_decode_step_could_not_be(device, monke
 
 
 @pytest.mark.gpu
-def test_ten_thousand_replays_of_a_step_give_the_same_bits(monkeypatch):
+@pytest.mark.parametrize("rows", [1, 32])
+def test_ten_thousand_replays_of_a_step_give_the_same_bits(rows, monkeypatch):
     """Kernels overlap, so a missing wait would show as a rare difference."""
     sizes = {"hidden_size": 2048, "num_attention_heads": 16, "head_dim": 128, "moe_intermediate_size": 768}
     with torch.device("cuda"):
@@ -253,10 +254,10 @@ def test_ten_thousand_replays_of_a_step_give_the_same_bits(monkeypatch):
     decode, differences = Runner.decode, []
 
     def repeating(runner, *arguments):
-        first, step = decode(runner, *arguments).clone(), runner._steps[1]
+        first, step = decode(runner, *arguments).clone(), runner._steps[rows]
         differences.append(sum((step() != first).sum() for _ in range(10_000)).item())
         return first
 
     monkeypatch.setattr(Runner, "decode", repeating)
-    Generator(model).generate_batch(random_prompts(200), max_new_tokens=2, eos_token_id=-1)
+    Generator(model).generate_batch(random_prompts(*[200] * rows), max_new_tokens=2, eos_token_id=-1)
     assert differences == [0]

@@ -18,6 +18,7 @@ from decoding import dense_model, our_random_stream, prompts
 from narrowcast import ops
 from narrowcast.engine import Evaluator
 from narrowcast.generation import Generator, compiler
+from narrowcast.generation.fused import fusion
 from narrowcast.integrations.transformers import stock_generate
 from narrowcast.integrations.transformers.generation import CACHE_KEY
 from support import FAMILIES, assert_unchanged, relative_error, snapshot, tiny_model
@@ -234,7 +235,8 @@ def test_each_kind_of_layer_compiles_once_for_all_lengths(family, kinds, device,
     assert len(traces) == kinds
 
 
-def test_new_batch_sizes_stop_compiling(device, traces):
+def test_new_batch_sizes_stop_compiling(device, traces, monkeypatch):
+    monkeypatch.setattr(fusion, "unsupported_reason", lambda device, dtype: "fused layers never compile")
     model = model_of("qwen3_moe", device, moe_intermediate_size=64).bfloat16()
     narrowcast.inject(model, FP8)
     generate = Generator(model)

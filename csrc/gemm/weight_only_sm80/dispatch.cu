@@ -1,4 +1,5 @@
 #include "gemm/weight_only.cuh"
 #include "gemm/weight_only_sm80/tiling.h"
 
-template void narrowcast::weight_only_gemm(const std::string&, const Gemm&, const MmaTiling&, Stream);
+template void narrowcast::weight_only_gemm(const std::string&, std::span<const Gemm>, const MmaTiling&,
+                                           Stream);

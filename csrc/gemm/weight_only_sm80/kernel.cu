@@ -110,7 +110,8 @@ void launch_tiles(const Gemm& gemm, Stream stream) {
 }
 
 template <typename Format, typename Tiling>
-void launch_format(const Gemm& gemm, const Tiling& tiling, Stream stream) {
+void launch_format(std::span<const Gemm> gemms, const Tiling& tiling, Stream stream) {
+  const Gemm& gemm = gemms[0];
   with_dequant<Format>(gemm, [&]<typename Dequant>(Dequant) {
     const auto launch = tiling.tile_m == 64   ? launch_tiles<Stage<Dequant, 8, 128, 64>>
                         : tiling.tile_m == 32 ? launch_tiles<Stage<Dequant, 8, 64, 32>>
@@ -121,6 +122,6 @@ void launch_format(const Gemm& gemm, const Tiling& tiling, Stream stream) {
   });
 }
 
-template void launch_format<NC_FORMAT>(const Gemm&, const MmaTiling&, Stream);
+template void launch_format<NC_FORMAT>(std::span<const Gemm>, const MmaTiling&, Stream);
 
 }  // namespace narrowcast

@@ -12,8 +12,8 @@ constexpr int kMaxStages = 6;
 constexpr int kProducers = 4;  // warps
 
 struct Parameters {
-  TensorMap codes, tokens;
-  Gemm gemm;
+  TensorMap codes[kMaxGemms], tokens;
+  Gemm gemms[kMaxGemms];  // whose tiles follow each other along N
   GroupSizes sizes;
   TileShape shape;
   WgmmaTiling tiling;
@@ -22,6 +22,9 @@ struct Parameters {
   int steps;       // of a whole tile
   PipelineShape pipeline;
   int tokens_offset;  // in a stage
+
+  // For what all of them have in common.
+  __device__ const Gemm& gemm() const { return gemms[0]; }
 };
 
 // The start of shared memory. The stages follow it.

@@ -13,10 +13,10 @@ template <typename Dequant>
 __device__ void prefetch_first_codes(const Parameters& p, int thread) {
   if (p.sizes.sizes.data || thread >= p.shape.n) return;
   Task task;
-  const int m_tiles = min(small_quotient(p.gemm.m - 1, p.shape.m) + 1, TileScheduler::kPanel);
+  const int m_tiles = min(small_quotient(p.gemm().m - 1, p.shape.m) + 1, TileScheduler::kPanel);
   const int n = small_quotient(p.split_k.first_task(p.steps, task), m_tiles) * p.shape.n + thread;
-  const int64_t code = int64_t(n) * p.gemm.k + task.first_step * kStep;
-  if (n < p.gemm.n) prefetch_to_l2(p.gemm.codes + code * Dequant::Format::kBits / 8);
+  const int64_t code = int64_t(n) * p.gemm().k + task.first_step * kStep;
+  if (n < p.gemm().n) prefetch_to_l2(p.gemm().codes + code * Dequant::Format::kBits / 8);
 }
 
 // The main loop. kBatch runs are dequantized, then multiplied, then waited for.
@@ -24,7 +24,7 @@ template <typename Dequant, int kTileM, int kBatch>
 __device__ __forceinline__ void multiply(const Parameters& p, Pipeline& pipeline,
                                          WeightReader<Dequant> reader, int first_step, int end_step,
                                          wgmma::RsSums& sums) {
-  const ScaleLayout& layout = p.gemm.scale_layout;
+  const ScaleLayout& layout = p.gemm().scale_layout;
   const uint64_t first_tokens = wgmma::descriptor(pipeline.first_stage() + p.tokens_offset);
 #pragma unroll 1
   for (int step = first_step; step < end_step; ++step, pipeline.advance()) {
@@ -68,11 +68,13 @@ __device__ void consume(const Parameters& p, Control& control, int warp) {
     const int tokens = uniform(task.tile.m), splits = uniform(task.splits);
     const int first_step = uniform(task.first_step), end_step = uniform(task.end_step);
     if (tokens == 0) break;
+    // A large tile has no register left for the index.
+    const Gemm& gemm = p.gemms[kMaxTileM == kSmallTileM ? uniform(task.gemm) : 0];
     const bool reduces = splits > 1 && !p.paired;
-    const float2 held_scales = Epilogue<Dequant, kMaxTileM>::prefetch_for(p.gemm, task.tile, warp);
+    const float2 held_scales = Epilogue<Dequant, kMaxTileM>::prefetch_for(gemm, task.tile, warp);
     if (reduces) SplitKReduction(p.tiling, warp, task.split, splits).prefetch();
 
-    const auto tile_reader = reader.for_tile(p.gemm, task.tile.group, task.tile.first_n + warp * kWarpRows);
+    const auto tile_reader = reader.for_tile(gemm, task.tile.group, task.tile.first_n + warp * kWarpRows);
     wgmma::RsSums sums = {};
     wgmma::pin(sums);
     wgmma::with_width<wgmma::kColumnStep, kMaxTileM>(width_for<Dequant, kMaxTileM>(tokens), [&](auto width) {
@@ -82,7 +84,7 @@ __device__ void consume(const Parameters& p, Control& control, int warp) {
     });
     if (p.paired && !reduce_in_cluster<kMaxTileM>(sums, tokens, warp, pipeline.first_stage())) break;
 
-    const Epilogue<Dequant, kMaxTileM> epilogue(p.gemm, task.tile, warp, held_scales);
+    const Epilogue<Dequant, kMaxTileM> epilogue(gemm, task.tile, warp, held_scales);
     if (reduces) {
       const SplitKReduction reduction(p.tiling, warp, uniform(task.split), splits);
       reduction.send<kMaxTileM>(sums, tokens);

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__((kMaxConsumers + 1) * kWarpgroupSize, 1)
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
 
   if (warp < kProducers) {
-    if (elect_one()) (warp % 2 ? p.tokens : p.codes).prefetch();
+    if (elect_one()) (warp % 2 ? p.tokens : p.codes[0]).prefetch();
     shrink_registers<64>();
     TileScheduler tiles(p.sizes, p.shape);
     const SplitK split_k =
@@ -44,9 +44,11 @@ __global__ void __launch_bounds__((kMaxConsumers + 1) * kWarpgroupSize, 1)
 }
 
 template <typename Format, typename Tiling>
-void launch_format(const Gemm& gemm, const Tiling& tiling, Stream stream) {
+void launch_format(std::span<const Gemm> gemms, const Tiling& tiling, Stream stream) {
+  const Gemm& gemm = gemms[0];
   const int tile_n = tiling.consumers * wgmma::kRows;
-  const TileShape shape{tiling.tile_m, tile_n, ceil_div(gemm.n, tile_n)};
+  TileShape shape{tiling.tile_m, tile_n};
+  for (const Gemm& each : gemms) shape.n_tiles += ceil_div(each.n, tile_n);
   const int tiles = ceil_div(gemm.m, shape.m) * shape.n_tiles;
   const SplitK split_k = SplitK::of(tiles, tiling.blocks, tiling.max_splits);
   const bool paired = !gemm.group_sizes.data && split_k.tail_tiles == tiles && split_k.splits == 2;
@@ -65,27 +67,30 @@ void launch_format(const Gemm& gemm, const Tiling& tiling, Stream stream) {
     // More than about 100 KB of codes in flight only lets some SMs starve the others.
     const int wanted_stages = tiling.consumers * Staged::kCodeBytes > 16 * 1024 ? 4 : kMaxStages;
     const int stages = std::min<int>((kSharedBytes - sizeof(Control)) / stage_bytes, wanted_stages);
-    const Parameters parameters{
-        map_codes(gemm, k * Format::kBits / 8, Staged::kRowBytes, wgmma::kRows, 1),
-        {gemm.tokens, {{k, 2, kHalfStep}, {gemm.m, 2 * k, kBoxM}, {1, 2 * k * gemm.m}}},
-        gemm,
-        {gemm.group_sizes, gemm.groups, gemm.m, gemm.errors},
-        shape,
-        tiling,
-        split_k,
-        paired,
-        ceil_div(gemm.k, kStep),
-        {stages, stage_bytes},
-        tokens_offset};
+    Parameters parameters{{},
+                          {gemm.tokens, {{k, 2, kHalfStep}, {gemm.m, 2 * k, kBoxM}, {1, 2 * k * gemm.m}}},
+                          {},
+                          {gemm.group_sizes, gemm.groups, gemm.m, gemm.errors},
+                          shape,
+                          tiling,
+                          split_k,
+                          paired,
+                          ceil_div(gemm.k, kStep),
+                          {stages, stage_bytes},
+                          tokens_offset};
+    for (size_t i = 0; i < gemms.size(); ++i) {
+      parameters.codes[i] = map_codes(gemms[i], k * Format::kBits / 8, Staged::kRowBytes, wgmma::kRows, 1);
+      parameters.gemms[i] = gemms[i];
+    }
     const Grid grid{.blocks = paired ? 2 * tiles : tiling.blocks,
                     .threads = (tiling.consumers + 1) * kWarpgroupSize,
                     .shared_bytes = int(sizeof(Control)) + stages * stage_bytes,
                     .cluster_size = paired ? 2 : 1,
-                    .starts_early = gemm.starts_early && kCanStartEarly<Dequant> && is_small};
+                    .starts_early = gemm.starts_early && is_small};
     launch(kernel, grid, stream, parameters);
   });
 }
 
-template void launch_format<NC_FORMAT>(const Gemm&, const WgmmaTiling&, Stream);
+template void launch_format<NC_FORMAT>(std::span<const Gemm>, const WgmmaTiling&, Stream);
 
 }  // namespace narrowcast

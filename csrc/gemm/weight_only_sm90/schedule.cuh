@@ -10,6 +10,7 @@ struct Task {
   Tile tile;
   int first_step, end_step;
   int split, splits;
+  int gemm;  // of those in the launch
 };
 
 struct SplitK {

@@ -5,7 +5,7 @@
 
 namespace narrowcast {
 
-constexpr int kMaxConsumers = 4, kMaxSplits = 16;
+constexpr int kMaxConsumers = 4, kMaxSplits = 16, kMaxGemms = 4;
 
 // Chosen in ops/gemm/kernels/heuristics.py.
 struct WgmmaTiling {

@@ -72,9 +72,15 @@ class Moe:
         return residual.add(y) if residual else y
 
     def _is_for_few(self, x: torch.Tensor) -> bool:
-        """Unsorted, an expert is multiplied once for each token that chose it."""
+        """Unsorted, an expert is multiplied once for each token that chose it.
+
+        That pays until the slots are a quarter of the experts, or with adapters as many as the experts.
+        """
         count, k = self.logits.values.shape[0], self.router.k
-        if self.matrices is None or k > decode.MAX_TOP_K or len(x) > min(max(count // k, 1), MAX_TOKENS):
+        if self.matrices is None or k > decode.MAX_TOP_K:
+            return False
+        slots = count if self.matrices.up.adapter or self.matrices.down.adapter else count // 4
+        if len(x) > min(max(slots // k, 1), MAX_TOKENS):
             return False
         return decode.fits(x.device, 1, max(x.shape[1], k * self.matrices.down.values.shape[2]))
 

@@ -3,6 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +11,11 @@ import torch
 from torch import nn
 
 from ...integrations.transformers import generation as hf
+from ...ops.decode import rms_norm
 from ..support import describe_failure
 from .layer import FusedLayer
 from .probe import Attending, Probe
-from .structure import Attend, Call, Variant
+from .structure import Attend, Call, Parts, Variant
 
 FUSED = "fused"
 
@@ -64,6 +66,23 @@ class Fusion:
             return fused(given["hidden_states"], call)
 
         return run_fused
+
+    def last_norm(self, module: nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
+        """The forward pass of the norm after the layers: one launch, if all of them are fused."""
+
+        def run(x: torch.Tensor) -> Any:
+            if not self.is_whole or (x.ndim, x.dtype) != (3, self._dtype):
+                return type(module).forward(module, x)
+            if "norm" not in self._variants:
+                self._variants["norm"] = None
+                with suppress(NotImplementedError):
+                    Parts(Variant(), self._dtype).norm(module)
+                    self._variants["norm"] = self._probe.find_norm_variant(module, x.shape[2])
+            if (variant := self._variants["norm"]) is None:
+                return type(module).forward(module, x)
+            return rms_norm(x[0].contiguous(), Parts(variant, self._dtype).norm(module))[None]
+
+        return run
 
     def _recognise(self, name: str, layer: nn.Module, arguments: dict[str, Any]) -> Variant | None:
         variant = None

@@ -20,7 +20,7 @@ from ...integrations.transformers import generation as hf
 from ...ops.decode import Rope
 from ..decode_copy import shallow_copy
 from .layer import FusedLayer
-from .structure import CHOICES, Attend, Call, Variant
+from .structure import CHOICES, Attend, Call, Parts, Variant
 from .weights import base_of, shape_of
 
 SIZES = (1e-3, 0.1, 1.0, 3.0, 30.0, 1000.0)  # of each token's values
@@ -81,6 +81,16 @@ class Probe:
             raise NotImplementedError(f"{type(layer).__name__} computes {wrong[0]} in a way of its own")
         self._variant = best
         return best
+
+    def find_norm_variant(self, module: nn.Module, width: int) -> Variant | None:
+        """The variant in which a norm of the fused layers computes what `module` does, if any."""
+        module, x = self._probe_copy(module, "norm"), self.tokens("hidden_states", 1, len(SIZES), width)
+        expected = {"the output": type(module).forward(module, x)[0]}
+        for variant in map(Variant, CHOICES["norm_offset"]):
+            norm = Parts(variant, torch.float32).norm(module)
+            if norm and not _differences({"the output": norm.reference(x[0])}, expected):
+                return variant
+        return None
 
     def record(self, name: str, values: torch.Tensor) -> None:
         self._records[name] = values.reshape(len(SIZES), -1).clone()

@@ -13,7 +13,8 @@ from ...ops.decode import Matrix, Norm, Residual
 from ...ops.gemm import GatedActivation, activate
 from .weights import UnreadableError, packed_weight, read_linear
 
-MAX_TOKENS = 16  # beyond which a GEMM that reads the weights only once is faster
+# Beyond the first, one early launch of the batch GEMM is faster. Beyond the second, any GEMM is.
+FEW_TOKENS, MAX_TOKENS = 8, 16
 
 
 class Projection:
@@ -30,12 +31,13 @@ class Projection:
             self.why_called = f"the decode GEMM {error}"
 
     def takes(self, x: torch.Tensor) -> bool:
-        return len(x) <= MAX_TOKENS and bool(self.launches) and decode.fits(x.device, *x.shape)
+        fits = len(x) <= MAX_TOKENS and bool(self.launches) and decode.fits(x.device, *x.shape)
+        return fits and (len(x) <= FEW_TOKENS or not self._takes_batch(x))
 
     def __call__(self, x: torch.Tensor, norm: Norm | None) -> list[torch.Tensor]:
         """Each layer's output for the normed `x`."""
         if not self.takes(x):
-            return self._call_modules(decode.rms_norm(x, norm))
+            return self._for_many(decode.rms_norm(x, norm))
         outputs: list[torch.Tensor] = []
         for matrices in self.launches:
             widths = [matrix.values.shape[0] for matrix in matrices]
@@ -51,16 +53,21 @@ class Projection:
 
     def added(self, x: torch.Tensor, residual: Residual | None) -> torch.Tensor:
         """The output of a single layer, added to the residual."""
-        y: torch.Tensor
         if not self.takes(x):
-            y = self.modules[0](x)
+            (y,) = self._for_many(x)
         elif self.group is None:
             return decode.linear(x, self.launches[0], residual=residual)
         else:
             y = self.group.all_reduce(decode.linear(x, self.launches[0]))
         return residual.add(y) if residual else y
 
-    def _call_modules(self, x: torch.Tensor) -> list[torch.Tensor]:
+    def _takes_batch(self, x: torch.Tensor) -> bool:
+        return bool(self.launches) and all(decode.takes_batch(x, matrices) for matrices in self.launches)
+
+    def _for_many(self, x: torch.Tensor) -> list[torch.Tensor]:
+        if self._takes_batch(x):
+            outputs = [y for matrices in self.launches for y in decode.batch_linear(x, matrices)]
+            return [self.group.all_reduce(y) for y in outputs] if self.group else outputs
         if len(self.packed) < len(self.modules):
             return [module(x) for module in self.modules]
         # Layers that take the same FP8 form of the input share it.

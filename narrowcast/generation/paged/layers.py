@@ -152,6 +152,11 @@ def make_paged_copy(
         run: Any = partial(compiler.run_compiled_layer, whole=not own) if compiled else compiler.run_layer
         run = fusion.or_else(names[layer], run)
         vars(layer)["forward"] = partial(_with_its_own_state, run, layer, states, next(iter(own), None))
+    for stack in {names[layer].rpartition(".")[0] for layer in decoder_layers(result)}:
+        if isinstance(
+            norm := getattr(result.get_submodule(stack.rpartition(".")[0]), "norm", None), nn.Module
+        ):
+            vars(norm)["forward"] = fusion.last_norm(norm)
     return result
 
 

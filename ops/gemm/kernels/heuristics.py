@@ -46,12 +46,12 @@ def mma_tiling(problem: Problem, m: int) -> MmaTiling:
     return MmaTiling(tile_m, 8 if tile_m > 8 or blocks <= sms or streams else 4)
 
 
-def wgmma_tiling(problem: Problem, m: int) -> WgmmaTiling:
+def wgmma_tiling(problem: Problem, m: int, tile_ms: tuple[int, ...] = (32, 64, 128)) -> WgmmaTiling:
     n, steps, sms = problem.shape[-2], ceil_div(problem.shape[-1], STEP_K), multiprocessors(problem.device)
     if problem.groups > 1:  # the kernel counts the tiles, and splits the tail
         tile_m = min(ceil_div(m, 16) * 16, 64 if _likely_group_m(m, problem.groups) <= 64 else 128)
         return WgmmaTiling(tile_m, min(ceil_div(n, CONSUMER_N), 4), min(ceil_div(steps, 4), 8), sms)
-    even_tile_ms = sorted({ceil_div(m, 16 * ceil_div(m, limit)) * 16 for limit in (32, 64, 128)})
+    even_tile_ms = sorted({ceil_div(m, 16 * ceil_div(m, limit)) * 16 for limit in tile_ms})
     choices = itertools.product(even_tile_ms, (1, 2, 3, 4), (1, 2, 4, 8))
     tilings = [WgmmaTiling(*choice, sms) for choice in choices if choice[-1] <= steps]
     return min(tilings, key=lambda tiling: _wgmma_cost(tiling, m, n, steps, problem.bits))

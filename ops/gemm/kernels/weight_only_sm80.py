@@ -31,5 +31,5 @@ def max_m(problem: Problem) -> int | None:
 
 
 def run(plan: GemmPlan, operands: Operands) -> torch.Tensor:
-    starts_early = plan.follows_permutation and runtime.is_hopper(operands.x.device)
+    starts_early = plan.starts_early and runtime.is_hopper(operands.x.device)
     return launch_gemm(plan, operands, "gemm", operands.weight.format, starts_early, tiling=plan.tiling)

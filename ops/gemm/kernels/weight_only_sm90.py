@@ -1,12 +1,20 @@
 """The weight-only GEMM for Hopper, in csrc/gemm/weight_only_sm90."""
 
+from collections.abc import Sequence
+from functools import lru_cache, partial
+
 import torch
 
+from ....op_builder.all_ops import WideningWgmmaBuilder
+from ...runtime import address, launch
 from ..plan import GemmPlan, Operands, Problem
 from . import fp8_sm90, mixed_input, weight_only
+from .heuristics import WgmmaTiling, wgmma_tiling
 from .launcher import launch_gemm
 
 MIN_CONVERTED_M = 640  # of a group. Fewer rows do not pay for a pass over the weight; fitted on an H100.
+
+_tiling = lru_cache(maxsize=4096)(partial(wgmma_tiling, tile_ms=(32, 64)))  # a larger tile has one GEMM
 
 
 def unsupported_reason(problem: Problem) -> str | None:
@@ -35,8 +43,25 @@ def max_m(problem: Problem) -> int | None:
 
 
 def run(plan: GemmPlan, operands: Operands) -> torch.Tensor:
-    tile_m, consumers, max_splits, blocks = tiling = plan.tiling
-    weight = operands.weight
-    workspace = weight.codes.new_empty(blocks * (2048 + 256 * consumers * tile_m) if max_splits > 1 else 0)
-    options = weight.format, plan.follows_permutation
-    return launch_gemm(plan, operands, "gemm", *options, tiling=(*tiling, workspace.data_ptr()))
+    workspace, options = _workspace(plan.tiling, operands), (operands.weight.format, plan.starts_early)
+    return launch_gemm(plan, operands, "gemm", *options, tiling=(*plan.tiling, workspace.data_ptr()))
+
+
+def run_together(gemms: Sequence[tuple[GemmPlan, Operands]]) -> list[torch.Tensor]:
+    """Up to four dense GEMMs of one `x`, by weights of one kind, in one early launch. All is aligned."""
+    x, first, *_ = operands = gemms[0][1]
+    assert isinstance(x, torch.Tensor)
+    outputs, arguments = [x.new_empty(len(x), each.weight.shape[0]) for _, each in gemms], []
+    for (plan, (_, q, _, bias, _)), out in zip(gemms, outputs, strict=True):
+        tensors = map(address, (x, None, q.codes, q.scales, bias, out, None))
+        arguments.append(((*tensors, False), plan.sizes))
+    shape = sum(out.shape[1] for out in outputs), x.shape[1]
+    tiling = _tiling(Problem(first.format, first.group_size, shape, x.dtype, x.device, "unquantized"), len(x))
+    workspace = _workspace(tiling, operands)
+    launch(WideningWgmmaBuilder, "gemms", x.device, first.format, arguments, (*tiling, workspace.data_ptr()))
+    return outputs
+
+
+def _workspace(tiling: WgmmaTiling, operands: Operands) -> torch.Tensor:
+    tile_m, consumers, max_splits, blocks = tiling
+    return operands.weight.codes.new_empty(blocks * (2048 + 256 * consumers * tile_m) * (max_splits > 1))

@@ -65,7 +65,8 @@ def assert_rows_close(given, expected, roundings=1):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-def test_layers_that_share_a_normed_input_come_out_side_by_side(scheme, dtype, device):
+def test_layers_that_share_a_normed_input_come_out_side_by_side(scheme, dtype, device, monkeypatch):
+    monkeypatch.setattr(tiling, "tile_m", lambda device, m, n: min(m, tiling.TILE_M))  # as for large weights
     for tokens, k, offset in ((1, 1024, 0), (3, 512, 1), (13, 2560, 0)):
         matrices = [matrix((n, k), scheme, dtype, device, rank) for n, rank in ((136, 8), (1, 0), (24, 3))]
         x = (torch.randn(tokens, k) * torch.logspace(-2, 3, tokens)[:, None]).to(device, dtype)
@@ -132,12 +133,37 @@ def test_experts_add_up_by_their_weights(scheme, gate, tokens, top_k, rank, devi
     assert_rows_close(decode.experts(x, up, down, activation, ids, weights, norm, Residual(x)), expected)
 
 
+@pytest.mark.parametrize("scheme", SCHEMES[1:], ids=str)
+def test_a_batch_goes_through_several_layers_at_once(scheme, device):
+    for tokens, k, widths in (
+        (17, 512, (1000, 130, 64, 2)),
+        (64, 2048, (512, 128, 128)),
+        (200, 1536, (300,)),
+    ):
+        matrices = [matrix((n, k), scheme, torch.bfloat16, device, has_bias=n != 128) for n in widths]
+        x = torch.randn(tokens, k).to(device, torch.bfloat16)
+        expected = torch.cat([product(x, each) for each in matrices], 1)
+        assert_rows_close(torch.cat(decode.batch_linear(x, matrices), 1), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [12, 64, 5000])
+def test_a_residual_takes_its_scale_and_its_gate(width, dtype, device):
+    before, result = torch.randn(2, 3, width).to(device, dtype)
+    gate = torch.randn(3, 1, device=device)
+    assert_rows_close(Residual(before).add(result), before.double() + result)
+    assert_rows_close(
+        Residual(before, 0.5, gate).add(result), before + 0.5 * gate.double().sigmoid() * result
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("stages", range(1, tiling.MAX_STAGES + 1))
 @pytest.mark.parametrize(("slices", "tiles"), [(2, 1), (3, 2), (2, 5)])
 @pytest.mark.parametrize("gate", [None, "silu", "gpt_oss"])
 def test_every_tiling_gives_the_product(slices, stages, tiles, gate, monkeypatch):
     monkeypatch.setattr(tiling, "choose_tiling", lambda *_: tiling.Tiling(slices, stages, tiles))
+    monkeypatch.setattr(tiling, "tile_m", lambda *_: min(slices, 3))
     matrices = [
         matrix((n, 2688), ("int4", 64), torch.bfloat16, "cuda", 2) for n in (106, 40)[: 1 if gate else 2]
     ]
