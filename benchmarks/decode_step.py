@@ -43,14 +43,13 @@ def touched_bytes(model: Any) -> float:
 def measure(engine: Any, batches: list[int], repeats: int, weights: float) -> Iterator[tuple[str, float]]:
     for batch in batches:
         prompts = torch.randint(1, 100_000, (batch, PROMPT_TOKENS), device="cuda")
-        two_tokens = partial(engine.generate, prompts, max_new_tokens=2, min_new_tokens=2)
         first = milliseconds(partial(step_milliseconds, engine.generate, prompts, 1))
         step = step_milliseconds(engine.generate, prompts, repeats)
         yield f"tokens a second at batch {batch}", 1e3 * batch / step
         if batch == 1:
             yield "share of the bandwidth, %", 1e5 * weights / step / BANDWIDTH
             yield "first call, s", first / 1e3
-            yield "first two tokens, ms", milliseconds(two_tokens, repeats)
+            yield "first token, ms", milliseconds(partial(engine.generate, prompts, max_new_tokens=1), 9)
             sampled = step_milliseconds(engine.generate, prompts, repeats, **SAMPLING)
             yield "sampled, against greedy, %", 100 * step / sampled
             yield (

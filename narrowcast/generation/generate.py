@@ -205,7 +205,9 @@ class Generator:
         return self._run(model, plan, call)
 
     def _run(self, model: Any, plan: KVPlan | None, call: _Call) -> Any:
-        if call.input_ids.shape[1] + 1 >= length_limit(call.criteria):  # the prompt's pass is the only one
+        # If the prompt's pass is the only one, it pays only for graphs that are there already.
+        is_warm = self._engine is not None and self._engine.prefills_in_graphs(call.input_ids)
+        if call.input_ids.shape[1] + 1 >= length_limit(call.criteria) and not is_warm:
             return self._run_stock(model, plan, call)
         # An error's frames hold the pool, so the call goes on only after its handler.
         try:

@@ -12,7 +12,8 @@ TILE_N, TILE_M, STAGE_K = 16, 8, 256  # as in csrc/decode/gemv_tiles.cuh
 MAX_WARPS, MAX_STAGES = 24, 4
 MIN_SHARED_BYTES = 99 * 1024  # that a block can have on every card
 HOPPERS_SHARED_BYTES = 226 * 1024
-LONG_BYTES = 50e6  # of weights, for which the depth of the pipelines matters more than an early start
+# Of weights with short rows and with long ones, for which deep pipelines matter more than an early start.
+LONG_BYTES = 50e6, 20e6
 
 
 class Problem(NamedTuple):
@@ -61,14 +62,17 @@ def choose_tiling(device: torch.device, problem: Problem) -> Tiling:
     """Small blocks, and several for each SM.
 
     A kernel that starts early finds some SMs full of earlier ones. Large blocks would pile up on the others,
-    and leave no room for the next kernel to load its weights. Many tokens cost more to convert in each block.
+    and leave no room for the next kernel to load its weights. Each block converts all of its tokens anew.
     """
     steps, sms, most = (
         ceil_div(problem.k, STAGE_K),
         multiprocessors(device),
         ceil_div(max(problem.widths), TILE_N),
     )
+    has_long_rows = problem.m_tiles * problem.tokens * problem.slots == 1 and problem.k >= 4096
     per_sm = 4 if problem.tokens == 1 else 2 if problem.tokens * problem.k <= 16384 else 1
+    if has_long_rows:
+        per_sm = 2 if problem.k <= 8192 else 1
     tiles = next((n for n in range(1, most) if problem.blocks(n) <= per_sm * sms), most)
     widest = 16 if problem.blocks(tiles) <= sms else 12  # a block that is alone on its SM can take more
     warps = MAX_WARPS // problem.slots if problem.slots > 1 else steps if steps <= widest else 8
@@ -77,10 +81,13 @@ def choose_tiling(device: torch.device, problem: Problem) -> Tiling:
     room = HOPPERS_SHARED_BYTES if is_hopper(device) else MIN_SHARED_BYTES
     while slices > least and shared_bytes(problem, Tiling(slices, 1, tiles)) > room:
         slices -= 1
-    deeper = Tiling(slices, min(tiles * ceil_div(steps, slices), 2), tiles)
-    is_long = (
-        problem.m_tiles * problem.slots * sum(problem.widths) * problem.k * problem.bits // 8 > LONG_BYTES
+    weights = problem.m_tiles * problem.slots * sum(problem.widths) * problem.k * problem.bits // 8
+    resident = 1 if weights > LONG_BYTES[has_long_rows] else ceil_div(problem.blocks(tiles), sms)
+    # An SM's only block may fill it. Otherwise half is left for the next kernel.
+    fills = has_long_rows and per_sm == 1
+    share = room // 2 if is_hopper(device) and not fills else room
+    depths = range(min(tiles * ceil_div(steps, slices), MAX_STAGES if fills else 2), 1, -1)
+    deeper = (Tiling(slices, stages, tiles) for stages in depths)
+    return next(
+        (each for each in deeper if resident * shared_bytes(problem, each) <= share), Tiling(slices, 1, tiles)
     )
-    resident = 1 if is_long else ceil_div(problem.blocks(tiles), sms)
-    half = HOPPERS_SHARED_BYTES // 2 if is_hopper(device) else room
-    return deeper if resident * shared_bytes(problem, deeper) <= half else Tiling(slices, 1, tiles)

@@ -15,6 +15,7 @@ from layer_kinds import DELTANET, KINDS, random_prompts, uncached
 from narrowcast.generation import Generator
 from narrowcast.generation.fused import fusion
 from narrowcast.generation.paged.runner import Runner
+from narrowcast.integrations.transformers.generation import CACHE_KEY
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
 QWEN = partial(dense_model, "qwen3_moe", **EXPERTS, num_experts=8, norm_topk_prob=True)
@@ -225,6 +226,19 @@ def test_short_prefills_give_the_same_logits_from_graphs_whatever_came_before(fa
     assert (logprobs(0, 1), logprobs(2)) == (first, alone)
     (prefill,) = generator._engine._kept[0]._short_prefills.values()
     assert (prefill._replay is not None) == (device == "cuda")
+
+
+def test_a_single_token_takes_the_graphs_of_earlier_calls_but_makes_none(device):
+    generator, prompt = Generator(prepared(QWEN, device)), torch.tensor(random_prompts(9), device=device)
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    cold = generator(prompt, **options)
+    assert generator._engine is None
+    generator(prompt[:, :5], max_new_tokens=2, min_new_tokens=2)
+    generator._engine._kept[0]._short_prefills.clear()
+    warm = generator(prompt, **options)
+    assert generator._engine._kept[0]._short_prefills
+    torch.testing.assert_close(warm.logits, cold.logits, rtol=0, atol=2e-4 if device == "cpu" else 0.05)
+    assert warm[CACHE_KEY].get_seq_length() == cold[CACHE_KEY].get_seq_length() == 9
 
 
 def test_no_prefill_is_captured_where_the_decode_step_could_not_be(device, monkeypatch):

@@ -57,9 +57,9 @@ def test_an_adapter_on_the_router_traces_whole(device, traces):
     assert len(traces) == 1
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "gpt2"])  # which looks for pad tokens
 def test_a_step_reads_nothing_on_the_host_and_can_be_replayed(kind, replaying):
-    model = KINDS[kind]()
+    model = KINDS.get(kind, partial(dense_model, kind, pad_token_id=0))()
     outputs = Generator(model).generate_batch(random_prompts(9, 2, 5), max_new_tokens=[5, 2, 3], **GREEDY)
     assert_as_alone(model, outputs)
 

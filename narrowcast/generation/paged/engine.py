@@ -22,6 +22,7 @@ from .lockstep import Lockstep, PaddedPrompts
 from .pool import Capacity, page_and_row_bytes, plan_capacity
 from .runner import Runner
 from .scheduler import pages_for
+from .short_prefill import ShortPrefill
 
 MAX_PLANNED_TOKENS = 2**15  # new ones in `generate`, unless the model has more positions
 
@@ -74,6 +75,11 @@ class PagedEngine:
     @cached_property
     def _bytes_at(self) -> Callable[[int], tuple[int, int]]:
         return lru_cache(partial(page_and_row_bytes, self.layout, self.formats))
+
+    def prefills_in_graphs(self, input_ids: torch.Tensor) -> bool:
+        is_short = ShortPrefill.size_for(input_ids.numel(), len(input_ids)) is not None
+        has_rows = self._kept is not None and self._kept[0].capacity.rows >= len(input_ids)
+        return is_short and has_rows and self._probes.fusion.is_whole
 
     def plan(self, max_lengths: list[int], rows: range, max_tokens: int | None = None) -> Capacity:
         if not self.layout.rescales_once and max(max_lengths) - 1 > (self.layout.rescale_at or 0):

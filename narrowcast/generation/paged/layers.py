@@ -136,6 +136,7 @@ def make_paged_copy(
 ) -> Any:
     result = make_decode_copy(model, PAGED)
     keep_latents(result)
+    hf.skip_padding_check(result)
     state_index = {}
     for name, index in layout.mixers.items():
         result.set_submodule(name, mixer := RecurrentMixer(result.get_submodule(name)))
@@ -152,10 +153,10 @@ def make_paged_copy(
         run: Any = partial(compiler.run_compiled_layer, whole=not own) if compiled else compiler.run_layer
         run = fusion.or_else(names[layer], run)
         vars(layer)["forward"] = partial(_with_its_own_state, run, layer, states, next(iter(own), None))
-    for stack in {names[layer].rpartition(".")[0] for layer in decoder_layers(result)}:
-        if isinstance(
-            norm := getattr(result.get_submodule(stack.rpartition(".")[0]), "norm", None), nn.Module
-        ):
+    for holder in {
+        names[layer].rsplit(".", 2)[0] for layer in decoder_layers(result) if names[layer].count(".") > 1
+    }:
+        if isinstance(norm := getattr(result.get_submodule(holder), "norm", None), nn.Module):
             vars(norm)["forward"] = fusion.last_norm(norm)
     return result
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 from transformers.generation.utils import GenerateDecoderOnlyOutput
@@ -26,6 +26,13 @@ KV_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}
 def split_arguments(model: Any, arguments: dict[str, Any]) -> Any:
     """The generation config of a call to `generate`, and the arguments that are no part of it."""
     return model._prepare_generation_config(**{"generation_config": None} | arguments)
+
+
+def skip_padding_check(model: Any) -> None:
+    """Without a mask, some models look for pad tokens in their input, and so wait for the GPU."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
 
 
 def prefill(model: Any, input_ids: torch.Tensor, config: Any, inputs: dict[str, Any]) -> Any:
