@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -20,6 +20,7 @@ from ..integrations.deepspeed.gathering import gathered
 from ..integrations.peft import base_model
 from ..integrations.transformers import generation as hf
 from ..integrations.transformers import stock_generate
+from ..integrations.transformers.generation import LoopCall
 from ..module_inject.parallel import parallel_group
 from ..ops.runtime import capture_lock
 from . import batch_job, memory, support
@@ -27,23 +28,12 @@ from .decode_copy import Fingerprint, shallow_copy, with_packed_attention
 from .fused import Fusion
 from .hf_cache import Fill
 from .kv_plan import KVPlan, plan_kv_cache
-from .loop import decode, length_limit
+from .loop import decode
 from .paged import PaddedPrompts, PagedEngine, Probes
 from .support import UnsupportedError
 from .waiting import PoolFullError, finish_in_halves, why_no_row_waits
 
 POSITIONAL = tuple(inspect.signature(GenerationMixin.generate).parameters)[2:]  # after the prompt
-
-
-class _Call(NamedTuple):
-    """What transformers has prepared for the loop of one `generate`."""
-
-    input_ids: torch.Tensor
-    processors: Any
-    criteria: Any
-    config: Any
-    streamer: Any
-    inputs: dict[str, Any]  # of the model
 
 
 class Generator:
@@ -201,13 +191,13 @@ class Generator:
         **inputs: Any,
     ) -> Any:
         """The custom loop that transformers' `generate` calls once it has prepared the arguments."""
-        call = _Call(input_ids, logits_processor, stopping_criteria, generation_config, streamer, inputs)
+        call = LoopCall(input_ids, logits_processor, stopping_criteria, generation_config, streamer, inputs)
         return self._run(model, plan, call)
 
-    def _run(self, model: Any, plan: KVPlan | None, call: _Call) -> Any:
+    def _run(self, model: Any, plan: KVPlan | None, call: LoopCall) -> Any:
         # If the prompt's pass is the only one, it pays only for graphs that are there already.
         is_warm = self._engine is not None and self._engine.prefills_in_graphs(call.input_ids)
-        if call.input_ids.shape[1] + 1 >= length_limit(call.criteria) and not is_warm:
+        if call.input_ids.shape[1] + 1 >= call.max_length and not is_warm:
             return self._run_stock(model, plan, call)
         # An error's frames hold the pool, so the call goes on only after its handler.
         try:
@@ -222,7 +212,7 @@ class Generator:
         self._slower("CUDA graphs", reason)
         return self._run_stock(model, plan, call)
 
-    def _run_paged(self, model: Any, plan: KVPlan | None, call: _Call) -> Any:
+    def _run_paged(self, model: Any, plan: KVPlan | None, call: LoopCall) -> Any:
         # Again, because PEFT adds hooks inside its generate.
         if model is not self._model and (reason := next(support.unsupported_model(model), None)):
             raise UnsupportedError(reason)
@@ -234,20 +224,17 @@ class Generator:
         output[hf.CACHE_KEY] = engine.lend(_new_cache(model, plan), pool)
         return output
 
-    def _run_in_halves(self, model: Any, plan: KVPlan | None, call: _Call, full: PoolFullError) -> Any:
+    def _run_in_halves(self, model: Any, plan: KVPlan | None, call: LoopCall, full: PoolFullError) -> Any:
         def run(texts: torch.Tensor, **changes: Any) -> Any:
             changes[hf.CACHE_KEY] = _new_cache(model, plan)  # in case it runs in transformers' loop
             return self._run(model, plan, call._replace(input_ids=texts, inputs=call.inputs | changes))
 
-        mask = call.inputs["attention_mask"]
-        return finish_in_halves(run, full, call.input_ids, mask, call.criteria, call.config)
+        return finish_in_halves(run, full, call)
 
-    def _run_stock(self, model: Any, plan: KVPlan | None, call: _Call) -> Any:
+    def _run_stock(self, model: Any, plan: KVPlan | None, call: LoopCall) -> Any:
         inputs = call.inputs | ({hf.CACHE_KEY: plan.new_cache()} if plan else {})
-        arguments = call.input_ids, call.processors, call.criteria, call.config
         with _stock_lock(model, call.config):
-            stock = self._for_stock_loop(model, plan)
-            return hf.run_stock_loop(stock, *arguments, streamer=call.streamer, **inputs)
+            return hf.run_stock_loop(self._for_stock_loop(model, plan), call._replace(inputs=inputs))
 
 
 class ModelGenerator(Generator):
@@ -271,17 +258,16 @@ class ModelGenerator(Generator):
                 gc.collect()
 
 
-def _decode(engine: PagedEngine, call: _Call) -> tuple[Any, dict[int, Fill]]:
+def _decode(engine: PagedEngine, call: LoopCall) -> tuple[Any, dict[int, Fill]]:
     """The output without its cache, and how to read each layer of that from the pool."""
-    input_ids, processors, criteria, config, streamer, inputs = call
-    with engine.lockstep(input_ids, length_limit(criteria), config, inputs) as (step, logits):
-        output = decode(engine.model, step, logits, input_ids, processors, criteria, config, streamer)
-        return output, step.fills(output.sequences.shape[1] - 1) if config.return_dict_in_generate else {}
+    with engine.lockstep(call) as (step, logits):
+        output, returns_cache = decode(engine.model, step, logits, call), call.config.return_dict_in_generate
+        return output, step.fills(output.sequences.shape[1] - 1) if returns_cache else {}
 
 
-def _can_go_on_in_halves(call: _Call, full: PoolFullError) -> bool:
+def _can_go_on_in_halves(call: LoopCall, full: PoolFullError) -> bool:
     """If not, transformers' loop starts over. It raises if it is too late for that too."""
-    reason = why_no_row_waits(call.processors, call.criteria, call.config, call.streamer)
+    reason = why_no_row_waits(call)
     if not PaddedPrompts(call.input_ids, 0, call.inputs).is_packed:
         reason = "the prompts are not plain text"
     if reason and full.new_tokens:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from ..integrations.transformers.generation import pad_token
+from ..integrations.transformers.generation import LoopCall, pad_token
 from ..integrations.transformers.processors import eos_mask, split_criteria, split_processors
 from ..module_inject.parallel import tensor_parallel_group
 from ..ops.runtime import FLOAT_DTYPES, capture_lock
@@ -31,21 +31,13 @@ class Text:
         return self._joined
 
 
-def decode(
-    model: Any,
-    step: Lockstep,
-    logits: torch.Tensor,
-    sequences: torch.Tensor,
-    processors: Any,
-    criteria: Any,
-    config: Any,
-    streamer: Any,
-) -> Any:
+def decode(model: Any, step: Lockstep, logits: torch.Tensor, call: LoopCall) -> Any:
     """Generates the new tokens, starting from the prompt's last `logits`.
 
     The next forward pass is queued before the host learns whether it is needed, but no token is chosen from
     it until then. So the processors and criteria that `sample` does not replace are called as in stock.
     """
+    sequences, processors, criteria, config, streamer, _ = call
     all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     eos, knows_criteria = split_criteria(criteria)
@@ -55,7 +47,7 @@ def decode(
     )
     first = first if all_scores is None else processors
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-    pad, limit, text = int(pad_token(config)) if pads else None, length_limit(criteria), Text(sequences)
+    pad, limit, text = int(pad_token(config)) if pads else None, call.max_length, Text(sequences)
     state = SamplingState.start(_seeds(sequences, config.do_sample))
     state.min_counts.fill_(min_length - text.length)
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
@@ -107,7 +99,3 @@ def _seeds(sequences: torch.Tensor, do_sample: bool) -> torch.Tensor:
         return torch.zeros(len(sequences), dtype=torch.int64, device=sequences.device)
     with capture_lock:
         return torch.randint(2**62, (len(sequences),), device=sequences.device)
-
-
-def length_limit(criteria: Any) -> int:
-    return int(criteria.max_length or torch.iinfo(torch.int64).max)

@@ -4,13 +4,12 @@ Each half starts again from its text so far. That is right only if nothing watch
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 import transformers
 
-from ..integrations.transformers.generation import pad_token
+from ..integrations.transformers.generation import LoopCall, pad_token
 
 # These treat every row alike, and remember nothing of the steps that they have seen.
 STATELESS = {
@@ -38,12 +37,12 @@ class PoolFullError(torch.OutOfMemoryError):
         self.is_finished = is_finished  # before the last of them
 
 
-def why_no_row_waits(processors: Any, criteria: Any, config: Any, streamer: Any) -> str | None:
-    if streamer is not None:
+def why_no_row_waits(call: LoopCall) -> str | None:
+    if call.streamer is not None:
         return "a streamer takes all rows at once"
-    if config.return_dict_in_generate:
+    if call.config.return_dict_in_generate:
         return "return_dict_in_generate returns the whole cache"
-    kinds = [type(step) for step in (*processors, *criteria)]
+    kinds = [type(step) for step in (*call.processors, *call.criteria)]
     # Without a pad token, a row that has met a stop string goes on until all have.
     allowed = STATELESS | (
         {transformers.StopStringCriteria} if transformers.EosTokenCriteria in kinds else set()
@@ -51,20 +50,14 @@ def why_no_row_waits(processors: Any, criteria: Any, config: Any, streamer: Any)
     return next((f"{kind.__name__} may need all rows" for kind in kinds if kind not in allowed), None)
 
 
-def finish_in_halves(
-    run: Callable[..., torch.Tensor],
-    full: PoolFullError,
-    prompts: torch.Tensor,
-    mask: torch.Tensor | None,
-    criteria: Any,
-    config: Any,
-) -> torch.Tensor:
+def finish_in_halves(run: Callable[..., torch.Tensor], full: PoolFullError, call: LoopCall) -> torch.Tensor:
     """`run` continues the texts that it is given, with their mask and positions."""
+    prompts, mask, pad = call.input_ids, call.inputs["attention_mask"], pad_token(call.config)
     sequences = torch.cat([prompts, *(tokens[:, None] for tokens in full.new_tokens)], 1)
     mask = F.pad(torch.ones_like(prompts) if mask is None else mask, (0, len(full.new_tokens)), value=1)
     is_finished = torch.tensor(full.is_finished, device=sequences.device)
     if full.new_tokens:
-        is_finished |= criteria(sequences, None).bool()
+        is_finished |= call.criteria(sequences, None).bool()
     texts = list(sequences)
     for rows in (~is_finished).nonzero()[:, 0].tensor_split(2):
         if len(rows):
@@ -72,5 +65,5 @@ def finish_in_halves(
             results = run(sequences[rows], attention_mask=mask[rows], position_ids=positions)
             for row, text in zip(rows.tolist(), results, strict=True):
                 texts[row] = text
-    pad = 0 if pad_token(config) is None else int(pad_token(config))  # without one, all are equally long
+    pad = 0 if pad is None else int(pad)  # without one, all are equally long
     return torch.nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_value=pad)

@@ -123,13 +123,11 @@ class PagedEngine:
         return wanted
 
     @contextmanager
-    def lockstep(
-        self, input_ids: torch.Tensor, max_length: int, config: Any, inputs: dict[str, Any]
-    ) -> Iterator[tuple[Lockstep, torch.Tensor]]:
+    def lockstep(self, call: hf.LoopCall) -> Iterator[tuple[Lockstep, torch.Tensor]]:
         """Runs the padded prompts of `generate`, and gives the decode step and their last logits."""
         positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 0
-        new_tokens = min(max_length - input_ids.shape[1], max(positions, MAX_PLANNED_TOKENS))
-        prompts = PaddedPrompts(input_ids, new_tokens, inputs)
+        new_tokens = min(call.max_length - call.input_ids.shape[1], max(positions, MAX_PLANNED_TOKENS))
+        prompts, config = PaddedPrompts(call.input_ids, new_tokens, call.inputs), call.config
         layout, requests, returns_cache = self.layout, prompts.requests, config.return_dict_in_generate
         if reason := next(self._unsupported(prompts, returns_cache), None):
             raise UnsupportedError(reason)
@@ -140,8 +138,7 @@ class PagedEngine:
             # A step that was not needed would stay in the returned states, or rescale the returned keys.
             runs_ahead = not (returns_cache and (layout.states or layout.rescale_at))
             step = Lockstep(runner, runner.start(capacity, config.prefill_chunk_size), prompts, runs_ahead)
-            packed = prompts.is_packed
-            yield step, step.prefill() if packed else self._own_prefill(step, input_ids, config, inputs)
+            yield step, step.prefill() if prompts.is_packed else self._own_prefill(step, call)
 
     def lend(self, empty: Any, fills: dict[int, Fill]) -> Any:
         """Makes the last call's cache a view of the pool, if that stays in memory anyway."""
@@ -165,12 +162,10 @@ class PagedEngine:
             if any(request.position_offset > 0 for request in requests):
                 yield "position_ids run ahead of the tokens, and RoPE rescales by them"
 
-    def _own_prefill(
-        self, step: Lockstep, input_ids: torch.Tensor, config: Any, inputs: dict[str, Any]
-    ) -> Any:
+    def _own_prefill(self, step: Lockstep, call: hf.LoopCall) -> Any:
         """The model's own pass, which reads the images and knows their mask."""
         cache: Any = DynamicCache(config=self.model.config)
-        logits = hf.prefill(self.model, input_ids, config, inputs | {hf.CACHE_KEY: cache})
+        logits = hf.prefill(self.model, call, cache)
         filled = {
             index for index, layer in enumerate(cache.layers) if getattr(layer, "keys", None) is not None
         }

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
@@ -23,6 +23,21 @@ ROPE_DELTAS = "rope_deltas"  # which each call sets on a vision model, and a ste
 KV_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}
 
 
+class LoopCall(NamedTuple):
+    """What transformers has prepared for the loop of one `generate`."""
+
+    input_ids: torch.Tensor
+    processors: Any
+    criteria: Any
+    config: Any
+    streamer: Any
+    inputs: dict[str, Any]  # of the model
+
+    @property
+    def max_length(self) -> int:
+        return int(self.criteria.max_length or torch.iinfo(torch.int64).max)
+
+
 def split_arguments(model: Any, arguments: dict[str, Any]) -> Any:
     """The generation config of a call to `generate`, and the arguments that are no part of it."""
     return model._prepare_generation_config(**{"generation_config": None} | arguments)
@@ -35,14 +50,15 @@ def skip_padding_check(model: Any) -> None:
             vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
 
 
-def prefill(model: Any, input_ids: torch.Tensor, config: Any, inputs: dict[str, Any]) -> Any:
-    """Runs the prompt into the cache in `inputs`, and returns its last logits."""
-    return model._prefill(input_ids, config, inputs).logits[:, -1]
+def prefill(model: Any, call: LoopCall, cache: Any) -> Any:
+    """Runs the prompt into `cache`, and returns its last logits."""
+    return model._prefill(call.input_ids, call.config, call.inputs | {CACHE_KEY: cache}).logits[:, -1]
 
 
-def run_stock_loop(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Decodes greedily or samples, given what `generate` gives a custom loop."""
-    return model._sample(*args, **kwargs)
+def run_stock_loop(model: Any, call: LoopCall) -> Any:
+    """Decodes greedily or samples."""
+    input_ids, processors, criteria, config, streamer, inputs = call
+    return model._sample(input_ids, processors, criteria, config, streamer=streamer, **inputs)
 
 
 def pad_token(config: Any) -> Any:
