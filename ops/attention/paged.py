@@ -2,24 +2,19 @@
 
 import torch
 
-from ..decode import Rope
 from ..runtime import full_precision
 from .layout import PAGE_TOKENS
-from .params import AttentionParams, masked_attention
+from .params import AttentionInputs, AttentionParams, masked_attention
 
 
 def paged_attention(
-    query: torch.Tensor,  # [batch, heads, key dim]
-    key: torch.Tensor,  # [batch, KV heads, key dim]
-    value: torch.Tensor,  # [batch, KV heads, value dim]
+    inputs: AttentionInputs,  # a token of each sequence
     key_pages: torch.Tensor,  # [pages, tokens of a page, KV heads, key dim], contiguous
     value_pages: torch.Tensor,
     block_table: torch.Tensor,  # [batch, pages of a sequence]
     lengths: torch.Tensor,  # [batch], without the new token
-    sinks: torch.Tensor | None,
     params: AttentionParams,
     latent: bool = False,
-    rope: Rope | None = None,  # to apply to the query and the key first
 ) -> torch.Tensor:
     """With `latent`, a token's key is `key` followed by `value`, and its value is `key`.
 
@@ -27,13 +22,11 @@ def paged_attention(
     The lengths and the table are trusted, since only the scheduler makes them. They and the past are read
     early, so the kernel just before must not be the one that writes them.
     """
-    if query.is_cuda:
+    if inputs.query.is_cuda:
         from .paged_kernel import attend  # a PyTorch without CUDA has no Triton
 
-        return attend(
-            query, key, value, key_pages, value_pages, block_table, lengths, sinks, params, latent, rope
-        )
-    query, key = rope(query, key) if rope else (query, key)
+        return attend(inputs, key_pages, value_pages, block_table, lengths, params, latent)
+    query, key, value, sinks, _ = inputs.with_rope_applied()
     page = block_table.gather(1, lengths[:, None] // PAGE_TOKENS)[:, 0]
     key_pages[page, lengths % PAGE_TOKENS], value_pages[page, lengths % PAGE_TOKENS] = key, value
     positions = torch.arange(int(lengths.max()) + 1, device=query.device)

@@ -15,10 +15,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..decode import Norm, Rope
+from ..decode import Norm
 from ..runtime import is_hopper, multiprocessors
 from .layout import PAGE_TOKENS
-from .params import AttentionParams
+from .params import AttentionInputs, AttentionParams
 
 FEW_SPLITS, MAX_SPLITS = 8, 64
 MIN_DOT_SIZE = 16
@@ -27,18 +27,15 @@ BLOCK_BYTES = 32768  # of keys and values in a stage; two stages fit the smalles
 
 
 def attend(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
+    inputs: AttentionInputs,
     key_pages: torch.Tensor,
     value_pages: torch.Tensor,
     block_table: torch.Tensor,
     lengths: torch.Tensor,
-    sinks: torch.Tensor | None,
     params: AttentionParams,
     latent: bool,
-    rope: Rope | None,
 ) -> torch.Tensor:
+    query, key, value, sinks, rope = inputs
     (batch, heads, _), (_, kv_heads, key_dim), value_dim = query.shape, key.shape, value.shape[2]
     key_tile, value_tile = (max(triton.next_power_of_2(dim), MIN_DOT_SIZE) for dim in (key_dim, value_dim))
     out_dim, out_tile = (key_dim, key_tile) if latent else (value_dim, value_tile)

@@ -1,10 +1,24 @@
-"""What a layer's causal attention computes, and the plain PyTorch form of it."""
+"""What a layer's causal attention takes and computes, and the plain PyTorch form of it."""
 
 from typing import NamedTuple, TypeVar
 
 import torch
 
+from ..decode import Rope
+
 Position = TypeVar("Position", int, torch.Tensor)
+
+
+class AttentionInputs(NamedTuple):
+    query: torch.Tensor  # [tokens, heads, key dim]
+    key: torch.Tensor  # [tokens, KV heads, key dim]
+    value: torch.Tensor  # [tokens, KV heads, value dim]
+    sinks: torch.Tensor | None = None
+    rope: Rope | None = None  # that the query and the key still need
+
+    def with_rope_applied(self) -> "AttentionInputs":
+        query, key, value, sinks, rope = self
+        return AttentionInputs(*rope(query, key), value, sinks) if rope else self
 
 
 class AttentionParams(NamedTuple):

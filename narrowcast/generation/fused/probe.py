@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from ...integrations.transformers import generation as hf
-from ...ops.decode import Rope
+from ...ops.attention import AttentionInputs
 from ..decode_copy import shallow_copy
 from .layer import FusedLayer
 from .structure import CHOICES, Attend, Call, Parts, Variant
@@ -104,10 +104,8 @@ class Probe:
     def tokens(self, name: str, *shape: int) -> torch.Tensor:
         return (self.noise(name, *shape).view(len(SIZES), -1) * self._sizes).view(shape)
 
-    def _attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sinks: Any, rope: Rope | None
-    ) -> torch.Tensor:
-        query, key = rope(query, key) if rope else (query, key)
+    def _attend(self, inputs: AttentionInputs) -> torch.Tensor:
+        query, key, value, sinks, _ = inputs.with_rope_applied()
         for name, given in (("its queries", query), ("its keys", key), ("its values", value)):
             self.record(name, given)
         if sinks is not None:

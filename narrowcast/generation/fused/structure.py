@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...ops.decode import Norm, Rope
+from ...ops.attention import AttentionInputs
+from ...ops.decode import Norm
 from ...ops.gemm import POLYNOMIALS
 from .projection import Projection
 from .weights import base_of
 
-# Of a query, a key, a value, any sinks, and any Rope that the first two still need.
-Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, Rope | None], torch.Tensor]
+Attend = Callable[[AttentionInputs], torch.Tensor]
 
 
 class Variant(NamedTuple):

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from ...ops.attention import PackedPrompts, prefill_attention
-from ...ops.decode import Rope
+from ...ops.attention import AttentionInputs, PackedPrompts, prefill_attention
 from .batch import ForwardBatch, to_device
 from .layout import AttentionCall
-from .pool import Pair, QuantizedLayer, UnquantizedLayer
+from .pool import QuantizedLayer, UnquantizedLayer
 
 
 class Attention:
@@ -22,18 +21,10 @@ class Attention:
     def refresh(self) -> None:
         """Catches up with weights that have changed in place."""
 
-    def __call__(
-        self,
-        batch: ForwardBatch,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        sinks: Any,
-        rope: Rope | None,
-    ) -> torch.Tensor:
+    def __call__(self, batch: ForwardBatch, inputs: AttentionInputs) -> torch.Tensor:
         if not batch.spans:
-            return self._decode(batch, query, (key, value), sinks, rope)
-        query, key = rope(query, key) if rope else (query, key)
+            return self._decode(batch, inputs)
+        query, key, value, sinks, _ = inputs.with_rope_applied()
         if "prompts" not in batch.shared:
             bounds = [0, *accumulate(end - start for _, start, end in batch.spans)]
             on_device = to_device(bounds, query.device, torch.int32)
@@ -56,10 +47,8 @@ class Attention:
     def _expand(self, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return keys, values
 
-    def _decode(
-        self, batch: ForwardBatch, query: torch.Tensor, new: Pair, sinks: Any, rope: Rope | None
-    ) -> torch.Tensor:
-        return self.cache.decode(batch, query, new, sinks, self.call.params, self.call.is_latent, rope)
+    def _decode(self, batch: ForwardBatch, inputs: AttentionInputs) -> torch.Tensor:
+        return self.cache.decode(batch, inputs, self.call)
 
 
 class LatentAttention(Attention):
@@ -86,11 +75,9 @@ class LatentAttention(Attention):
         )
         return keys[0].transpose(0, 1), values[0].transpose(0, 1)
 
-    def _decode(
-        self, batch: ForwardBatch, query: torch.Tensor, new: Pair, sinks: Any, rope: Rope | None
-    ) -> torch.Tensor:
-        plain = self.module.qk_nope_head_dim
+    def _decode(self, batch: ForwardBatch, inputs: AttentionInputs) -> torch.Tensor:
+        query, plain = inputs.query, self.module.qk_nope_head_dim
         absorbed = query[..., :plain].transpose(0, 1) @ self.projection[:, :plain]
         query = torch.cat([absorbed.transpose(0, 1), query[..., plain:]], -1)
-        latents = super()._decode(batch, query, new, sinks, rope)
+        latents = super()._decode(batch, inputs._replace(query=query))
         return (latents.transpose(0, 1) @ self.projection[:, plain:].mT).transpose(0, 1)

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
 
 from ...integrations.transformers import generation as hf
+from ...ops.attention import AttentionInputs
 from .. import compiler
 from ..decode_copy import decoder_layers, make_decode_copy
 from ..fused import Attend, Fusion
@@ -177,7 +178,7 @@ def _with_its_own_state(
 def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sinks: torch.Tensor | None, size: int
 ) -> torch.Tensor:
-    return next(_calls.get())(query, key, value, sinks, None).contiguous()
+    return next(_calls.get())(AttentionInputs(query, key, value, sinks)).contiguous()
 
 
 _opaque_attend = torch.library.custom_op("narrowcast::paged_attention", _attend, mutates_args=())

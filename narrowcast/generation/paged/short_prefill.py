@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...ops.attention import AttentionInputs
 from ..fused import Attend
 from ..graph import Graphs, PausingStep
 from .attention import Attention
@@ -55,15 +56,14 @@ class ShortPrefill:
         def attend() -> None:
             states, sinks, output = self._calls[attention := next(waiting)]
             query, key, value = (each[:count] for each in states)
-            output[:count] = attention(batch, query, key, value, sinks, None)
+            output[:count] = attention(batch, AttentionInputs(query, key, value, sinks))
 
         return (self._replay or self._run)(attend)[: len(last)].clone()
 
     def _run(self, between: Callable[[], None]) -> torch.Tensor:
-        def attend(attention: Attention, *given: Any) -> torch.Tensor:
-            *states, sinks, rope = given
-            states[:2] = rope(*states[:2]) if rope else states[:2]
-            states = [self._buffer(index, each.shape).copy_(each) for index, each in enumerate(states)]
+        def attend(attention: Attention, inputs: AttentionInputs) -> torch.Tensor:
+            query, key, value, sinks, _ = inputs.with_rope_applied()
+            states = [self._buffer(i, each.shape).copy_(each) for i, each in enumerate((query, key, value))]
             output = self._buffer(len(states), (*states[0].shape[:2], states[2].shape[2]))
             self._calls[attention] = states, sinks, output
             between()

@@ -6,7 +6,13 @@ from itertools import accumulate
 import pytest
 import torch
 
-from narrowcast.ops.attention import AttentionParams, PackedPrompts, paged_attention, prefill_attention
+from narrowcast.ops.attention import (
+    AttentionInputs,
+    AttentionParams,
+    PackedPrompts,
+    paged_attention,
+    prefill_attention,
+)
 from narrowcast.ops.decode import Norm, Rope, Rotary
 from support import relative_error
 
@@ -67,7 +73,7 @@ def test_a_decode_step_appends_its_token_and_attends(
     for pool, slots, given in stored(0):
         pool[slots] = given
     new, on_device = [t[range(4), lengths] for t in (keys, values)], torch.tensor(lengths, device=device)
-    result = paged_attention(query, *new, *pools, table, on_device, sinks, params, latent)
+    result = paged_attention(AttentionInputs(query, *new, sinks), *pools, table, on_device, params, latent)
 
     assert all(torch.equal(pool[slots], given) for pool, slots, given in stored(1))
     assert pools[0].isfinite().sum() == (sum(lengths) + 4) * kv_heads * key_dim
@@ -93,9 +99,9 @@ def test_a_decode_step_can_norm_and_turn_its_query_and_key(size, norms, turned, 
     rope = Rope(size, [Norm(draw(size), 0.1, 1.0) if has else None for has in norms], rotary)
     pools = draw(2, 1, 6, 64, 2, size).repeat(1, 2, 1, 1, 1, 1)  # keys and values, for each way
     table, lengths = torch.arange(6, device=device).view(3, 2).int(), torch.tensor([0, 5, 70], device=device)
-    others = table, lengths, None, AttentionParams(0.02)
-    given = paged_attention(query, key, value, *pools[:, 0], *others, rope=rope)
-    expected = paged_attention(*rope(query, key), value, *pools[:, 1], *others)
+    others = table, lengths, AttentionParams(0.02)
+    given = paged_attention(AttentionInputs(query, key, value, rope=rope), *pools[:, 0], *others)
+    expected = paged_attention(AttentionInputs(*rope(query, key), value), *pools[:, 1], *others)
     assert relative_error(given, expected) < TOLERANCE[torch.bfloat16]
     torch.testing.assert_close(pools[:, 0], pools[:, 1])
 

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from .... import ops
-from ....ops.attention import PAGE_TOKENS, AttentionParams, copy_tokens, paged_attention
-from ....ops.decode import Rope
+from ....ops.attention import PAGE_TOKENS, AttentionInputs, copy_tokens, paged_attention
 from ...hf_cache import QuantizedCacheLayer
 from ...pages import Pages
 from ..batch import ForwardBatch, to_device
-from ..layout import KVSpec
+from ..layout import AttentionCall, KVSpec
 from ..scheduler import pages_for
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # keys and values, each [tokens, heads, size]
@@ -79,18 +78,9 @@ class UnquantizedLayer:
         where = self.block_table[row, indices // PAGE_TOKENS], indices % PAGE_TOKENS
         return self.keys[where], self.values[where]
 
-    def decode(
-        self,
-        batch: ForwardBatch,
-        query: torch.Tensor,
-        new: Pair,
-        sinks: Any,
-        params: AttentionParams,
-        latent: bool,
-        rope: Rope | None,
-    ) -> torch.Tensor:
-        pages = self.keys, self.values, self.block_table[: len(query)]
-        return paged_attention(query, *new, *pages, batch.indices, sinks, params, latent, rope)
+    def decode(self, batch: ForwardBatch, inputs: AttentionInputs, call: AttentionCall) -> torch.Tensor:
+        pages = self.keys, self.values, self.block_table[: len(inputs.query)]
+        return paged_attention(inputs, *pages, batch.indices, call.params, call.is_latent)
 
     def copy_to(self, tokens: PaddedTokens, empty: Any) -> Any:
         """Fills a layer of transformers' cache, and returns it."""
@@ -124,19 +114,10 @@ class QuantizedLayer:
         keys, values = self._rows(row, row + 1).read(first, end, self.spec.dtype)
         return keys[0].transpose(0, 1), values[0].transpose(0, 1)
 
-    def decode(
-        self,
-        batch: ForwardBatch,
-        query: torch.Tensor,
-        new: Pair,
-        sinks: Any,
-        params: AttentionParams,
-        latent: bool,
-        rope: Rope | None,
-    ) -> torch.Tensor:
+    def decode(self, batch: ForwardBatch, inputs: AttentionInputs, call: AttentionCall) -> torch.Tensor:
+        (query, key, value, sinks, _), params = inputs.with_rope_applied(), call.params
         pages, visible = replace(self._rows(0, len(query)), window=params.window), None
-        query, key = rope(query, new[0]) if rope else (query, new[0])
-        pages.append(key[:, :, None], new[1][:, :, None], batch.indices)
+        pages.append(key[:, :, None], value[:, :, None], batch.indices)
         if params.chunked:
             visible = params.visible(batch.indices, torch.arange(pages.cache.capacity, device=query.device))
         return pages.attend(query, batch.seq_lens, visible, sinks, params.scale)
