@@ -4,4 +4,4 @@ A layer is recognised by its modules, and then probed against its own forward pa
 """
 
 from .fusion import Fusion
-from .structure import Attend
+from .structure import Attend, attend, attention_calls

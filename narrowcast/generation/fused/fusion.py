@@ -14,8 +14,8 @@ from ...integrations.transformers import generation as hf
 from ...ops.decode import rms_norm
 from ..support import describe_failure
 from .layer import FusedLayer
-from .probe import Attending, Probe
-from .structure import Attend, Call, Parts, Variant
+from .probe import Probe
+from .structure import Call, Parts, Variant
 
 FUSED = "fused"
 
@@ -31,16 +31,14 @@ def unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
 class Fusion:
     """It holds for as long as the model's structure does. A layer is probed when it is first called."""
 
-    def __init__(self, model: Any, attend: Attend, attending: Attending) -> None:
-        """`attend` is the next attention of the pass that is running."""
+    def __init__(self, model: Any) -> None:
         self._device, self._dtype = model.device, model.dtype
-        self._attend, self._attending = attend, attending
         self._variants: dict[str, Variant | None] = {}  # by the layer's name
         self._notes: dict[str, list[str]] = defaultdict(list)  # the names of the layers that each applies to
 
     @cached_property
     def _probe(self) -> Probe:
-        return Probe(self._device, self._attending)
+        return Probe(self._device)
 
     @property
     def is_whole(self) -> bool:
@@ -62,8 +60,7 @@ class Fusion:
                 return run(layer, args, kwargs)
             fused = fused or FusedLayer(layer, variant, self._dtype)
             given = _by_name(layer, args, kwargs)
-            call = Call(given.get("position_embeddings"), given[hf.CACHE_KEY], self._attend)
-            return fused(given["hidden_states"], call)
+            return fused(given["hidden_states"], Call(given.get("position_embeddings"), given[hf.CACHE_KEY]))
 
         return run_fused
 

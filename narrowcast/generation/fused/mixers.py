@@ -8,7 +8,7 @@ from ...integrations.transformers import generation as hf
 from ...ops import decode
 from ...ops.attention import AttentionInputs
 from ...ops.decode import DeltaGates, Norm, Residual, Rope, Rotary
-from .structure import Call, Parts, optional, required
+from .structure import Call, Parts, attend, optional, required
 from .weights import shape_of
 
 
@@ -37,7 +37,7 @@ class Attention:
             query, gate = query.view(tokens, -1, 2, size).unbind(2)
         query, key, value = (each.view(tokens, -1, size) for each in (query, key, outputs[2]))
         rope = Rope(size, self.head_norms, self._rotary(call))
-        attended = call.attend(AttentionInputs(query, key, value, self.sinks, rope))
+        attended = attend(AttentionInputs(query, key, value, self.sinks, rope))
         attended = attended if gate is None else attended * gate.sigmoid()
         return self.output.added(attended.reshape(tokens, -1), residual)
 

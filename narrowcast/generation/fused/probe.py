@@ -6,8 +6,7 @@ real weights are, and a difference has a name. Tokens of very different sizes sh
 """
 
 import copy
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -16,11 +15,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from ...integrations.patching import assigned
 from ...integrations.transformers import generation as hf
 from ...ops.attention import AttentionInputs
 from ..decode_copy import shallow_copy
 from .layer import FusedLayer
-from .structure import CHOICES, Attend, Call, Parts, Variant
+from .structure import CHOICES, Call, Parts, Variant, attention_calls
 from .weights import base_of, shape_of
 
 SIZES = (1e-3, 0.1, 1.0, 3.0, 30.0, 1000.0)  # of each token's values
@@ -29,13 +29,11 @@ TOLERANCE = 1e-4  # which tells GELU from its approximation by tanh
 ROUTERS = ("gate", "router")
 
 Records = dict[str, torch.Tensor]  # each [tokens, values]
-Attending = Callable[[Attend], AbstractContextManager[Any]]
 
 
 class Probe:
-    def __init__(self, device: torch.device, attending: Attending) -> None:
-        """Inside `attending`, a layer's own attention calls the function that it was given."""
-        self._device, self._attending = device, attending
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._generator = torch.Generator(device).manual_seed(0)
         self._noise: dict[Any, torch.Tensor] = {}
         self._sizes = torch.tensor(SIZES, dtype=torch.float32, device=device)[:, None]
@@ -49,12 +47,11 @@ class Probe:
         def run(variant: Variant | None) -> Records:
             given = {name: self._argument(name, value, width) for name, value in arguments.items()}
             self._records, cache = {}, given[hf.CACHE_KEY]
-            if variant is None:
-                with self._attending(self._attend), _WithoutTf32():
+            with assigned(attention_calls, repeat(self._attend)), _WithoutTf32():
+                if variant is None:
                     output = type(layer).forward(layer, **given)
-            else:
-                call = Call(given.get("position_embeddings"), cache, self._attend)
-                with _WithoutTf32():
+                else:
+                    call = Call(given.get("position_embeddings"), cache)
                     output = FusedLayer(layer, variant, torch.float32)(given["hidden_states"], call)
             for index, state in enumerate(
                 hf.states_of(cache.state.layers[0]) if cache.state is not None else ()

@@ -1,6 +1,7 @@
 """Finds the parts of a layer by their usual names, and lists the variants that names cannot tell apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,13 @@ from .projection import Projection
 from .weights import base_of
 
 Attend = Callable[[AttentionInputs], torch.Tensor]
+
+# A pass of a copy, fused or not, makes each of these calls in turn in place of its attention.
+attention_calls: ContextVar[Iterator[Attend]] = ContextVar("attention_calls")
+
+
+def attend(inputs: AttentionInputs) -> torch.Tensor:
+    return next(attention_calls.get())(inputs)
 
 
 class Variant(NamedTuple):
@@ -37,7 +45,6 @@ class Call(NamedTuple):
 
     position_embeddings: tuple[torch.Tensor, torch.Tensor] | None  # each [1, tokens, width]
     cache: Any  # a PassThroughCache
-    attend: Attend
 
 
 def optional(module: Any, *names: str, default: Any = None) -> Any:

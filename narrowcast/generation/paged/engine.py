@@ -12,11 +12,11 @@ from transformers import DynamicCache
 from ...integrations.transformers import generation as hf
 from ...module_inject.parallel import parallel_group, tensor_parallel_group
 from .. import compiler, memory, support
+from ..fused import Fusion
 from ..hf_cache import Fill, as_view, detach
 from ..kv_plan import KVLayerPlan
 from ..support import UnsupportedError
 from ..waiting import PoolFullError
-from .layers import make_fusion
 from .layout import Layout, find_layout
 from .lockstep import Lockstep, PaddedPrompts
 from .pool import Capacity, page_and_row_bytes, plan_capacity
@@ -32,7 +32,7 @@ class Probes:
 
     def __init__(self, model: Any) -> None:
         self.layout: Layout | str | None = None  # or why there is none
-        self.fusion = make_fusion(model)
+        self.fusion = Fusion(model)
 
 
 class PagedEngine:

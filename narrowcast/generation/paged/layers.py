@@ -5,11 +5,9 @@ the pool nor a length. A recurrent mixer gets a view of its rows of the state po
 """
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -21,33 +19,14 @@ from ...integrations.transformers import generation as hf
 from ...ops.attention import AttentionInputs
 from .. import compiler
 from ..decode_copy import decoder_layers, make_decode_copy
-from ..fused import Attend, Fusion
+from ..fused import Fusion, attend
 from .batch import ForwardBatch
 from .layout import Layout, empty_mask, keep_latents, output_size
 from .pool import StatePool, view_of_rows
 
 PAGED = "narrowcast_paged"
 
-_calls: ContextVar[Iterator[Attend]] = ContextVar("calls")
-_batch: ContextVar[ForwardBatch] = ContextVar("batch")
-
-
-@contextmanager
-def forward_context(batch: ForwardBatch, calls: Iterator[Attend]) -> Iterator[None]:
-    """Inside it, a pass of a copy makes each of `calls` in turn, in place of its attention."""
-    tokens = _batch.set(batch), _calls.set(calls)
-    try:
-        yield
-    finally:
-        _batch.reset(tokens[0])
-        _calls.reset(tokens[1])
-
-
-def make_fusion(model: Any) -> Fusion:
-    def attend(*arguments: Any) -> torch.Tensor:
-        return next(_calls.get())(*arguments)
-
-    return Fusion(model, attend, lambda other: forward_context(_batch.get(), repeat(other)))
+current_batch: ContextVar[ForwardBatch] = ContextVar("current_batch")
 
 
 class PassThroughCache:
@@ -103,7 +82,7 @@ class RecurrentMixer(nn.Module):
         if cache.chunks is None:
             return tree_map(_swap, run(cache.state, _swap))
         results, first = [], 0
-        for request, start, end in _batch.get().spans:
+        for request, start, end in current_batch.get().spans:
             state = view_of_rows(cache.state.layers[0], slice(request.row, request.row + 1), start == 0)
             results.append(run(state, partial(torch.narrow, dim=1, start=first, length=end - start)))
             first += end - start
@@ -128,7 +107,7 @@ class RopeTable(nn.Module):
         self.cos, self.sin = (torch.cat(side, 1)[0] for side in zip(*parts, strict=True))
 
     def forward(self, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = position_ids + self.limit * (_batch.get().seq_lens > self.limit)
+        rows = position_ids + self.limit * (current_batch.get().seq_lens > self.limit)
         return self.cos[rows], self.sin[rows]
 
 
@@ -168,7 +147,7 @@ def _with_its_own_state(
     def narrow(given: Any) -> Any:
         if index is None or not isinstance(given, PassThroughCache):
             return given
-        chunks = _batch.get().chunks
+        chunks = current_batch.get().chunks
         state = pool.view(index, slice(len(given.offsets) if chunks is None else None))
         return PassThroughCache(given.offsets, given.skipped, state, chunks)
 
@@ -178,7 +157,7 @@ def _with_its_own_state(
 def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sinks: torch.Tensor | None, size: int
 ) -> torch.Tensor:
-    return next(_calls.get())(AttentionInputs(query, key, value, sinks)).contiguous()
+    return attend(AttentionInputs(query, key, value, sinks)).contiguous()
 
 
 _opaque_attend = torch.library.custom_op("narrowcast::paged_attention", _attend, mutates_args=())
@@ -188,9 +167,9 @@ _opaque_attend.register_fake(lambda query, key, value, sinks, size: query.new_em
 def _attention(
     module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **others: Any
 ) -> tuple[torch.Tensor, None]:
-    attend = _opaque_attend if torch.compiler.is_dynamo_compiling() else _attend
+    run = _opaque_attend if torch.compiler.is_dynamo_compiling() else _attend
     query, key, by_token = (t[0].transpose(0, 1).to(query.dtype) for t in (query, key, value))
-    return attend(query, key, by_token, others.get("s_aux"), output_size(module, value))[None], None
+    return run(query, key, by_token, others.get("s_aux"), output_size(module, value))[None], None
 
 
 AttentionInterface.register(PAGED, _attention)

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...integrations.patching import assigned
 from ...integrations.transformers import generation as hf
 from ...module_inject.parallel import parallel_group
 from ...ops.attention import PAGE_TOKENS
 from .. import graph, support
 from ..decode_copy import CastAdapters, keep_experts_on_device
-from ..fused import Attend, Fusion
+from ..fused import Attend, Fusion, attention_calls
 from .attention import Attention, LatentAttention
 from .batch import ForwardBatch, Span, to_device
-from .layers import PassThroughCache, forward_context, make_paged_copy
+from .layers import PassThroughCache, current_batch, make_paged_copy
 from .layout import Layout
 from .pool import Capacity, KVPool, StatePool
 from .scheduler import Scheduler
@@ -190,6 +191,6 @@ def _forward(
     if layout.needs_mask:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     options[hf.CACHE_KEY] = PassThroughCache(batch.offsets, layout.skipped)
-    with forward_context(batch, calls):
+    with assigned(current_batch, batch), assigned(attention_calls, calls):
         logits: torch.Tensor = model(**inputs, **options, use_cache=True, return_dict=True).logits
     return logits[0]
