@@ -12,7 +12,7 @@ from ..gemm.kernels import weight_only_sm90
 from ..gemm.plan import Operands
 from ..quant import QuantizedTensor
 from ..runtime import aligned, is_hopper
-from . import gemv
+from .gemv import Gemv, reference
 from .norm import has_kernel
 from .operands import Matrix
 
@@ -34,7 +34,7 @@ def takes_batch(x: torch.Tensor, matrices: Sequence[Matrix]) -> bool:
 
 def batch_linear(x: torch.Tensor, matrices: Sequence[Matrix]) -> list[torch.Tensor]:
     if not (has_kernel(x) and is_hopper(x.device)):
-        return [gemv.reference(x, [matrix], None, None, None, None, x.dtype, None) for matrix in matrices]
+        return [reference(Gemv(x, [matrix], x.dtype)) for matrix in matrices]
     x, gemms = aligned(x), []
     for q, bias, _ in matrices:
         assert isinstance(q, QuantizedTensor)

@@ -33,6 +33,18 @@ class Routing(NamedTuple):
     is_ready: bool = True  # whether a GEMM has used the ids already, so that this one need not wait for them
 
 
+class Gemv(NamedTuple):
+    """What one launch computes."""
+
+    x: torch.Tensor
+    matrices: Sequence[Matrix]
+    dtype: torch.dtype  # of the output
+    routing: Routing | None = None
+    norm: Norm | None = None
+    activation: GatedActivation | None = None
+    residual: Residual | None = None
+
+
 def linear(
     x: torch.Tensor,
     matrices: Sequence[Matrix],
@@ -42,7 +54,7 @@ def linear(
     dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """The products of the normed `x` with matrices of one kind, side by side."""
-    return _with_adapters(aligned(x), matrices, None, norm, activation, residual, dtype or x.dtype)
+    return _with_adapters(Gemv(aligned(x), matrices, dtype or x.dtype, None, norm, activation, residual))
 
 
 def experts(
@@ -58,38 +70,22 @@ def experts(
     """The weighted sum of each token's experts."""
     top_k = ids.shape[1]
     first, second = Routing(ids, top_k, is_ready=False), Routing(ids, 1, top_k, weights)
-    hidden = _with_adapters(aligned(x), [up], first, norm, activation, None, x.dtype)
-    return _with_adapters(hidden, [down], second, None, None, residual, x.dtype)
+    hidden = _with_adapters(Gemv(aligned(x), [up], x.dtype, first, norm, activation))
+    return _with_adapters(Gemv(hidden, [down], x.dtype, second, residual=residual))
 
 
-def _with_adapters(
-    x: torch.Tensor,
-    matrices: Sequence[Matrix],
-    routing: Routing | None,
-    norm: Norm | None,
-    activation: GatedActivation | None,
-    residual: Residual | None,
-    dtype: torch.dtype,
-) -> torch.Tensor:
+def _with_adapters(gemv: Gemv) -> torch.Tensor:
     """A first launch multiplies by every adapter's A, and the epilogue of the second by their B."""
-    run, low_rank = _launch if has_kernel(x) else reference, None
-    if factors := [Matrix(matrix.adapter.a) for matrix in matrices if matrix.adapter]:
-        each_slot = routing and routing._replace(per_output=1, weights=None)
-        low_rank = run(x, factors, each_slot, norm, None, None, torch.float32, None)
-        routing = routing and routing._replace(is_ready=True)
-    return run(x, matrices, routing, norm, activation, residual, dtype, low_rank)
+    run, routing = _launch if has_kernel(gemv.x) else reference, gemv.routing
+    if not (factors := [Matrix(matrix.adapter.a) for matrix in gemv.matrices if matrix.adapter]):
+        return run(gemv)
+    each_slot = routing and routing._replace(per_output=1, weights=None)
+    low_rank = run(Gemv(gemv.x, factors, torch.float32, each_slot, gemv.norm))
+    return run(gemv._replace(routing=routing and routing._replace(is_ready=True)), low_rank)
 
 
-def _launch(
-    x: torch.Tensor,
-    matrices: Sequence[Matrix],
-    routing: Routing | None,
-    norm: Norm | None,
-    activation: GatedActivation | None,
-    residual: Residual | None,
-    dtype: torch.dtype,
-    low_rank: torch.Tensor | None,
-) -> torch.Tensor:
+def _launch(gemv: Gemv, low_rank: torch.Tensor | None = None) -> torch.Tensor:
+    x, matrices, dtype, routing, norm, activation, residual = gemv
     widths = tuple(matrix.values.shape[-2] for matrix in matrices)
     q, k, n = matrices[0].values, x.shape[1], sum(widths)
     m = routing.ids.numel() // routing.per_output if routing else len(x)
@@ -138,16 +134,8 @@ def _matrix_fields(matrix: Matrix, first_rank: int) -> tuple[object, ...]:
     return *map(address, (*tensors, bias)), q.shape[-2], lora
 
 
-def reference(
-    x: torch.Tensor,
-    matrices: Sequence[Matrix],
-    routing: Routing | None,
-    norm: Norm | None,
-    activation: GatedActivation | None,
-    residual: Residual | None,
-    dtype: torch.dtype,
-    low_rank: torch.Tensor | None,
-) -> torch.Tensor:
+def reference(gemv: Gemv, low_rank: torch.Tensor | None = None) -> torch.Tensor:
+    x, matrices, dtype, routing, norm, activation, residual = gemv
     x = norm.reference(x) if norm else x.float()
     ids: torch.Tensor | None = None  # as an index, it adds the axis of the slots
     if routing:
