@@ -76,10 +76,9 @@ def register_op(
 
 
 @cache
-def _fields(kind: Any) -> tuple[Any, dict[str, Any]]:
-    """The class in `kind`, which may be optional, and the types of its fields, if it has any."""
-    cls = get_args(kind)[0] if type(None) in get_args(kind) else kind
-    return cls, cls.__annotations__ if hasattr(cls, "__match_args__") else {}
+def _fields(kind: Any) -> dict[str, Any]:
+    """The types of its fields, if it has any."""
+    return kind.__annotations__ if hasattr(kind, "__match_args__") else {}
 
 
 def _is_text(kind: Any) -> bool:
@@ -88,11 +87,10 @@ def _is_text(kind: Any) -> bool:
 
 
 def _leaves(path: tuple[str, ...], kind: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
-    cls, fields = _fields(kind)
-    if not fields:
+    if not (fields := _fields(kind)):
         yield path, kind
     for name, field in fields.items():
-        yield from _leaves((*path, name), field if cls is kind else field | None)
+        yield from _leaves((*path, name), field)
 
 
 def _parameter(path: tuple[str, ...], kind: Any) -> inspect.Parameter:
@@ -102,17 +100,15 @@ def _parameter(path: tuple[str, ...], kind: Any) -> inspect.Parameter:
 
 def _leaf(value: Any, path: tuple[str, ...], as_text: bool) -> Any:
     for name in path:
-        value = None if value is None else getattr(value, name)
+        value = getattr(value, name)
     if not as_text:
         return value
     return f"{operator.index(value) if isinstance(value, int) else value}"  # Dynamo may have made it symbolic
 
 
 def _rebuild(kind: Any, leaves: Iterator[Any]) -> Any:
-    cls, fields = _fields(kind)
-    if fields:
-        values = [_rebuild(field, leaves) for field in fields.values()]
-        return None if values[0] is None else cls(*values)
+    if fields := _fields(kind):
+        return kind(*(_rebuild(field, leaves) for field in fields.values()))
     leaf = next(leaves)
     if _is_text(kind) and not leaf.isalpha():
         return ast.literal_eval(leaf)
