@@ -9,7 +9,7 @@ from ...ops.decode import Norm, Residual, Router
 from ...ops.gemm import GatedActivation
 from .projection import MAX_TOKENS
 from .structure import Call, Parts, optional, required
-from .weights import ExpertMatrices, UnreadableError, base_of, read_experts, read_linear
+from .weights import ExpertMatrices, base_of, read_experts, read_linear
 
 MAX_ROUTER_TOKENS = 256  # its weight is so small that the decode GEMM is the faster for longer
 
@@ -32,7 +32,7 @@ class Moe:
         required(base_of(gate), "weight")
         try:
             self.logits = read_linear(gate, parts.dtype, is_router=True)[0]
-        except UnreadableError as error:
+        except NotImplementedError as error:
             raise NotImplementedError(f"for its router, the decode GEMM {error}") from None
         if not isinstance(self.logits.values, torch.Tensor):
             raise NotImplementedError("the router is quantized")
@@ -40,7 +40,7 @@ class Moe:
         self.matrices: ExpertMatrices | None = None
         try:
             self.matrices = read_experts(self.experts, parts.dtype)
-        except UnreadableError as error:
+        except NotImplementedError as error:
             parts.note(module, ("experts",), f"the decode GEMM {error}")
         shared = optional(module, "shared_expert", "shared_experts")
         self.shared = None if shared is None else Mlp(shared, parts)

@@ -11,7 +11,7 @@ from ...module_inject.parallel import Group
 from ...ops import decode
 from ...ops.decode import Matrix, Norm, Residual
 from ...ops.gemm import GatedActivation, activate
-from .weights import UnreadableError, packed_weight, read_linear
+from .weights import packed_weight, read_linear
 
 # Beyond the first, one early launch of the batch GEMM is faster. Beyond the second, any GEMM is.
 FEW_TOKENS, MAX_TOKENS = 8, 16
@@ -27,7 +27,7 @@ class Projection:
         try:
             matrices, (self.group, *_) = zip(*(read_linear(m, dtype) for m in modules), strict=True)
             self.launches = [list(alike) for _, alike in groupby(matrices, attrgetter("kind"))]
-        except UnreadableError as error:
+        except NotImplementedError as error:
             self.why_called = f"the decode GEMM {error}"
 
     def takes(self, x: torch.Tensor) -> bool:

@@ -1,4 +1,7 @@
-"""Reads a module as the matrices of the decode GEMM. A module that does more than they say is called."""
+"""Reads a module as the matrices of the decode GEMM.
+
+If the module does more than they say, NotImplementedError says why the GEMM cannot take its place.
+"""
 
 from typing import Any, NamedTuple
 
@@ -18,10 +21,6 @@ from ...ops.decode import Adapter, Matrix, unsupported_reason
 from ...ops.gemm import GatedActivation, PackedWeight
 
 LINEARS = (nn.Linear, QuantizedLinear, ParallelLinear, QuantizedParallelLinear)
-
-
-class UnreadableError(Exception):
-    """Why the decode GEMM cannot take a module's place."""
 
 
 class ExpertMatrices(NamedTuple):
@@ -65,10 +64,10 @@ def read_linear(
     """The matrix, and the ranks whose results add up. A router is any module with a weight."""
     layer, adapters = _without_adapters(module)
     if type(layer) not in LINEARS and not is_router:
-        raise UnreadableError(f"does not know {type(layer).__name__}")
+        raise NotImplementedError(f"does not know {type(layer).__name__}")
     style = getattr(layer, "parallel_style", Style.COLWISE)
     if style not in (Style.COLWISE, Style.ROWWISE):
-        raise UnreadableError("does not exchange inputs or outputs")
+        raise NotImplementedError("does not exchange inputs or outputs")
     matrix = _matrix(layer, "weight", getattr(layer, "bias", None), adapters, dtype)
     return matrix, layer.parallel_group if style is Style.ROWWISE else None
 
@@ -77,9 +76,9 @@ def read_experts(module: nn.Module, dtype: torch.dtype) -> ExpertMatrices:
     layer, adapters = _without_adapters(module)
     is_split = isinstance(layer, TensorParallelExperts)
     if not isinstance(layer, RoutedExperts) or not (is_split or type(layer)._run is QuantizedExperts._run):
-        raise UnreadableError(f"does not know {type(layer).__name__}")
+        raise NotImplementedError(f"does not know {type(layer).__name__}")
     if layer.fused_activation is None or len(layer.storage) < 2:
-        raise UnreadableError("needs experts with a gated activation, and both weights packed")
+        raise NotImplementedError("needs experts with a gated activation, and both weights packed")
     up, down = (
         _matrix(layer, name, layer._parameters.get(f"{name}_bias"), adapters, dtype)
         for name in layer.weight_names
@@ -92,24 +91,21 @@ def read_experts(module: nn.Module, dtype: torch.dtype) -> ExpertMatrices:
 
 
 def _without_adapters(module: nn.Module) -> tuple[Any, dict[str, Adapter]]:
-    try:
-        layer, adapters = unwrap_adapters(module)
-    except NotImplementedError as error:
-        raise UnreadableError(str(error)) from None
+    layer, adapters = unwrap_adapters(module)
     if adapters and hasattr(layer, "parallel_group"):
-        raise UnreadableError("takes no adapter on a layer that is split over ranks")
+        raise NotImplementedError("takes no adapter on a layer that is split over ranks")
     return layer, adapters
 
 
 def _matrix(layer: Any, name: str, bias: Any, adapters: dict[str, Adapter], dtype: torch.dtype) -> Matrix:
     if isinstance(layer, QuantizedLayer):
         if layer.on_host is not None or name not in layer.storage:
-            raise UnreadableError("needs packed weights on the device")
+            raise NotImplementedError("needs packed weights on the device")
         scheme = layer.storage[name].scheme
         if scheme.activations == "fp8" or scheme.kernel != "auto":
-            raise UnreadableError("leaves a layer to the kernel and the activations that its rule names")
+            raise NotImplementedError("leaves a layer to the kernel and the activations that its rule names")
     values = layer.quantized(name) if isinstance(layer, QuantizedLayer) else getattr(layer, name)
     matrix = Matrix(values, bias, adapters.get(name))
     if reason := unsupported_reason(matrix, dtype):
-        raise UnreadableError(reason)
+        raise NotImplementedError(reason)
     return matrix
