@@ -36,13 +36,14 @@ def append(
     keys, values, starts = keys[:, :, skipped:], values[:, :, skipped:], starts + skipped
     positions = starts[:, None] + torch.arange(keys.shape[2], device=cache.device)
     pages, last = _pages(cache, positions), slice(-RECENT_TOKENS, None)
+    slots = (positions[:, None, last] % RECENT_TOKENS).expand(-1, cache.heads, -1)
     for side, given in ((KEYS, keys), (VALUES, values)):
         x = _rotated(cache, given.detach().float())
         rows = _encode_int4(x) if cache.format == "int4" else _encode_fp8(x)
         cache.pool.view(-1)[_packed_bytes(cache, side, pages, positions)] = rows
         whole = x[:, :, last].bfloat16().contiguous().view(torch.uint8)
         cache.recent.view(-1)[_recent_bytes(cache, side, positions[:, last])] = whole
-        cache.recent.view(-1)[_tag_bytes(cache, side, positions[:, last])] = _tags(cache, rows[:, :, last])
+        _all_tags(cache)[:, :, side].scatter_(2, slots, _tags(cache, rows[:, :, last]))
     (begins, ends), starts = _spans(cache), starts[:, None]
     kept = torch.where((begins <= starts) & (starts <= ends), begins, starts)
     ends[:] = starts + keys.shape[2]
@@ -163,27 +164,19 @@ def _first_recent(cache: KVCache, lengths: torch.Tensor) -> torch.Tensor:
     last = lengths + torch.arange(-RECENT_TOKENS, 0, device=cache.device)
     pages = cache.block_table.gather(1, last.clamp(min=0) // PAGE_TOKENS).long()
     inside = (pages >= 0) & (pages < len(cache.pool))
-    is_ours = inside[:, None]
+    is_ours, slots = inside[:, None], (last[:, None] % RECENT_TOKENS).expand(-1, cache.heads, -1)
     for side in (KEYS, VALUES):
         rows = cache.pool.view(-1)[_packed_bytes(cache, side, pages * inside, last)]
-        is_ours = is_ours & (cache.recent.view(-1)[_tag_bytes(cache, side, last)] == _tags(cache, rows)).all(
-            -1
-        )
+        is_ours = is_ours & (_all_tags(cache)[:, :, side].gather(2, slots) == _tags(cache, rows))
     (begins, ends), first_ours = _spans(cache), torch.where(is_ours, 0, last[:, None] + 1).amax(-1)
     return torch.where(lengths <= ends, begins.maximum(first_ours), lengths)
 
 
 def _tags(cache: KVCache, rows: torch.Tensor) -> torch.Tensor:
-    """Each packed token's first scale and first two bytes of codes, in four bytes."""
+    """Each packed token's first scale and first two bytes of codes, in a word."""
     code_bytes = cache.head_size * BITS[cache.format] // 8
-    return rows[..., code_bytes : code_bytes + 4] ^ F.pad(rows[..., :2], (2, 0))
-
-
-def _tag_bytes(cache: KVCache, side: int, positions: torch.Tensor) -> torch.Tensor:
-    ends = torch.arange(1, cache.batch * cache.heads + 1, device=cache.device) * cache.recent.shape[2]
-    firsts = ends.view(cache.batch, cache.heads, 1) - SPAN_BYTES - TAG_BYTES
-    words = side * RECENT_TOKENS + positions[:, None] % RECENT_TOKENS
-    return (firsts + 4 * words)[..., None] + torch.arange(4, device=cache.device)
+    tags = rows[..., code_bytes : code_bytes + 4] ^ F.pad(rows[..., :2], (2, 0))
+    return tags.contiguous().view(torch.int32)[..., 0]
 
 
 def _pages(cache: KVCache, positions: torch.Tensor, wanted: torch.Tensor | None = None) -> torch.Tensor:
