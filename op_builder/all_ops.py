@@ -15,7 +15,7 @@ def _builder(bindings: Path) -> type[CUDAOpBuilder]:
     (name,) = re.findall(r"PYBIND11_MODULE\((\w+),", bindings.read_text())
     folder = bindings.parent.relative_to(CSRC).as_posix()
     words = (word.upper() if word == "kv" else word.capitalize() for word in name.split("_"))
-    attributes = {"NAME": name, "FOLDER": folder, "_HOPPER_ONLY": "sm90" in folder}
+    attributes = {"NAME": name, "FOLDER": folder, "HOPPER_ONLY": "sm90" in folder}
     return type(f"{''.join(words)}Builder", (CUDAOpBuilder,), attributes)
 
 

@@ -35,7 +35,7 @@ class CUDAOpBuilder:
 
     NAME: ClassVar[str]
     FOLDER: ClassVar[str]
-    _HOPPER_ONLY: ClassVar[bool] = False
+    HOPPER_ONLY: ClassVar[bool] = False
 
     def __init__(self, architectures: Iterable[int] | None = None) -> None:
         """`architectures` are compute capabilities, as 90 for 9.0. The default is the visible GPUs'."""
@@ -103,7 +103,7 @@ class CUDAOpBuilder:
 
     def _targets(self) -> list[int]:
         return [
-            sm for sm in self._architectures if (sm == 90 if self._HOPPER_ONLY else sm >= OLDEST_ARCHITECTURE)
+            sm for sm in self._architectures if (sm == 90 if self.HOPPER_ONLY else sm >= OLDEST_ARCHITECTURE)
         ]
 
     def _toolchain(self) -> Toolchain:
@@ -113,7 +113,7 @@ class CUDAOpBuilder:
                 f"no GPU is visible. To build {self.NAME} anyway, set TORCH_CUDA_ARCH_LIST, as in 9.0"
             )
         if not self._targets():
-            needed = "sm_90" if self._HOPPER_ONLY else f"sm_{OLDEST_ARCHITECTURE} or newer"
+            needed = "sm_90" if self.HOPPER_ONLY else f"sm_{OLDEST_ARCHITECTURE} or newer"
             raise BuildError(
                 f"{self.NAME} needs a GPU of {needed}, and this one is sm_{self._architectures[-1]}."
             )

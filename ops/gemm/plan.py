@@ -61,7 +61,6 @@ class Kernel:
     builder: type[CUDAOpBuilder] | None = None  # if the kernel is ours
     tiling: Callable[[Problem, int], Any] | None = None  # for a given M
     max_m: Callable[[Problem], int | None] | None = None  # beyond which the next kernel is faster
-    needs_hopper: bool = False
     needs_fp8_activations: bool = False
     # With an epilogue, it adds each group's bias, and fuses a gated activation if N is a multiple of this.
     epilogue_multiple: int | None = None

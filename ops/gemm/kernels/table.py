@@ -44,7 +44,6 @@ KERNELS = {
         all_ops.WideningWgmmaBuilder,
         heuristics.wgmma_tiling,
         max_m=weight_only_sm90.max_m,
-        needs_hopper=True,
         epilogue_multiple=16,
     ),
     "fp8_wgmma": Kernel(
@@ -52,7 +51,6 @@ KERNELS = {
         fp8_sm90.run_fast,
         all_ops.Fp8GemmBuilder,
         heuristics.fp8_tiling,
-        needs_hopper=True,
         needs_fp8_activations=True,
         epilogue_multiple=16,
     ),
@@ -61,7 +59,6 @@ KERNELS = {
         fp8_sm90.run_promoting,
         all_ops.Fp8GemmBuilder,
         heuristics.promoting_tiling,
-        needs_hopper=True,
         needs_fp8_activations=True,
         epilogue_multiple=128,
     ),
@@ -71,7 +68,6 @@ KERNELS = {
         all_ops.MixedInputGemmBuilder,
         heuristics.mixed_input_tiling,
         max_m=mixed_input.max_m,
-        needs_hopper=True,
         needs_fp8_activations=True,
         epilogue_multiple=16,
     ),
@@ -80,7 +76,6 @@ KERNELS = {
         convert_matmul.run,
         all_ops.Fp8GemmBuilder,
         convert_matmul.chunking,
-        needs_hopper=True,
         needs_fp8_activations=True,
         epilogue_multiple=16,
     ),
@@ -123,7 +118,7 @@ def choose(problem: Problem, m: int, requested: str) -> KernelChoice:
     passed_over: dict[str, str] = {}
     chosen = most_rows = None
     for name, kernel in KERNELS.items():
-        if kernel.needs_hopper and not runtime.is_hopper(problem.device):
+        if kernel.builder and kernel.builder.HOPPER_ONLY and not runtime.is_hopper(problem.device):
             passed_over[name] = "needs a Hopper GPU"
         elif reason := kernel.unsupported_reason(problem):
             passed_over[name] = reason
