@@ -56,21 +56,21 @@ def run_experts(
 ) -> torch.Tensor:
     """`moe`, for weights of any kind."""
     up, down, activation = experts.up, experts.down, experts.activation
-    _, n, k = up.shape
+    (_, n, k), intermediate = up.shape, down.shape[2]
     device = up.q.codes.device if isinstance(up, PackedWeight) else x.device
     check_tensor("x", x, FLOAT_DTYPES, device)
     check_tensor("expert_ids", ids, INDEX_DTYPES, device)
     check_tensor("routing_weights", weights, FLOAT_DTYPES, device)
-    if ids.ndim != 2 or x.shape != (ids.shape[0], k) or weights.shape != ids.shape:
+    if len(slots := ids.shape) != 2 or x.shape != (slots[0], k) or weights.shape != slots:
         raise ValueError(
             f"x must be [tokens, {k}], and expert_ids and routing_weights both [tokens, top_k], "
             f"but they are {list(x.shape)}, {list(ids.shape)} and {list(weights.shape)}"
         )
-    if ids.numel() > MAX_ROWS:
+    if slots[0] * slots[1] > MAX_ROWS:
         raise ValueError(f"tokens x top_k is more than {MAX_ROWS}; split the tokens")
     is_gated = isinstance(activation, GatedActivation)
-    if is_gated and n != 2 * down.shape[2]:
-        raise ValueError(f"gate_up has {n} outputs, but must have twice the {down.shape[2]} inputs of down")
+    if is_gated and n != 2 * intermediate:
+        raise ValueError(f"gate_up has {n} outputs, but must have twice the {intermediate} inputs of down")
 
     if scale_inputs:
         x, weights = (x[:, None] * weights[..., None]).to(x.dtype).flatten(0, 1), torch.ones_like(weights)

@@ -9,6 +9,7 @@
 // than weight_only_sm90.
 #include <algorithm>
 
+#include "common/attributes.cuh"
 #include "common/gated_activation.cuh"
 #include "gemm/weight_only.cuh"
 #include "gemm/weight_only_sm80/tiling.h"
@@ -103,7 +104,7 @@ void launch_tiles(const Gemm& gemm, Stream stream) {
   constexpr int kBytes = std::max<int>(Stage::kStages * Stage::kBytes, sizeof(SliceSums<Stage>));
   static_assert(kBytes <= kMaxSharedBytes);
   const auto kernel = weight_only_mma_kernel<Stage>;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
+  set_attribute_once(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
   const int n_tiles = ceil_div(gemm.n, Stage::kTileN);
   const bool starts_early = gemm.starts_early && kCanStartEarly<typename Stage::Dequant>;
   launch(kernel, {m_tiles, Stage::kThreads, kBytes, 1, n_tiles, starts_early}, stream, gemm);
