@@ -18,6 +18,7 @@ import torch
 
 import narrowcast
 from full_models import full_model
+from narrowcast.generation import Generator
 from narrowcast.generation.fused import fusion
 from tables import device_name, print_header, print_row, update_json
 from timing import PROMPT_TOKENS, step_milliseconds
@@ -89,6 +90,7 @@ def main() -> None:
     report(case, args.batch)
     if args.unfused:
         engine.generator.free_memory()
+        engine.generate = engine.generator = Generator(model)  # which has recognised no layer yet
         with mock.patch.object(fusion, "unsupported_reason", return_value="this is the baseline"):
             report(f"{case}, unfused", args.batch[:1])
     torch.distributed.destroy_process_group()

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 from datetime import timedelta
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -110,8 +111,9 @@ def a_training_engines_ranks_may_finish_generating_apart():
     gathered = torch.stack(generate().logits)
     generate(output_hidden_states=True)  # for which transformers adds hooks, once
     assert len(engine(tokens, output_hidden_states=True).hidden_states) == 3
-    # Only one rank is short of memory, and neither may gather.
-    with mock.patch.object(memory, "WEIGHTS_SHARE", RANK), pytest.warns(UserWarning, match="do not fit"):
+    # Only one rank is short of memory, and neither may gather. A single rank needs none to.
+    warns = pytest.warns(UserWarning, match="do not fit") if RANKS > 1 else nullcontext()
+    with mock.patch.object(memory, "WEIGHTS_SHARE", RANK), warns:
         fetched = torch.stack(generate().logits)
     assert len(gathered) == len(fetched) == new and relative_error(gathered, fetched) < 0.02
 

@@ -86,9 +86,11 @@ def test_a_familys_layers_are_fused_and_give_its_own_logits(family, device):
     assert assert_as_uncached(prepared(FUSED[family], device)) == "model.layers.{0, 1}: fused"
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
-def test_more_requests_than_the_decode_gemm_takes_run_through_the_modules(family, device):
-    assert assert_as_uncached(prepared(FUSED[family], device), [2] * 17).endswith(": fused")
+@pytest.mark.parametrize(("family", "top_k"), [("qwen3_moe", 2), ("qwen3_5_moe", 8)])
+def test_more_requests_than_the_decode_gemm_takes_run_through_the_modules(family, top_k, device):
+    """The hybrid takes every expert, since its state would carry a near tie into all later tokens."""
+    model = prepared(partial(FUSED[family], num_experts_per_tok=top_k), device)
+    assert assert_as_uncached(model, [2] * 17).endswith(": fused")
 
 
 def test_a_fused_deltanet_resumes_a_prompt_and_forgets_the_last_request_of_its_row(device):
