@@ -5,8 +5,8 @@ import copy
 import json
 import os
 import shutil
-from datetime import timedelta
 from contextlib import nullcontext
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from unittest import mock
