@@ -195,9 +195,10 @@ class Generator:
         return self._run(model, plan, call)
 
     def _run(self, model: Any, plan: KVPlan | None, call: LoopCall) -> Any:
-        # If the prompt's pass is the only one, it pays only for graphs that are there already.
+        # If the prompt's pass is the only one, it pays only for graphs that are there already. A seed
+        # must give the same token either way, so sampling never takes them.
         is_warm = self._engine is not None and self._engine.prefills_in_graphs(call.input_ids)
-        if call.input_ids.shape[1] + 1 >= call.max_length and not is_warm:
+        if call.input_ids.shape[1] + 1 >= call.max_length and (call.config.do_sample or not is_warm):
             return self._run_stock(model, plan, call)
         # An error's frames hold the pool, so the call goes on only after its handler.
         try:

@@ -233,13 +233,19 @@ def test_short_prefills_give_the_same_logits_from_graphs_whatever_came_before(fa
 def test_a_single_token_takes_the_graphs_of_earlier_calls_but_makes_none(device):
     generator, prompt = Generator(prepared(QWEN, device)), torch.tensor(random_prompts(9), device=device)
     options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
-    cold = generator(prompt, **options)
+
+    def draw():
+        torch.manual_seed(0)
+        return generator(prompt, max_new_tokens=1, do_sample=True, temperature=100.0).tolist()
+
+    cold, drawn = generator(prompt, **options), draw()
     assert generator._engine is None
     generator(prompt[:, :5], max_new_tokens=2, min_new_tokens=2)
     generator._engine._kept[0]._short_prefills.clear()
     warm = generator(prompt, **options)
     assert generator._engine._kept[0]._short_prefills
     torch.testing.assert_close(warm.logits, cold.logits, rtol=0, atol=2e-4 if device == "cpu" else 0.05)
+    assert draw() == drawn
     assert warm[CACHE_KEY].get_seq_length() == cold[CACHE_KEY].get_seq_length() == 9
 
 
