@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Config, DeepseekV2TopkRouter
-from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 import narrowcast
 from decoding import dense_model
@@ -144,6 +144,17 @@ def test_a_layer_that_differs_only_for_rare_values_keeps_its_own_code(device):
         "model.layers.1: not fused, because LlamaDecoderLayer computes the input of mlp.down_proj "
         "in a way of its own",
     ]
+
+
+class ShiftingNorm(LlamaRMSNorm):
+    def forward(self, x):
+        return super().forward(x) + 0.5
+
+
+def test_a_last_norm_of_another_kind_keeps_its_own_code(device):
+    model = prepared(dense_model, device)
+    model.model.norm.__class__ = ShiftingNorm
+    assert assert_as_uncached(model).endswith(": fused")
 
 
 class SteeredMLP(LlamaMLP):

@@ -64,12 +64,12 @@ class Fusion:
 
         return run_fused
 
-    def last_norm(self, module: nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
+    def last_norm(self, module: nn.Module) -> Callable[..., Any]:
         """The forward pass of the norm after the layers: one launch, if all of them are fused."""
 
-        def run(x: torch.Tensor) -> Any:
-            if not self.is_whole or (x.ndim, x.dtype) != (3, self._dtype):
-                return type(module).forward(module, x)
+        def run(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if args or kwargs or not self.is_whole or (x.ndim, x.dtype) != (3, self._dtype):
+                return type(module).forward(module, x, *args, **kwargs)
             if "norm" not in self._variants:
                 self._variants["norm"] = None
                 with suppress(NotImplementedError):
