@@ -31,7 +31,7 @@ class QuantizedLayer(StoringModule):
     def quantized(self, name: str, held: Any = None) -> ops.QuantizedTensor:
         """The packed weight `name`, over the tensors in `held` or else the layer's own."""
         scheme, shape, _, scales_dtype, _ = self.storage[name]
-        held = held or (self.on_host.tensors if self.on_host else self._parameters)  # faster than attributes
+        held = held or self.host_tensors() or self._parameters  # faster than attribute lookups
         codes, words = held[name + CODES], held[name + SCALES]
         if words.dtype != torch.int32:
             raise RuntimeError(
