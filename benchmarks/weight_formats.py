@@ -101,7 +101,7 @@ def quantized(weight: torch.Tensor, format: str) -> ops.QuantizedTensor:
     q = ops.quantize(weight, *FORMATS[format])
     if format.endswith("symmetric"):
         return replace(q, scales=int4.compact(q.scales, torch.bfloat16, symmetric=True))
-    if format.endswith("compact"):  # as GPTQ's and AWQ's are
+    if format.endswith("compact"):  # as GPTQ's are in groups of 32
         return replace(q, scales=int4.compact(q.scales, torch.float16, symmetric=False))
     if format.endswith("act_order"):
         return replace(q, perm=torch.rand(*q.shape[:-2], q.shape[-1], device=q.device).argsort().int())
