@@ -93,7 +93,9 @@ def as_text(document: Document, tokenizer: Any) -> str:
 
 
 def check_takes_windows(model: Any, length: int, needs_head: bool) -> None:
-    name, config = type(model).__name__, model.config.get_text_config()
+    from ..generation import max_positions  # needs the optional transformers
+
+    name = type(model).__name__
     if model.config.is_encoder_decoder:
         raise ValueError(
             f"{name} needs inputs for its encoder and its decoder, and a file of text gives one; "
@@ -101,7 +103,5 @@ def check_takes_windows(model: Any, length: int, needs_head: bool) -> None:
         )
     if needs_head and model.get_output_embeddings() is None:
         raise ValueError(f"{name} has no head that predicts tokens, so it has no KL divergence to measure")
-    # RoPE goes on past the limit. A table of positions does not, and on a GPU that would end the process.
-    limit = None if hasattr(config, "rope_parameters") else getattr(config, "max_position_embeddings", None)
-    if limit and 0 < limit < length:
+    if (limit := max_positions(model)) and limit < length:
         raise ValueError(f"{name} has {limit} positions, but a window has {length}; lower --window-tokens")

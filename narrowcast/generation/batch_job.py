@@ -51,10 +51,12 @@ class BatchJob:
         }
 
     def check(self, max_batch_size: int, max_cache_tokens: int | None) -> None:
-        for name, value in (("max_batch_size", max_batch_size), ("max_cache_tokens", max_cache_tokens)):
+        limits = {"max_batch_size": max_batch_size, "max_cache_tokens": max_cache_tokens}
+        limits |= {key: getattr(self.config, key) for key in ("num_return_sequences", "prefill_chunk_size")}
+        for name, value in limits.items():
             if value is not None and operator.index(value) < 1:
                 raise ValueError(f"{name} is {value}, but must be at least 1")
-        if limit := support.learned_positions(self._model):
+        if limit := support.max_positions(self._model):
             self._refuse_longer(limit, "the model has positions for")
 
     def check_same_on_all_ranks(self, *limits: int | None) -> None:

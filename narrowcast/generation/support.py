@@ -126,15 +126,16 @@ def media_inputs(inputs: Mapping[str, Any]) -> list[str]:
     return [name for name, value in inputs.items() if value is not None and name not in known]
 
 
-def learned_positions(model: Any) -> int | None:
-    """The most tokens of a model that looks its positions up in a table."""
+def max_positions(model: Any) -> int | None:
+    """The most tokens of a model that looks its positions up in a table. On a GPU, more end the process."""
     config = model.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or 0
-    tables = (
-        m for m in all_modules(model) if isinstance(m, nn.Embedding) and m is not model.get_input_embeddings()
-    )
-    is_learned = not getattr(config, "rope_parameters", None) and limit
-    return limit if is_learned and any(table.num_embeddings >= limit for table in tables) else None
+    if limit < 1 or getattr(config, "rope_parameters", None):
+        return None
+    words = model.get_input_embeddings()
+    tables = [m.num_embeddings for m in all_modules(model) if isinstance(m, nn.Embedding) and m is not words]
+    tables += [len(buffer) for buffer in model.buffers() if buffer.ndim == 2]  # such as GPT-J's sines
+    return limit if any(rows >= limit for rows in tables) else None
 
 
 def unsupported_kernels(model: Any, *batches: int) -> Iterator[str]:
