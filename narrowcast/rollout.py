@@ -66,5 +66,5 @@ class Rollout(RolloutEngine):  # type: ignore[misc]
 
 
 def _padded(rows: list[list[Any]], value: float, device: torch.device) -> torch.Tensor:
-    width = max(map(len, rows))
-    return torch.tensor([row + [value] * (width - len(row)) for row in rows], device=device)
+    width, like = max(map(len, rows), default=0), torch.tensor(value, device=device)
+    return like.new_tensor([row + [value] * (width - len(row)) for row in rows]).view(len(rows), width)

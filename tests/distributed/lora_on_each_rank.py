@@ -113,7 +113,10 @@ def rollouts_come_from_the_weights_being_trained(engine):
     rollout, sampling = narrowcast.Rollout(engine), SamplingConfig(3 + RANK, 0.7, n_samples_per_prompt=2)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "narrowcast")
+        none = rollout.generate(RolloutRequest(tokens[:0], mask[:0]), sampling).input_ids
         batch = rollout.generate(RolloutRequest(tokens, mask), sampling)
+    assert (none.shape, none.dtype) == ((0, 6), tokens.dtype)
+    assert engine.generator._engine is None  # which held the pool
     assert torch.equal(batch.input_ids[:, :6], tokens.repeat_interleave(2, 0))
     assert batch.response_start_idx.tolist() == [6] * 4 and all(m.training for m in engine.modules())
     assert all(p.numel() == 0 for p in engine.parameters() if hasattr(p, "ds_id"))

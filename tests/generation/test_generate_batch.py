@@ -58,6 +58,23 @@ def test_the_pool_is_no_larger_than_max_cache_tokens():
     assert generator._engine._kept[0].capacity.pages == 2
 
 
+def test_sliding_layers_take_no_more_room_for_a_longer_text():
+    sizes = []
+    for length in (100, 500):
+        generator = Generator(dense_model("mistral", sliding_window=8))
+        generator.generate_batch(random_prompts(length), max_new_tokens=2, max_cache_tokens=512, **GREEDY)
+        sizes.append([layer.keys.nbytes for layer in generator._engine._kept[0].kv.layers.values()])
+    assert sizes[0] == sizes[1] and all(sizes[0])
+
+
+def test_a_terminal_shows_progress(monkeypatch, capsys):
+    for name, value in (("TTY_COMPATIBLE", "1"), ("RANK", "0"), ("TERM", "xterm")):
+        monkeypatch.setenv(name, value)
+    Generator(dense_model()).generate_batch(random_prompts(3, 4), max_new_tokens=2, **GREEDY)
+    written = capsys.readouterr().err
+    assert "generating" in written and "100%" in written
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -121,6 +138,8 @@ def test_an_interrupt_leaves_the_engine_usable(device, monkeypatch):
         ([[5]], {"max_new_tokens": [1, 2]}, "has 2 numbers, but there are 1 prompts"),
         ([[5]], {"max_new_tokens": 0}, "raise max_new_tokens"),
         ([[5]], {"max_batch_size": 0}, "at least 1"),
+        ([[5]], {"prefill_chunk_size": -1}, "prefill_chunk_size is -1"),
+        ([[5]], {"num_return_sequences": 0}, "num_return_sequences is 0"),
         ([[5]], {"num_beams": 2}, "does not take beam search"),
         ([[5]], {"stop_strings": ["."]}, "does not take stop_strings"),
         ([[5]], {"max_tokens": 3}, "no argument 'max_tokens'"),
@@ -144,3 +163,7 @@ def test_no_request_outgrows_learned_positions():
     with pytest.raises(ValueError, match="has positions for 12"):
         generate([[5] * 8], max_new_tokens=6)
     assert generate([]) == {}
+    with pytest.raises(ValueError, match="has positions for 12"):
+        Generator(dense_model("gptj", n_positions=12, rotary_dim=8)).generate_batch(
+            [[5] * 8], max_new_tokens=6
+        )

@@ -119,6 +119,14 @@ def test_one_input_over_and_over_does_no_harm_on_others(device):
     assert (model(x) - original(x)).norm() < 1.05 * (plain(x) - original(x)).norm()
 
 
+def test_a_terminal_shows_progress(monkeypatch, capsys):
+    for name, value in (("TTY_COMPATIBLE", "1"), ("RANK", "0"), ("TERM", "xterm")):
+        monkeypatch.setenv(name, value)
+    quantized(tiny_model(), calibration=[text(1)])
+    written = capsys.readouterr().err
+    assert "calibrating" in written and "100%" in written
+
+
 def test_padding_is_left_out(device):
     original, mask = tiny_model(dtype=torch.float32).to(device), (torch.arange(48) < 30).expand(8, -1).long()
     results = [
