@@ -15,6 +15,7 @@ from ..planning import Site
 
 # On Granite, less damping lowers the error on the calibration text only, and raises it on source code.
 LEAST_DAMPING, DAMPING_AT_K_TOKENS = 0.1, 0.4
+FEW_TOKENS = 512  # too few to show which inputs are large only now and then
 
 
 class Hessians:
@@ -40,12 +41,15 @@ class Hessians:
     def damp(self) -> None:
         """Shrinks each towards a diagonal matrix, and the more so the fewer tokens it has seen.
 
-        The median is used for the usual mean, which a few massive activations would decide.
+        The median is used for the usual mean, which a few massive activations would decide. After few
+        tokens the mean is added too: an input that was small so far may be large later.
         """
-        diagonal = self.sums.diagonal(dim1=1, dim2=2)
-        share = (diagonal.shape[1] / self.tokens.clamp(min=1)).sqrt() * DAMPING_AT_K_TOKENS
-        typical = diagonal.sort().values[:, diagonal.shape[1] // 2].maximum(1e-3 * diagonal.mean(1))
-        diagonal += share.clamp(min=LEAST_DAMPING)[:, None] * (diagonal + typical[:, None])
+        diagonal, tokens = self.sums.diagonal(dim1=1, dim2=2), self.tokens.clamp(min=1)
+        k, mean = diagonal.shape[1], diagonal.mean(1)
+        share = ((k / tokens).sqrt() * DAMPING_AT_K_TOKENS).clamp(min=LEAST_DAMPING)
+        typical = diagonal.sort().values[:, k // 2].maximum(1e-3 * mean)
+        unseen = ((min(k, FEW_TOKENS) / tokens).square() - 1).clamp(min=0) * DAMPING_AT_K_TOKENS * mean
+        diagonal += share[:, None] * (diagonal + typical[:, None]) + unseen[:, None]
 
 
 Inputs = tuple[

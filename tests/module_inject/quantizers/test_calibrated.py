@@ -119,6 +119,17 @@ def test_one_input_over_and_over_does_no_harm_on_others(device):
     assert (model(x) - original(x)).norm() < 1.05 * (plain(x) - original(x)).norm()
 
 
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+def test_few_tokens_of_sparse_inputs_do_no_harm_on_others(format, device):
+    """As with an expert's `down_proj`, each token has a few large inputs, and the next has others."""
+    original, x = nn.Sequential(nn.Linear(512, 64)).to(device), torch.randn(540, 512).pow(5)
+    config = {"narrowcast": INT4["narrowcast"] | {"weights": format}}
+    plain, (model, report) = quantized(original, config)[0], quantized(original, config, [x[:40]])
+    assert not report.calibration.uncalibrated
+    x = x[40:].to(device)
+    assert (model(x) - original(x)).norm() < 1.03 * (plain(x) - original(x)).norm()
+
+
 def test_a_terminal_shows_progress(monkeypatch, capsys):
     for name, value in (("TTY_COMPATIBLE", "1"), ("RANK", "0"), ("TERM", "xterm")):
         monkeypatch.setenv(name, value)
