@@ -8,7 +8,6 @@ from narrowcast import ops
 from narrowcast.op_builder.builder import CUDAOpBuilder
 from narrowcast.op_builder.cache import cache_directory
 from narrowcast.ops import runtime
-from narrowcast.ops.decode import batch_gemm
 
 
 def pytest_addoption(parser):
@@ -27,8 +26,7 @@ def pytest_configure(config):
             return [*flags, "-gencode=arch=compute_80,code=compute_80"]
 
         patch.setattr(CUDAOpBuilder, "nvcc_args", for_sm80)
-        for module in (runtime, batch_gemm):
-            patch.setattr(module, "is_hopper", lambda device: False)
+        patch.setattr(runtime, "is_hopper", lambda device: False)
         patch.setenv("NARROWCAST_CACHE_DIR", str(cache_directory() / "sm80-ptx"))
         config.add_cleanup(patch.undo)
 

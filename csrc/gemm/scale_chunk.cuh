@@ -85,10 +85,19 @@ __device__ inline void load_nvfp4_scale_chunk(const Gemm& gemm, int group, int f
   const int piece = bytes ? first_byte : -offset_in_nvfp4_chunk(gemm, group, n);
   const float* source = gemm.scales_of(group, n) + (piece >> 2);
   const int pitch = gemm.activation.row_of(kRowsAtOnce) * row_stride;
+  const float* end = gemm.scales + gemm.scale_layout.row_offset(gemm.groups, 0);
+  uint32_t target = chunk + lane_id() * kScaleChunkBytes;
 #pragma unroll
-  for (int i = 0; i < wgmma::kRows; i += kRowsAtOnce, source += pitch) {
-    if (i < gemm.n - n)
-      copy_up_to_16_bytes(chunk + i * kNvfp4ChunkBytes + lane_id() * kScaleChunkBytes, source, bytes);
+  for (int i = 0;; i += kRowsAtOnce, source += pitch, target += kRowsAtOnce * kNvfp4ChunkBytes) {
+    if (i == wgmma::kRows || i >= gemm.n - n) return;
+    if (source + kScaleChunkWords > end) break;
+    copy_up_to_16_bytes(target, source, bytes);
+  }
+  // The tensor ends within this piece.
+#pragma unroll 1
+  for (int word = 0; word < kScaleChunkWords; ++word) {
+    const int rest = min(max(bytes - 4 * word, 0), 4);
+    copy_up_to_4_bytes(target + 4 * word, source + (rest ? word : 0), rest);
   }
 }
 

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 import torch
 
+from .. import runtime
 from ..gemm import PackedWeight
 from ..gemm.kernels import weight_only_sm90
 from ..gemm.plan import Operands
 from ..quant import QuantizedTensor
-from ..runtime import aligned, is_hopper
+from ..runtime import aligned
 from .gemv import Gemv, reference
 from .norm import has_kernel
 from .operands import Matrix
@@ -23,7 +24,7 @@ LAUNCH_FLOPS = 3e9  # of a GEMM in which FP8 activations save the time of one sh
 def takes_batch(x: torch.Tensor, matrices: Sequence[Matrix]) -> bool:
     """Whether `batch_linear` can multiply by matrices of one kind, and beats a GEMM for each."""
     weights = [q for q, _, adapter in matrices if isinstance(q, QuantizedTensor) and not adapter]
-    if len(weights) < len(matrices) or len(x) > MAX_TOKENS or not (has_kernel(x) and is_hopper(x.device)):
+    if len(weights) < len(matrices) or len(x) > MAX_TOKENS or not _has_batch_kernel(x):
         return False
     if any(q.shape[0] % 2 for q in weights):
         return False
@@ -33,7 +34,7 @@ def takes_batch(x: torch.Tensor, matrices: Sequence[Matrix]) -> bool:
 
 
 def batch_linear(x: torch.Tensor, matrices: Sequence[Matrix]) -> list[torch.Tensor]:
-    if not (has_kernel(x) and is_hopper(x.device)):
+    if not _has_batch_kernel(x):
         return [reference(Gemv(x, [matrix], x.dtype)) for matrix in matrices]
     x, gemms = aligned(x), []
     for q, bias, _ in matrices:
@@ -41,3 +42,7 @@ def batch_linear(x: torch.Tensor, matrices: Sequence[Matrix]) -> list[torch.Tens
         plan = PackedWeight(q, "unquantized", "widening_wgmma").plan(x, len(x))
         gemms.append((plan, Operands(x, q, bias=bias)))
     return weight_only_sm90.run_together(gemms)
+
+
+def _has_batch_kernel(x: torch.Tensor) -> bool:
+    return has_kernel(x) and runtime.is_hopper(x.device)

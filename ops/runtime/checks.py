@@ -32,9 +32,9 @@ def check_tensor(
     """`axes`, if there are any, name each of the tensor's in order, with its size or None for any."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not a {type(tensor).__name__}")
-    if tensor.dtype not in dtypes or (device is not None and tensor.device != device):  # spares two calls
-        check_dtype(name, tensor.dtype, dtypes)
-        check_device(name, tensor.device, device or tensor.device)
+    check_dtype(name, tensor.dtype, dtypes)
+    if device is not None:
+        check_device(name, tensor.device, device)
     if not axes or tensor.shape == tuple(axes.values()):
         return
     sizes = zip(axes.values(), tensor.shape, strict=False)
