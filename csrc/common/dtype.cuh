@@ -11,6 +11,14 @@ namespace narrowcast {
 
 __host__ __device__ constexpr int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
+// Calls `function` with a value of the type, for a kernel in which even the branch would count.
+template <typename Function>
+void with_dtype(DType dtype, Function function) {
+  if (dtype == DType::kBFloat16) return function(__nv_bfloat16{});
+  if (dtype == DType::kFloat16) return function(__half{});
+  function(float{});
+}
+
 __device__ inline float load_value(const void* array, DType dtype, int64_t i) {
   if (dtype == DType::kBFloat16) return __bfloat162float(static_cast<const __nv_bfloat16*>(array)[i]);
   if (dtype == DType::kFloat16) return __half2float(static_cast<const __half*>(array)[i]);

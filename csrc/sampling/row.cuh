@@ -12,14 +12,6 @@ namespace narrowcast {
 
 constexpr int kLaneTokens = kChunkTokens / kWarpSize;
 
-// Calls `function` with a value of the type.
-template <typename Function>
-void with_dtype(DType dtype, Function function) {
-  if (dtype == DType::kBFloat16) return function(__nv_bfloat16{});
-  if (dtype == DType::kFloat16) return function(__half{});
-  function(float{});
-}
-
 // A token's probability relative to one whose logit is `max`.
 __device__ inline float weight_of(float logit, float max, float scale) {
   float weight;
