@@ -72,7 +72,7 @@ struct GemvLayout {
   int squares_at, barriers_at, bytes;
 
   GemvLayout(const Gemv& gemv) {
-    const auto [slices, stages, tiles, m] = gemv.tiling;
+    const auto [slices, stages, tiles, m, _] = gemv.tiling;
     const int slots = gemv.routing.per_output;
     scale_words = Format::kBits == 16 ? 0 : ((kStageK - 1) >> gemv.scale_layout.log_columns) + 1;
     stage_bytes = round_up(kScalesAt + (scale_words + kExtraWords) * kScalePitch, 128);

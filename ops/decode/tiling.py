@@ -14,6 +14,8 @@ MIN_SHARED_BYTES = 99 * 1024  # that a block can have on every card
 HOPPERS_SHARED_BYTES = 226 * 1024
 # Of weights with short rows and with long ones, for which deep pipelines matter more than an early start.
 LONG_BYTES = 50e6, 20e6
+SMALL_BYTES = 16e6  # of packed weights that take longer to convert than to read
+HOPPERS_SM_BYTES = 228 * 1024
 
 
 class Problem(NamedTuple):
@@ -25,6 +27,10 @@ class Problem(NamedTuple):
     bits: int
     scale_words: int  # of a row in a stage
     has_norm: bool
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.m_tiles * self.slots * sum(self.widths) * self.k * self.bits // 8
 
     def blocks(self, tiles: int) -> int:
         return self.m_tiles * sum(ceil_div(width, tiles * TILE_N) for width in self.widths)
@@ -81,8 +87,7 @@ def choose_tiling(device: torch.device, problem: Problem) -> Tiling:
     room = HOPPERS_SHARED_BYTES if is_hopper(device) else MIN_SHARED_BYTES
     while slices > least and shared_bytes(problem, Tiling(slices, 1, tiles)) > room:
         slices -= 1
-    weights = problem.m_tiles * problem.slots * sum(problem.widths) * problem.k * problem.bits // 8
-    resident = 1 if weights > LONG_BYTES[has_long_rows] else ceil_div(problem.blocks(tiles), sms)
+    resident = 1 if problem.weight_bytes > LONG_BYTES[has_long_rows] else ceil_div(problem.blocks(tiles), sms)
     # An SM's only block may fill it. Otherwise half is left for the next kernel.
     fills = has_long_rows and per_sm == 1
     share = room // 2 if is_hopper(device) and not fills else room
@@ -91,3 +96,14 @@ def choose_tiling(device: torch.device, problem: Problem) -> Tiling:
     return next(
         (each for each in deeper if resident * shared_bytes(problem, each) <= share), Tiling(slices, 1, tiles)
     )
+
+
+@cache
+def spreading_bytes(device: torch.device, problem: Problem, tiling: Tiling) -> int:
+    """So much shared memory that an SM has no room for more than an even share of the blocks.
+
+    Blocks that start early go to whichever SMs are free, and the fullest decides a small weight's time.
+    """
+    if not is_hopper(device) or problem.bits == 16 or problem.weight_bytes > SMALL_BYTES:
+        return 0
+    return HOPPERS_SM_BYTES // (ceil_div(problem.blocks(tiling.tiles), multiprocessors(device)) + 1)
