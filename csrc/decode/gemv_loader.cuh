@@ -105,8 +105,8 @@ class GemvLoader {
       const int first_row = tiles_.first_row(half, next_.tile);
       const uint32_t target = address(stage) + half * kHalfTile * Layout::kRowPitch;
       if constexpr (kUsesTma) {
-        args_.codes[tiles_.matrix(half)].load_once(target, {first_byte / 4, expert_ * matrix.n + first_row},
-                                                   landed_[stage]);
+        args_.codes[tiles_.matrix(half)].load_2d(target, {first_byte / 4, expert_ * matrix.n + first_row},
+                                                 landed_[stage], Eviction::kFirst);
       } else {
         const int row_bytes = args_.gemv.k / 8 * Format::kBits, in_row = lane % kLanes * 16;
         const bool is_inside = first_byte + in_row < row_bytes;

@@ -13,6 +13,9 @@ namespace narrowcast {
 // Makes this thread's writes to shared memory visible to the TMA.
 __device__ inline void fence_shared_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// When a load's lines leave L2. These are the policies that `createpolicy` makes on Hopper.
+enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12f0000000000000 };
+
 // A tensor in global memory, which the TMA copies a box at a time. Rows of 64 or 128 bytes are swizzled in
 // shared memory. Outside the tensor, loads give zeros and stores do nothing.
 struct TensorMap {
@@ -60,31 +63,29 @@ struct TensorMap {
 
   __device__ void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 
-  __device__ void load(void* target, int3 at, Barrier& landed) const {
+  __device__ void load(void* target, int3 at, Barrier& landed, Eviction eviction = Eviction::kNormal) const {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(target)),
-        "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed))
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
+        "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed)), "l"(uint64_t(eviction))
         : "memory");
   }
 
-  // Loads from a map of two axes what will not be read again, so that it is the first to leave L2.
-  __device__ void load_once(uint32_t target, int2 at, Barrier& landed) const {
+  __device__ void load_2d(uint32_t target, int2 at, Barrier& landed, Eviction eviction) const {
     asm volatile(
-        "{ .reg .b64 policy;\n"
-        "  createpolicy.fractional.L2::evict_first.b64 policy;\n"
-        "  cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3}], [%4], policy; }" ::"r"(target),
-        "l"(this), "r"(at.x), "r"(at.y), "r"(shared_address(&landed))
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
+        "l"(this), "r"(at.x), "r"(at.y), "r"(shared_address(&landed)), "l"(uint64_t(eviction))
         : "memory");
   }
 
   // Loads from a map of five axes, at zero in the second and the third.
-  __device__ void load_5d(void* target, int3 at, Barrier& landed) const {
+  __device__ void load_5d(void* target, int3 at, Barrier& landed,
+                          Eviction eviction = Eviction::kNormal) const {
     asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, 0, 0, %3, %4}], [%5];" ::"r"(shared_address(target)),
-        "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed))
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, 0, 0, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
+        "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed)), "l"(uint64_t(eviction))
         : "memory");
   }
 

@@ -22,6 +22,7 @@ struct Parameters {
   int steps;       // of a whole tile
   PipelineShape pipeline;
   int tokens_offset;  // in a stage
+  Eviction eviction;  // of the codes
 
   // For what all of them have in common.
   __device__ const Gemm& gemm() const { return gemms[0]; }

@@ -9,8 +9,7 @@
 // tokens need. A small M is bound by reading the weights, and a large one by the tensor cores.
 //
 // Keep each kernel under 64 KB of code. Beyond that, instructions miss every cache when first reached, at a
-// microsecond or two a time. Do not mark the weights as the first to leave L2, which costs FP6 and int4 up to
-// 20%.
+// microsecond or two a time.
 #include <algorithm>
 
 #include "gemm/weight_only.cuh"
@@ -53,6 +52,9 @@ void launch_format(std::span<const Gemm> gemms, const Tiling& tiling, Stream str
   const SplitK split_k = SplitK::of(tiles, tiling.blocks, tiling.max_splits);
   const bool paired = !gemm.group_sizes.data && split_k.tail_tiles == tiles && split_k.splits == 2;
   const bool is_small = tiling.tile_m <= kSmallTileM;
+  // Experts that leave L2 first spare what the next kernels read. A step of narrower codes is part of a line,
+  // whose rest would be fetched again: that costs FP6 and int4 up to 20%.
+  const bool is_read_once = is_small && gemm.group_sizes.data && Format::kBits == 8;
   const int64_t k = gemm.k;
 
   with_dequant<Format>(gemm, [&]<typename Dequant>(Dequant) {
@@ -77,7 +79,8 @@ void launch_format(std::span<const Gemm> gemms, const Tiling& tiling, Stream str
                           paired,
                           ceil_div(gemm.k, kStep),
                           {stages, stage_bytes},
-                          tokens_offset};
+                          tokens_offset,
+                          is_read_once ? Eviction::kFirst : Eviction::kNormal};
     for (size_t i = 0; i < gemms.size(); ++i) {
       parameters.codes[i] = map_codes(gemms[i], k * Format::kBits / 8, Staged::kRowBytes, wgmma::kRows, 1);
       parameters.gemms[i] = gemms[i];

@@ -37,8 +37,8 @@ __device__ void load_codes(const Parameters& p, const Pipeline& pipeline, const 
   const Tile& tile = task.tile;
   uint8_t* target = pipeline.stage() + producer * Staged::kBytes;
   const int byte = step * Staged::kRowBytes, n = tile.first_n + producer * wgmma::kRows;
-  p.gemm().gated() ? p.codes[0].load_5d(target, {byte, n >> 1, tile.group}, pipeline.full())
-                   : p.codes[task.gemm].load(target, {byte, n, tile.group}, pipeline.full());
+  p.gemm().gated() ? p.codes[0].load_5d(target, {byte, n >> 1, tile.group}, pipeline.full(), p.eviction)
+                   : p.codes[task.gemm].load(target, {byte, n, tile.group}, pipeline.full(), p.eviction);
 }
 
 template <typename Dequant, int kMaxTileM>
