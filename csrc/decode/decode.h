@@ -52,8 +52,8 @@ struct GemvTiling {
   int stages;  // of each warp's pipeline
   int tiles;   // of a block
   int tokens;  // of a block
-  // Shared memory to claim, so that no SM takes more than its share of the blocks; or zero.
-  int spreading_bytes;
+  int min_shared_bytes;
+  bool holds_next;  // whether the next kernel starts only once the previous one has ended
 };
 
 constexpr int kMaxMatrices = 4;

@@ -117,8 +117,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       args, tiles, expert, first_column, shared_address(own),
       reinterpret_cast<Barrier*>(memory + layout.barriers_at) + warp * gemv.tiling.stages);
   loader.fill();
-  // Beside spread blocks there is little room, and the next kernel's blocks would pile up wherever it is.
-  if (!gemv.tiling.spreading_bytes) launch_dependent_grid();
+  if (!gemv.tiling.holds_next) launch_dependent_grid();
 #pragma unroll 1
   for (int i = 0; adds && has_expert && i < 2 * tiles.count; ++i)
     RowAddends(gemv, tiles, expert, i / 2, i % 2).prefetch();
@@ -128,7 +127,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   GemvEpilogue<Format> epilogue(args, tiles, first_m, m);
 
   wait_for_previous_grid();
-  if (gemv.tiling.spreading_bytes) launch_dependent_grid();
+  if (gemv.tiling.holds_next) launch_dependent_grid();
   tokens.load(input, 0, m);
   commit_copies();
   if (epilogue.has_work(warp)) epilogue.start(0);
@@ -182,7 +181,7 @@ void launch_gemv(const Gemv& gemv, Stream stream) {
   }
   const Grid grid{.blocks = ceil_div(gemv.m, gemv.tiling.tokens),
                   .threads = gemv.tiling.slices * gemv.routing.per_output * kWarpSize,
-                  .shared_bytes = std::max(args.layout.bytes, gemv.tiling.spreading_bytes),
+                  .shared_bytes = std::max(args.layout.bytes, gemv.tiling.min_shared_bytes),
                   .rows = has_split_tiles(gemv) ? ceil_div(gemv.output_n, tiles * kHalfTile) : blocks};
   launch_early(gemv_kernel<Format>, grid, stream, args);
 }

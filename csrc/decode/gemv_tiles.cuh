@@ -72,7 +72,7 @@ struct GemvLayout {
   int squares_at, barriers_at, bytes;
 
   GemvLayout(const Gemv& gemv) {
-    const auto [slices, stages, tiles, m, _] = gemv.tiling;
+    const int slices = gemv.tiling.slices, stages = gemv.tiling.stages, m = gemv.tiling.tokens;
     const int slots = gemv.routing.per_output;
     scale_words = Format::kBits == 16 ? 0 : ((kStageK - 1) >> gemv.scale_layout.log_columns) + 1;
     stage_bytes = round_up(kScalesAt + (scale_words + kExtraWords) * kScalePitch, 128);
@@ -80,7 +80,7 @@ struct GemvLayout {
     warp_bytes = round_up(tokens_at + ceil_div(gemv.k, slices * kStageK) * token_rows * kTokenPitch, 128);
     sums_at = slots * slices * warp_bytes, part_bytes = m * kSumsPitch;
     sums_bytes = slots * (slices + gemv.has_addends) * part_bytes;
-    squares_at = sums_at + std::min(tiles, 2) * sums_bytes;
+    squares_at = sums_at + std::min(gemv.tiling.tiles, 2) * sums_bytes;
     barriers_at = squares_at + slots * slices * kTileM * sizeof(float);
     bytes = barriers_at + slots * slices * stages * sizeof(uint64_t);
   }

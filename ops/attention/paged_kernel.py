@@ -64,7 +64,8 @@ def attend(
         launch_pdl=early,
     )
     if merges:
-        warps = max(out_tile // 32, 4)  # with fewer, the splits of a wide head spill
+        # One warp needs no barrier, but many splits or a wide head would spill.
+        warps = max(out_tile // 128, 1) if splits <= FEW_SPLITS else max(out_tile // 32, 4)
         sizes = out_dim, out_tile, FEW_SPLITS if splits <= FEW_SPLITS else MAX_SPLITS, early
         merge[batch, heads](sums, tops, totals, sinks, out, splits, *sizes, num_warps=warps, launch_pdl=early)
     return out

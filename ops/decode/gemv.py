@@ -119,7 +119,7 @@ def _launch(gemv: Gemv, low_rank: torch.Tensor | None = None) -> torch.Tensor:
         any(matrix.bias is not None or matrix.adapter for matrix in matrices),
         *(scales, activation.fields(n) if activation else (0,) * 6, address(low_rank), ranks, slots),
         residual.fields() if residual else (0, 0, 1),
-        (*chosen, tile_m, tiling.spreading_bytes(x.device, problem, chosen)),
+        (*chosen, tile_m, *tiling.spreading(x.device, problem, chosen)),
     )
     launch(DecodeBuilder, "gemv", x.device, format, fields)
     return out

@@ -14,7 +14,7 @@ MIN_SHARED_BYTES = 99 * 1024  # that a block can have on every card
 HOPPERS_SHARED_BYTES = 226 * 1024
 # Of weights with short rows and with long ones, for which deep pipelines matter more than an early start.
 LONG_BYTES = 50e6, 20e6
-SMALL_BYTES = 16e6  # of packed weights that take longer to convert than to read
+SMALL_BYTES = 16e6  # of weights that take longer to multiply by than to read
 HOPPERS_SM_BYTES = 228 * 1024
 
 
@@ -99,11 +99,14 @@ def choose_tiling(device: torch.device, problem: Problem) -> Tiling:
 
 
 @cache
-def spreading_bytes(device: torch.device, problem: Problem, tiling: Tiling) -> int:
-    """So much shared memory that an SM has no room for more than an even share of the blocks.
+def spreading(device: torch.device, problem: Problem, tiling: Tiling) -> tuple[int, bool]:
+    """The shared memory for a block to claim, and whether the next kernel should wait for room.
 
-    Blocks that start early go to whichever SMs are free, and the fullest decides a small weight's time.
+    Blocks that start early pile up on whichever SMs are free, and the fullest decides a small weight's time.
+    So a block claims so much that an SM has room for no more than its even share.
     """
-    if not is_hopper(device) or problem.bits == 16 or problem.weight_bytes > SMALL_BYTES:
-        return 0
-    return HOPPERS_SM_BYTES // (ceil_div(problem.blocks(tiling.tiles), multiprocessors(device)) + 1)
+    if not is_hopper(device) or problem.weight_bytes > SMALL_BYTES:
+        return 0, False
+    if problem.bits == 16:  # as a router, whose blocks are large already
+        return 0, problem.m_tiles > 1
+    return HOPPERS_SM_BYTES // (ceil_div(problem.blocks(tiling.tiles), multiprocessors(device)) + 1), True

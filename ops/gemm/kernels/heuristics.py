@@ -46,15 +46,21 @@ def mma_tiling(problem: Problem, m: int) -> MmaTiling:
     return MmaTiling(tile_m, 8 if tile_m > 8 or blocks <= sms or streams else 4)
 
 
-def wgmma_tiling(problem: Problem, m: int, tile_ms: tuple[int, ...] = (32, 64, 128)) -> WgmmaTiling:
+def wgmma_tiling(problem: Problem, m: int, starts_early: bool = False) -> WgmmaTiling:
+    """`starts_early` is for a dense GEMM, which then needs small tiles."""
     n, steps, sms = problem.shape[-2], ceil_div(problem.shape[-1], STEP_K), multiprocessors(problem.device)
     if problem.groups > 1:  # the kernel counts the tiles, and splits the tail
-        tile_m = min(ceil_div(m, 16) * 16, 64 if _likely_group_m(m, problem.groups) <= 64 else 128)
-        return WgmmaTiling(tile_m, min(ceil_div(n, CONSUMER_N), 4), min(ceil_div(steps, 4), 8), sms)
+        is_sparse = m <= 4 * problem.groups  # so that even a popular expert fits a small tile
+        widest = 32 if is_sparse else 64 if _likely_group_m(m, problem.groups) <= 64 else 128
+        # Over several waves, a fourth consumer of FP8 puts so much in flight that some SMs starve the others.
+        streams = is_sparse and problem.bits == 8 and min(m, problem.groups) * n > 8 * CONSUMER_N * sms
+        tile_m, consumers = min(ceil_div(m, 16) * 16, widest), min(ceil_div(n, CONSUMER_N), 4 - streams)
+        return WgmmaTiling(tile_m, consumers, min(max(steps // 4, 1), 8), sms)
+    tile_ms = (32, 64) if starts_early else (32, 64, 128)
     even_tile_ms = sorted({ceil_div(m, 16 * ceil_div(m, limit)) * 16 for limit in tile_ms})
     choices = itertools.product(even_tile_ms, (1, 2, 3, 4), (1, 2, 4, 8))
     tilings = [WgmmaTiling(*choice, sms) for choice in choices if choice[-1] <= steps]
-    return min(tilings, key=lambda tiling: _wgmma_cost(tiling, m, n, steps, problem.bits))
+    return min(tilings, key=lambda tiling: _wgmma_cost(tiling, m, n, steps, problem.bits, starts_early))
 
 
 def fp8_tiling(problem: Problem, m: int) -> Fp8Tiling:
@@ -138,7 +144,7 @@ def _mixed_input_cost(tiling: Fp8Tiling, problem: Problem, m: int) -> float:
     return step * (waves * steps + (ceil_div(steps, splits) if tail_tiles else 0)) + reducing
 
 
-def _wgmma_cost(tiling: WgmmaTiling, m: int, n: int, steps: int, bits: int) -> float:
+def _wgmma_cost(tiling: WgmmaTiling, m: int, n: int, steps: int, bits: int, starts_early: bool) -> float:
     """Roughly a dense GEMM's microseconds, less what all tilings pay. Fitted to rank them on an H100."""
     tile_m, consumers, max_splits, blocks = tiling
     waves, tail_tiles = divmod(ceil_div(m, tile_m) * ceil_div(n, consumers * CONSUMER_N), blocks)
@@ -151,6 +157,7 @@ def _wgmma_cost(tiling: WgmmaTiling, m: int, n: int, steps: int, bits: int) -> f
         reducing = 0.7 + 0.0023 * consumers * tile_m
     else:
         reducing = 0.3 + 0.2 * splits + 0.013 * consumers * tile_m
-    reading, first_stage = n * steps * STEP_K * bits / 8 / 3.1e6, 0.05 * bits * consumers
+    reading = n * steps * STEP_K * bits / 8 / 3.1e6
+    first_stage = 0 if starts_early else 0.05 * bits * consumers
     overlapped: float = (multiplying**6 + reading**6) ** (1 / 6)  # the longer of the two, and a little more
     return first_stage + overlapped + reducing

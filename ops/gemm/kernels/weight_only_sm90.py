@@ -14,7 +14,7 @@ from .launcher import launch_gemm
 
 MIN_CONVERTED_M = 640  # of a group. Fewer rows do not pay for a pass over the weight; fitted on an H100.
 
-_tiling = lru_cache(maxsize=4096)(partial(wgmma_tiling, tile_ms=(32, 64)))  # a larger tile has one GEMM
+_tiling = lru_cache(maxsize=4096)(partial(wgmma_tiling, starts_early=True))
 
 
 def unsupported_reason(problem: Problem) -> str | None:
