@@ -66,8 +66,9 @@ template <int kColumns>
 void launch_combine(const CombineArgs& args, Stream stream) {
   const Divisor warps_per_token(ceil_div(args.width / kColumns, kWarpSize));
   const Grid grid{ceil_div(args.tokens * warps_per_token.value, kThreads / kWarpSize), kThreads};
-  with_dtype(args.dtype,
-             [&]<typename T>(T) { launch_early(combine_kernel<T, kColumns>, grid, stream, args, warps_per_token); });
+  with_dtype(args.dtype, [&]<typename T>(T) {
+    launch_early(combine_kernel<T, kColumns>, grid, stream, args, warps_per_token);
+  });
 }
 
 }  // namespace

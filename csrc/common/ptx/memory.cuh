@@ -76,7 +76,8 @@ __device__ inline void copy_up_to_16_bytes(uint32_t target, const void* source, 
 
 // The same for the first `bytes` of 4.
 __device__ inline void copy_up_to_4_bytes(uint32_t target, const void* source, int bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
