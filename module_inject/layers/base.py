@@ -12,7 +12,7 @@ from ...ops.gemm import LowRank, PackedWeight
 from .proxy import WeightProxy, refuse_write
 from .storage import CODES, PERM, SCALES, StoringModule
 
-Adapters = dict[str, LowRank] | None  # by the name of the weight that each adds to
+Adapters = dict[str, tuple[LowRank, float]] | None  # factors and their scaling, by the name of the weight
 
 
 class Original(NamedTuple):

@@ -39,8 +39,8 @@ class QuantizedExperts(QuantizedLayer, MixedIn):
         up, down = self.weight_names
         first, second = self._weight(up, held), self._weight(down, held)
         if adapters:
-            first = LoraWeight(first, adapters[up]) if up in adapters else first
-            second = LoraWeight(second, adapters[down]) if down in adapters else second
+            first = LoraWeight(first, *adapters[up]) if up in adapters else first
+            second = LoraWeight(second, *adapters[down]) if down in adapters else second
         biases = self._parameters.get(f"{up}_bias"), self._parameters.get(f"{down}_bias")
         return Experts(first, second, self.fused_activation or self._activation, *biases)
 

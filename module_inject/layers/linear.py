@@ -33,5 +33,5 @@ class GroupedLinear(QuantizedLayer, MixedIn):
     ) -> torch.Tensor:
         weight: Weight = self.packed_weight("weight")
         if adapters:
-            weight = LoraWeight(weight, adapters["weight"])
+            weight = LoraWeight(weight, *adapters["weight"])
         return weight.matmul(autocast_input(inputs), torch.as_tensor(expert_size, device=inputs.device))

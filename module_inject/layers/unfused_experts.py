@@ -55,22 +55,23 @@ class FlatExperts(UnfusedExperts):
         return (weight.mT if name == self.weight_names[-1] else weight).flatten(0, 1)
 
     def as_experts(self, expert_ids: torch.Tensor | None = None, adapters: Adapters = None) -> Experts:
-        gate, up, down = (self._adapted(name, (adapters or {}).get(name)) for name in self.weight_names)
+        gate, up, down = (self._adapted(name, adapters) for name in self.weight_names)
         return Experts(_Concatenated(gate, up), down, self.fused_activation or self._activation)
 
-    def _adapted(self, name: str, adapter: LowRank | None) -> Weight:
+    def _adapted(self, name: str, adapters: Adapters) -> Weight:
         count, is_down = self.expert_count, name == self.weight_names[-1]
         if name in self.storage:
             weight = self._weight(name, None)
         else:
             values = getattr(self, name).unflatten(0, (count, -1))
             weight = DenseWeight(values.mT if is_down else values)
-        if adapter is None:
+        if not adapters or name not in adapters:
             return weight
+        (a, b), scaling = adapters[name]
         # PEFT sees one matrix, so the experts share the factor along the hidden axis.
-        shared = adapter.a.expand(count, -1, -1).contiguous()
-        own = adapter.b[0].unflatten(1, (count, -1)).transpose(0, 1).contiguous()
-        return LoraWeight(weight, LowRank(own, shared) if is_down else LowRank(shared, own))
+        shared = a.expand(count, -1, -1).contiguous()
+        own = b[0].unflatten(1, (count, -1)).transpose(0, 1)
+        return LoraWeight(weight, LowRank(own, shared) if is_down else LowRank(shared, own), scaling)
 
     def _activation(self, projected: torch.Tensor) -> torch.Tensor:
         (function,) = self.children()

@@ -57,8 +57,10 @@ __global__ void __launch_bounds__(kThreads) lora_gradient_kernel(LoraShape shape
     float2 total = {};
     for (const auto& of_warp : partial)
       total.x += of_warp[rank][lane_id()].x, total.y += of_warp[rank][lane_id()].y;
-    store_pair(p.gradient, kDType, ((int64_t(group) * shape.rank + first_rank + rank) * p.width + column) / 2,
-               total);
+    const int64_t at =
+        group * p.group_stride + (first_rank + rank) * p.rank_stride + column * p.column_stride;
+    store_value(p.gradient, p.dtype, at, total.x);
+    store_value(p.gradient, p.dtype, at + p.column_stride, total.y);
   }
 }
 

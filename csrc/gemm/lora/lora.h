@@ -16,20 +16,24 @@ struct LoraShape {
   ErrorFlags errors;
 };
 
-// For the rows of group g: inner = x first[g]^T, and then y += inner second[g], unless `n` is zero. With the
-// factors swapped, this is also the gradient of x.
+// For the rows of group g: inner = scaling x first[g]^T, and then y += inner second[g], unless `n` is zero.
+// With the factors swapped, this is also the gradient of x.
 struct LoraUpdate {
   const uint16_t *x, *first, *second;
   uint16_t *inner, *y;
   int k, n;  // the widths of x and y
+  float scaling;
 };
 
 void lora_update(const LoraShape&, const LoraUpdate&, Stream);
 
-// gradient[g] = inner^T wide, over the rows of group g; zero if it has none.
+// gradient[g] = inner^T wide, over the rows of group g; zero if it has none. It alone may have any dtype and
+// any strides, so that it can be a parameter's gradient as it is.
 struct LoraGradient {
   const uint16_t *inner, *wide;
-  uint16_t* gradient;
+  void* gradient;
+  DType dtype;
+  int64_t group_stride, rank_stride, column_stride;
   int width;
 };
 

@@ -39,7 +39,8 @@ __device__ void shrink(const LoraShape& shape, const LoraUpdate& p, const Tile& 
   if (const int row = threadIdx.x / 4; row < kTileM) {
     float2 total = {};
     for (const auto& of_warp : partial) total.x += of_warp[row][q].x, total.y += of_warp[row][q].y;
-    const uint32_t pair = inner[row][first_rank / 2 + q] = pack_pair(kDType, total.x, total.y);
+    const uint32_t pair = pack_pair(kDType, p.scaling * total.x, p.scaling * total.y);
+    inner[row][first_rank / 2 + q] = pair;
     const int64_t index = int64_t(tile.first_m + row) * round_up(shape.rank, kRankStep) + first_rank;
     if (row < tile.m) reinterpret_cast<uint32_t*>(p.inner + index)[q] = pair;
   }

@@ -55,19 +55,17 @@ class ParamWrapper(stock.ParamWrapper):
         self._check_forward_args(x, *args, **kwargs)
         names = [] if self.disable_adapters else [n for n in self.active_adapters if n in self.lora_A]
         if names:
-            adapters = {**(adapters or {}), self.parameter_name: self._factors(names, x.dtype)}
+            adapters = {**(adapters or {}), self.parameter_name: self._scaled_factors(names)}
         y: torch.Tensor = self.base_layer(x, *args, adapters=adapters, **kwargs)
         return y
 
-    def _factors(self, names: list[str], dtype: torch.dtype) -> LowRank:
-        if len(names) > 1:
-            a_parts, b_parts = zip(*(self._factors([name], dtype) for name in names), strict=True)
-            return LowRank(torch.cat(a_parts, 1), torch.cat(b_parts, 1))
-        (name,) = names
-        a, b = self.factors_of(name)
-        if self.scaling[name] != 1:
-            a = a * self.scaling[name]
-        return LowRank(_dense(a, dtype), _dense(b, dtype))
+    def _scaled_factors(self, names: list[str]) -> tuple[LowRank, float]:
+        """Several adapters become one, of their ranks together."""
+        if len(names) == 1:
+            return self.factors_of(names[0]), self.scaling[names[0]]
+        a_parts, b_parts = zip(*map(self.factors_of, names), strict=True)
+        scaled = [a * self.scaling[name] for a, name in zip(a_parts, names, strict=True)]
+        return LowRank(torch.cat(scaled, 1), torch.cat(b_parts, 1)), 1.0
 
     def factors_of(self, name: str) -> LowRank:
         """Views of an adapter's parameters, without its scaling."""
@@ -78,11 +76,6 @@ class ParamWrapper(stock.ParamWrapper):
         if self._did_swap_in_out_features and self.get_base_layer().is_transposed:
             a, b = b, a  # PEFT took the inputs for the outputs
         return LowRank(a, b)
-
-
-def _dense(factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Casts and reorders in one pass, so that neither the GEMM nor its gradient has to."""
-    return factor.to(dtype, copy=not factor.is_contiguous(), memory_format=torch.contiguous_format)
 
 
 class TraceableParamWrapper(stock.ParamWrapper):

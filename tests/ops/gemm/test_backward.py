@@ -100,3 +100,23 @@ def test_an_adapter_and_all_its_gradients_are_right(device, rank, n, k, x_needs_
     given, wanted = (torch.autograd.grad(result, inputs, gradient.to(result)) for result in (y, expected))
     assert max(map(relative_error, (y, *given), (expected, *wanted))) < 1.5 * torch.finfo(dtype).eps
     assert not given[0][5:35].any() and not given[1][0].any()
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2)], ids=str)
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
+def test_an_adapter_is_scaled_and_its_factors_are_stored_in_any_way(device, order, stored):
+    sizes, rank, n, k, scaling = [70, 0, 17], 12, 136, 96, 0.3
+    q = fp4_experts(device, len(sizes), n, k)
+    x, gradient = (torch.randn(sum(sizes), width, device=device).bfloat16() for width in (k, n))
+    a, b = (
+        torch.empty_permuted((len(sizes), rank, width), order, device=device, dtype=stored).normal_()
+        for width in (k, n)
+    )
+    inputs = [tensor.requires_grad_() for tensor in (a, b, x)]
+
+    weight = LoraWeight(PackedWeight(q, "unquantized"), LowRank(a, b), scaling)
+    y = weight.matmul(x, torch.tensor(sizes, device=device))
+
+    expected = loop_of_matmuls(x.double(), exact(q) + scaling * b.double().mT @ a.double(), sizes)
+    given, wanted = (torch.autograd.grad(result, inputs, gradient.to(result)) for result in (y, expected))
+    assert max(map(relative_error, (y, *given), (expected, *wanted))) < torch.finfo(torch.bfloat16).eps
