@@ -7,15 +7,7 @@ using namespace narrowcast;
 PYBIND11_MODULE(fp8_gemm, module) {
   module.def("gemm",
              [](const GemmTensors& tensors, const GemmSizes& sizes, Fp8TilingFields tiling, Address stream) {
-               fast_gemm(gemm_of(tensors, sizes), std::make_from_tuple<Fp8Tiling>(tiling), {}, stream);
-             });
-
-  module.def("convert_and_multiply",
-             [](const std::string& format, const GemmTensors& tensors, const GemmSizes& sizes,
-                std::tuple<Fp8TilingFields, int, Address> chunking, Address stream) {
-               const auto& [tiling, chunk_n, buffer] = chunking;
-               convert_and_multiply(format, gemm_of(tensors, sizes), std::make_from_tuple<Fp8Tiling>(tiling),
-                                    chunk_n, buffer, stream);
+               fast_gemm(gemm_of(tensors, sizes), std::make_from_tuple<Fp8Tiling>(tiling), stream);
              });
 
   module.def("promoting_gemm",

@@ -12,6 +12,11 @@ namespace narrowcast {
 constexpr int kStep = TensorMap::kRowBytes;
 constexpr int kLoadBoxM = 32, kStoreBoxM = 64;  // of a TMA box
 
+// Where in a wider matrix a GEMM's output goes. By default it is the whole matrix.
+struct OutputColumns {
+  int first, stride;
+};
+
 // A store must stop at the end of its group, but the TMA clips only at a tensor's edge. So the output is
 // described as overlapping windows of 64 rows, window w ending before row w, and a box is slid over a
 // window's edge until as many rows remain inside as are wanted.
@@ -44,11 +49,19 @@ struct Steps {
   int first, end;
 };
 
+// Weights that are in memory when the kernel starts. The other kind is the Chunk of mixed_input/convert.cu.
+struct StoredWeights {
+  static constexpr int kWarpgroups = 0;  // that write them
+  __device__ void wait_for(const Tile&, int) const {}
+};
+
 // What only some of the GEMMs take.
+template <typename Weights>
 struct Options {
   OutputColumns columns;
   RaggedK ragged;
   void* workspace;  // for a Tail
+  Weights weights;
 };
 
 struct Parameters {

@@ -11,10 +11,10 @@ template <DType kDType>
 constexpr std::array kLaunchers = {launch_gemm<FastConsumer<Mainloop, FixedOutput<false, kDType>>>,
                                    launch_gemm<FastConsumer<Mainloop, FixedOutput<true, kDType>>>};
 
-void fast_gemm(const Gemm& gemm, const Fp8Tiling& tiling, OutputColumns columns, Stream stream) {
+void fast_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
   const auto launchers =
       gemm.dtype == DType::kBFloat16 ? kLaunchers<DType::kBFloat16> : kLaunchers<DType::kFloat16>;
-  launchers[gemm.gated()](gemm, tiling, {.columns = columns}, stream);
+  launchers[gemm.gated()](gemm, tiling, {}, stream);
 }
 
 }  // namespace narrowcast

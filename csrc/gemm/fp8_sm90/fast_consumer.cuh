@@ -64,8 +64,9 @@ class FastConsumer {
       const int token = thread_in_consumer() + i * kWarpgroupSize;
       const int n = n_of(gemm, tile, threadIdx.x / kWarpSize * 16 + 8 * i + lane_id() / 4);
       token_scales_[i] = token < tile.m ? __ldg(gemm.token_scales + tile.first_m + token) : 0;
-      if (!kStagesScales) weight_scales_[i] = __ldg(gemm.scales_of(tile.group, n));
-      bias_bits_[i] = gemm.bias ? __ldg(gemm.bias_of(tile.group, n)) : 0;
+      // Not through the read-only cache, since this kernel may have written them.
+      if (!kStagesScales) weight_scales_[i] = __ldca(gemm.scales_of(tile.group, n));
+      bias_bits_[i] = gemm.bias ? __ldca(gemm.bias_of(tile.group, n)) : 0;
     }
   }
 

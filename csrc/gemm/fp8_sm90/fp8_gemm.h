@@ -24,21 +24,8 @@ using Fp8TilingFields = std::tuple<int, int, int, int, int>;
 
 constexpr int kMaxKSplits = 4, kWorkspaceBytesOfBlock = 130 * 1024;
 
-// Where in a wider matrix a GEMM's output goes. By default it is the whole matrix.
-struct OutputColumns {
-  int first, stride;
-};
-
 // The sums stay in the tensor cores. A token has one scale, and so does a row of the E4M3 weights.
-void fast_gemm(const Gemm&, const Fp8Tiling&, OutputColumns, Stream);
-
-// The same with a scale for each 128 of a row, in the form that RescalingMainloop reads.
-void rescaling_gemm(const Gemm&, const Fp8Tiling&, OutputColumns, Stream);
-
-// Takes the operands of mixed_input_gemm, and rounds as it does. `buffer` holds `chunk_n` rows of every group
-// at a time, a multiple of 16. A row takes 132 bytes for each 128 of K, and 2 more.
-void convert_and_multiply(const std::string& format, const Gemm&, const Fp8Tiling&, int chunk_n,
-                          uint8_t* buffer, Stream);
+void fast_gemm(const Gemm&, const Fp8Tiling&, Stream);
 
 // Accumulates in fp32 after every 128 of K, and so allows scales that change along K:
 // the tokens' every 128, and the weights' in blocks of 128 x 128. With a gated activation, it needs N in

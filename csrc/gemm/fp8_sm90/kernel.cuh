@@ -17,12 +17,12 @@
 
 namespace narrowcast {
 
-template <typename Consumer>
-constexpr int kThreads = (Consumer::kWarpgroups + 1) * kWarpgroupSize;
+template <typename Consumer, typename Weights>
+constexpr int kThreads = (Consumer::kWarpgroups + 1 + Weights::kWarpgroups) * kWarpgroupSize;
 
-template <typename Consumer>
-__global__ void __launch_bounds__(kThreads<Consumer>, 1)
-    fp8_gemm_kernel(const __grid_constant__ Parameters p) {
+template <typename Consumer, typename Weights>
+__global__ void __launch_bounds__(kThreads<Consumer, Weights>, 1)
+    fp8_gemm_kernel(const __grid_constant__ Parameters p, const __grid_constant__ Weights weights) {
   extern __shared__ __align__(1024) uint8_t memory[];  // the swizzle repeats every 1024 bytes
   auto& shared = *reinterpret_cast<Shared<Consumer::kWarpgroups>*>(memory);
   static_assert(sizeof(shared) <= kSharedBytes, "the pipeline leaves too little for the other members");
@@ -42,7 +42,9 @@ __global__ void __launch_bounds__(kThreads<Consumer>, 1)
 
   if (warpgroup == Consumer::kWarpgroups) {
     shrink_registers<Consumer::kProducerRegisters>();
-    produce<Consumer>(p, shared, schedule, warp % kProducers);
+    produce<Consumer>(p, shared, schedule, weights, warp % kProducers);
+  } else if (Weights::kWarpgroups && warpgroup > Consumer::kWarpgroups) {
+    if constexpr (Weights::kWarpgroups) shrink_registers<Weights::kRegisters>(), weights.convert_rest();
   } else {
     grow_registers<Consumer::kRegisters>();
     if (warpgroup < p.tiling.consumers) Consumer(p, shared, warpgroup).run();
@@ -52,9 +54,9 @@ __global__ void __launch_bounds__(kThreads<Consumer>, 1)
 }
 
 // Called first, because it gives a new thread the context that a TensorMap needs.
-template <typename Consumer>
+template <typename Consumer, typename Weights = StoredWeights>
 void allow_shared_memory() {
-  check(cudaFuncSetAttribute(fp8_gemm_kernel<Consumer>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+  check(cudaFuncSetAttribute(fp8_gemm_kernel<Consumer, Weights>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              kSharedBytes));
 }
 
@@ -67,9 +69,9 @@ inline Tail tail_of(const Gemm& gemm, const Fp8Tiling& tiling, int n_tiles, void
   return splits > 1 ? Tail{tiles, splits, workspace} : Tail{};
 }
 
-template <typename Consumer>
-void launch_tiles(const TensorMap& weights, const TensorMap& tokens, const Gemm& gemm,
-                  const Fp8Tiling& tiling, Options options, Stream stream) {
+template <typename Consumer, typename Weights = StoredWeights>
+void launch_tiles(const TensorMap& codes, const TensorMap& tokens, const Gemm& gemm, const Fp8Tiling& tiling,
+                  const Options<Weights>& options, Stream stream) {
   const int tile_n = Consumer::tile_n(tiling), cluster_n = tiling.cluster_size * tile_n;
   const int n_tiles = ceil_div(gemm.n, cluster_n);
   const int scales_offset = tile_n * kStep * Consumer::kWeightBits / 8;
@@ -79,7 +81,7 @@ void launch_tiles(const TensorMap& weights, const TensorMap& tokens, const Gemm&
   const int stage_bytes = tokens_offset + tiling.tile_m * kStep;
   const int stages = Shared<Consumer::kWarpgroups>::kPipelineBytes / stage_bytes;
   const OutputColumns columns = options.columns.stride ? options.columns : OutputColumns{0, gemm.output_n()};
-  const Parameters parameters{weights,
+  const Parameters parameters{codes,
                               tokens,
                               {gemm, columns, Consumer::store_box_n(gemm)},
                               gemm,
@@ -94,13 +96,14 @@ void launch_tiles(const TensorMap& weights, const TensorMap& tokens, const Gemm&
                               options.ragged,
                               tail_of(gemm, tiling, n_tiles, options.workspace),
                               columns.first == 0 ? columns.stride : 0};
-  const Grid grid{tiling.blocks, kThreads<Consumer>, kSharedBytes, tiling.cluster_size, 1, gemm.starts_early};
-  launch(fp8_gemm_kernel<Consumer>, grid, stream, parameters);
+  const Grid grid{tiling.blocks,    kThreads<Consumer, Weights>, kSharedBytes, tiling.cluster_size, 1,
+                  gemm.starts_early};
+  launch(fp8_gemm_kernel<Consumer, Weights>, grid, stream, parameters, options.weights);
 }
 
-template <typename Consumer>
-void launch_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Options options, Stream stream) {
-  allow_shared_memory<Consumer>();
+template <typename Consumer, typename Weights = StoredWeights>
+void launch_gemm(const Gemm& gemm, const Fp8Tiling& tiling, const Options<Weights>& options, Stream stream) {
+  allow_shared_memory<Consumer, Weights>();
   constexpr int kBits = Consumer::kWeightBits;
   const int64_t k = gemm.k, token_bytes = kBits < 8 ? round_up(k, kStep) : k;
   launch_tiles<Consumer>(

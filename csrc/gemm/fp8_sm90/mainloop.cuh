@@ -42,7 +42,7 @@ class Mainloop {
   const int consumer_;
 };
 
-// For weights with a scale for each step, as convert.cu leaves them. The sums are kept in units of the
+// For weights with a scale for each step, as convert_rows leaves them. The sums are kept in units of the
 // current step's scale, and are multiplied in place when that changes, while the other consumer has the
 // tensor cores. A row's word 0 is its last unit, for the epilogue, and word s is the change ahead of step s.
 class RescalingMainloop : public Mainloop {
@@ -56,17 +56,12 @@ class RescalingMainloop : public Mainloop {
     Changes changes(p_, tile);
     wgmma::with_width<kStepM, kMaxTileM, kStepM>(tile.m, [&](auto width) __attribute__((always_inline)) {
 #pragma unroll 1
-      for (int step = 0; step < steps.end; ++step, pipeline.advance()) {
-        // A wide tile goes in two halves, so that one is multiplied while the other is rescaled.
-        constexpr int kHalf = kMaxTileM / 2;
-        pipeline.wait_until_full();
-        multiply_tokens<0, (width.value < kHalf ? width.value : kHalf)>(step, changes, sums);
-        wgmma::wait<1>();  // waits for nothing, but without it ptxas waits for the first half
-        if constexpr (width.value > kHalf) multiply_tokens<kHalf, width.value - kHalf>(step, changes, sums);
-        changes.take_after(step);
-        wgmma::wait<0>();
-        wgmma::pin(sums);
-        release_(pipeline.empty());
+      for (int first = 0; first < steps.end; first += 4) {
+        // A loop of its own, or a step would wait for the loads that are meant for a later one.
+        changes.advance_to(first);
+#pragma unroll 1
+        for (int step = first; step < min(first + 4, steps.end); ++step, pipeline.advance())
+          multiply_step<width.value>(step, changes, sums);
       }
     });
   }
@@ -85,11 +80,12 @@ class RescalingMainloop : public Mainloop {
       load(1);
     }
 
+    __device__ void advance_to(int first_step) {
+      current_[0] = ahead_[0], current_[1] = ahead_[1];
+      load(first_step + 5);
+    }
+
     __device__ void take_after(int step) {
-      if (step % 4 == 0) {
-        current_[0] = ahead_[0], current_[1] = ahead_[1];
-        load(step + 5);
-      }
 #pragma unroll
       for (int r = 0; r < 2; ++r) of_row[r] = __shfl_sync(kWholeWarp, current_[r], step, 4);
     }
@@ -97,13 +93,28 @@ class RescalingMainloop : public Mainloop {
    private:
     __device__ void load(int first_step) {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) ahead_[r] = __ldg(rows_[r] + min(first_step + lane_id() % 4, p_.steps - 1));
+      for (int r = 0; r < 2; ++r)
+        ahead_[r] = __ldca(rows_[r] + min(first_step + lane_id() % 4, p_.steps - 1));
     }
 
     const Parameters& p_;
     const float* rows_[2];
     float current_[2] = {}, ahead_[2];
   };
+
+  // A wide tile goes in two halves, so that one is multiplied while the other is rescaled.
+  template <int kTileM>
+  __device__ __forceinline__ void multiply_step(int step, Changes& changes, wgmma::Sums<kMaxTileM>& sums) {
+    constexpr int kHalf = kMaxTileM / 2;
+    pipeline.wait_until_full();
+    multiply_tokens<0, (kTileM < kHalf ? kTileM : kHalf)>(step, changes, sums);
+    wgmma::wait<1>();  // waits for nothing, but without it ptxas waits for the first half
+    if constexpr (kTileM > kHalf) multiply_tokens<kHalf, kTileM - kHalf>(step, changes, sums);
+    changes.take_after(step);
+    wgmma::wait<0>();
+    wgmma::pin(sums);
+    release_(pipeline.empty());
+  }
 
   template <int kFirst, int kCount>
   __device__ __forceinline__ void multiply_tokens(int step, const Changes& changes, float* sums) {

@@ -65,9 +65,9 @@ __device__ inline void load_scales(const Parameters& p, const Pipeline& pipeline
   __syncwarp();
 }
 
-template <typename Consumer>
+template <typename Consumer, typename Weights>
 __device__ void produce(const Parameters& p, Shared<Consumer::kWarpgroups>& shared, Schedule& schedule,
-                        int producer) {
+                        const Weights& weights, int producer) {
   constexpr bool kRagged = Consumer::kRagged, kLoadsScales = Consumer::kStagesScales;
   Pipeline pipeline = shared.pipeline(p);
   bool in_tail = Consumer::kSplitsK && p.starts_in_tail();
@@ -82,6 +82,7 @@ __device__ void produce(const Parameters& p, Shared<Consumer::kWarpgroups>& shar
       }
     };
     if (producer == 0) {
+      weights.wait_for(tile, p.tile_n);
       const int bytes = p.scales_offset + round_up(tile.m, kLoadBoxM) * kStep;
       for_each_step([&](int step) {
         if (!elect_one()) return;

@@ -70,7 +70,12 @@ def fp8_tiling(problem: Problem, m: int) -> Fp8Tiling:
         # For a few rows, however many waves they make, the smallest tiles end most evenly.
         if m <= 16 or _waves(problem, m, tile_m, consumers * CONSUMER_N) == 1:
             return _with_grid(problem, m, tile_m, consumers, consumers * CONSUMER_N, may_pair=False)
-    return _with_grid(problem, m, 256, 2, 2 * CONSUMER_N)
+    # Narrower tiles can fill a dense GEMM's last wave. A tile costs as much as 64 more tokens would.
+    costs = {
+        tile_m: _waves(problem, m, tile_m, 2 * CONSUMER_N) * (m / ceil_div(m, tile_m) + 64)
+        for tile_m in ((256, 224, 192, 160) if problem.groups == 1 else (256,))
+    }
+    return _with_grid(problem, m, min(costs, key=costs.__getitem__), 2, 2 * CONSUMER_N)
 
 
 def mixed_input_tiling(problem: Problem, m: int) -> Fp8Tiling:

@@ -21,12 +21,12 @@ class Speed(NamedTuple):
     """The kernel's, for one kind of scales. Fitted on an H100."""
 
     saved: float  # roughly the share of the weight-only kernel's time
-    max_group_m: int  # beyond which it is faster to convert each weight once, into memory
+    max_group_m: int | None  # beyond which it is faster to convert each weight once, into memory
 
 
 # Scales along K cost a pass over the sums, and small groups a rounding too.
-ROW_SCALES, STEP_SCALES = Speed(0.52, 4096), Speed(0.52, 1792)
-SMALL_GROUPS, SMALL_FP4_GROUPS = Speed(0.16, 896), Speed(0.4, 1792)  # FP4's table has only eight entries
+ROW_SCALES, STEP_SCALES = Speed(0.52, None), Speed(0.52, 1792)
+SMALL_GROUPS, SMALL_FP4_GROUPS = Speed(0.16, 896), Speed(0.4, 1280)  # FP4's table has only eight entries
 SAVED_BY_CONVERTING_ONCE = 0.4
 
 
@@ -52,10 +52,11 @@ def max_unquantized_m(problem: Problem) -> int | None:
 
 
 def max_m(problem: Problem) -> int | None:
-    """The M beyond which `convert_matmul` is faster; None if its chunks would be narrower than its tiles."""
+    """The M beyond which `convert_matmul` is faster; None if it never is."""
     if convert_matmul.chunk_size(problem.shape)[0] < min(problem.shape[-2], convert_matmul.CLUSTER_N):
-        return None
-    return _speed(problem).max_group_m * problem.groups
+        return None  # its chunks would be narrower than its tiles
+    limit = _speed(problem).max_group_m
+    return limit and limit * problem.groups
 
 
 def _speed(problem: Problem) -> Speed:

@@ -74,7 +74,7 @@ KERNELS = {
     "convert_matmul": Kernel(
         mixed_input.unsupported_by_conversion,
         convert_matmul.run,
-        all_ops.Fp8GemmBuilder,
+        all_ops.MixedInputGemmBuilder,
         convert_matmul.chunking,
         needs_fp8_activations=True,
         epilogue_multiple=16,

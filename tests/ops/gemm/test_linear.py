@@ -50,7 +50,7 @@ def test_the_input_and_the_bias_get_their_gradients(device):
         ((64, 2048), "fp8", {}, "fp8_wgmma", None),
         ((4, 64, 10944), "fp8", {}, "fp8_wgmma", None),
         ((64, 100), "fp8", {}, "dequantize_matmul", "multiples of 16"),
-        ((8192, 128), "fp6", {}, "convert_matmul", "fp8_e4m3"),
+        ((8192, 128), "fp6", {}, "mixed_input", "fp8_e4m3"),
         ((64, 128), "fp8", {"activations": "unquantized"}, "dequantize_matmul", "FP8 activations"),
         ((64, 128), "fp8", {"kernel": "reference"}, "reference", "was asked for"),
         ((4, 64, 128), "fp8", {"dtype": torch.float32}, "reference", "bf16 or fp16"),
@@ -111,10 +111,11 @@ def test_the_number_of_rows_picks_the_kernel():
     assert kernels((64, 256), "fp8", activations="fp8") == ["fp8_wgmma"]
     weight_only = ["widening_mma", "widening_wgmma"]
     converting = [*weight_only, "mixed_input", "convert_matmul"]
-    assert kernels((4096, 4096), "fp6") == kernels((4, 1024, 256), "int4") == converting
+    assert kernels((4096, 4096), "fp4") == kernels((4, 1024, 256), "int4") == converting
+    assert kernels((4096, 4096), "fp6") == [*weight_only, "mixed_input"]
     assert kernels((4096, 4096), "fp6", activations="unquantized") == [*weight_only, "dequantize_matmul"]
     assert kernels((64, 256), "fp6") == [*weight_only, "dequantize_matmul"]
-    assert kernels((1024, 512), "fp6") == [*weight_only, "dequantize_matmul", *converting[2:]]
+    assert kernels((1024, 512), "fp6") == [*weight_only, "dequantize_matmul", "mixed_input"]
     assert kernels((4, 64, 256), "int4") == weight_only
     assert kernels((4, 63, 256), "int4") == ["widening_mma"]  # rather than the reference
     assert kernels((64, 256), "fp4", kernel="widening_mma") == ["widening_mma"]

@@ -92,7 +92,7 @@ def test_a_nan_weight_spoils_its_output_alone(hopper_or_cpu, options, format, gr
 @pytest.mark.hopper
 @pytest.mark.parametrize(("format", "group_size"), [*DEFAULT_SCHEMES, ("int4", 32), ("nvfp4", 16)], ids=str)
 @pytest.mark.parametrize(
-    "tiling", [(32, 2, 1, 3), (64, 1, 2, 6), (128, 2, 1, 114), (256, 2, 1, 3), (256, 2, 2, 114)], ids=str
+    "tiling", [(32, 2, 1, 3), (64, 1, 2, 6), (160, 2, 1, 114), (256, 2, 1, 3), (256, 2, 2, 114)], ids=str
 )
 @pytest.mark.parametrize(("k", "gate"), [(64, None), (1152, "silu"), (1216, "gpt_oss"), (2048, None)])
 @pytest.mark.parametrize("chunk_n", [None, 144])
@@ -110,7 +110,10 @@ def test_every_tiling_gives_the_same_result(chunk_n, format, group_size, tiling,
     kernel, tiling = "mixed_input", Fp8Tiling(*tiling)
     if chunk_n:
         _, size = convert_matmul.chunk_size((len(sizes), chunk_n, k))
-        kernel, tiling = "convert_matmul", convert_matmul.Chunking(tiling, chunk_n, size)
+        kernel, tiling = (
+            "convert_matmul",
+            convert_matmul.Chunking(tiling, chunk_n, 40, 8 if k < 1200 else 1, size),
+        )
     y = run_tiled(kernel, tiling, operands, GATES.get(gate))
 
     expected = loop_of_matmuls(exact(x), as_multiplied(q).double(), sizes, bias)
@@ -135,6 +138,20 @@ def test_splitting_k_gives_the_same_result_each_time(format, group_size, tiling,
     assert_matmul_close(y, exact(ops.quantize(x, "fp8")) @ as_multiplied(q).double().T + bias)
     assert guarded[:64].isnan().all() and guarded[-64:].isnan().all()
     assert torch.equal(y, run_tiled("mixed_input", Fp8Tiling(*tiling), Operands(x, q, None, bias)))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("format", "group_size"), [*DEFAULT_SCHEMES, ("nvfp4", 16)], ids=str)
+@pytest.mark.parametrize(("head_rows", "claimed_rows"), [(8, 1), (8, 8), (1024, 2)])
+def test_tiles_wait_for_the_rows_that_are_converted_beside_them(format, group_size, head_rows, claimed_rows):
+    """Each weight finds the buffer as the one before it left it."""
+    x = weights("cuda", 300, 4352).bfloat16()
+    _, size = convert_matmul.chunk_size((4112, 4352))
+    chunking = convert_matmul.Chunking(Fp8Tiling(256, 2, 2, 114), 4112, head_rows, claimed_rows, size)
+    qs = [ops.quantize(weights("cuda", 8200, 4352), format, group_size) for _ in range(2)]
+    ys = [run_tiled("convert_matmul", chunking, Operands(x, q)) for q in qs]
+    for q, y in zip(qs, ys, strict=True):
+        assert_matmul_close(y, exact(ops.quantize(x, "fp8")) @ as_multiplied(q).double().T)
 
 
 @pytest.mark.parametrize(

@@ -6,3 +6,9 @@ void narrowcast::mixed_input_gemm(const std::string& format, const Gemm& gemm, c
   with_format(format,
               [&]<typename Format>(Format) { mixed_input_gemm<Format>(gemm, tiling, workspace, stream); });
 }
+
+void narrowcast::convert_and_multiply(const std::string& format, const Gemm& gemm, const Chunking& chunking,
+                                      uint8_t* buffer, Stream stream) {
+  with_any_format(
+      format, [&]<typename Format>(Format) { convert_and_multiply<Format>(gemm, chunking, buffer, stream); });
+}

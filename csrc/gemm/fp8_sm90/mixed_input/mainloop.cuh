@@ -12,7 +12,7 @@
 #include "common/divide.cuh"
 #include "common/reduce.cuh"
 #include "gemm/fp8_sm90/consumer.cuh"
-#include "gemm/fp8_sm90/to_e4m3.cuh"
+#include "gemm/fp8_sm90/mixed_input/to_e4m3.cuh"
 #include "gemm/scale_chunk.cuh"
 
 namespace narrowcast {

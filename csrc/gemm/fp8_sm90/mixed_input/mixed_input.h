@@ -1,5 +1,5 @@
-// The GEMM of FP6, FP4 and INT4 weights on Hopper's FP8 tensor cores (W6A8, W4A8). It is fast_gemm with
-// another loop along K, and an op of its own so that FP8 weights do not wait for its build.
+// The GEMMs of FP6, FP4 and INT4 weights on Hopper's FP8 tensor cores (W6A8, W4A8). They are fast_gemm with
+// other loops along K, and an op of their own so that FP8 weights do not wait for its build.
 //
 // K is whole blocks of codes, a group is a power of two from 32 up, and the tokens are as
 // quantize_interleaved writes them.
@@ -17,5 +17,20 @@ void mixed_input_gemm(const std::string& format, const Gemm&, const Fp8Tiling&, 
 
 template <typename Format>
 void mixed_input_gemm(const Gemm&, const Fp8Tiling&, void* workspace, Stream);
+
+// Chosen in ops/gemm/kernels/convert_matmul.py.
+struct Chunking {
+  Fp8Tiling tiling;
+  int chunk_n;       // rows of every group, a multiple of 16
+  int head_rows;     // that are converted before the GEMM starts: a positive multiple of 8
+  int claimed_rows;  // that a warp then converts at a time: 1, 2, 4 or 8
+};
+
+// Takes the same operands, or NVFP4, and rounds in the same way. `buffer` holds a chunk, of which a row takes
+// 132 bytes for each 128 of K, and 3 more.
+void convert_and_multiply(const std::string& format, const Gemm&, const Chunking&, uint8_t* buffer, Stream);
+
+template <typename Format>
+void convert_and_multiply(const Gemm&, const Chunking&, uint8_t* buffer, Stream);
 
 }  // namespace narrowcast
