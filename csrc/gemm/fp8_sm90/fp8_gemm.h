@@ -18,9 +18,10 @@ struct Fp8Tiling {
   int cluster_size;  // 1, or 2 blocks that share their tokens
   int blocks;
   int max_splits;  // if mixed-input: of K in a dense GEMM's last wave, for a tile_m that 64 divides
+  bool is_wide;    // if promoting: whether a tile has 256 of N and not 128. It then has up to 2 consumers
 };
 
-using Fp8TilingFields = std::tuple<int, int, int, int, int>;
+using Fp8TilingFields = std::tuple<int, int, int, int, int, bool>;
 
 constexpr int kMaxKSplits = 4, kWorkspaceBytesOfBlock = 130 * 1024;
 

@@ -1,7 +1,7 @@
 // The grouped GEMM on Hopper's FP8 tensor cores, by TMA and wgmma: output = tokens x weights^T, both K-major.
 // The tokens are E4M3, and the weights E4M3 or narrower.
 //
-// The kernel is persistent, with one block to an SM. A tile is up to 256 of one group's M by 64 or 128 of N.
+// The kernel is persistent, with one block to an SM. A tile is up to 256 of one group's M by 64 to 256 of N.
 // A warpgroup of producers feeds a pipeline to up to three warpgroups of consumers, which are either fast or
 // promoting. In a cluster of two, the blocks take neighbouring N tiles of the same tokens, and each
 // multicasts half of those tokens to both.

@@ -1,71 +1,96 @@
-// The consumer that promotes to fp32: a warpgroup multiplies 64 of a tile's M by all 128 of its N.
+// The consumer that promotes to fp32: a warpgroup multiplies 64 of a tile's M by all its N, 128 at a time.
 //
-// Each stage's sums are scaled and added in fp32, while the other two consumers have the tensor cores. The
-// tokens are wgmma's A, where a lane needs the scales of two. As B it would need 32 a stage, which would take
-// shared memory longer than the multiplying takes.
+// Each stage's sums are scaled and added in fp32, while other consumers have the tensor cores. The tokens are
+// wgmma's A, where a lane needs the scales of two. As B it would need 32 a stage, which would take shared
+// memory longer than the multiplying takes. A wide tile has fewer bytes and barriers for each product.
 #pragma once
 
 #include "gemm/fp8_sm90/consumer.cuh"
 
 namespace narrowcast {
 
+constexpr int kPartN = 128;  // of a wgmma, and of a block of scales
+
 // Whether a weight's scale changes along K.
 __device__ inline bool has_block_scales(const Gemm& gemm) {
   return 1 << gemm.scale_layout.log_columns < gemm.k;
 }
 
-// What a lane multiplies a step's sums by: the scales of its two tokens, times that of the weights' block.
-// The lanes of a quad have the same tokens, so they load four steps' scales at once, a step before the first
-// is needed.
-template <bool kGated>
+// What a lane multiplies a step's sums by: the scales of its two tokens, times those of the weights' blocks.
+// The lanes of a quad have the same tokens, so they load four steps' scales at once, four steps ahead. Each
+// quad also loads those of one block, for the whole warp.
+template <int kTileN, bool kGated>
 class StepScales {
  public:
-  static constexpr int kCount = kGated ? 4 : 2;  // gate and up rows are in different blocks
-
-  __device__ StepScales(const Parameters& p, const Tile& tile) : p_(p), tile_(tile) { load(0); }
-
-  __device__ void take(int step, float (&scales)[kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      scales[i] = __shfl_sync(kWholeWarp, tokens_[i % 2] * blocks_[i / 2], step, kQuad);
-    if (step % kQuad == kQuad - 1) load(step + 1);
-  }
-
- private:
   static constexpr int kQuad = 4;
+
+  __device__ StepScales(const Parameters& p, const Tile& tile) : p_(p) {
+    const Gemm& gemm = p.gemm;
+    const int quad = lane_id() / kQuad, block = min(quad, (kTileN / kPartN << kGated) - 1);
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      tokens_[r] = tile.first_m + min(int(threadIdx.x) / kWarpSize * 16 + quad + 8 * r, tile.m - 1);
+    const int n = min(tile.first_n + (block >> kGated) * kPartN, gemm.n - 2) + (block & kGated);
+    block_ = reinterpret_cast<const float*>(in_register(uintptr_t(gemm.scales_of(tile.group, n))));
+    load(0);
+  }
 
   __device__ void load(int first_step) {
     const Gemm& gemm = p_.gemm;
-    const int step = min(first_step + lane_id() % kQuad, p_.steps - 1);
-    const int token = threadIdx.x / kWarpSize * 16 + lane_id() / kQuad;
+    const int step = min(first_step + lane_id() % kQuad, p_.steps - 1), count = gemm.scales_per_token;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int64_t row = tile_.first_m + min(token + 8 * i, tile_.m - 1);
-      tokens_[i] =
-          __ldg(gemm.token_scales + row * gemm.scales_per_token + min(step, gemm.scales_per_token - 1));
-    }
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      const int n = min(tile_.first_n, gemm.n - 2) + i;
-      blocks_[i] = has_block_scales(gemm) ? __ldg(gemm.scales_of(tile_.group, n) + step) : 1;
-    }
+    for (int r = 0; r < 2; ++r)
+      ahead_.tokens[r] = __ldg(gemm.token_scales + int64_t(tokens_[r]) * count + min(step, count - 1));
+    ahead_.block = has_block_scales(gemm) ? __ldg(block_ + step) : 1;
   }
 
+  // Moves on to the four steps that were loaded last.
+  __device__ void advance() { current_ = ahead_; }
+
+  // Those of a part of the tile. Gate and up rows are in different blocks.
+  struct Taken {
+    float scales[1 << kGated][2];
+
+    __device__ float of_sum(int i) const { return scales[kGated && i / 4 % 2][i / 2 % 2]; }
+  };
+
+  // `step` is one of the four.
+  __device__ Taken take(int step, int part) const {
+    Taken taken;
+    const float upper = __shfl_sync(kWholeWarp, current_.tokens[0], step, kQuad);
+    const float lower = __shfl_sync(kWholeWarp, current_.tokens[1], step, kQuad);
+#pragma unroll
+    for (int b = 0; b < 1 << kGated; ++b) {
+      const float block = __shfl_sync(kWholeWarp, current_.block, ((part << kGated) + b) * kQuad + step);
+      taken.scales[b][0] = upper * block, taken.scales[b][1] = lower * block;
+      wgmma::pin(taken.scales[b]);
+    }
+    return taken;
+  }
+
+ private:
   const Parameters& p_;
-  const Tile& tile_;
-  float tokens_[2], blocks_[kCount / 2];
+  int tokens_[2];
+  const float* block_;
+  struct {
+    float tokens[2], block;
+  } current_ = {}, ahead_;
 };
 
-template <bool kGated>
+template <int kTileN, bool kGated>
 class PromotingConsumer {
+  static constexpr bool kWide = kTileN > kPartN;
+  static constexpr int kBoxN = 64;  // the outputs of a store
+
  public:
-  // A consumer holds two sets of sums, which with three consumers is nearly all the registers.
-  static constexpr int kWarpgroups = 3, kRegisters = 152, kProducerRegisters = 56;
-  static constexpr int kTileN = 128, kStepM = wgmma::kRows, kWeightBits = 8;
+  // A consumer holds two sets of sums, which is nearly all the registers.
+  static constexpr int kWarpgroups = kWide ? 2 : 3;
+  static constexpr int kRegisters = kWide ? 232 : 152, kProducerRegisters = kWide ? 40 : 56;
+  static constexpr int kStepM = wgmma::kRows, kWeightBits = 8;
   static constexpr bool kRagged = false, kStagesScales = false, kSplitsK = false;
 
   static int tile_n(const Fp8Tiling&) { return kTileN; }
-  static int store_box_n(const Gemm&) { return 64; }
+  static int store_box_n(const Gemm&) { return kBoxN; }
 
   __device__ PromotingConsumer(const Parameters& p, Shared<kWarpgroups>& shared, int consumer)
       : p_(p),
@@ -76,21 +101,16 @@ class PromotingConsumer {
         consumer_(consumer) {}
 
   __device__ void run() {
-    const Gemm& gemm = p_.gemm;
     for (Tile tile; (tile = next_tile(shared_.tiles, pipeline_)).m > 0;) {
       if (tile.m <= consumer_ * wgmma::kRows) {
         skip_tile();
         continue;
       }
-      const int n = n_of(gemm, tile, thread_in_consumer());
-      const float scale = has_block_scales(gemm) ? 1 : __ldg(gemm.scales_of(tile.group, n));
-      const uint32_t bias = gemm.bias ? __ldg(gemm.bias_of(tile.group, n)) : 0;
+      prefetch_terms(tile);
       wgmma::Sums<kTileN> sums = {};
       multiply(tile, sums);
-      reinterpret_cast<float2*>(shared_.column_terms[consumer_])[thread_in_consumer()] = {
-          scale, unpack_pair(gemm.dtype, bias).x};
-      gemm.dtype == DType::kBFloat16 ? store<DType::kBFloat16>(tile, sums)
-                                     : store<DType::kFloat16>(tile, sums);
+      p_.gemm.dtype == DType::kBFloat16 ? store<DType::kBFloat16>(tile, sums)
+                                        : store<DType::kFloat16>(tile, sums);
     }
   }
 
@@ -104,57 +124,108 @@ class PromotingConsumer {
     }
   }
 
+  // Only the scaling lies between a consumer's wgmmas. All else is done while they run.
   __device__ __forceinline__ void multiply(const Tile& tile, wgmma::Sums<kTileN>& sums) {
-    StepScales<kGated> step_scales(p_, tile);
+    StepScales<kTileN, kGated> scales(p_, tile);
+    uint64_t stage = wgmma::descriptor(pipeline_.stage());
 #pragma unroll 1
-    for (int step = 0; step < p_.steps; ++step, pipeline_.advance()) {
-      uint8_t* const stage = pipeline_.stage();
-      wgmma::Sums<kTileN> stage_sums;
-      float scales[step_scales.kCount];
-      pipeline_.wait_until_full();
-      start_multiplying<kTileN>(stage_sums, stage + (kTileN + consumer_ * wgmma::kRows) * kStep, stage,
-                                false);
-      step_scales.take(step, scales);
-      wgmma::wait<0>();
-      wgmma::pin(stage_sums);
-      release_(pipeline_.empty());
+    for (int first = 0;; first += scales.kQuad) {
+      scales.advance();
+      // Unrolled, or the compiler would move the loaded scales at once, and so wait for them.
 #pragma unroll
-      for (int i = 0; i < kTileN / 2; ++i)
-        sums[i] = fmaf(stage_sums[i], scales[i / 2 % step_scales.kCount], sums[i]);
+      for (int step = 0; step < scales.kQuad; ++step) {
+        const bool is_last = first + step + 1 == p_.steps;
+#pragma unroll
+        for (int n = 0; n < kTileN; n += kPartN) {
+          const bool ends_stage = n + kPartN == kTileN;
+          wgmma::Sums<kPartN> part;
+          start_part(part, stage, n);
+          const auto taken = scales.take(step, n / kPartN);
+          if (step == 0 && ends_stage) scales.load(first + scales.kQuad);
+          Barrier& empty = pipeline_.empty();
+          if (ends_stage) {
+            pipeline_.advance();
+            if (!is_last) pipeline_.wait_until_full();
+            stage = wgmma::descriptor(pipeline_.stage());
+          }
+          wgmma::wait<0>();
+          wgmma::pin(part);
+          if (ends_stage) release_(empty);
+          auto& total = reinterpret_cast<wgmma::Sums<kPartN>&>(sums[n / 2]);
+#pragma unroll
+          for (int i = 0; i < kPartN / 2; ++i) total[i] = fmaf(part[i], taken.of_sum(i), total[i]);
+          wgmma::pin(total);
+        }
+        if (is_last) return;
+      }
     }
   }
 
+  // `stage` is a descriptor, which counts in units of 16 bytes.
+  __device__ __forceinline__ void start_part(float* part, uint64_t stage, int n) const {
+    wgmma::begin();
+#pragma unroll
+    for (int k = 0; k < kStep / wgmma::kK; ++k) {
+      const uint64_t weights = stage + n * kStep / 16 + k * wgmma::kNextK;
+      const uint64_t tokens = stage + (kTileN + consumer_ * wgmma::kRows) * kStep / 16 + k * wgmma::kNextK;
+      wgmma::multiply<kPartN>(part, tokens, weights, k > 0);
+    }
+    wgmma::commit();
+  }
+
+  // For share_terms. The loop along K has no registers to hold them.
+  __device__ void prefetch_terms(const Tile& tile) const {
+    const Gemm& gemm = p_.gemm;
+#pragma unroll
+    for (int first = 0; first < kTileN; first += kWarpgroupSize) {
+      const int n = n_of(gemm, tile, first + thread_in_consumer());
+      if (!has_block_scales(gemm)) prefetch_to_l1(gemm.scales_of(tile.group, n));
+      if (gemm.bias) prefetch_to_l1(gemm.bias_of(tile.group, n));
+    }
+  }
+
+  // The scales and biases of 128 channels.
+  __device__ void share_terms(const Tile& tile, int first) const {
+    const Gemm& gemm = p_.gemm;
+    const int n = n_of(gemm, tile, first + thread_in_consumer());
+    const float scale = has_block_scales(gemm) ? 1 : __ldg(gemm.scales_of(tile.group, n));
+    const uint32_t bias = gemm.bias ? __ldg(gemm.bias_of(tile.group, n)) : 0;
+    reinterpret_cast<float2*>(shared_.column_terms[consumer_])[thread_in_consumer()] = {
+        scale, unpack_pair(gemm.dtype, bias).x};
+  }
+
   template <DType kDType>
-  __device__ void store(const Tile& tile, const wgmma::Sums<kTileN>& sums) {
+  __device__ __forceinline__ void store(const Tile& tile, const wgmma::Sums<kTileN>& sums) {
     const auto* column_terms =
         reinterpret_cast<const float4*>(shared_.column_terms[consumer_]) + lane_id() % 4;
     // The values of a row at two neighbouring channels, from run `j` of 8.
     const auto values = [&](int j, int row) {
-      const auto [scale, bias, next_scale, next_bias] = column_terms[4 * j];
+      const auto [scale, bias, next_scale, next_bias] = column_terms[4 * (j % 16)];
       return float2{fmaf(sums[4 * j + 2 * row], scale, bias),
                     fmaf(sums[4 * j + 2 * row + 1], next_scale, next_bias)};
     };
     const auto outputs = [&](int j, int row) {
       if constexpr (!kGated) return values(j, row);
-      const float2 gates = values(2 * j % 16, row), ups = values(2 * j % 16 + 1, row);
+      const float2 gates = values(j << kGated, row), ups = values((j << kGated) + kGated, row);
       return float2{activate(p_.gemm.activation, gates.x, ups.x),
                     activate(p_.gemm.activation, gates.y, ups.y)};
     };
     const int row = thread_in_consumer() / kWarpSize * 16 + lane_id() % 16,
               first_m = consumer_ * wgmma::kRows;
 #pragma unroll
-    for (int first = 0; first < kTileN >> kGated; first += 64) {
+    for (int first = 0; first < kTileN >> kGated; first += kBoxN) {
+      if ((first << kGated) % kWarpgroupSize == 0) share_terms(tile, first << kGated);
       uint8_t* const buffer = epilogue_.take_buffer();
-      uint32_t matrices[4][4];
+      uint32_t matrices[kBoxN / 16][4];
 #pragma unroll
-      for (int m = 0; m < 16; ++m) {
+      for (int m = 0; m < kBoxN / 4; ++m) {
         const float2 pair = outputs(first / 8 + m / 2, m % 2);
         matrices[m / 4][m % 4] = pack_pair(kDType, pair.x, pair.y);
       }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int offset = row * TensorMap::kRowBytes + (2 * i + lane_id() / 16) * 16;
-        store_matrices<false>(buffer + TensorMap::swizzled(offset, TensorMap::kRowBytes), matrices[i]);
+      for (int i = 0; i < kBoxN / 16; ++i) {
+        const int offset = row * 2 * kBoxN + (2 * i + lane_id() / 16) * 16;
+        store_matrices<false>(buffer + TensorMap::swizzled(offset, 2 * kBoxN), matrices[i]);
       }
       epilogue_.send((tile.first_n >> kGated) + first, tile.first_m + first_m, tile.m - first_m);
     }

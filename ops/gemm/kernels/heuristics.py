@@ -4,6 +4,7 @@ Group sizes are on the device, so a tiling is chosen for an even routing. Any ro
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ class Fp8Tiling(NamedTuple):
     cluster_size: int
     blocks: int
     max_splits: int = 1
+    is_wide: bool = False
 
 
 def mma_tiling(problem: Problem, m: int) -> MmaTiling:
@@ -90,10 +92,21 @@ def mixed_input_tiling(problem: Problem, m: int) -> Fp8Tiling:
 def promoting_tiling(problem: Problem, m: int) -> Fp8Tiling:
     """The tiling of `fp8_promoting`.
 
-    A consumer takes 64 of M. Three keep the tensor cores busier than two, if there are rows for them.
+    A consumer takes 64 of M. Three keep the tensor cores busier than two, and so do two on a wide tile, if
+    there are rows and tiles enough.
     """
-    costs = {consumers: _waves(problem, m, 64 * consumers, 128) * (consumers + 1.5) for consumers in (2, 3)}
+    busy_groups, sms = min(problem.groups, m), multiprocessors(problem.device)
+    rows = m / busy_groups
+    spread = math.sqrt(rows) if problem.groups > 1 else 0  # of a group's size, under random routing
+
+    def waves(tile_m: int, tile_n: int) -> int:
+        m_tiles = sum(max(math.ceil(size / tile_m), 1) for size in (rows - spread, rows + spread)) / 2
+        return math.ceil(busy_groups * m_tiles * ceil_div(problem.shape[-2], tile_n) / sms)
+
+    costs = {consumers: waves(64 * consumers, 128) * (consumers + 1.5) for consumers in (2, 3)}
     consumers = min(costs, key=costs.__getitem__)
+    if rows > 192 and waves(128, 256) * 5.7 < costs[consumers]:
+        return _with_grid(problem, m, 128, 2, 256, may_pair=False)._replace(is_wide=True)
     return _with_grid(problem, m, 64 * consumers, consumers, 128)
 
 
@@ -138,7 +151,7 @@ def _mixed_input_cost(tiling: Fp8Tiling, problem: Problem, m: int) -> float:
     Converting a tile's weights takes as long as multiplying 290 tokens. A second consumer adds only half,
     since it converts while the first multiplies.
     """
-    (tile_m, consumers, cluster_size, blocks, max_splits), (n, k) = tiling, problem.shape[-2:]
+    (tile_m, consumers, cluster_size, blocks, max_splits, _), (n, k) = tiling, problem.shape[-2:]
     m_tiles, steps, clusters = ceil_div(m, tile_m), ceil_div(k, STEP_K), blocks // cluster_size
     waves, tail_tiles = divmod(m_tiles * ceil_div(n, cluster_size * consumers * CONSUMER_N), clusters)
     splits = min(clusters // tail_tiles, max_splits, steps) if tail_tiles else 1

@@ -117,6 +117,7 @@ def test_the_kernels_for_many_rows_are_within_rounding_on_random_shapes(
         (True, 128, 2, "tensor"),
         (True, 128, 2, (128, 128)),
         *((True, 192, 3, group_size) for group_size in ["row", (128, 128)]),
+        *(("wide", 128, 2, group_size) for group_size in ["row", (128, 128)]),
     ],
     ids=str,
 )
@@ -136,7 +137,9 @@ def test_every_tiling_gives_the_same_result(promotes, tile_m, consumers, group_s
     job = Operands(x, q, torch.tensor(sizes, device="cuda"), bias, guarded[64:-64])
 
     kernel = "fp8_promoting" if promotes else "fp8_wgmma"
-    y = run_tiled(kernel, Fp8Tiling(tile_m, consumers, *blocks), job, GATES.get(gate))
+    y = run_tiled(
+        kernel, Fp8Tiling(tile_m, consumers, *blocks, is_wide=promotes == "wide"), job, GATES.get(gate)
+    )
 
     expected = loop_of_matmuls(exact(x), exact(q), sizes, bias)
     assert_matmul_close(y, STOCK_GATES[gate](expected) if gate else expected)
