@@ -48,10 +48,12 @@ struct Chunk {
     return !source.group_sizes.data || source.group_sizes[row / n] > 0;
   }
 
+  template <bool kInHead>
   __device__ __forceinline__ void convert(int row, int count) const {
     const int group = row / n, channel = first + row % n;
     const int64_t first_step = int64_t(row) * steps;
-    convert_rows<Format>(source, group, channel, count, codes + first_step * kStep, scales + first_step);
+    convert_rows<Format, kInHead>(source, group, channel, count, codes + first_step * kStep,
+                                  scales + first_step);
     if (source.bias && lane_id() < count) bias[row + lane_id()] = *source.bias_of(group, channel + lane_id());
   }
 
@@ -62,7 +64,7 @@ struct Chunk {
     bool has_rows = false;
     do {
       int next = elect_one() ? add(next_row, claimed_rows) : 0;
-      if (has_rows) convert(row, claimed_rows);
+      if (has_rows) convert<false>(row, claimed_rows);
       next = __reduce_max_sync(kWholeWarp, next);
       const bool needs_next = next < rows() && is_needed(next);
       if (needs_next) prefetch(next);
@@ -121,7 +123,7 @@ __global__ void __launch_bounds__(kHeadThreads) head_kernel(const __grid_constan
   if (global_thread() == 0) *chunk.next_row = chunk.head_rows;
   for (int i = global_thread(); i < chunk.rows() / kCountedRows; i += gridDim.x * blockDim.x)
     chunk.converted[i] = 0;
-  if (const int row = global_thread() / kWarpSize; chunk.is_needed(row)) chunk.convert(row, 1);
+  if (const int row = global_thread() / kWarpSize; chunk.is_needed(row)) chunk.template convert<true>(row, 1);
 }
 
 // It leaves registers to the warpgroup that converts.

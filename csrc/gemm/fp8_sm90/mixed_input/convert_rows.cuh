@@ -121,7 +121,8 @@ __device__ const uint8_t* codes_of(const Gemm& gemm, int group, int channel) {
 }
 
 // Writes 128 codes and a scale for each step of `count` rows. The scales are as RescalingMainloop reads them.
-template <typename Format>
+// kStops skips what a batch has past a row's end. A warp that has few others to hide its latency does not.
+template <typename Format, bool kStops>
 __device__ __forceinline__ void convert_rows(const Gemm& gemm, int group, int channel, int count,
                                              uint8_t* codes, float* scales) {
   constexpr int kBatch = 4;  // runs that a lane has in flight
@@ -145,6 +146,7 @@ __device__ __forceinline__ void convert_rows(const Gemm& gemm, int group, int ch
     const float factor = (kHasGlobalScale<Format> ? Nvfp4::multiplier(global_scale) : 1) / kHeadroom;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
+      if (kStops && i > 0 && first + i * kWarpSteps >= steps) break;
       const int step = first + i * kWarpSteps + lane_id() / 4;
       units.advance(batch[i].largest_scale());
       if (lane_id() % 4 == 0 && step > 0 && step < steps) scales[step] = units.change;
