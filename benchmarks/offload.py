@@ -13,6 +13,7 @@ import deepspeed
 import torch
 
 import narrowcast
+from narrowcast.integrations.transformers import stock_generate
 from planned_memory import planned_bytes
 from small_card import model_in_host_memory
 from tables import print_header, print_row
@@ -62,8 +63,10 @@ def start(layers: int, block: dict[str, object]) -> deepspeed.DeepSpeedEngine:
 
 
 def outputs(engine: deepspeed.DeepSpeedEngine, prompt: torch.Tensor) -> torch.Tensor:
-    options = {"disable_compile": True, "return_dict_in_generate": True, "output_logits": True}
-    return torch.cat(engine.generate(prompt, max_new_tokens=8, **options).logits)
+    """Of transformers' loop. A fused layer has another GEMM for experts that are on the GPU."""
+    options = {"return_dict_in_generate": True, "output_logits": True}
+    with stock_generate():
+        return torch.cat(engine.module.generate(prompt, max_new_tokens=8, **options).logits)
 
 
 def measure(

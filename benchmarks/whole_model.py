@@ -110,6 +110,7 @@ def main() -> None:
         # What engine.generate runs, on the unquantized model. batched_mm cannot hold a long prefill.
         report(f"bf16, {experts}", measure(model, Generator(model), tokens, experts == "grouped_mm"))
 
+    gc.collect()  # the generators' copies of the layers hold the 16-bit weights
     planned = planned_bytes(model.config, args.deepspeed_config, PREFILL)
     start = time.perf_counter()
     print(narrowcast.inject(model, args.deepspeed_config))
