@@ -254,6 +254,7 @@ def main() -> None:
     )
     if args.imports:
         name, tokens = "weight_formats_imports", IMPORT_TOKENS
+    name += "_humming" * with_humming
     table = Table(args.results, name, "kind", "shape", "tokens", *contenders(args.formats, with_humming))
     for kind in args.kinds:
         for _, of_weight in groupby(cases_of(kind, args.tokens or tokens[kind]), lambda case: case.name):
