@@ -20,11 +20,12 @@ from ..integrations.deepspeed.gathering import gathered
 from ..integrations.peft import base_model
 from ..integrations.transformers import generation as hf
 from ..integrations.transformers import stock_generate
+from ..integrations.transformers.fingerprint import Fingerprint
 from ..integrations.transformers.generation import LoopCall
 from ..module_inject.parallel import parallel_group
 from ..ops.runtime import capture_lock
 from . import batch_job, memory, support
-from .decode_copy import Fingerprint, shallow_copy, with_packed_attention
+from .decode_copy import shallow_copy, with_packed_attention
 from .fused import Fusion
 from .hf_cache import Fill
 from .kv_plan import KVPlan, plan_kv_cache

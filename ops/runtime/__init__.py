@@ -13,6 +13,7 @@ from .checks import (
     suggestion,
 )
 from .errors import DeviceError, check_errors, error_flags
+from .graphs import CaptureStream, capture_graphs, check_no_sync, first_sync, free_cached_memory
 from .launcher import (
     DTYPE_CODES,
     absent_gpu,
