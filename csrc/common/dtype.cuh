@@ -19,6 +19,15 @@ void with_dtype(DType dtype, Function function) {
   function(float{});
 }
 
+// Branches once, around all the loads or stores of `function`, which could otherwise not be in flight
+// together.
+template <typename Function>
+__device__ void with_known_dtype(DType dtype, Function function) {
+  if (dtype == DType::kBFloat16) return function(DType::kBFloat16);
+  if (dtype == DType::kFloat16) return function(DType::kFloat16);
+  function(DType::kFloat32);
+}
+
 __device__ inline float load_value(const void* array, DType dtype, int64_t i) {
   if (dtype == DType::kBFloat16) return __bfloat162float(static_cast<const __nv_bfloat16*>(array)[i]);
   if (dtype == DType::kFloat16) return __half2float(static_cast<const __half*>(array)[i]);

@@ -36,8 +36,9 @@ struct Integers {
   bool wide;
 
 #ifdef __CUDACC__
+  // Not by __ldg, which the assembler may move ahead of the wait for the kernel that writes them.
   __device__ int64_t operator[](int64_t i) const {
-    return wide ? __ldg(static_cast<const int64_t*>(data) + i) : __ldg(static_cast<const int32_t*>(data) + i);
+    return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
   }
 #endif
 };

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads) permute_kernel(PermuteArgs args, Div
   const float scale = scaled ? args.scales[token * args.scales_per_token + piece] : 0;
 #pragma unroll 4
   for (int choice = 0; choice < args.top_k; ++choice) {
-    const int64_t row = __ldg(args.row_of_slot + token * args.top_k + choice);
+    const int64_t row = __ldca(args.row_of_slot + token * args.top_k + choice);
     if (row < 0) continue;
     static_cast<Piece*>(args.row_values)[row * pieces.value + piece] = values;
     if (scaled) args.row_scales[row * args.scales_per_token + piece] = scale;

@@ -38,6 +38,19 @@ struct Barrier {
         : "memory");
   }
 
+  // Stores to the same `target` in a block of the cluster, whose barrier counts the bytes. It needs no fence.
+  __device__ void send_to_block(int rank, void* target, float4 values) {
+    asm volatile(
+        "{ .reg .b32 target, barrier;\n"
+        "  mapa.shared::cluster.u32 target, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;\n"
+        "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [target], {%3, %4, %5, %6}, "
+        "[barrier]; }"
+        :
+        : "r"(shared_address(target)), "r"(shared_address(this)), "r"(rank), "f"(values.x), "f"(values.y),
+          "f"(values.z), "f"(values.w)
+        : "memory");
+  }
+
   __device__ void wait(int parity) {
     asm volatile(
         "{ .reg .pred done;\n"
