@@ -19,8 +19,6 @@ class Fit:
     """
 
     def __init__(self, plan: Plan, max_bytes: int) -> None:
-        if plan.stored and not plan.settings.block.requantize:
-            raise ConfigError('the checkpoint is quantized; name its original, or add "requantize": true')
         self._plan, rules = plan, Rules(plan.settings.block.rules)
         self._spare = max_bytes - forecast_report(plan).bytes_after
         self._sizes: dict[str, list[int]] = {}

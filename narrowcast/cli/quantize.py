@@ -48,11 +48,18 @@ def run(args: argparse.Namespace) -> Result:
     encoder = encoder_of(args.format)
     if args.fit_gb and not args.calibration:
         raise ValueError("--fit-gb measures each weight's effect on some text; give --calibration too")
+    if args.fit_gb and args.format != "narrowcast":
+        raise ValueError(f"--fit-gb mixes formats, which {args.format} cannot hold; leave out one of the two")
     documents = read_documents(args.calibration) if args.calibration else None
     with locked(args.output) as directory:  # which clears up after a run that was killed
         if directory.names():
             raise ValueError(f"{args.output} is not empty, and its files could be lost; name a new directory")
         settings, pretrained = _storage_only(Settings.parse(args.config or NO_CONFIG)), Pretrained(args.model)
+        if args.fit_gb and pretrained.quantization and not settings.block.requantize:
+            raise ValueError(
+                f"{args.model} is already quantized, so --fit-gb would round its weights twice; "
+                'name its original, or give a --config with "requantize": true'
+            )
         if args.fit_gb and settings.block.weights is None:
             settings = replace(settings, block=settings.block.model_copy(update={"weights": "int4"}))
         elif not args.config:

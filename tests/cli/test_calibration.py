@@ -1,6 +1,7 @@
 import json
 import os
 import re
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -183,6 +184,25 @@ def test_a_fitted_model_fills_its_size_and_its_rules_make_it_again(folder, devic
     quantize(folder, tmp_path / "int4", *fit, least / 1e9)
     fitted, narrowest = (divergence(folder, tmp_path / name, capsys) for name in ("out", "int4"))
     assert 0 < fitted < 0.7 * narrowest
+
+
+def test_an_export_of_a_fitted_model_is_refused_before_the_model_is_read(folder, tmp_path, capsys):
+    with mock.patch.object(Pretrained, "loader", None), pytest.raises(SystemExit, match="2"):
+        quantize(folder, tmp_path / "out", "--fit-gb", 1, "--format", "compressed-tensors")
+    assert "compressed-tensors cannot hold" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_quantized_checkpoint_is_fitted_only_with_requantize(folder, tmp_path, capsys):
+    narrowcast.from_pretrained(folder / "model", {"narrowcast": {"weights": "fp8"}}).save_pretrained(
+        tmp_path / "model"
+    )
+    save_word_tokenizer(tmp_path / "model")
+    fit = partial(quantize, tmp_path, tmp_path / "out", "--fit-gb", 1, file=folder / "text.txt")
+    with mock.patch.object(Pretrained, "loader", None), pytest.raises(SystemExit, match="2"):
+        fit()
+    assert "model is already quantized" in capsys.readouterr().err and not (tmp_path / "out").exists()
+    (tmp_path / "again.json").write_text(json.dumps({"narrowcast": {"requantize": True}}))
+    assert fit("--config", tmp_path / "again.json") == 0
 
 
 def test_eval_takes_a_checkpoint_that_is_not_quantized(folder, capsys):
