@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from narrowcast.integrations.transformers.processors import WARPERS
-from narrowcast.ops.sampling import SamplingState, Warpers, sample
+from narrowcast.ops.sampling import SamplingParams, SamplingState, Warpers, sample
 from timing import microseconds
 
 CASES: dict[str, dict[str, float] | None] = {
@@ -48,7 +48,9 @@ def main() -> None:
             logits = (torch.randn(rows, args.vocabulary, device="cuda") * spread).bfloat16()
             state, cells = SamplingState.start(torch.randint(2**62, (rows,), device="cuda")), []
             for settings in CASES.values():
-                ours = partial(sample, logits, state, Warpers(**settings) if settings else None)
+                params = SamplingParams(args.vocabulary, logits.device)
+                params.set(Warpers(**settings) if settings else None)
+                ours = partial(sample, logits, state, params)
                 expected = stock_scores(logits, settings).log_softmax(-1).gather(1, ours()[:, None])[:, 0]
                 torch.testing.assert_close(state.logprobs.float(), expected, rtol=0, atol=1e-4)
                 times = microseconds({"ours": ours, "stock": partial(stock, logits, settings)})

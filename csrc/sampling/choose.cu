@@ -1,6 +1,7 @@
 // The second launch: a block to a row. It finds the least token that top-k, top-p and min-p keep, and draws
 // by inverting the cumulative distribution in the vocabulary's order: first a chunk, then a token in it.
 // Bound by latency, unless thousands of tokens are kept.
+#include "common/launch_early.cuh"
 #include "sampling/candidates.cuh"
 
 namespace narrowcast {
@@ -48,16 +49,20 @@ __device__ Prefix truncate(Candidates<T>& kept, const Warpers& warpers, float ch
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) choose_kernel(SamplingProblem problem) {
-  const auto& [logits, warpers, state, is_eos, pads, pad_token, summaries, out] = problem;
+  wait_for_previous_grid();
+  const auto& [logits, params, is_eos, states, summaries, out, mailbox] = problem;
+  const auto [warpers, pad_token, pads] = *params;
   const int index = blockIdx.x, thread = threadIdx.x;
   const Row<T> row(problem, index);
   const Summary chunk =
       thread < row.chunks() ? summaries[int64_t(index) * row.chunks() + thread] : Summary{-INFINITY, 0};
-  const int64_t count = state.counts[index], was_finished = state.is_finished[index];
-  const uint64_t random = random_bits(state.seeds[index], count);
+  const bool was_finished = states[index].is_finished, is_odd_turn = mailbox.slots && *mailbox.turn % 2;
+  const uint64_t random = random_bits(states[index].seed, states[index].count);
   const auto record = [&](int64_t token, float logprob, bool is_finished) {
-    out[index] = state.tokens[index] = token;
-    state.logprobs[index] = logprob, state.is_finished[index] = is_finished, state.counts[index] = count + 1;
+    const RowState& old = states[index];
+    const RowState state{old.seed, old.count + 1, old.min_count, is_finished, token, logprob};
+    states[index] = state, out[index] = token;
+    if (mailbox.slots) mailbox.slots[is_odd_turn * mailbox.capacity + index] = state;
   };
   shared.chunk_max[thread] = chunk.max;
   const float max = block_max(chunk.max);
@@ -79,7 +84,7 @@ __global__ void __launch_bounds__(kThreads) choose_kernel(SamplingProblem proble
       find(draws ? chunks : scan(is_max(chunk.max)), draws ? __umul64hi(random, chunks.total) : 0);
   const int token = found.thread * kChunkTokens + thread % kChunkTokens;
   const float logit = row[token];
-  const bool ends = is_eos && token < row.size && is_eos[token];
+  const bool ends = token < row.size && is_eos[token];
   // Rounded up, so that a chunk with any weight has a token with some.
   const Mass weight = kept.range.has(key_of(logit, token)) ? __float2ull_ru(kept.weight(logit)) : 0;
   if (scan(thread >= kChunkTokens ? 0 : draws ? weight : is_max(logit)).passes(found.rest)) {
@@ -92,7 +97,7 @@ __global__ void __launch_bounds__(kThreads) choose_kernel(SamplingProblem proble
 
 void choose_tokens(const SamplingProblem& problem, Stream stream) {
   with_dtype(problem.logits.dtype, [&]<typename T>(T) {
-    launch(choose_kernel<T>, {problem.logits.rows, kThreads}, stream, problem);
+    launch_early(choose_kernel<T>, {problem.logits.rows, kThreads}, stream, problem);
   });
 }
 

@@ -35,7 +35,7 @@ struct Row {
 
   __device__ Row(const SamplingProblem& problem, int row)
       : logits(static_cast<const T*>(problem.logits.data) + row * problem.logits.stride),
-        is_banned(problem.state.counts[row] < problem.state.min_counts[row] ? problem.is_eos : nullptr),
+        is_banned(problem.states[row].count < problem.states[row].min_count ? problem.is_eos : nullptr),
         size(problem.logits.vocabulary) {}
 
   __device__ int chunks() const { return ceil_div(size, kChunkTokens); }

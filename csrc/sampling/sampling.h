@@ -23,10 +23,24 @@ struct Warpers {
   float min_p;
 };
 
-// An array over the rows for each field of SamplingState in ops/sampling/state.py.
-struct SamplingState {
-  int64_t *seeds, *counts, *min_counts, *is_finished, *tokens;
-  double* logprobs;
+// As packed by SamplingParams in ops/sampling/state.py.
+struct SamplingParams {
+  Warpers warpers;
+  int64_t pad_token;
+  bool pads;  // whether a finished row gets the pad token, or goes on
+};
+
+// A row of SamplingState in ops/sampling/state.py.
+struct alignas(16) RowState {
+  int64_t seed, count, min_count, is_finished, token;
+  double logprob;
+};
+
+// Where a call leaves a copy of the rows' new states: in the slot `turn % 2` of pinned host memory.
+struct Mailbox {
+  RowState* slots;  // [2, capacity], or null
+  int capacity;
+  const int64_t* turn;
 };
 
 // A chunk's greatest logit, and the sum of its tokens' weights relative to that.
@@ -36,13 +50,12 @@ struct alignas(8) Summary {
 
 struct SamplingProblem {
   Logits logits;
-  Warpers warpers;
-  SamplingState state;
-  const bool* is_eos;  // [vocabulary], aligned to 16 bytes, or null
-  bool pads;           // whether a finished row gets the pad token, or goes on
-  int64_t pad_token;
+  const SamplingParams* params;
+  const bool* is_eos;  // [vocabulary], aligned to 16 bytes
+  RowState* states;    // [rows]
   Summary* summaries;  // [rows, chunks]
   int64_t* out;        // [rows]
+  Mailbox mailbox;
 };
 
 void summarize_chunks(const SamplingProblem&, Stream);

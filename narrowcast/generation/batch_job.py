@@ -14,7 +14,7 @@ from ..module_inject.progress import with_progress
 from ..ops.attention import PAGE_TOKENS
 from . import support
 from .kv_plan import KVPlan
-from .paged import PagedEngine, Request, Sampler, run_requests
+from .paged import PagedEngine, Processors, Request, run_requests
 
 MAX_BATCH_SIZE = 256
 DEFAULT_NEW_TOKENS = 20  # as in transformers
@@ -83,12 +83,13 @@ class BatchJob:
         with refusing_together(self._model):
             capacity = engine.plan(lengths, range(1, max_batch_size + 1), max_cache_tokens)
             self._refuse_longer(capacity.pages * PAGE_TOKENS, "the whole KV cache holds only")
-            sampler = Sampler(self._model, self.config, requests)
+            processors = Processors(self._model, self.config, requests)
         compiles, may_spare = not self.config.disable_compile, max_cache_tokens is None
         with engine.runner(capacity, compiles, needs_graphs=False, may_spare=may_spare) as runner:
             scheduler = runner.start(capacity, self.config.prefill_chunk_size)
             scheduler.waiting.extend(_equal_prompts_together(requests))
-            for _ in with_progress(run_requests(runner, scheduler, sampler), "generating", len(requests)):
+            finished = run_requests(runner, scheduler, processors)
+            for _ in with_progress(finished, "generating", len(requests)):
                 pass
 
     def run_one_by_one(self, model: Any, plan: KVPlan | None) -> None:

@@ -31,7 +31,7 @@ STATELESS = {
 class PoolFullError(torch.OutOfMemoryError):
     """The rows of a batch cannot all go on."""
 
-    def __init__(self, message: str, new_tokens: list[torch.Tensor], is_finished: list[bool]) -> None:
+    def __init__(self, message: str, new_tokens: list[list[int]], is_finished: list[bool]) -> None:
         super().__init__(message)
         self.new_tokens = new_tokens  # of each step so far
         self.is_finished = is_finished  # before the last of them
@@ -53,7 +53,7 @@ def why_no_row_waits(call: LoopCall) -> str | None:
 def finish_in_halves(run: Callable[..., torch.Tensor], full: PoolFullError, call: LoopCall) -> torch.Tensor:
     """`run` continues the texts that it is given, with their mask and positions."""
     prompts, mask, pad = call.input_ids, call.inputs["attention_mask"], pad_token(call.config)
-    sequences = torch.cat([prompts, *(tokens[:, None] for tokens in full.new_tokens)], 1)
+    sequences = torch.cat([prompts, prompts.new_tensor(full.new_tokens).view(-1, len(prompts)).T], 1)
     mask = F.pad(torch.ones_like(prompts) if mask is None else mask, (0, len(full.new_tokens)), value=1)
     is_finished = torch.tensor(full.is_finished, device=sequences.device)
     if full.new_tokens:

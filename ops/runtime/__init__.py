@@ -30,3 +30,4 @@ from .launcher import (
     typed,
 )
 from .register import register_op
+from .upload import upload

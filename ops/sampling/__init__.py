@@ -1,4 +1,4 @@
 """Choosing tokens from logits."""
 
-from .api import sample
-from .state import Download, SamplingState, Warpers
+from .api import has_kernel, sample
+from .state import Chosen, Download, Mailbox, SamplingParams, SamplingState, Warpers

@@ -2,19 +2,14 @@
 
 import torch
 
-from .state import SamplingState, Warpers
+from .state import Mailbox, SamplingParams, SamplingState, Warpers
 
 
 def sample(
-    logits: torch.Tensor,
-    state: SamplingState,
-    warpers: Warpers | None,
-    is_eos: torch.Tensor | None,
-    pad_token: int | None,
+    logits: torch.Tensor, state: SamplingState, params: SamplingParams, mailbox: Mailbox | None
 ) -> torch.Tensor:
-    scores = logits.double()
-    if is_eos is not None:
-        scores = scores.masked_fill((state.counts < state.min_counts)[:, None] & is_eos, -torch.inf)
+    warpers, pad_token, is_eos = params.warpers, params.pad_token, params.is_eos[: logits.shape[1]]
+    scores = logits.double().masked_fill((state.counts < state.min_counts)[:, None] & is_eos, -torch.inf)
     greatest, tokens = scores.max(-1)
     logprobs = (_warp(scores, warpers) if warpers else scores).log_softmax(-1)
     is_valid = greatest.isfinite()
@@ -27,9 +22,10 @@ def sample(
     chosen = logprobs.gather(1, tokens[:, None])[:, 0].where(is_valid, torch.nan)
     state.logprobs.copy_(chosen.float().masked_fill(is_padded, 0))
     state.tokens.copy_(tokens.masked_fill(is_padded, pad_token or 0))
-    if is_eos is not None:
-        state.is_finished |= is_eos[tokens]
+    state.is_finished |= is_eos[tokens]
     state.counts.add_(1)
+    if mailbox:
+        mailbox.slots[int(mailbox.turn) % 2, : len(logits)] = state.table
     return state.tokens
 
 

@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from narrowcast.generation import compiler
+from narrowcast.generation.paged import sampler
 from narrowcast.generation.paged.pool import kv
 from narrowcast.generation.paged.runner import Runner
 from narrowcast.module_inject.layers import GroupedLinear
@@ -83,6 +84,7 @@ def replaying(monkeypatch):
             self._steps[rows] = partial(tape.replay, logits)
 
     monkeypatch.setattr(kv, "paged_attention", partial(opaque, kv.paged_attention))
+    monkeypatch.setattr(sampler, "sample", partial(opaque, sampler.sample))
     grouped = GroupedLinear.forward
     monkeypatch.setattr(GroupedLinear, "forward", lambda *args: opaque(grouped, *args))
     monkeypatch.setattr(Runner, "prepare", taped)

@@ -287,8 +287,13 @@ def test_ten_thousand_replays_of_a_step_give_the_same_bits(rows, monkeypatch):
     decode, differences = Runner.decode, []
 
     def repeating(runner, *arguments):
-        first, step = decode(runner, *arguments).clone(), runner._steps[rows]
-        differences.append(sum((step() != first).sum() for _ in range(10_000)).item())
+        def replay():
+            runner.sampler.tokens.copy_(tokens)  # which the step overwrites
+            return decode(runner, *arguments)
+
+        tokens = runner.sampler.tokens.clone()
+        first = replay().clone()
+        differences.append(sum((replay() != first).sum() for _ in range(10_000)).item())
         return first
 
     monkeypatch.setattr(Runner, "decode", repeating)

@@ -1,7 +1,7 @@
 """Generation over one pool of pages: requests -> Scheduler -> ForwardBatch -> Runner -> Sampler."""
 
-from .batch import Request
+from .batch import Request, to_device
 from .continuous import run_requests
 from .engine import PagedEngine, Probes
 from .lockstep import Lockstep, PaddedPrompts
-from .sampler import Sampler
+from .processors import Processors

@@ -108,7 +108,11 @@ class PagedEngine:
         if runner is None:
             size = self._with_spare(capacity, earlier) if may_spare and self.is_kept else capacity
             runner = self._new_runner(size, compiles, needs_graphs)
-        yield runner
+        try:
+            yield runner
+        finally:
+            if stream := setup[1]:  # a step that was not needed still writes to the runner's pinned memory
+                stream.synchronize()
         if memory.is_worth_keeping(runner.nbytes, self.model):
             self._kept = runner, setup
 

@@ -53,6 +53,7 @@ class Layout:
     states: dict[int, Any] = field(default_factory=dict)  # one sequence's layer of that cache, by index
     skipped: frozenset[int] = frozenset()  # layers that text leaves empty, such as cross-attention to images
     mixers: dict[str, int] = field(default_factory=dict)  # the index of each one's state
+    vocabulary: int = 0  # of the logits
     needs_mask: bool = False  # or it would make one of the cache's length, as OPT does; attention ignores it
     splits_prompts: bool = True  # whether every mixer goes on from its state in a pass of several tokens
     rescale_at: int | None = None  # the length past which RoPE's frequencies change
@@ -101,10 +102,11 @@ def _watch(model: Any, tokens: torch.Tensor, skipped: frozenset[int], needs_mask
     copy = make_decode_copy(model, PROBE)
     keep_latents(copy)
     probe = _Probe(copy, hf.applies_soft_cap(model), Layout(skipped=skipped, needs_mask=needs_mask))
-    inputs = {"attention_mask": torch.ones_like(tokens)} if needs_mask else {}
+    inputs = {hf.CACHE_KEY: probe.cache} | ({"attention_mask": torch.ones_like(tokens)} if needs_mask else {})
     before = _plain_tensors(copy)
     with assigned(_probe, probe):
-        copy(input_ids=tokens, position_ids=tokens, use_cache=True, **inputs, **{hf.CACHE_KEY: probe.cache})
+        output = copy(input_ids=tokens, position_ids=tokens, use_cache=True, return_dict=True, **inputs)
+    probe.layout.vocabulary = output.logits.shape[-1]
     for (module, name), tensor in _plain_tensors(copy).items():
         if tensor is not before.get((module, name)) and tensor.shape[:1] == tokens.shape[:1]:
             raise NotImplementedError(f"{type(module).__name__} keeps its {name} outside the cache")

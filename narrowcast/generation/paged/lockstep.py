@@ -1,5 +1,7 @@
 """The padded batch of `generate` on the pools. All of its rows get a token in each step."""
 
+from collections import deque
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -7,12 +9,14 @@ import torch
 import torch.nn.functional as F
 
 from ...integrations.transformers import generation as hf
+from ...ops.sampling import Chosen, Download, Warpers
 from ..hf_cache import Fill
 from ..support import UnsupportedError, media_inputs
 from ..waiting import PoolFullError
 from .batch import Request, Span, to_device
 from .pool import PaddedTokens
 from .runner import Runner
+from .sampler import draw_seeds
 from .scheduler import Scheduler
 
 
@@ -49,7 +53,9 @@ class Lockstep:
         self._runner, self._scheduler = runner, scheduler
         self._requests, self._mask = prompts.requests, prompts.mask
         self._index = places = {request: index for index, request in enumerate(self._requests)}
-        self._new_tokens: list[torch.Tensor] = []  # which the host reads only to recompute a request
+        self._new_tokens: list[list[int]] = []  # of each step that the host has waited for
+        self._is_finished = [False] * len(self._requests)  # after the last of those
+        self._queued: deque[tuple[list[Request], Download]] = deque()  # the later ones
         self._indices = lru_cache(1)(lambda *some: to_device([places[each] for each in some], runner.device))
         scheduler.waiting.extend(self._requests)
 
@@ -76,24 +82,49 @@ class Lockstep:
                 mine[: len(theirs)] = theirs
         scheduler.advance(spans)
 
-    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Queues a step, and returns logits [batch, vocabulary] that the next one may overwrite."""
-        runner, scheduler = self._runner, self._scheduler
-        self._new_tokens.append(tokens)
-        if self._requests[0].prompt_length + len(self._new_tokens) >= self._requests[0].max_length:
-            raise self._full(f"the text is past the model's positions and {len(self._new_tokens)} new tokens")
+    def set_sampling(
+        self, warpers: Warpers | None, eos: list[int], pad: int | None, min_new: int, seeds_on: torch.device
+    ) -> None:
+        self._runner.sampler.params.set(warpers, eos, pad)
+        for request in self._requests:
+            request.min_new_tokens = min_new
+        if warpers:
+            draw_seeds(self._requests, seeds_on)
+
+    def choose(self, scores: torch.Tensor, stops: Callable[[torch.Tensor], torch.Tensor] | None) -> None:
+        """Queues the choice of tokens from `scores`. Given those, `stops` says which other rows end."""
+        sampler = self._runner.sampler
+        state = sampler.state_of(self._requests, self._is_finished)
+        sampler.choose(scores.to(self._runner.device), state)
+        if stops:
+            state.is_finished |= stops(state.tokens).bool().to(self._runner.device)
+        self._queued.append((self._requests, sampler.place(self._requests, state)))
+
+    def __call__(self, may_choose: bool) -> torch.Tensor | None:
+        """Queues a step. Unless it chooses its tokens, returns logits that the next one may overwrite."""
+        runner, scheduler, count = self._runner, self._scheduler, len(self._new_tokens) + len(self._queued)
+        if self._requests[0].prompt_length + count >= self._requests[0].max_length:
+            raise self._full(f"the text is past the model's positions and {count} new tokens")
         results = []
         if spans := scheduler.next_decode():
             requests = list(scheduler.running)
-            runner.tokens[: len(spans)] = (
-                tokens if requests == self._requests else tokens[self._indices(*requests)]
-            )
             results.append((requests, runner.decode(spans, scheduler.block_table)))
             scheduler.advance(spans)
-        for request in scheduler.waiting:
+            if may_choose and not scheduler.waiting and (download := runner.chosen(len(spans))):
+                self._queued.append((requests, download))
+                return None
+        steps = self._all_new_tokens() if scheduler.waiting else []
+        for request in scheduler.waiting:  # which are recomputed
             del request.tokens[request.prompt_length :]
-            request.tokens.extend(torch.stack(self._new_tokens)[:, self._index[request]].tolist())
+            request.tokens.extend(tokens[self._index[request]] for tokens in steps)
         return self._by_index(results + self._catch_up())
+
+    def wait(self) -> Chosen:
+        """The tokens of the oldest choice that is queued."""
+        chosen = self._read(*self._queued.popleft())
+        self._new_tokens.append(chosen.tokens)
+        self._is_finished = chosen.is_finished
+        return chosen
 
     def finish(self, is_finished: list[bool]) -> None:
         """Frees the rows that will only get pads from now on."""
@@ -111,13 +142,25 @@ class Lockstep:
             fills[index] = partial(_replace, runner.states.copy(index, rows, length))
         return fills
 
+    def _read(self, requests: list[Request], download: Download) -> Chosen:
+        """In the batch's order. A request that has left the step gets the pad token."""
+        chosen = download.wait()
+        if requests == self._requests:
+            return chosen
+        pad, places = self._runner.sampler.params.pad_token or 0, {r: i for i, r in enumerate(requests)}
+        padded = Chosen([*chosen.tokens, pad], [*chosen.logprobs, 0.0], [*chosen.is_finished, True])
+        return padded.at([places.get(request, -1) for request in self._requests])
+
+    def _all_new_tokens(self) -> list[list[int]]:
+        return self._new_tokens + [self._read(*each).tokens for each in self._queued]
+
     def _admit(self) -> None:
         self._scheduler.admit(leaves_room=False)
         if self._scheduler.waiting:
             raise self._full("the batch's KV cache has outgrown memory")
 
     def _full(self, message: str) -> PoolFullError:
-        return PoolFullError(message, self._new_tokens, [request.is_finished for request in self._requests])
+        return PoolFullError(message, self._all_new_tokens(), [r.is_finished for r in self._requests])
 
     def _catch_up(self) -> list[tuple[list[Request], torch.Tensor]]:
         """Prefills the requests that have no row."""

@@ -11,16 +11,19 @@ import torch
 
 from ...integrations.patching import assigned
 from ...integrations.transformers import generation as hf
-from ...module_inject.parallel import parallel_group
+from ...module_inject.parallel import parallel_group, tensor_parallel_group
 from ...ops.attention import PAGE_TOKENS
+from ...ops.runtime import upload
+from ...ops.sampling import Download
 from .. import graph, support
 from ..decode_copy import CastAdapters, keep_experts_on_device
 from ..fused import Attend, Fusion, attention_calls
 from .attention import Attention, LatentAttention
-from .batch import ForwardBatch, Span, to_device
+from .batch import ForwardBatch, Span, StepInputs, to_device
 from .layers import PassThroughCache, current_batch, make_paged_copy
 from .layout import Layout
 from .pool import Capacity, KVPool, StatePool
+from .sampler import Sampler
 from .scheduler import Scheduler
 from .short_prefill import ShortPrefill
 
@@ -40,9 +43,9 @@ class Runner:
         self.model, self.layout, self.capacity, self.device = model, layout, capacity, model.device
         self.kv = KVPool(layout.kv, formats, *capacity, self.device)
         self.states = StatePool(layout.states, capacity.rows, self.device)
-        self.tokens = torch.zeros(capacity.rows, dtype=torch.int64, device=self.device)  # each row's newest
-        self._inputs = self.tokens.new_zeros(4, capacity.rows)  # the other tensors of a decode step's batch
-        self._per_row = [self.tokens, *self.kv.per_row, *self.states.tensors()]
+        self.sampler = Sampler(capacity.rows, layout.vocabulary, self.device, tensor_parallel_group(model))
+        self._inputs = StepInputs(capacity.rows, self.device)
+        self._per_row = [self.sampler.tokens, self.sampler.table, *self.kv.per_row, *self.states.tensors()]
         self._table = np.zeros(self.kv.block_table.shape, np.int32)  # as the device has it
         self._fusion, self._adapters = fusion, CastAdapters()
         self._prefill_copy = self._make_copy(False)
@@ -71,12 +74,12 @@ class Runner:
         model = self._decode_copy = self._make_copy(compiled)  # kept, since the graphs read its tensors
         if graphs:
             keep_experts_on_device(model)
-        self._upload_step([])
+        self._inputs.set([])
         # In rising order the layers compile twice: for one row, and then with the count left symbolic.
         sizes = [*(size for size in GRAPH_SIZES if size < self.capacity.rows), self.capacity.rows]
         # No step refers to the runner, so that its pools are freed at once with it.
-        run = partial(_decode, model, self.layout, self._attentions)
-        steps: list[graph.Step] = [partial(run, self.tokens[:rows], self._inputs[:, :rows]) for rows in sizes]
+        run = partial(_decode, model, self.layout, self._attentions, self.sampler, self._inputs)
+        steps: list[graph.Step] = [partial(run, rows) for rows in sizes]
         if graphs and self.device.type == "cuda":
             steps = self._graphs.capture(steps, compiled and not self._fusion.is_whole)
         else:
@@ -88,6 +91,7 @@ class Runner:
         self._adapters.refresh()
         for attention in self._attentions:
             attention.refresh()
+        self._inputs.forget()
         self._table.fill(0)
         self.kv.block_table.zero_()
         chunk = (chunk or PREFILL_TOKENS) if self.layout.splits_prompts else None
@@ -142,10 +146,16 @@ class Runner:
         """Queues a step of the first rows. The next one overwrites its logits, [spans, vocabulary]."""
         rows = min(size for size in self._steps if size >= len(spans))
         self._upload_table(block_table)
-        self._upload_step(spans)
+        self._inputs.set(spans)
         if len(spans) < rows:  # equal tokens choose the same experts, so that padding reads few others
-            self.tokens[len(spans) : rows] = 0
-        return self._steps[rows]()[: len(spans)]
+            self.sampler.tokens[len(spans) : rows] = 0
+        logits = self._steps[rows]()
+        self._inputs.note_step()
+        return logits[: len(spans)]
+
+    def chosen(self, rows: int) -> Download | None:
+        """The tokens of the step that was just queued, if it chooses any."""
+        return self.sampler.download(rows, self._inputs.turn - 1) if self.sampler.is_in_step else None
 
     def _make_copy(self, compiled: bool) -> Any:
         max_tokens = self.capacity.width * PAGE_TOKENS
@@ -153,31 +163,20 @@ class Runner:
         self._adapters.put_into(copy)
         return copy
 
-    def _upload_step(self, spans: list[Span]) -> None:
-        inputs = np.zeros(self._inputs.shape, np.int64)
-        inputs[1, : len(spans)] = [span.start for span in spans]
-        inputs[0, : len(spans)] = [span.start + span.request.position_offset for span in spans]
-        inputs[2:] = inputs[1] + 1, inputs[1] - np.arange(inputs.shape[1])
-        inputs[3, : len(spans)] += np.array([span.request.padding for span in spans], np.int64)
-        _upload(inputs, self._inputs)
-
     def _upload_table(self, block_table: np.ndarray) -> None:
         if not np.array_equal(self._table[: len(block_table)], block_table):
             self._table[: len(block_table)] = block_table
-            _upload(self._table, self.kv.block_table)
-
-
-def _upload(values: np.ndarray, target: torch.Tensor) -> None:
-    source = torch.from_numpy(values)
-    target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=target.is_cuda)
+            upload(self._table, self.kv.block_table)
 
 
 def _decode(
-    model: Any, layout: Layout, attentions: list[Attention], tokens: torch.Tensor, inputs: torch.Tensor
+    model: Any, layout: Layout, attentions: list[Attention], sampler: Sampler, inputs: StepInputs, rows: int
 ) -> torch.Tensor:
-    positions, indices, seq_lens, offsets = inputs
-    batch = ForwardBatch(tokens, positions, indices, seq_lens, offsets)
-    return _forward(model, layout, _bound(attentions, batch), batch)
+    batch = inputs.batch(sampler.tokens[:rows])
+    logits = _forward(model, layout, _bound(attentions, batch), batch)
+    sampler.end_step(logits, inputs.device_turn)
+    inputs.advance()
+    return logits
 
 
 def _bound(attentions: list[Attention], batch: ForwardBatch) -> Iterator[Attend]:

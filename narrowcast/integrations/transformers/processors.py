@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import transformers
 
 from ...ops.sampling import Warpers
@@ -48,13 +47,6 @@ def split_criteria(criteria: Any) -> tuple[list[int], bool]:
     has_limit = any(type(criterion) is transformers.MaxLengthCriteria for criterion in criteria)
     is_all = type(criteria) is transformers.StoppingCriteriaList and len(ends) + has_limit == len(criteria)
     return [token for criterion in ends for token in _eos_of(criterion)], is_all
-
-
-def eos_mask(eos: Sequence[int], logits: torch.Tensor) -> torch.Tensor:
-    """[vocabulary], beside `logits`. A token outside the vocabulary, such as -1, ends nothing."""
-    mask = torch.zeros(logits.shape[1], dtype=torch.bool, device="cpu", pin_memory=logits.is_cuda)
-    mask.numpy()[[token for token in eos if 0 <= token < len(mask)]] = True
-    return mask.to(logits.device, non_blocking=True)
 
 
 def _only_masks(warper: Any) -> bool:

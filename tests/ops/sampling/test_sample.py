@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from decoding import draw_by_inversion, uniforms
-from narrowcast.ops.sampling import Download, SamplingState, Warpers, sample
+from narrowcast.ops import sampling
+from narrowcast.ops.sampling import Download, Mailbox, SamplingParams, SamplingState, Warpers
 
 WARPERS = [
     Warpers(),
@@ -41,6 +42,12 @@ def warped(logits, warpers):
         for stage in (*stages, transformers.MinPLogitsWarper(warpers.min_p)):
             scores = stage(None, scores)
     return scores.log_softmax(-1)
+
+
+def sample(logits, state, *settings):
+    params = SamplingParams(logits.shape[1], logits.device)
+    params.set(*settings)
+    return sampling.sample(logits, state, params)
 
 
 def new_state(rows, device):
@@ -106,7 +113,7 @@ def test_a_row_gets_the_same_bits_at_any_address_and_beside_any_others(warpers, 
     for row in (0, 5):
         alone = SamplingState.start(seeds[row, None])
         sample(logits[row, None].clone(), alone, warpers)
-        assert alone.table[:, 0].equal(together.table[:, row])
+        assert alone.table[0].equal(together.table[row])
 
 
 def test_greedy_decoding_takes_the_first_maximum(device):
@@ -127,7 +134,7 @@ def test_a_row_without_a_finite_maximum_is_reported(warpers, device):
     logits, state = torch.randn(4, 1500, device=device), new_state(4, device)
     logits[0, [700, 1400]], logits[1], logits[2, 600] = math.nan, -math.inf, math.inf
     sample(logits, state, warpers)
-    chosen = Download(state).wait()
+    chosen = Download.of(state.table).wait()
     assert chosen.tokens[:3] == [700, 0, 600]
     assert list(map(math.isnan, chosen.logprobs)) == [True, True, True, False]
     with pytest.raises(RuntimeError, match="scores are NaN"):
@@ -140,20 +147,21 @@ def test_eos_is_held_back_then_finishes_a_row(pad, warpers, device):
     logits, state = torch.zeros(3, 1024, device=device), new_state(3, device)
     logits[:, 900], logits[:, 3] = 2, 1
     state.min_counts += torch.tensor([0, 2, 9], device=device)
-    is_eos = torch.arange(1024, device=device) == 900
-    tokens = torch.stack([sample(logits, state, warpers, is_eos, pad) for _ in range(4)], 1)
+    tokens = torch.stack([sample(logits, state, warpers, [900, -1], pad) for _ in range(4)], 1)
     after = pad or 900
     assert tokens.tolist() == [[900, after, after, after], [3, 3, 900, after], [3, 3, 3, 3]]
-    assert Download(state).wait().is_finished == [True, True, False]
+    assert Download.of(state.table).wait().is_finished == [True, True, False]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("warpers", [WARPERS[1], WARPERS[4]], ids=str)
 def test_replays_of_a_graph_go_on_along_the_stream_and_repeat_bit_for_bit(warpers):
     logits, state = torch.randn(3, 151936, device="cuda").bfloat16(), new_state(3, "cuda")
-    sample(logits, state, warpers)
+    params = SamplingParams(151936, logits.device)
+    sampling.sample(logits, state, params)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        sample(logits, state, warpers)
+        sampling.sample(logits, state, params)
+    params.set(warpers)  # the graph was captured for greedy decoding
     runs = state.table.new_empty(2, 5000, *state.table.shape)
     for run in runs:
         state.counts.zero_()
@@ -166,14 +174,27 @@ def test_replays_of_a_graph_go_on_along_the_stream_and_repeat_bit_for_bit(warper
         assert SamplingState(runs[0, index]).tokens.cpu().equal(expected)
 
 
+def test_a_call_leaves_its_state_in_the_slot_of_its_turn(device):
+    logits, state = torch.randn(3, 700, device=device), new_state(3, device)
+    params, slots = SamplingParams(700, logits.device), torch.zeros(2, 5, 6, dtype=torch.int64)
+    params.set(Warpers())
+    slots, expected = slots.pin_memory() if logits.is_cuda else slots, slots.clone()
+    for turn in (7, 8, 9):
+        sampling.sample(logits, state, params, mailbox=Mailbox(slots, torch.tensor(turn, device=device)))
+        expected[turn % 2, :3] = state.table.cpu()
+        assert slots.equal(expected)
+
+
 def test_bad_arguments_are_refused():
-    logits, state = torch.zeros(2, 8), new_state(2, "cpu")
+    logits, state, params = torch.zeros(2, 8), new_state(2, "cpu"), SamplingParams(8, torch.device("cpu"))
+    mailbox = Mailbox(torch.zeros(2, 1, 6, dtype=torch.int64), torch.tensor(0))
     for call, message in (
-        (partial(sample, logits[0], state, None), r"must be \[rows, vocabulary\]"),
-        (partial(sample, logits[:1], state, None), r"the state is torch.int64 \[2\]"),
-        (partial(sample, logits, state, None, torch.zeros(7, dtype=torch.bool)), r"torch.bool \[8\]"),
-        (partial(sample, logits, state, None, out=torch.zeros(2)), "out is torch.float32"),
-        (partial(SamplingState, state.table[:3]), "call start"),
+        (partial(sampling.sample, logits[0], state, params), r"must be \[rows, 1 to 8\]"),
+        (partial(sampling.sample, torch.zeros(2, 9), state, params), r"must be \[rows, 1 to 8\]"),
+        (partial(sampling.sample, logits[:1], state, params), r"the state is torch.int64 \[2, 6\]"),
+        (partial(sampling.sample, logits, state, params, torch.zeros(2)), "out is torch.float32"),
+        (partial(sampling.sample, logits, state, params, mailbox=mailbox), r"int64 \[2, 2, 6\] on cpu"),
+        (partial(SamplingState, state.table[:, :3]), "call start"),
         (partial(Warpers, 0.0), "temperature > 0"),
     ):
         with pytest.raises(ValueError, match=message):
