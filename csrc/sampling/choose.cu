@@ -51,7 +51,7 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads) choose_kernel(SamplingProblem problem) {
   wait_for_previous_grid();
   const auto& [logits, params, is_eos, states, summaries, out, mailbox] = problem;
-  const auto [warpers, pad_token, pads] = *params;
+  const auto& [warpers, pad_token, pads] = *params;
   const int index = blockIdx.x, thread = threadIdx.x;
   const Row<T> row(problem, index);
   const Summary chunk =

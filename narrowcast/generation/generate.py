@@ -7,22 +7,21 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
-from itertools import chain
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from transformers import DynamicCache, GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
-from ..integrations.deepspeed.gathering import gathered
+from ..integrations.deepspeed.gathering import gathered, has_shards
 from ..integrations.peft import base_model
 from ..integrations.transformers import generation as hf
 from ..integrations.transformers import stock_generate
 from ..integrations.transformers.fingerprint import Fingerprint
 from ..integrations.transformers.generation import LoopCall
-from ..module_inject.parallel import parallel_group
+from ..module_inject.parallel import expert_parallel_group, parallel_group
 from ..ops.runtime import capture_lock
 from . import batch_job, memory, support
 from .decode_copy import shallow_copy, with_packed_attention
@@ -31,6 +30,7 @@ from .hf_cache import Fill
 from .kv_plan import KVPlan, plan_kv_cache
 from .loop import decode
 from .paged import PaddedPrompts, PagedEngine, Probes
+from .snapshot import ModelFacts
 from .support import UnsupportedError
 from .waiting import PoolFullError, finish_in_halves, why_no_row_waits
 
@@ -48,7 +48,9 @@ class Generator:
         # Each is given once, but as an error it is raised every time.
         self._warn = cache(lambda message: warnings.warn(f"narrowcast: {message}", stacklevel=2))
         self._slower = partial(_warn_slower, self._warn)
+        self._facts = ModelFacts()  # which hold the model's parts, and so are kept only with the engine
         self._fingerprint: Fingerprint | None = None
+        self._plan_of_engine: KVPlan | None = None
         self._probes: Probes | None = None
         self._is_kept = keeps_memory  # after the current call
         self._engine: PagedEngine | None = None  # which holds while the fingerprint does
@@ -60,17 +62,17 @@ class Generator:
         if self._plan and "past_key_values" in kwargs:
             kwargs[hf.CACHE_KEY] = kwargs.pop("past_key_values")
         model = base_model(self._model)
-        config, others = hf.split_arguments(model, kwargs)
+        config, others = hf.split_arguments(hf.without_config_check(shallow_copy(model)), kwargs)
         with self._turn(
             partial(memory.cache_of_call, model, config, *prompt, *others.values())
         ) as was_gathered:
             if was_gathered:  # no rank needs another until the call ends
                 kwargs["synced_gpus"] = others["synced_gpus"] = False
             plan = self._plan_for(config, others)
-            reasons = chain(
-                support.unsupported_model(self._model), support.unsupported_call(model, config, others)
-            )
-            if reason := next(reasons, None):
+            reason = self._unsupported_model() or next(support.unsupported_call(model, config, others), None)
+            if not reason and self._facts.ask(expert_parallel_group, model):
+                reason = support.SIZED_ON_THE_HOST
+            if reason:
                 self._slower("CUDA graphs", reason)
                 if plan and kwargs.get(hf.CACHE_KEY) is None:
                     kwargs[hf.CACHE_KEY] = plan.new_cache()
@@ -103,7 +105,7 @@ class Generator:
                 job.check(max_batch_size, max_cache_tokens)
             job.check_same_on_all_ranks(max_batch_size, max_cache_tokens)
             try:
-                if reason := next(support.unsupported_model(self._model), None):
+                if reason := self._unsupported_model():
                     raise UnsupportedError(reason)
                 job.run(self._engine_for(model, self._plan), max_batch_size, max_cache_tokens)
             except UnsupportedError as error:
@@ -116,6 +118,7 @@ class Generator:
         """Drops the cache and the graphs that are kept for the next call."""
         with self._lock:
             self._engine = None
+            self._facts.forget()
 
     @contextmanager
     def _turn(self, cache_bytes: Callable[[], int] = int) -> Iterator[bool]:
@@ -124,9 +127,13 @@ class Generator:
         def room(device: torch.device) -> int:
             return int(memory.WEIGHTS_SHARE * memory.pool_budget(device)) - cache_bytes()
 
-        with self._lock, stock_generate(), gathered(self._model, room) as was_gathered:
+        with self._lock, stock_generate(), ExitStack() as stack:
+            model = self._model
+            if self._engine:
+                self._facts.refresh(model)
+            was_gathered = self._facts.ask(has_shards, model) and stack.enter_context(gathered(model, room))
             # Gathered weights move, and NCCL cannot shut down while a graph holds its collectives.
-            is_split = parallel_group(self._model) is not None
+            is_split = self._facts.ask(parallel_group, model) is not None
             self._is_kept = self._keeps_memory and not was_gathered and not is_split
             try:
                 yield was_gathered
@@ -138,6 +145,9 @@ class Generator:
                 if is_split:  # every rank must probe, or none
                     self._probes = None
 
+    def _unsupported_model(self) -> str | None:
+        return self._facts.ask(support.unsupported_model, self._model) or support.unsupported_context()
+
     def _note(self, fusion: Fusion) -> None:
         is_rank_0 = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
         report, is_on_gpu = fusion.report(), base_model(self._model).device.type == "cuda"
@@ -146,18 +156,18 @@ class Generator:
         self.report = report
 
     def _engine_for(self, model: Any, plan: KVPlan | None) -> PagedEngine:
-        before, now = self._fingerprint, Fingerprint(model)
-        now.structure.append(plan is None)
-        if before is None or self._probes is None or now.structure != before.structure:
+        before, now = self._fingerprint, self._facts.ask(Fingerprint, model)
+        has_same_plan = plan is self._plan_of_engine
+        if before is None or self._probes is None or now.structure != before.structure or not has_same_plan:
             self._engine, self._probes = None, Probes(model)
         elif now.addresses != before.addresses:
-            self.free_memory()
+            self._engine = None
         if self._engine is None:
             # It gets a copy, since a model that holds its generator must not be held by it.
             self._engine = PagedEngine(
                 shallow_copy(model), self._probes, self._kv_cache if plan else None, self._slower
             )
-        self._fingerprint, self._engine.is_kept = now, self._is_kept
+        self._fingerprint, self._plan_of_engine, self._engine.is_kept = now, plan, self._is_kept
         return self._engine
 
     def _plan_for(self, config: Any, arguments: dict[str, Any]) -> KVPlan | None:
@@ -216,7 +226,7 @@ class Generator:
 
     def _run_paged(self, model: Any, plan: KVPlan | None, call: LoopCall) -> Any:
         # Again, because PEFT adds hooks inside its generate.
-        if model is not self._model and (reason := next(support.unsupported_model(model), None)):
+        if model is not self._model and (reason := support.unsupported_model(model)):
             raise UnsupportedError(reason)
         _check_inputs(plan, call.inputs)
         engine = self._engine_for(model, plan)
@@ -256,6 +266,7 @@ class ModelGenerator(Generator):
         """Frees the weights with the model. The copies of its layers hold them, and refer to themselves."""
         if self._fingerprint is not None and not sys.is_finalizing():
             self._engine = self._fingerprint = None
+            self._facts.forget()
             if gc.isenabled():  # which it is not during a capture
                 gc.collect()
 

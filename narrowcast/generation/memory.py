@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ..module_inject.parallel import tensor_parallel_group
 from ..module_inject.planning import gpu_memory, pool_limit
 
 MAX_KEPT_SHARE = 1 / 16  # of the GPU's memory: a larger cache is freed when its call ends
@@ -34,10 +33,6 @@ def cache_of_call(model: Any, config: Any, *inputs: Any) -> int:
     return int(tokens * getattr(text, "num_hidden_layers", 0) * 4 * width)
 
 
-def is_worth_keeping(nbytes: int, model: Any) -> bool:
-    device = model.device
-    # NCCL cannot shut down while a graph holds its collectives, so destroy_process_group would hang.
-    if device.type == "cuda" and tensor_parallel_group(model):
-        return False
+def is_worth_keeping(nbytes: int, device: torch.device) -> bool:
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
     return nbytes <= max(MAX_KEPT_SHARE * memory, 2**28)

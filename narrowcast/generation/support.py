@@ -50,8 +50,6 @@ def unsupported_call(model: Any, config: Any, arguments: Mapping[str, Any]) -> I
     )
     if arguments.get("synced_gpus"):
         yield "synced_gpus is set"
-    if expert_parallel_group(model):
-        yield SIZED_ON_THE_HOST
 
 
 def unsupported_by_kv_cache(model: Any, config: Any, arguments: Mapping[str, Any]) -> Iterator[str]:
@@ -93,8 +91,21 @@ def _exchanges(model: Any) -> Iterator[str]:
         yield "DeepSpeed sends tokens to the experts of other ranks"
 
 
-def unsupported_model(given: Any) -> Iterator[str]:
+def unsupported_context() -> str | None:
+    """Why no model can replay a step now."""
+    if nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks:
+        return "there is a global forward hook, which a replay would skip"
+    if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    return None
+
+
+def unsupported_model(given: Any) -> str | None:
     """Why no call of this model can replay a step. It may be a PEFT model."""
+    return next(_unsupported_model(given), None)
+
+
+def _unsupported_model(given: Any) -> Iterator[str]:
     model = base_model(given)
     # While a PEFT model generates, the one inside it has the outer one's method.
     outer = getattr(model.prepare_inputs_for_generation, "__self__", None) if given is model else given
@@ -110,10 +121,6 @@ def unsupported_model(given: Any) -> Iterator[str]:
         yield "the model's attention is not causal"
     if getattr(adapter, "is_prompt_learning", False) or getattr(adapter, "alora_invocation_tokens", None):
         yield "the adapter sets itself up for each call"
-    if nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks:
-        yield "there is a global forward hook, which a replay would skip"
-    if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
-        yield "autocast is on"
     if any(map(_unsupported_module, all_modules(model))):
         for name, module in model.named_modules():
             if reason := _unsupported_module(module):

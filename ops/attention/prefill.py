@@ -1,7 +1,7 @@
 """Causal attention of prompts that are packed without padding."""
 
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +11,6 @@ from .params import AttentionParams, masked_attention
 
 MAX_FLASH_DIM = 256
 MAX_SCORES = 2**27  # that are in memory at once, where no fused kernel serves
-# torch 2.11 takes them without being told.
-GROUPED_HEADS: Any = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
 
 
 class PackedPrompts(NamedTuple):
@@ -55,15 +53,15 @@ def _flash(
     prompts: PackedPrompts,
     params: AttentionParams,
 ) -> torch.Tensor:
-    from torch.nn.attention.varlen import varlen_attn  # slow to import
-
+    """Calls the op behind `varlen_attn`, whose own wrappers take longer than a short prompt's kernel."""
     past, longest = len(keys) - len(query), max(end - first for first, end in pairwise(prompts.bounds))
     key_bounds = F.pad(prompts.cu_seqlens[1:] + past, (1, 0)) if past else prompts.cu_seqlens
-    window = (params.window - 1 if params.window else -1, 0)
     sizes = prompts.cu_seqlens, key_bounds, longest, longest + past
     query, keys, values = map(rows_aligned, (query, keys, values))
-    result = varlen_attn(query, keys, values, *sizes, scale=params.scale, window_size=window, **GROUPED_HEADS)
-    assert isinstance(result, torch.Tensor)
+    left = params.window - 1 if params.window else -1
+    options = {"scale": params.scale, "window_size_left": left, "window_size_right": 0}
+    options |= {"dropout_p": 0.0, "is_causal": left < 0, "return_debug_mask": False}
+    result: torch.Tensor = torch.ops.aten._flash_attention_forward(query, keys, values, *sizes, **options)[0]
     return result
 
 

@@ -1,5 +1,7 @@
 """What `generate` and `generate_batch` hand to `ops.sampling`. transformers' loop gives the expected text."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -8,8 +10,9 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from decoding import dense_model, our_random_stream, prompts
 from layer_kinds import random_prompts
 from narrowcast.generation import Generator
+from narrowcast.generation.paged import batch, sampler
 from narrowcast.integrations.transformers.processors import split_processors
-from narrowcast.ops.sampling import Warpers
+from narrowcast.ops.sampling import Warpers, api
 
 pytestmark = pytest.mark.filterwarnings("error:narrowcast")
 
@@ -18,10 +21,10 @@ ENDS_SOON = {"eos_token_id": list(range(3, 70)), "min_new_tokens": 3}
 QUICK = {"max_new_tokens": 9, "disable_compile": True}
 
 
-def texts(model, device, **options):
+def texts(model, device, generator=None, **options):
     """Ours, and that of transformers' loop with our random numbers."""
     torch.manual_seed(1)
-    ours = Generator(model)(**prompts(device), **QUICK | options)
+    ours = (generator or Generator(model))(**prompts(device), **QUICK | options)
     torch.manual_seed(1)
     with our_random_stream():
         return ours.tolist(), model.generate(**prompts(device), **QUICK | options).tolist()
@@ -64,6 +67,47 @@ def test_the_usual_processors_and_criteria_are_never_called(device, monkeypatch)
     assert all(len(output.generated_tokens) > 3 for output in outputs.values())
 
 
+@pytest.fixture
+def graphs(device, request):
+    if device == "cpu":
+        request.getfixturevalue("replaying")
+
+
+def test_one_graph_chooses_with_each_calls_settings(device, graphs, preparations):
+    generator, choose = Generator(model := dense_model().to(device)), sampler.Sampler.choose
+    for options in ({}, SAMPLED | ENDS_SOON, {"do_sample": True, "temperature": 3.0}, ENDS_SOON):
+        with mock.patch.object(sampler.Sampler, "choose", autospec=True, side_effect=choose) as spy:
+            ours, stock = texts(model, device, generator, **options)
+        assert ours == stock and spy.call_count == 1  # after the prefill
+    assert preparations == [3]
+
+
+@pytest.mark.parametrize("is_padded", [False, True], ids=["generate_batch", "generate"])
+def test_a_steady_step_copies_nothing_to_or_from_the_device(is_padded, device, graphs, monkeypatch):
+    generator, copies = Generator(dense_model().to(device)), []
+    for holder, name in ((batch, "upload"), (sampler, "to_device"), (sampler.Download, "of")):
+        monkeypatch.setattr(holder, name, spy := mock.Mock(wraps=getattr(holder, name)))
+        copies.append(spy)
+
+    def count_copies(new_tokens):
+        given, options = random_prompts(5, 5, 5), SAMPLED | QUICK | {"max_new_tokens": new_tokens}
+        before = sum(spy.call_count for spy in copies)
+        if is_padded:
+            generator(torch.tensor(given, device=device), **options, min_new_tokens=new_tokens)
+        else:
+            generator.generate_batch(given, **options, min_new_tokens=new_tokens)
+        return sum(spy.call_count for spy in copies) - before
+
+    count_copies(2)
+    assert count_copies(2) == count_copies(30) == 3
+
+
+def test_a_vocabulary_without_a_kernel_is_sampled_between_the_steps(device, monkeypatch):
+    monkeypatch.setattr(api, "MAX_CHUNKS", 0)
+    ours, stock = texts(dense_model().to(device), device, **SAMPLED | ENDS_SOON)
+    assert ours == stock
+
+
 def test_a_seed_fixes_the_text_whether_or_not_scores_are_returned(device):
     generate, results = Generator(dense_model().to(device)), []
     for seed, scores in ((1, False), (1, True), (2, False)):
@@ -74,13 +118,13 @@ def test_a_seed_fixes_the_text_whether_or_not_scores_are_returned(device):
 
 
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.3}], ids=str)
-def test_a_request_follows_its_own_stream_while_others_start_and_end(options):
-    model, given, options = dense_model(), random_prompts(*[4] * 5), QUICK | SAMPLED | ENDS_SOON | options
+def test_a_request_follows_its_own_stream_while_others_start_and_end(options, device):
+    model, given, options = dense_model(), random_prompts(*[4] * 9), QUICK | SAMPLED | ENDS_SOON | options
     torch.manual_seed(1)
-    outputs = Generator(model).generate_batch(given, max_batch_size=2, **options)
+    outputs = Generator(model.to(device)).generate_batch(given, max_batch_size=4, **options)
     torch.manual_seed(1)
     with our_random_stream():
-        stock = model.generate(torch.tensor(given), **options | {"pad_token_id": 2})[:, 4:].tolist()
+        stock = model.cpu().generate(torch.tensor(given), **options | {"pad_token_id": 2})[:, 4:].tolist()
     for output, row in zip(outputs.values(), stock, strict=True):
         assert output.generated_tokens + [2] * (len(row) - len(output.generated_tokens)) == row
 

@@ -42,6 +42,7 @@ class PagedEngine:
         self, model: Any, probes: Probes, kv_cache: str | None, warn: Callable[[str, str], None]
     ) -> None:
         self.model, self._probes, self._kv_cache, self._warn = model, probes, kv_cache, warn
+        self._group = tensor_parallel_group(model)
         self.is_kept = True  # for later calls
         self._failures: dict[tuple[int, bool, bool], str] = {}  # by rows, whether compiled, whether in graphs
         self._kept: tuple[Runner, Any] | None = None
@@ -85,7 +86,7 @@ class PagedEngine:
         if not self.layout.rescales_once and max(max_lengths) - 1 > (self.layout.rescale_at or 0):
             raise UnsupportedError(f"dynamic RoPE rescales with each token past {self.layout.rescale_at}")
         budget = memory.pool_budget(self.model.device) + (self._kept[0].nbytes if self._kept else 0)
-        if group := tensor_parallel_group(self.model):  # whose ranks must schedule alike
+        if group := self._group:  # whose ranks must schedule alike
             budget = int(group.all_gather(torch.tensor(budget, device=self.model.device)).min())
         return plan_capacity(self._bytes_at, max_lengths, budget, rows, max_tokens)
 
@@ -113,7 +114,8 @@ class PagedEngine:
         finally:
             if stream := setup[1]:  # a step that was not needed still writes to the runner's pinned memory
                 stream.synchronize()
-        if memory.is_worth_keeping(runner.nbytes, self.model):
+        # NCCL cannot shut down while a graph holds its collectives, so destroy_process_group would hang.
+        if not (self._group and device.type == "cuda") and memory.is_worth_keeping(runner.nbytes, device):
             self._kept = runner, setup
 
     def _with_spare(self, wanted: Capacity, earlier: Capacity | None) -> Capacity:
@@ -122,7 +124,7 @@ class PagedEngine:
             page_bytes, row_bytes = self._bytes_at(size.width)
             nbytes = (size.pages + 1) * page_bytes + size.rows * row_bytes
             fits = nbytes <= memory.pool_budget(self.model.device) // 2
-            if fits and memory.is_worth_keeping(nbytes, self.model):
+            if fits and memory.is_worth_keeping(nbytes, self.model.device):
                 return size
         return wanted
 

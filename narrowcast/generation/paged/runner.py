@@ -15,9 +15,10 @@ from ...module_inject.parallel import parallel_group, tensor_parallel_group
 from ...ops.attention import PAGE_TOKENS
 from ...ops.runtime import upload
 from ...ops.sampling import Download
-from .. import graph, support
+from .. import support
 from ..decode_copy import CastAdapters, keep_experts_on_device
 from ..fused import Attend, Fusion, attention_calls
+from . import graph
 from .attention import Attention, LatentAttention
 from .batch import ForwardBatch, Span, StepInputs, to_device
 from .layers import PassThroughCache, current_batch, make_paged_copy

@@ -12,9 +12,9 @@ import torch
 
 from ...ops.attention import AttentionInputs
 from ..fused import Attend
-from ..graph import Graphs, PausingStep
 from .attention import Attention
 from .batch import ForwardBatch
+from .graph import Graphs, PausingStep
 
 MIN_TOKENS, MAX_TOKENS, MAX_SPANS = 16, 1024, 16
 

@@ -20,6 +20,10 @@ def is_whole(parameter: Any) -> bool:
     return not is_sharded(parameter) or parameter.ds_status.name == "AVAILABLE"
 
 
+def has_shards(model: nn.Module) -> bool:
+    return is_sharded(*all_parameters(model))
+
+
 def whole_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy on the host. If the tensor is a shard, every rank must make the call."""
     import deepspeed
@@ -34,9 +38,7 @@ def gathered(model: nn.Module, room: Callable[[torch.device], int]) -> Iterator[
 
     All ranks must call it. A model with offloaded weights, or with experts on other ranks, stays as it is.
     """
-    sharded: list[Any] = (
-        list(filter(is_sharded, model.parameters())) if is_sharded(*all_parameters(model)) else []
-    )
+    sharded: list[Any] = list(filter(is_sharded, model.parameters()))
     if not sharded or has_experts_elsewhere(model) or not _fit(sharded, room):
         yield False
         return

@@ -43,6 +43,15 @@ def split_arguments(model: Any, arguments: dict[str, Any]) -> Any:
     return model._prepare_generation_config(**{"generation_config": None} | arguments)
 
 
+def without_config_check(model: Any) -> Any:
+    """Spares a model's copy the search for generation settings in its config, which builds a second config.
+
+    It is for a look at arguments that `generate` will prepare again, with that check.
+    """
+    vars(model)["config"] = copy_config(model.config, _get_generation_parameters=dict)
+    return model
+
+
 def skip_padding_check(model: Any) -> None:
     """Without a mask, some models look for pad tokens in their input, and so wait for the GPU."""
     for module in model.modules():

@@ -1,11 +1,12 @@
 """Keeps the ranks of a split model in step during `generate`, whoever calls it and whichever loop runs."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from transformers.generation.stopping_criteria import StoppingCriteriaList
 from transformers.generation.utils import GenerationMixin
 
@@ -13,7 +14,12 @@ from ...module_inject.parallel import Group, expert_parallel_group, parallel_gro
 from ..patching import Stock, wrap
 
 
-@wrap(GenerationMixin, "generate", when=lambda model: parallel_group(model) is not None)
+def _when(group_of: Callable[[Any], Group | None]) -> Callable[[Any], bool]:
+    """A process without peers is spared the walk over the model, which every call would make."""
+    return lambda model: dist.is_initialized() and dist.get_world_size() > 1 and group_of(model) is not None
+
+
+@wrap(GenerationMixin, "generate", when=_when(parallel_group))
 def _generate(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(stock).bind(model, *args, **kwargs)
     if expert_parallel_group(model):  # a rank that has finished must go on serving its experts
@@ -25,7 +31,7 @@ def _generate(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
         return stock(model, *args, **kwargs)
 
 
-@wrap(GenerationMixin, "_get_stopping_criteria", when=lambda model: tensor_parallel_group(model) is not None)
+@wrap(GenerationMixin, "_get_stopping_criteria", when=_when(tensor_parallel_group))
 def _stopping_criteria(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
     criteria = _FirstRanksCriteria(stock(model, *args, **kwargs))
     criteria.group = tensor_parallel_group(model)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..ops.moe import in_order
-from ..ops.runtime import CaptureStream, capture_graphs, check_no_sync, first_sync, free_cached_memory
+from ...ops.moe import in_order
+from ...ops.runtime import CaptureStream, capture_graphs, check_no_sync, first_sync, free_cached_memory
 
 Step = Callable[[], torch.Tensor]
 PausingStep = Callable[[Callable[[], None]], torch.Tensor]  # it calls its argument between its pieces
