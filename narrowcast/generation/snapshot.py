@@ -86,7 +86,8 @@ class Snapshot:
             {name: value for name, value in vars(module).items() if name not in SET_BY_CALLS}
             for module in (model, *self._filtered)
         ] + self._dicts
-        kinds, filled = [type(model), *map(type, self._modules)], list(filter(None, dicts))
+        kinds: list[Any] = [type(model), *map(type, self._modules)]
+        filled = list(filter(None, dicts))
         properties = [
             torch.is_inference_mode_enabled(),
             kinds,

@@ -11,7 +11,7 @@ import torch
 
 from decoding import dense_model, prompts
 from narrowcast.generation import Generator, generate
-from narrowcast.generation.fingerprint import Snapshot
+from narrowcast.generation.snapshot import Snapshot
 
 CHANGES = {
     "an attribute": lambda mlp: setattr(mlp, "hidden_size", 1),
@@ -52,9 +52,8 @@ def test_a_snapshot_notices_a_change_to(change):
 @pytest.mark.parametrize("has_adapter", [False, True])
 def test_an_untouched_model_is_not_walked_again(has_adapter):
     model = dense_model()
-    model = (
-        peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).eval() if has_adapter else model
-    )
+    if has_adapter:
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).eval()
     call = partial(Generator(model), **prompts("cpu"), max_new_tokens=2)
     with mock.patch.object(generate, "Fingerprint", wraps=generate.Fingerprint) as spy:
         for _ in range(4):

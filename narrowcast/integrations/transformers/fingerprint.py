@@ -20,7 +20,7 @@ IGNORED = {*vars(nn.Module()), ROPE_DELTAS, GENERATOR} - {"training", "_paramete
 
 
 class Fingerprint:
-    """What a copy or a graph holds fixed. Every call takes one, so it reads all values of a type at once."""
+    """What a copy or a graph holds fixed. It reads all values of a type at once."""
 
     def __init__(self, model: Any) -> None:
         modules = all_modules(model)
