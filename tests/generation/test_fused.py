@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from itertools import pairwise
 
 import peft
 import pytest
@@ -16,6 +17,7 @@ from narrowcast.generation import Generator
 from narrowcast.generation.fused import fusion
 from narrowcast.generation.paged.runner import Runner
 from narrowcast.integrations.transformers.generation import CACHE_KEY
+from narrowcast.ops import runtime
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
 QWEN = partial(dense_model, "qwen3_moe", **EXPERTS, num_experts=8, norm_topk_prob=True)
@@ -27,6 +29,9 @@ FUSED = {
     "qwen3_moe": QWEN,
     "qwen3_5_moe": partial(dense_model, "qwen3_5_moe_text", **HYBRID),
     "qwen3_next": partial(dense_model, "qwen3_next", **HYBRID),
+    "qwen2_moe": partial(
+        dense_model, "qwen2_moe", **EXPERTS, num_experts=8, shared_expert_intermediate_size=64
+    ),
     "gpt_oss": partial(dense_model, "gpt_oss", **SLIDING, num_local_experts=8, num_experts_per_tok=2),
     "granitemoe": partial(dense_model, "granitemoe", residual_multiplier=0.22, attention_multiplier=0.1),
     "glm4_moe": partial(
@@ -48,6 +53,7 @@ FUSED = {
     "smollm3": partial(dense_model, "smollm3", no_rope_layers=[1, 0]),
 }
 FP8 = {"weights": "fp8"}
+why_unsupported = fusion.unsupported_reason  # which the tests otherwise replace
 
 
 @pytest.fixture(autouse=True)
@@ -144,6 +150,60 @@ def test_a_layer_that_differs_only_for_rare_values_keeps_its_own_code(device):
         "model.layers.1: not fused, because LlamaDecoderLayer computes the input of mlp.down_proj "
         "in a way of its own",
     ]
+
+
+@pytest.mark.gpu
+def test_layers_that_keep_their_own_code_are_logged_once(caplog):
+    model = prepared(dense_model, "cuda")
+    model.model.layers[1].mlp.__class__ = ClampingMLP
+    generator = Generator(model)
+    reports = {assert_as_uncached(model, generator=generator) for _ in range(2)}
+    logged = [record.getMessage() for record in caplog.records if record.name == "narrowcast"]
+    assert logged == [f"narrowcast: some layers decode more slowly\n{report}" for report in reports]
+
+
+def test_any_gpu_fuses_a_model_in_16_bits():
+    older = runtime.absent_gpu(hopper=False)
+    assert why_unsupported(older, torch.bfloat16) is why_unsupported(older, torch.float16) is None
+    assert "bf16 or fp16" in why_unsupported(older, torch.float32)
+    assert "need a GPU" in why_unsupported(torch.device("cpu"), torch.bfloat16)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe"])
+def test_fused_layers_are_not_compiled(family, device, traces):
+    generator = Generator(prepared(FUSED[family], device))
+    generator.generate_batch(random_prompts(3, 4), max_new_tokens=3, eos_token_id=-1)
+    assert generator.report.endswith(": fused") and not traces
+
+
+def kernels_of_a_step(model):
+    """When each starts and ends, in order."""
+    generator = Generator(model)
+    generator.generate_batch(random_prompts(5), max_new_tokens=2, eos_token_id=-1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        generator._engine._kept[0]._steps[1]()
+        torch.cuda.synchronize()
+    kernels = [event.time_range for event in profile.events() if event.device_type.name == "CUDA"]
+    return sorted((kernel.start, kernel.end) for kernel in kernels)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "launches"), [("llama", 6), ("qwen3_moe", 8), ("qwen3_5_moe", 12)])
+def test_a_layer_is_a_few_launches_which_overlap_only_on_hopper(family, launches):
+    """With --sm80-ptx, this shows that older cards get the same fusions."""
+    short, long = (
+        kernels_of_a_step(prepared(partial(FUSED[family], **layers(family, count)), "cuda"))
+        for count in (2, 12)
+    )
+    assert 0 < len(long) - len(short) <= 10 * launches
+    overlapping = sum(start < end for (_, end), (start, _) in pairwise(long)) / len(long)
+    assert overlapping > 0.5 if runtime.is_hopper(torch.device("cuda")) else overlapping < 0.1
+
+
+def layers(family, count):
+    """Those after the second are DeltaNets, in a hybrid."""
+    kinds = ["full_attention", *["linear_attention"] * (count - 1)]
+    return {"num_hidden_layers": count} | ({"layer_types": kinds} if family == "qwen3_5_moe" else {})
 
 
 class ShiftingNorm(LlamaRMSNorm):

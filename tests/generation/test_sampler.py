@@ -1,5 +1,6 @@
 """What `generate` and `generate_batch` hand to `ops.sampling`. transformers' loop gives the expected text."""
 
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -100,6 +101,24 @@ def test_a_steady_step_copies_nothing_to_or_from_the_device(is_padded, device, g
 
     count_copies(2)
     assert count_copies(2) == count_copies(30) == 3
+
+
+def test_the_frequencies_of_a_steps_tokens_match_the_exact_distribution(device):
+    model, options = dense_model(eos_token_id=None, pad_token_id=None).to(device), SAMPLED | {"top_k": 4}
+    torch.manual_seed(0)
+    outputs = Generator(model).generate_batch([[5, 6]] * 2000, **QUICK | options | {"max_new_tokens": 2})
+    counts = Counter(tuple(output.generated_tokens) for output in outputs.values())
+
+    def probabilities(*text):
+        given = options | {"max_new_tokens": 1, "return_dict_in_generate": True, "output_scores": True}
+        scores = model.generate(torch.tensor([text], device=device), **given).scores[0][0]
+        return [(token, share) for token, share in enumerate(scores.softmax(0).tolist()) if share]
+
+    expected = {(a, b): 2000 * p * q for a, p in probabilities(5, 6) for b, q in probabilities(5, 6, a)}
+    assert counts.keys() == expected.keys() and len(counts) > 8
+    chi_squared = sum((counts[pair] - mean) ** 2 / mean for pair, mean in expected.items())
+    p_value = torch.special.gammaincc(*torch.tensor([len(expected) - 1, chi_squared]) / 2)
+    assert p_value > 0.001
 
 
 def test_a_vocabulary_without_a_kernel_is_sampled_between_the_steps(device, monkeypatch):
