@@ -73,7 +73,8 @@ class StepInputs:
         positions[:count] = [start + request.position_offset for request, start, _ in spans]
         offsets[:count] = [start + request.padding for request, start, _ in spans]
         offsets -= np.arange(len(offsets))
-        seq_lens[:], turn[:count], increments[:count] = indices + 1, self.turn, 1
+        seq_lens[:], increments[:count] = indices + 1, 1
+        turn[: max(count, 1)] = self.turn  # a step of only padding takes its turn too
         if self._copy is None or not np.array_equal(table, self._copy):
             upload(table, self._table)
             self._copy = table
