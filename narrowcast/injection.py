@@ -15,6 +15,7 @@ from .integrations.deepspeed.zero import (
     mark_moe_blocks_as_leaves,
     put_a_float_first,
 )
+from .integrations.gradient_checkpointing import upgrade_checkpointing
 from .integrations.ranks import check_all_ranks_call, start_alone_if_not_launched
 from .module_inject.apply import Sink, Source, apply
 from .module_inject.auto_ep import check_not_replaced
@@ -83,6 +84,8 @@ def run_pipeline(
         mark_moe_blocks_as_leaves(model)
     if shards_to_nvme:
         Sharder(model, settings, settings.dtype)(model)
+    if quantized_layers(model):
+        upgrade_checkpointing(model)
     # With a static cache, transformers would capture a graph, in which the reference cannot read group sizes.
     if report.device.type == "cuda" and any(row.kernel == "reference" for row in report.layers):
         for module in filter(quantized_layers, model.modules()):

@@ -13,6 +13,7 @@ PATCHES = (
     ("transformers.modeling_utils", "transformers.parallel"),
     ("transformers.modeling_utils", "transformers.saving"),
     ("transformers.modeling_utils", "transformers.fast_generate"),
+    ("transformers.modeling_utils", "gradient_checkpointing.patches"),
     ("transformers.pipelines.base", "transformers.pipelines"),
     ("transformers.trainer", "transformers.trainer"),
     ("transformers.quantizers.auto", "transformers.quantizer"),

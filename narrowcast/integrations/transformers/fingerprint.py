@@ -40,6 +40,9 @@ class Fingerprint:
                 by_kind[type(value)].append(value)
             values = list(chain.from_iterable(starmap(self._note, by_kind.items())))
 
+    def __eq__(self, other: Any) -> bool:
+        return bool(self.addresses == other.addresses and self.structure == other.structure)
+
     def _note(self, kind: type, values: list[Any]) -> Iterable[Any]:
         """Returns what they contain."""
         if kind in BY_VALUE:
