@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import narrowcast
 from narrowcast.footprint import Lora, Training
-from planned_memory import planned_bytes
+from planned_memory import peak_bytes, planned_bytes
 from tables import print_header, print_row
 from whole_model import qwen3_30b_a3b
 
@@ -53,7 +53,7 @@ def measure(model: Any, tokens: torch.Tensor, steps: int, planned: str) -> list[
         losses.append(loss.item())
     return [
         f"{statistics.median(times[1:]):.0f} ({min(times[1:]):.0f} to {max(times[1:]):.0f})",
-        f"{torch.cuda.max_memory_allocated() / 1e9:.1f}" if ON_GPU else "",
+        f"{peak_bytes() / 1e9:.1f}" if ON_GPU else "",
         planned,
         f"{sum(parameter.numel() for parameter in adapters) / 1e6:.1f}",
         f"{losses[0]:.3f} to {losses[-1]:.3f}",

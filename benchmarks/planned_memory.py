@@ -54,13 +54,19 @@ def planned_bytes(model_config: Any, config: ConfigSource, job: Job, ranks: int 
     return budget.gpu or budget.host
 
 
+def peak_bytes() -> int:
+    """PyTorch's peak leaves out what CUDA graphs hold between their replays."""
+    pools = (segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"]))
+    return torch.cuda.max_memory_allocated() + sum(s["total_size"] - s["allocated_size"] for s in pools)
+
+
 def measured_bytes(call: Callable[[], object]) -> int:
     gc.collect()
     if torch.cuda.is_available():
-        before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
+        before = peak_bytes()
         call()
-        return torch.cuda.max_memory_allocated() - before
+        return peak_bytes() - before
     with torch.profiler.profile(profile_memory=True) as profile:
         call()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
@@ -90,7 +96,7 @@ def run(model: Any, config: dict[str, Any], job: Job) -> None:
             model = narrowcast.get_peft_model(model, lora)
     engine, *_ = narrowcast.initialize(model=model.train(), config=config)
     inputs = padded(job.batch, job.length, engine.device)
-    for _ in range(2):  # the first step makes the optimizer's state
+    for _ in range(4):  # the first step makes the optimizer's state, and the third any CUDA graphs
         engine.backward(engine(**inputs, labels=inputs["input_ids"], use_cache=False).loss)
         engine.step()
     engine.destroy()

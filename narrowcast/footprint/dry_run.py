@@ -3,13 +3,17 @@
 import copy
 import inspect
 from collections import defaultdict
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..generation.decode_copy import decoder_layers
+from ..integrations.gradient_checkpointing.checkpoint import MAX_VALUES
+from ..integrations.gradient_checkpointing.loss import choose_loss
 from ..module_inject.layers import BatchedExperts, FlatExperts, QuantizedExperts, SparseBlock, mix_in
 from ..module_inject.parallel import Cut, Style
 from ..module_inject.planning import Plan, Site, plan_split
@@ -67,19 +71,32 @@ class DryRun:
     @torch.enable_grad()
     def train(self, batch: int, length: int, gradient_checkpointing: bool) -> int:
         """The peak of a forward and a backward pass. A gradient counts only until it is complete."""
+        inputs, tracker = self._inputs(batch, length), MemoryTracker()
+        is_packed = any(not step.trained for step in self._plan.steps)
         if gradient_checkpointing:
-            contexts = {"context_fn": lambda: (nullcontext(), FusedAttention())}
+            contexts = {"context_fn": lambda: (nullcontext(), _recomputing(tracker))}
             self.model.gradient_checkpointing_enable({"use_reentrant": False} | contexts)
+            if is_packed:
+                choose_loss(self.model)
         for parameter in self.trained:
             parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
-        inputs, tracker = self._inputs(batch, length), MemoryTracker()
         with tracker:
             with FusedAttention():
                 loss = self.model.train()(**inputs, labels=inputs["input_ids"], use_cache=False).loss
             if loss is None:
                 raise ValueError("it computes no loss from labels")
             loss.backward()
-        return tracker.peak
+        has_graphs = gradient_checkpointing and is_packed
+        return tracker.peak + (self._graph_pool(batch * length, tracker.rise) if has_graphs else 0)
+
+    def _graph_pool(self, tokens: int, layer_peak: int) -> int:
+        """The CUDA graphs' memory: a layer's peak, its input, and the gradients that it takes and gives."""
+        embedding, plan = self.model.get_input_embeddings().weight, self._plan
+        values, layers = tokens * embedding.shape[-1], len(decoder_layers(self.model))
+        if plan.device.type != "cuda" or plan.settings.stage == 3 or values > MAX_VALUES or not layers:
+            return 0
+        gradients = sum(adapter.nbytes for adapter in self.adapters) // layers
+        return int(layer_peak + 2 * values * embedding.itemsize + gradients)
 
     def _inputs(self, batch: int, length: int) -> dict[str, Any]:
         tokens = torch.zeros(batch, length, dtype=torch.int64, device="cpu")
@@ -120,6 +137,13 @@ class DryRun:
         (parent if sites[0].kind is FlatExperts else module).forward = partial(_experts, weights)
         if sites[0].kind is BatchedExperts and set(parent._modules) == {"router", "experts", "shared_expert"}:
             mix_in(parent, SparseBlock)
+
+
+@contextmanager
+def _recomputing(tracker: MemoryTracker) -> Iterator[None]:
+    tracker.mark()
+    with FusedAttention():
+        yield
 
 
 def _cut(module: nn.Module, cut: Cut) -> None:

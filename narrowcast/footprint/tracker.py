@@ -41,6 +41,11 @@ class MemoryTracker(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.live = self.peak = 0
+        self.rise = 0  # the most that `live` has grown from one `mark` to the next
+        self._marked: int | None = None
+
+    def mark(self) -> None:
+        self._marked = self.live
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.is_view:
@@ -56,6 +61,8 @@ class MemoryTracker(TorchDispatchMode):
     def _add(self, size: int) -> None:
         self.live += size
         self.peak = max(self.peak, self.live)
+        if self._marked is not None:
+            self.rise = max(self.rise, self.live - self._marked)
 
 
 def _run(op: Any, args: Any, kwargs: dict[str, Any], all_known: bool) -> Any:

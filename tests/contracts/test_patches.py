@@ -48,6 +48,7 @@ PATCHED = {
     modeling_utils.get_hf_quantizer: "config quantization_config *",
     GenerationMixin.generate: "self * synced_gpus *",
     GenerationMixin.generate.__wrapped__: "self * synced_gpus *",
+    PreTrainedModel._set_gradient_checkpointing: "self enable gradient_checkpointing_func *",
     PreTrainedModel.train: "self mode",
     PreTrainedModel._apply: "self fn *",
     GenerationMixin._get_stopping_criteria: "self *",

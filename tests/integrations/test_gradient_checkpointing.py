@@ -39,7 +39,7 @@ class PoolOnCpu:
 class Pair:
     """A model that may replay its layers, and its copy that may not."""
 
-    def __init__(self, device, replays, family="qwen3_moe", weights="fp6", **options):
+    def __init__(self, device, replays, family="qwen3_moe", weights="fp8", **options):
         model = tiny_model(family, attn_implementation="eager").to(device)
         model.gradient_checkpointing_enable()
         narrowcast.inject(model, {"narrowcast": {"weights": weights}})
@@ -108,6 +108,7 @@ def make(hopper_or_cpu, monkeypatch):
     ("family", "weights", "options"),
     [
         ("qwen3_moe", "fp6", {}),
+        ("mixtral", "int4", {"target_parameters": None, "target_modules": "all-linear"}),
         ("gpt_oss", "fp4", {"target_parameters": None}),
         ("llama", "fp8", {"target_parameters": None, "target_modules": "all-linear", "lora_dropout": 0.3}),
     ],
@@ -162,7 +163,7 @@ def switch_adapter(pair, model):
 def move_weights(pair, model):
     for parameter in model.parameters():
         old, parameter.data = parameter.data, parameter.data.clone()
-        old.zero_()
+        old.mul_(not old.is_floating_point())  # autograd may still hold the codes
 
 
 CHANGES = {

@@ -58,7 +58,7 @@ class GraphedCheckpoint:
     def __call__(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_on and not (torch.compiler.is_compiling() or kwargs) and _is_layer_call(function):
             arguments, inputs = Nest.split((args, tuple(function.keywords.values())))
-            if inputs and is_bound_by_host(inputs[0]) and GraphPool.is_possible_on(inputs[0].device):
+            if inputs and 0 < inputs[0].numel() <= MAX_VALUES and GraphPool.is_possible_on(inputs[0].device):
                 call = LayerCall(function, arguments, inputs)
                 if graphs := self._graphs_for(call, inputs):
                     return graphs.run(call, inputs)
@@ -124,10 +124,6 @@ class GraphedCheckpoint:
         if message not in self._logged:
             self._logged.add(message)
             logging.getLogger("narrowcast").warning(message)
-
-
-def is_bound_by_host(hidden_states: torch.Tensor) -> bool:
-    return 0 < hidden_states.numel() <= MAX_VALUES
 
 
 def _is_layer_call(function: Any) -> bool:

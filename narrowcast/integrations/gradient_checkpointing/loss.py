@@ -15,7 +15,7 @@ def choose_loss(model: Any) -> None:
     """Ours while the model checkpoints its layers, unless it has another than the usual one."""
     if vars(model).get("_loss_function", chunked_loss) is chunked_loss:
         vars(model).pop("_loss_function", None)
-        is_usual = LOSS_MAPPING.get(getattr(model, "loss_type", None)) is ForCausalLMLoss
+        is_usual = LOSS_MAPPING.get(getattr(model, "loss_type", "")) is ForCausalLMLoss
         if is_usual and model.is_gradient_checkpointing:
             model.loss_function = chunked_loss
 

@@ -90,9 +90,7 @@ class _SideEffects(TorchDispatchMode):
         kwargs = kwargs or {}
         if "c10d" in op.namespace:
             raise NotImplementedError("it communicates with other ranks")
-        given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-        written = [given.get(argument.name) for argument in op._schema.arguments if argument.is_write]
-        if any(t is not None and t.untyped_storage() in self._state for t in tree_leaves(written)):
+        if any(tensor.untyped_storage() in self._state for tensor in _written(op, args, kwargs)):
             raise NotImplementedError("it writes to its inputs, parameters or buffers")
         devices = {t.device for t in tree_leaves(args) if isinstance(t, torch.Tensor) and t.ndim}
         kinds = {device.type for device in (*devices, kwargs.get("device")) if device}
@@ -102,3 +100,14 @@ class _SideEffects(TorchDispatchMode):
         if is_random and (self._device.type not in kinds or kwargs.get("generator")):
             raise NotImplementedError("it draws from another generator than its GPU's")
         return op(*args, **kwargs)
+
+
+def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensors:
+    if op.overloadpacket is torch.ops.aten.set_:  # as in PEFT's adapter on a router; no value changes
+        return []
+    schema = op._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    written = tree_leaves(
+        [given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]
+    )
+    return [tensor for tensor in written if tensor is not None]
