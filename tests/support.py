@@ -2,6 +2,7 @@
 
 import copy
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -235,6 +236,21 @@ def tiny_model(family="qwen3_moe", dtype=torch.bfloat16, **settings):
         if name.endswith("bias"):
             parameter.data.normal_(std=0.1)
     return model.to(dtype).eval()
+
+
+class PoolOnCpu:
+    """Stands in for a GraphPool. A replay runs the step again, so only a GPU shows what a graph froze."""
+
+    generator = torch.default_generator
+    is_possible_on = serves = staticmethod(lambda device: True)
+    capturing = nullcontext
+    rehearse = staticmethod(lambda call: call())
+
+    def __init__(self, device):
+        pass
+
+    def capture(self, step, examples):
+        return lambda tensors: [result.detach().clone() for result in step(tensors)]
 
 
 def save_word_tokenizer(folder):

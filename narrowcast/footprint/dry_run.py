@@ -93,7 +93,8 @@ class DryRun:
         """The CUDA graphs' memory: a layer's peak, its input, and the gradients that it takes and gives."""
         embedding, plan = self.model.get_input_embeddings().weight, self._plan
         values, layers = tokens * embedding.shape[-1], len(decoder_layers(self.model))
-        if plan.device.type != "cuda" or plan.settings.stage == 3 or values > MAX_VALUES or not layers:
+        is_split = plan.settings.stage == 3 or plan.settings.parallelism
+        if plan.device.type != "cuda" or is_split or values > MAX_VALUES or not layers:
             return 0
         gradients = sum(adapter.nbytes for adapter in self.adapters) // layers
         return int(layer_peak + 2 * values * embedding.itemsize + gradients)

@@ -3,7 +3,6 @@
 import copy
 import gc
 import weakref
-from contextlib import nullcontext
 
 import peft
 import pytest
@@ -15,32 +14,18 @@ import narrowcast
 from narrowcast.integrations.gradient_checkpointing import checkpoint, loss
 from narrowcast.integrations.gradient_checkpointing.checkpoint import REPEATS
 from narrowcast.integrations.gradient_checkpointing.pool import GraphPool
-from support import relative_error, tiny_model
+from support import PoolOnCpu, relative_error, tiny_model
 
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 LAYERS = 2
-
-
-class PoolOnCpu:
-    """Its replay runs the step again, so only a GPU shows what a graph has frozen."""
-
-    generator = torch.default_generator
-    is_possible_on = serves = staticmethod(lambda device: True)
-    capturing = nullcontext
-    rehearse = staticmethod(lambda call: call())
-
-    def __init__(self, device):
-        pass
-
-    def capture(self, step, examples):
-        return lambda tensors: [result.detach().clone() for result in step(tensors)]
 
 
 class Pair:
     """A model that may replay its layers, and its copy that may not."""
 
     def __init__(self, device, replays, family="qwen3_moe", weights="fp8", **options):
-        model = tiny_model(family, attn_implementation="eager").to(device)
+        dtype = torch.float32 if device == "cpu" else torch.bfloat16
+        model = tiny_model(family, dtype, attn_implementation="eager").to(device)
         model.gradient_checkpointing_enable()
         narrowcast.inject(model, {"narrowcast": {"weights": weights}})
         usual = {"r": 8, "target_modules": ["q_proj", "o_proj"], "init_lora_weights": False}
@@ -161,7 +146,7 @@ def switch_adapter(pair, model):
 
 
 def move_weights(pair, model):
-    for parameter in model.parameters():
+    for parameter in layers(model).parameters():
         old, parameter.data = parameter.data, parameter.data.clone()
         old.mul_(not old.is_floating_point())  # autograd may still hold the codes
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ..transformers.fingerprint import Fingerprint
-from .layer_call import LayerCall, Nest
+from .layer_call import LayerCall, Nest, layer_of
 from .layer_graphs import LayerGraphs
 from .pool import GraphPool, Tensors
 from .support import unsupported_reason
@@ -21,7 +21,7 @@ from .support import unsupported_reason
 MAX_VALUES = 2**24  # in a layer's input. Beyond, the GPU bounds a step, and the pool would only cost memory.
 # A capture takes as long as a few steps, so it waits for a call that comes this often among the last ones.
 REPEATS, WINDOW = 3, 32
-MAX_CAPTURES = 32  # of a layer, ever
+MAX_CAPTURES = 64  # of a layer, ever
 
 
 @dataclass
@@ -56,7 +56,7 @@ class GraphedCheckpoint:
         return type(self), (self._given,)  # a copy of the model captures its own graphs
 
     def __call__(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._is_on and not (torch.compiler.is_compiling() or kwargs) and _is_layer_call(function):
+        if self._is_on and not (torch.compiler.is_compiling() or kwargs) and layer_of(function) is not None:
             arguments, inputs = Nest.split((args, tuple(function.keywords.values())))
             if inputs and 0 < inputs[0].numel() <= MAX_VALUES and GraphPool.is_possible_on(inputs[0].device):
                 call = LayerCall(function, arguments, inputs)
@@ -124,9 +124,3 @@ class GraphedCheckpoint:
         if message not in self._logged:
             self._logged.add(message)
             logging.getLogger("narrowcast").warning(message)
-
-
-def _is_layer_call(function: Any) -> bool:
-    """Whether it is what GradientCheckpointingLayer passes."""
-    is_keywords_alone = type(function) is partial and not function.args
-    return is_keywords_alone and getattr(function.func, "__func__", None) is nn.Module.__call__

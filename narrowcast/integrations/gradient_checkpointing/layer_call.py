@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
+from transformers import GradientCheckpointingLayer
 
 from ...module_inject.walk import all_modules
 from .pool import Tensors
@@ -35,12 +36,20 @@ class Nest:
         return self._spec, repr(self.constants)  # 1 and 1.0 are equal, but promote differently
 
 
+def layer_of(function: Any) -> Any:
+    """The layer whose `__call__`, or in newer releases whose `forward`, transformers is checkpointing."""
+    if type(function) is not partial or len(function.args) > 1:
+        return None
+    owner = function.args[0] if function.args else getattr(function.func, "__self__", None)
+    return owner if isinstance(owner, GradientCheckpointingLayer) else None
+
+
 class LayerCall:
     """Its operands are its inputs, then the layer's trained parameters. It does not hold the inputs."""
 
     def __init__(self, function: partial[Any], arguments: Nest, inputs: Tensors) -> None:
-        self._forward, self._names, self.arguments = function.func, tuple(function.keywords), arguments
-        self.layer = function.func.__self__  # type: ignore[attr-defined]
+        self._forward, self._names = partial(function.func, *function.args), tuple(function.keywords)
+        self.layer, self.arguments = layer_of(function), arguments
         self.modules = all_modules(self.layer)
         self._slots = [
             (module._parameters, name, parameter)

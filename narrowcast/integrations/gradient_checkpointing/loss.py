@@ -16,7 +16,7 @@ def choose_loss(model: Any) -> None:
     if vars(model).get("_loss_function", chunked_loss) is chunked_loss:
         vars(model).pop("_loss_function", None)
         is_usual = LOSS_MAPPING.get(getattr(model, "loss_type", "")) is ForCausalLMLoss
-        if is_usual and model.is_gradient_checkpointing:
+        if is_usual and any(getattr(module, "gradient_checkpointing", False) for module in model.modules()):
             model.loss_function = chunked_loss
 
 
