@@ -22,6 +22,7 @@ MAX_VALUES = 2**24  # in a layer's input. Beyond, the GPU bounds a step, and the
 # A capture takes as long as a few steps, so it waits for a call that comes this often among the last ones.
 REPEATS, WINDOW = 3, 32
 MAX_CAPTURES = 64  # of a layer, ever
+PLAIN_OPTIONS = {"use_reentrant", "preserve_rng_state"}
 
 
 @dataclass
@@ -43,10 +44,7 @@ class GraphedCheckpoint:
         options = dict(stock.keywords)
         self._given, self._is_on = stock, options.pop("cuda_graphs", True)
         self._stock = partial(stock.func, **options)
-        self._is_plain = stock.func is checkpoint and options.keys() <= {
-            "use_reentrant",
-            "preserve_rng_state",
-        }
+        self._is_plain = stock.func is checkpoint and options.keys() <= PLAIN_OPTIONS
         self._records = WeakKeyDictionary[nn.Module, _Record]()
         self._pool: GraphPool | None = None
         self._pool_values = 0  # in the input that the pool was made for
