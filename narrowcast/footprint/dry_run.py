@@ -69,8 +69,11 @@ class DryRun:
             return tracker.peak, tracker.live - output.logits.nbytes
 
     @torch.enable_grad()
-    def train(self, batch: int, length: int, gradient_checkpointing: bool) -> int:
-        """The peak of a forward and a backward pass. A gradient counts only until it is complete."""
+    def train(self, batch: int, length: int, gradient_checkpointing: bool) -> tuple[int, int]:
+        """The peak of a forward and a backward pass, and the bytes that CUDA graphs hold at all times.
+
+        A gradient counts only until it is complete.
+        """
         inputs, tracker = self._inputs(batch, length), MemoryTracker()
         is_packed = any(not step.trained for step in self._plan.steps)
         if gradient_checkpointing:
@@ -87,10 +90,10 @@ class DryRun:
                 raise ValueError("it computes no loss from labels")
             loss.backward()
         has_graphs = gradient_checkpointing and is_packed
-        return tracker.peak + (self._graph_pool(batch * length, tracker.rise) if has_graphs else 0)
+        return tracker.peak, self._graph_pool(batch * length, tracker.rise) if has_graphs else 0
 
     def _graph_pool(self, tokens: int, layer_peak: int) -> int:
-        """The CUDA graphs' memory: a layer's peak, its input, and the gradients that it takes and gives."""
+        """A layer's peak, its input, and the gradients that it takes and gives."""
         embedding, plan = self.model.get_input_embeddings().weight, self._plan
         values, layers = tokens * embedding.shape[-1], len(decoder_layers(self.model))
         is_split = plan.settings.stage == 3 or plan.settings.parallelism

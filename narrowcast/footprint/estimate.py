@@ -78,8 +78,8 @@ def _training(plan: Plan, job: Training) -> JobMemory:
             )
     with _explaining(plan):
         run = DryRun(plan, job.lora)
-        activations = run.train(job.batch, job.length, job.gradient_checkpointing)
-    return TrainingMemory(plan, run, activations)
+        activations, graph_pool = run.train(job.batch, job.length, job.gradient_checkpointing)
+    return TrainingMemory(plan, run, activations, graph_pool)
 
 
 @contextmanager

@@ -17,8 +17,9 @@ ZERO_DEFAULTS = {
 class TrainingMemory:
     """One rank's training, apart from where DeepSpeed puts it."""
 
-    def __init__(self, plan: Plan, run: DryRun, activations: int) -> None:
+    def __init__(self, plan: Plan, run: DryRun, activations: int, graph_pool: int) -> None:
         self.settings, self.run, self.activations = plan.settings, run, activations
+        self.graph_pool = graph_pool  # which is not free in the optimizer's step
         self.parameters = sum(parameter.numel() for parameter in run.trained)
         self.itemsize = max(
             run.trained, key=lambda parameter: parameter.numel()
@@ -48,7 +49,7 @@ class TrainingMemory:
             "gradients": gradients,
             "optimizer_state": state,
             "zero_buffers": buffers,
-            "activations": self.activations,
+            "activations": self.activations + self.graph_pool,
             # Only what it needs beyond the memory that is free by then.
             "optimizer_step": max(in_step - gradients - self.activations - buffers * (stage < 3), 0),
         }

@@ -18,8 +18,10 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import narrowcast
+from narrowcast.integrations.gradient_checkpointing import checkpoint
 from narrowcast.integrations.transformers import stock_generate
-from support import assert_needs_every_rank, finish_rank, relative_error
+from narrowcast.ops.runtime import is_hopper
+from support import PoolOnCpu, assert_needs_every_rank, finish_rank, relative_error
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 DEVICE = deepspeed.get_accelerator().device_name(RANK)
@@ -27,6 +29,8 @@ STEPS, ROWS, RATE = 4, 4, 0.005  # a step takes all the rows, in micro-batches o
 TOKENS = torch.randint(3, 128, (ROWS, 24), generator=torch.Generator().manual_seed(0))
 BLOCK = {"narrowcast": {"weights": "fp6", "rules": {r"re:.*\.experts\.down_proj": {"weights": "fp8"}}}}
 BF16_ROUNDING = 2**-8
+if DEVICE.startswith("cpu"):
+    checkpoint.GraphPool = PoolOnCpu
 
 
 def config_of(stage):
@@ -201,6 +205,9 @@ def a_stage_gives_the_single_process_losses_and_resumes(folder, stage, expected,
     an_inference_engine_follows_the_training(engine, stage)
     losses += [step(engine) for _ in range(STEPS - 2)]
     assert losses == pytest.approx(expected, rel=BF16_ROUNDING), stage
+    pool = engine.module.get_base_model().model.layers[0]._gradient_checkpointing_func._pool
+    can_capture = DEVICE.startswith("cpu") or is_hopper(torch.device(DEVICE))
+    assert bool(pool) == (stage < 3) or not can_capture, stage
 
     resumed = start_engine(folder, stage, seed=1)
     resumed.load_checkpoint(folder / f"stage{stage}", load_module_strict=stage % 2 == 1)

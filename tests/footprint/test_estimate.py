@@ -10,9 +10,11 @@ from narrowcast.integrations.transformers.models import meta_model
 from narrowcast.module_inject.planning import Placement, make_plan
 from narrowcast.module_inject.settings import Settings
 from narrowcast.ops.attention import PAGE_TOKENS
+from narrowcast.ops.runtime import absent_gpu
 from support import ROOT, tiny_model
 
 FP8 = {"weights": "fp8", "activations": "unquantized"}
+HOPPER = absent_gpu(hopper=True)
 
 
 def planned(model, job, block=FP8, ranks=1, **config):
@@ -63,6 +65,18 @@ def test_activations_are_those_that_a_pass_allocates(monkeypatch, checkpointing)
         lambda: model(tokens, labels=tokens, use_cache=False).loss.backward()
     )
     assert activations == pytest.approx(measured, rel=0.03)
+
+
+def test_on_a_gpu_checkpointing_holds_a_pool_of_one_layers_size_unless_the_weights_move():
+    def pool(layers=2, length=64, device=HOPPER, **config):
+        settings = Settings.parse({"narrowcast": FP8, **config})
+        model = meta_model(tiny_model(num_hidden_layers=layers).config, torch.bfloat16)
+        return estimate(
+            make_plan(model, settings, device=device), Training(1, length, Lora(8), True)
+        ).graph_pool
+
+    assert 1.5 * pool() < pool(length=128) < 2 * pool(layers=4) == 2 * pool()
+    assert pool(device=torch.device("cpu")) == pool(zero_optimization={"stage": 3}) == 0
 
 
 def test_adapters_are_as_many_as_peft_makes():

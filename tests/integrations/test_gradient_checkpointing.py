@@ -23,16 +23,16 @@ LAYERS = 2
 class Pair:
     """A model that may replay its layers, and its copy that may not."""
 
-    def __init__(self, device, replays, family="qwen3_moe", weights="fp8", **options):
+    def __init__(self, device, replays, family="qwen3_moe", weights="fp8", reentrant=False, **options):
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
         model = tiny_model(family, dtype, attn_implementation="eager").to(device)
-        model.gradient_checkpointing_enable()
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         narrowcast.inject(model, {"narrowcast": {"weights": weights}})
         usual = {"r": 8, "target_modules": ["q_proj", "o_proj"], "init_lora_weights": False}
         self.lora = peft.LoraConfig(**usual | {"target_parameters": EXPERTS} | options)
         self.model = narrowcast.get_peft_model(model, self.lora).train()
         self.eager = copy.deepcopy(self.model)
-        self.eager.gradient_checkpointing_enable({"use_reentrant": False, "cuda_graphs": False})
+        self.eager.gradient_checkpointing_enable({"use_reentrant": reentrant, "cuda_graphs": False})
         self.device, self.replays = device, replays
 
     def __iter__(self):
@@ -94,7 +94,7 @@ def make(hopper_or_cpu, monkeypatch):
     [
         ("qwen3_moe", "fp6", {}),
         ("mixtral", "int4", {"target_parameters": None, "target_modules": "all-linear"}),
-        ("gpt_oss", "fp4", {"target_parameters": None}),
+        ("gpt_oss", "fp4", {"target_parameters": None, "reentrant": True}),
         ("llama", "fp8", {"target_parameters": None, "target_modules": "all-linear", "lora_dropout": 0.3}),
     ],
 )

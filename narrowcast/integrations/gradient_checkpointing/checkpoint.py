@@ -45,6 +45,7 @@ class GraphedCheckpoint:
         self._given, self._is_on = stock, options.pop("cuda_graphs", True)
         self._stock = partial(stock.func, **options)
         self._is_plain = stock.func is checkpoint and options.keys() <= PLAIN_OPTIONS
+        self._is_reentrant = options.get("use_reentrant") is not False
         self._records = WeakKeyDictionary[nn.Module, _Record]()
         self._pool: GraphPool | None = None
         self._pool_values = 0  # in the input that the pool was made for
@@ -105,7 +106,7 @@ class GraphedCheckpoint:
             self._pool, self._pool_values = GraphPool(call.device), inputs[0].numel()
         record.captures += 1
         try:
-            record.graphs[call.signature()] = LayerGraphs(call, inputs, self._pool)
+            record.graphs[call.signature()] = LayerGraphs(call, inputs, self._pool, self._is_reentrant)
         except Exception as error:  # a model's code may raise anything, and a real error will come again
             record.refusal = str(error).partition("\n")[0] or type(error).__name__
             self._log(call, record.refusal)

@@ -79,12 +79,11 @@ class LayerCall:
             for tensor, need in zip((*inputs, *self.parameters), needs, strict=True)
         ]
 
-    def run(self, operands: Tensors) -> tuple[Nest, list[torch.Tensor]]:
-        """With gradients enabled even if none is wanted, since that decides which kernels run."""
+    def run(self, operands: Tensors, grad_enabled: bool = True) -> tuple[Nest, list[torch.Tensor]]:
         count = len(self._layouts)
         args, values = self.arguments.join(operands[:count])
         aliases = dict(zip(self.parameters, operands[count:], strict=True))
-        with ExitStack() as stack, torch.enable_grad():
+        with ExitStack() as stack, torch.set_grad_enabled(grad_enabled):
             for parameters, name, parameter in self._slots:
                 stack.enter_context(patch.dict(parameters, {name: aliases[parameter]}))
             # A graph would go on reading a cached cast after the optimizer's step.

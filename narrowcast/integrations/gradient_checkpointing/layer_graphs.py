@@ -17,9 +17,10 @@ from .support import probe
 class LayerGraphs:
     """One runs the forward pass. The other runs it again, and then the backward pass."""
 
-    def __init__(self, call: LayerCall, inputs: Tensors, pool: GraphPool) -> None:
+    def __init__(self, call: LayerCall, inputs: Tensors, pool: GraphPool, is_reentrant: bool) -> None:
         def forward(tensors: Tensors) -> Tensors:
-            return call.run(call.operands(tensors))[1]
+            # As under PyTorch's checkpoint, since whether gradients are enabled decides which kernels run.
+            return call.run(call.operands(tensors), grad_enabled=not is_reentrant)[1]
 
         def backward(tensors: Tensors) -> Tensors:
             return call.gradients(tensors[: len(inputs)], tensors[len(inputs) :], self.wanted)
@@ -33,6 +34,8 @@ class LayerGraphs:
             examples = [*inputs, *(output.detach() for output in outputs if output.requires_grad)]
             del outputs  # and with them the layer's activations
             pool.rehearse(lambda: backward(examples))
+            if is_reentrant:
+                pool.rehearse(lambda: forward(inputs))
             self.backward, self.forward = pool.capture(backward, examples), pool.capture(forward, inputs)
 
     def run(self, call: LayerCall, inputs: Tensors) -> Any:
