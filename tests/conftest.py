@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -26,7 +27,10 @@ def pytest_configure(config):
             return [*flags, "-gencode=arch=compute_80,code=compute_80"]
 
         patch.setattr(CUDAOpBuilder, "nvcc_args", for_sm80)
-        patch.setattr(runtime, "is_hopper", lambda device: False)
+        is_hopper = runtime.is_hopper
+        for name, module in list(sys.modules.items()):  # some have imported it by its name
+            if name.startswith("narrowcast.") and vars(module).get("is_hopper") is is_hopper:
+                patch.setattr(module, "is_hopper", lambda device: False)
         patch.setenv("NARROWCAST_CACHE_DIR", str(cache_directory() / "sm80-ptx"))
         config.add_cleanup(patch.undo)
 

@@ -72,4 +72,6 @@ def gpu_memory(device: torch.device) -> tuple[int, int]:
     """What this process can still allocate, and could in all."""
     free, total = torch.cuda.mem_get_info(device)
     cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device), cap
+    stats = torch.cuda.memory_stats_as_nested_dict(device)  # which memory_reserved is slow to flatten
+    reserved, allocated = (stats[f"{kind}_bytes"]["all"]["current"] for kind in ("reserved", "allocated"))
+    return min(free + reserved, cap) - allocated, cap

@@ -25,12 +25,12 @@ from ..module_inject.parallel import expert_parallel_group, parallel_group
 from ..ops.runtime import capture_lock
 from . import batch_job, memory, support
 from .decode_copy import shallow_copy, with_packed_attention
+from .facts import ModelFacts
 from .fused import Fusion
 from .hf_cache import Fill
 from .kv_plan import KVPlan, plan_kv_cache
 from .loop import decode
 from .paged import PaddedPrompts, PagedEngine, Probes
-from .snapshot import ModelFacts
 from .support import UnsupportedError
 from .waiting import PoolFullError, finish_in_halves, why_no_row_waits
 
@@ -48,7 +48,7 @@ class Generator:
         # Each is given once, but as an error it is raised every time.
         self._warn = cache(lambda message: warnings.warn(f"narrowcast: {message}", stacklevel=2))
         self._slower = partial(_warn_slower, self._warn)
-        self._facts = ModelFacts()  # which hold the model's parts, and so are kept only with the engine
+        self._facts = ModelFacts()  # remembered only while there is an engine
         self._fingerprint: Fingerprint | None = None
         self._plan_of_engine: KVPlan | None = None
         self._probes: Probes | None = None

@@ -217,6 +217,29 @@ def test_a_last_norm_of_another_kind_keeps_its_own_code(device):
     assert assert_as_uncached(model).endswith(": fused")
 
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    ("make", "is_fused"),
+    [
+        (dense_model, True),
+        (partial(dense_model, rope_parameters=YARN, max_position_embeddings=64), True),
+        (FUSED["gpt_oss"], True),  # whose tables have each frequency once
+        (FUSED["qwen3_5_moe"], True),  # which has three positions for a token
+        (partial(dense_model, "cohere"), False),  # which repeats each frequency in its place
+    ],
+    ids=["plain", "scaled", "half", "multimodal", "interleaved"],
+)
+def test_ropes_tables_are_fused_if_they_are_the_usual_ones(make, is_fused, device):
+    generator = Generator(model := prepared(make, device))
+    assert_as_uncached(model, generator=generator)
+    rotary = model.model.rotary_emb
+    rotary.inv_freq.mul_(0.5)
+    assert_as_uncached(model, generator=generator)
+    assert bool(generator._engine._kept[0]._decode_copy.model.rotary_emb.forward._copies) == is_fused
+
+
 class SteeredMLP(LlamaMLP):
     def forward(self, x):
         return super().forward(x) + self.direction

@@ -196,7 +196,7 @@ def test_a_kept_step_follows_whatever_changes_in_the_model(device, request, monk
         lambda: monkeypatch.setattr(Scaled, "forward", lambda self, x: x),
     ):
         change()
-        for _ in range(2):  # the second call takes a snapshot of a model that has a kept step
+        for _ in range(2):  # the second call remembers what it finds, since there is a kept step
             assert_as_stock(generate, model, prompts(device, 1), max_new_tokens=3)
 
 

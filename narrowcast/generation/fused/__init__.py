@@ -4,4 +4,5 @@ A layer is recognised by its modules, and then probed against its own forward pa
 """
 
 from .fusion import Fusion
+from .rotary import FusedRotary
 from .structure import Attend, attend, attention_calls

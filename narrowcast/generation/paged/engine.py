@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -42,6 +42,7 @@ class PagedEngine:
         self, model: Any, probes: Probes, kv_cache: str | None, warn: Callable[[str, str], None]
     ) -> None:
         self.model, self._probes, self._kv_cache, self._warn = model, probes, kv_cache, warn
+        self._compiles = cache(partial(compiler.compiles, model, warn))
         self._group = tensor_parallel_group(model)
         self.is_kept = True  # for later calls
         self._failures: dict[tuple[int, bool, bool], str] = {}  # by rows, whether compiled, whether in graphs
@@ -96,7 +97,7 @@ class PagedEngine:
     ) -> Iterator[Runner]:
         """Nothing is kept while it runs, so neither an error nor a nested call can leave it half used."""
         device = self.model.device
-        compiles = compiles and compiler.compiles(self.model, self._warn)
+        compiles = compiles and self._compiles()
         # The stream is where its memory is, and where its last replay may still run.
         setup = compiles, torch.cuda.current_stream(device) if device.type == "cuda" else None
         for view in list(self._views):

@@ -19,7 +19,7 @@ from ...integrations.transformers import generation as hf
 from ...ops.attention import AttentionInputs
 from .. import compiler
 from ..decode_copy import decoder_layers, make_decode_copy
-from ..fused import Fusion, attend
+from ..fused import FusedRotary, Fusion, attend
 from .batch import ForwardBatch
 from .layout import Layout, empty_mask, keep_latents, output_size
 from .pool import StatePool, view_of_rows
@@ -138,6 +138,8 @@ def make_paged_copy(
     }:
         if isinstance(norm := getattr(result.get_submodule(holder), "norm", None), nn.Module):
             vars(norm)["forward"] = fusion.last_norm(norm)
+        if FusedRotary.may_replace(rotary := getattr(result.get_submodule(holder), "rotary_emb", None)):
+            vars(rotary)["forward"] = FusedRotary(rotary)
     return result
 
 

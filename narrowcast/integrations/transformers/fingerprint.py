@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain, compress, starmap
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 
@@ -17,6 +18,7 @@ from .generation import ROPE_DELTAS
 # A method is among them, since it is bound anew at each lookup.
 BY_VALUE = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size, MethodType))
 IGNORED = {*vars(nn.Module()), ROPE_DELTAS, GENERATOR} - {"training", "_parameters", "_buffers"}
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
 class Fingerprint:
@@ -32,6 +34,8 @@ class Fingerprint:
         self.structure: list[Any] = [torch.is_inference_mode_enabled(), device, *map(id, modules)]
         self.structure += kinds, [kind.forward for kind in kinds], list(compress(names, is_read))
         self.addresses: list[int] = []
+        # The ids of the forward hooks. A copy leaves them out, so they are no part of the structure.
+        self.hooks = [key for kind in FORWARD_HOOKS for each in attributes for key in each[kind]]
         values = list(compress(chain.from_iterable(each.values() for each in attributes), is_read))
         while values:
             self.structure.append(list(map(type, values)))
@@ -52,15 +56,21 @@ class Fingerprint:
             held = list(filter(None, values))
             return chain(*held, *(each.values() for each in held if issubclass(kind, dict)))
         elif issubclass(kind, torch.Tensor):
-            self.addresses += (addresses := [tensor.data_ptr() for tensor in values])
-            self.structure += (address % 16 for address in addresses)  # which decides if a layer can be fused
-            for tensor in values:
-                self.structure += tensor.dtype, *(shape := tensor.shape), tensor.stride()
-                if not shape and tensor.is_cpu:  # a kernel takes a scalar on the host by value
-                    self.structure.append(repr(tensor))
+            self.addresses += (addresses := list(map(torch.Tensor.data_ptr, values)))
+            self.structure += [address % 16 for address in addresses]  # which decides if a layer can be fused
+            self.structure += map(attrgetter("dtype", "shape"), values)
+            self.structure += map(torch.Tensor.stride, values)
+            # A kernel takes a scalar on the host by value.
+            self.structure += [repr(tensor) for tensor in values if not tensor.ndim and tensor.is_cpu]
         else:
             self.structure.append(list(map(id, values)))
             self.structure.append(values)  # held, so that no other takes an id; compared only if the same
             if issubclass(kind, PreTrainedConfig):
-                self.structure += (repr(vars(each)) for each in {id(each): each for each in values}.values())
+                return self._note_configs({id(each): each for each in values}.values())
         return ()
+
+    def _note_configs(self, configs: Iterable[PreTrainedConfig]) -> list[PreTrainedConfig]:
+        """Returns the configs inside them, whose own `repr` takes milliseconds."""
+        settings = [item for config in configs for item in vars(config).items()]
+        self.structure.append(repr([item for item in settings if not isinstance(item[1], PreTrainedConfig)]))
+        return [value for _, value in settings if isinstance(value, PreTrainedConfig)]

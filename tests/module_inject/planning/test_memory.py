@@ -214,8 +214,8 @@ def test_a_small_host_and_a_large_gpu_need_no_offloading():
 @pytest.mark.parametrize(("fraction", "expected"), [(1.0, 51), (0.25, 19)])
 def test_gpu_memory_is_what_is_free_up_to_the_fraction_allowed(monkeypatch, fraction, expected):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (50, 80))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 2)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 1)
+    stats = {"reserved_bytes": {"all": {"current": 2}}, "allocated_bytes": {"all": {"current": 1}}}
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda device: stats)
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: fraction)
     assert Memory.detect(torch.device("cuda", 0)).gpu == expected
 

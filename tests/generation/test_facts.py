@@ -1,7 +1,6 @@
 """A call walks the model again if, and only if, something in it was touched."""
 
-import gc
-import weakref
+import copy
 from functools import partial
 from unittest import mock
 
@@ -11,7 +10,7 @@ import torch
 
 from decoding import dense_model, prompts
 from narrowcast.generation import Generator, generate
-from narrowcast.generation.snapshot import Snapshot
+from narrowcast.generation.facts import ModelFacts
 
 CHANGES = {
     "an attribute": lambda mlp: setattr(mlp, "hidden_size", 1),
@@ -22,6 +21,7 @@ CHANGES = {
     "a dict in a tuple": lambda mlp: mlp.extras[1].update(key=2),
     "a scalar on the host": lambda mlp: mlp.extras[2].add_(1),
     "the config": lambda mlp: mlp.config.rope_parameters.update(rope_theta=2.0),
+    "a config inside it": lambda mlp: setattr(mlp.config.inner, "hidden_size", 1),
     "the mode": lambda mlp: mlp.act_fn.train(),
     "a module": lambda mlp: setattr(mlp, "act_fn", type(mlp.act_fn)().eval()),
     "a class": lambda mlp: setattr(mlp, "__class__", type("Other", (type(mlp),), {})),
@@ -37,16 +37,23 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_snapshot_notices_a_change_to(change):
+def test_facts_are_found_again_after_a_change_to(change):
     model = dense_model().requires_grad_(False)
     mlp = model.model.layers[1].mlp
     model.model.rope_deltas, mlp.extras = None, ([], {"key": 1}, torch.tensor(0.0))
-    snapshot = Snapshot(model)
+    mlp.config.inner, facts, question = copy.deepcopy(mlp.config), ModelFacts(), mock.Mock()
+
+    def walks():
+        facts.refresh(model)
+        facts.ask(question, model)
+        return question.call_count
+
+    assert walks() == 1
     mlp.up_proj.weight.mul_(2)
     model.model.rope_deltas = torch.zeros(1)  # as each call of a vision model does
-    assert snapshot.holds(model)
+    assert walks() == 1
     CHANGES[change](mlp)
-    assert not snapshot.holds(model)
+    assert walks() == 2
 
 
 @pytest.mark.parametrize("has_adapter", [False, True])
@@ -68,14 +75,3 @@ def test_a_hook_that_is_added_after_many_calls_is_noticed():
     model.model.norm.register_forward_hook(lambda *_: None)
     with pytest.warns(UserWarning, match="model.norm has a hook"):
         call()
-
-
-def test_freeing_the_memory_lets_go_of_a_replaced_weight():
-    generator = Generator(model := dense_model())
-    for _ in range(3):
-        generator(**prompts("cpu"), max_new_tokens=2)
-    weight = weakref.ref(model.lm_head.weight)
-    model.lm_head.weight = torch.nn.Parameter(weight().clone())
-    generator.free_memory()
-    gc.collect()
-    assert weight() is None
