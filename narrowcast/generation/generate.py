@@ -118,7 +118,6 @@ class Generator:
         """Drops the cache and the graphs that are kept for the next call."""
         with self._lock:
             self._engine = None
-            self._facts.forget()
 
     @contextmanager
     def _turn(self, cache_bytes: Callable[[], int] = int) -> Iterator[bool]:
@@ -131,6 +130,8 @@ class Generator:
             model = self._model
             if self._engine:
                 self._facts.refresh(model)
+            else:  # a call that has to capture, or falls back, gains nothing from them
+                self._facts.forget()
             was_gathered = self._facts.ask(has_shards, model) and stack.enter_context(gathered(model, room))
             # Gathered weights move, and NCCL cannot shut down while a graph holds its collectives.
             is_split = self._facts.ask(parallel_group, model) is not None
