@@ -226,7 +226,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         (dense_model, True),
         (partial(dense_model, rope_parameters=YARN, max_position_embeddings=64), True),
         (FUSED["gpt_oss"], True),  # whose tables have each frequency once
-        (FUSED["qwen3_5_moe"], True),  # which has three positions for a token
+        # It has three positions for a token, and takes every expert, or its state would carry a near tie on.
+        (partial(FUSED["qwen3_5_moe"], num_experts_per_tok=8), True),
         (partial(dense_model, "cohere"), False),  # which repeats each frequency in its place
     ],
     ids=["plain", "scaled", "half", "multimodal", "interleaved"],
