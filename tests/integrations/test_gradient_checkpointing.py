@@ -246,6 +246,16 @@ def test_lengths_that_never_repeat_are_not_captured(make, caplog, monkeypatch):
     assert "pack or pad" in caplog.text
 
 
+def test_captures_stop_when_their_replays_do_not_pay_for_them(make, monkeypatch):
+    monkeypatch.setattr(checkpoint, "REPEATS", 1)
+    monkeypatch.setattr(checkpoint, "FIRST_CREDIT", checkpoint.CAPTURE_COST)
+    pair, replayed = make("llama", target_parameters=None), []
+    for calls in (checkpoint.CAPTURE_COST, 1, 1):
+        pair.model.gradient_checkpointing_enable()  # which drops the graphs
+        replayed.append(all(pair.agree() for _ in range(calls)))
+    assert replayed == [True, True, False]
+
+
 def test_the_graphs_end_with_checkpointing_or_with_the_model(make):
     pair = make()
     for end in (lambda: pair.model.gradient_checkpointing_disable(), lambda: delattr(pair, "model")):

@@ -19,10 +19,15 @@ from .pool import GraphPool, Tensors
 from .support import unsupported_reason
 
 MAX_VALUES = 2**24  # in a layer's input. Beyond, the GPU bounds a step, and the pool would only cost memory.
-# A capture takes as long as a few steps, so it waits for a call that comes this often among the last ones.
-REPEATS, WINDOW = 3, 32
-MAX_CAPTURES = 64  # of a layer, ever
+REPEATS, WINDOW = 3, 32  # a call is captured once it has come this often among the last ones
+MAX_GRAPHS = 64  # of a layer
+# A capture takes the time that this many replays save, counting the one that follows it at once.
+CAPTURE_COST = 4
+FIRST_CREDIT = 16 * CAPTURE_COST
 PLAIN_OPTIONS = {"use_reentrant", "preserve_rng_state"}
+
+# The replays by which a layer is ahead. It outlasts a record: TRL enables checkpointing anew in each step.
+_credits = WeakKeyDictionary[nn.Module, int]()
 
 
 @dataclass
@@ -32,7 +37,6 @@ class _Record:
     fingerprint: Fingerprint
     recent: deque[Hashable] = field(default_factory=lambda: deque(maxlen=WINDOW))  # the calls' signatures
     graphs: dict[Hashable, LayerGraphs] = field(default_factory=dict)  # by signature
-    captures: int = 0
     misses: int = 0  # calls since the last replay
     refusal: str | None = None  # why a capture failed
 
@@ -72,9 +76,12 @@ class GraphedCheckpoint:
         record, signature = self._record_of(call.layer), call.signature()
         record.recent.append(signature)
         is_due = signature not in record.graphs and record.recent.count(signature) >= REPEATS
-        if is_due and record.captures < MAX_CAPTURES:
+        credit = _credits.get(call.layer, FIRST_CREDIT)
+        if is_due and credit >= CAPTURE_COST and len(record.graphs) < MAX_GRAPHS:
             self._capture(record, call, inputs)
+            credit -= CAPTURE_COST
         graphs = record.graphs.get(signature)
+        _credits[call.layer] = credit + bool(graphs)
         record.misses = 0 if graphs else record.misses + 1
         if record.misses == WINDOW:
             self._log(call, "it or its inputs' shapes keep changing; pack or pad batches to a few lengths")
@@ -104,7 +111,6 @@ class GraphedCheckpoint:
         if self._pool is None or inputs[0].numel() > self._pool_values:  # or its blocks would be too small
             self._drop_graphs()
             self._pool, self._pool_values = GraphPool(call.device), inputs[0].numel()
-        record.captures += 1
         try:
             record.graphs[call.signature()] = LayerGraphs(call, inputs, self._pool, self._is_reentrant)
         except Exception as error:  # a model's code may raise anything, and a real error will come again
