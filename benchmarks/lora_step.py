@@ -38,7 +38,7 @@ def now() -> float:
 
 
 def measure(model: Any, tokens: torch.Tensor, steps: int, planned: str) -> list[str]:
-    """The first step makes the optimizer's state, and counts only for the peak."""
+    """The first step makes the optimizer's state, and counts only for the peak. The third captures graphs."""
     adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer, times, losses = torch.optim.AdamW(adapters, 1e-4), [], []
     if ON_GPU:
