@@ -21,7 +21,7 @@ BLOCKS = [
     *(
         {"weights": format, "activations": activations}
         for format in ("fp8", "fp6_e2m3", "fp6", "fp4", "nvfp4", "int4")
-        for activations in ("unquantized", "fp8")
+        for activations in ("unquantized", "auto", "fp8")
     ),
     {"weights": "fp8_e5m2"},
 ]

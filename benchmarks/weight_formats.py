@@ -1,7 +1,7 @@
 """Dense and grouped layers in each format beside PyTorch's bf16 and Humming's, from bf16 in to bf16 out.
 
 python benchmarks/weight_formats.py [--kinds dense] [--tokens 1 16] [--formats fp4/32] [--no-humming]
-    [--many-tokens | --imports] [--results FOLDER]
+    [--many-tokens | --imports] [--other-models] [--results FOLDER]
 """
 
 import argparse
@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 
 import humming_peer
-from grouped_gemm import Case, Gemm, cases
+from grouped_gemm import OTHER_MODELS, Case, Gemm, cases
 from narrowcast import ops
 from narrowcast.ops.gemm.kernels.mixed_input import as_multiplied
 from narrowcast.ops.quant import GroupSize, int4
@@ -49,6 +49,8 @@ OUR_FORMATS = [format for format in FORMATS if format not in (*BASELINES, "int4/
 FEW_TOKENS = {"dense": [1, 16, 64, 128], "grouped": [1, 16, 128]}
 MANY_TOKENS = {"dense": [256, 1024, 4096], "grouped": [1024, 8192]}
 IMPORT_TOKENS = {"dense": [1, 16, 4096], "grouped": [1, 16, 4096]}
+# Of Qwen2.5-7B, Qwen2.5-14B and Llama-3.2-1B.
+OTHER_DENSE = [(3584, 3584), (37888, 3584), (5120, 13824), (2048, 8192)]
 DECODE_TOKENS = (1, 16)
 LARGE_BYTES = 50e6
 # Ours is held to its own dequantized weight, and Humming, whose codes are not ours, to the original.
@@ -71,11 +73,13 @@ class Result(NamedTuple):
     humming: float | None
 
 
-def cases_of(kind: str, token_counts: list[int]) -> Iterator[Case]:
+def cases_of(kind: str, token_counts: list[int], other_models: bool = False) -> Iterator[Case]:
     if kind == "grouped":
-        yield from cases(WORKLOADS["moe"], skewed=False, token_counts=token_counts)
+        yield from cases(
+            OTHER_MODELS if other_models else WORKLOADS["moe"], skewed=False, token_counts=token_counts
+        )
         return
-    for n, k in WORKLOADS["dense_out_in"]:
+    for n, k in OTHER_DENSE if other_models else WORKLOADS["dense_out_in"]:
         weight = torch.randn(n, k, device="cuda", dtype=torch.bfloat16)
         for tokens in token_counts:
             x = torch.randn(tokens, k, device="cuda", dtype=torch.bfloat16)
@@ -147,7 +151,7 @@ def measure_weight(
     weight = of_weight[0].weight
     ours = {format: quantized(weight, format) for format in formats}
     peers = {}
-    if with_humming:
+    if with_humming and weight.shape[-1] % 128 == 0:  # it takes whole groups only
         for format in with_peers(formats):
             with noting_failure(f"Humming {format} on {of_weight[0].name}", failures):
                 peers[format] = humming_peer.quantize(weight, *FORMATS[format], fp8_input=many_tokens)
@@ -238,6 +242,7 @@ def main() -> None:
     modes.add_argument("--imports", action="store_true", help="NVFP4 and GPTQ beside our FP4 and INT4")
     parser.add_argument("--formats", nargs="+", choices=FORMATS)
     parser.add_argument("--no-humming", action="store_true")
+    parser.add_argument("--other-models", action="store_true", help="shapes that are not in workloads.json")
     add_results_option(parser)
     args = parser.parse_args()
     imports = [*dict.fromkeys(BASELINES.values()), *BASELINES]
@@ -254,10 +259,11 @@ def main() -> None:
     )
     if args.imports:
         name, tokens = "weight_formats_imports", IMPORT_TOKENS
-    name += "_humming" * with_humming
+    name += "_other_models" * args.other_models
     table = Table(args.results, name, "kind", "shape", "tokens", *contenders(args.formats, with_humming))
     for kind in args.kinds:
-        for _, of_weight in groupby(cases_of(kind, args.tokens or tokens[kind]), lambda case: case.name):
+        of_kind = cases_of(kind, args.tokens or tokens[kind], args.other_models)
+        for _, of_weight in groupby(of_kind, lambda case: case.name):
             results += measure_weight(
                 kind, list(of_weight), args.formats, with_humming, args.many_tokens, failures, table
             )

@@ -109,16 +109,11 @@ def drawn_once(make):
     return draw
 
 
-def rounded_under_largest_of_128(q, group_scales):
-    """A weight's values as they meet FP8 activations, if its groups are smaller than 128."""
-    values, scales = exact(q).cpu().numpy(), group_scales.double().cpu().numpy().repeat(q.group_size, 1)
-    expected = np.empty_like(values)
-    for first in range(0, q.shape[1], 128):
-        step = np.s_[:, first : first + 128]
-        unit = scales[step].max(1, keepdims=True) / 2
-        halves = (values[step] / scales[step]).astype(np.float16) * (scales[step] / unit).astype(np.float16)
-        expected[step] = halves.astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * unit
-    return torch.from_numpy(expected).to(q.device)
+def rounded_to_e4m3(values):
+    """Products of codes and group scales as they meet FP8 activations: through fp16, at any exponent."""
+    mantissas, exponents = np.frexp(values.cpu().numpy())
+    rounded = mantissas.astype(np.float16).astype(ml_dtypes.float8_e4m3fn).astype(np.float64)
+    return torch.from_numpy(np.ldexp(rounded, exponents)).to(values.device)
 
 
 def exact(x):

@@ -34,8 +34,12 @@ def split(stored: torch.Tensor, columns: int) -> tuple[torch.Tensor, torch.Tenso
 
 def group_scales(stored: torch.Tensor, columns: int) -> torch.Tensor:
     """What multiplies each group's codes, in fp32."""
-    scales, global_scales = split(stored, columns)
-    return torch.where(global_scales < 0, scales.float() / -global_scales, scales.float() * global_scales)
+    return times_global_scales(split(stored, columns)[0].float(), stored)
+
+
+def times_global_scales(values: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
+    global_scales = stored.view(torch.float32)[..., -1:]
+    return torch.where(global_scales < 0, values / -global_scales, values * global_scales)
 
 
 def scales_for_amax(amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

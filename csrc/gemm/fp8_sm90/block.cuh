@@ -45,6 +45,9 @@ struct Tail {
   void* workspace;
 };
 
+// Who shares a tile's K: nobody, the blocks of a Tail, or a block's two consumers.
+enum class KSplit { kNone, kBlocks, kConsumers };
+
 struct Steps {
   int first, end;
 };

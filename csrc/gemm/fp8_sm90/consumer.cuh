@@ -27,6 +27,12 @@ class Release {
   const int peer_;
 };
 
+// The first of the two rows of a stage's weights that this lane multiplies. The other is 8 below it.
+template <KSplit kSplit>
+__device__ int upper_row() {
+  return (kSplit == KSplit::kConsumers ? thread_in_consumer() : threadIdx.x) / kWarpSize * 16 + lane_id() / 4;
+}
+
 // Waits for the next tile. The lane that will release the stage reads it, since the producer waits for no
 // other.
 __device__ inline Tile next_tile(const Tile* tiles, const Pipeline& pipeline) {
@@ -34,30 +40,6 @@ __device__ inline Tile next_tile(const Tile* tiles, const Pipeline& pipeline) {
   const Tile read = lane_id() == 0 ? tiles[pipeline.index()] : Tile{};
   const auto share = [](int value) { return __shfl_sync(kWholeWarp, value, 0); };
   return {share(read.group), share(read.first_n), share(read.first_m), share(read.m)};
-}
-
-// Issues the wgmmas of a whole stage: 64 rows at `a` by kColumns rows at `b`.
-template <int kColumns>
-__device__ __forceinline__ void start_multiplying(float* sums, const uint8_t* a, const uint8_t* b,
-                                                  bool accumulate) {
-  const uint64_t first_a = wgmma::descriptor(a), first_b = wgmma::descriptor(b);
-  wgmma::begin();
-#pragma unroll
-  for (int k = 0; k < kStep / wgmma::kK; ++k) {
-    wgmma::multiply<kColumns>(sums, first_a + k * wgmma::kNextK, first_b + k * wgmma::kNextK,
-                              k > 0 || accumulate);
-  }
-  wgmma::commit();
-}
-
-// Multiplies the sums of a lane's two rows by a factor each, in place. No wgmma may be writing them.
-template <int kColumns>
-__device__ __forceinline__ void rescale(float* first_sum, float upper_change, float lower_change) {
-  auto& sums = *reinterpret_cast<wgmma::Sums<kColumns>*>(first_sum);
-  wgmma::pin(sums);
-#pragma unroll
-  for (int i = 0; i < kColumns / 2; ++i) sums[i] *= i / 2 % 2 ? lower_change : upper_change;
-  wgmma::pin(sums);
 }
 
 }  // namespace narrowcast

@@ -8,8 +8,8 @@
 namespace narrowcast {
 
 template <DType kDType>
-constexpr std::array kLaunchers = {launch_gemm<FastConsumer<Mainloop, FixedOutput<false, kDType>>>,
-                                   launch_gemm<FastConsumer<Mainloop, FixedOutput<true, kDType>>>};
+constexpr std::array kLaunchers = {launch_gemm<FastConsumer<Mainloop<>, FixedOutput<false, kDType>>>,
+                                   launch_gemm<FastConsumer<Mainloop<>, FixedOutput<true, kDType>>>};
 
 void fast_gemm(const Gemm& gemm, const Fp8Tiling& tiling, Stream stream) {
   const auto launchers =

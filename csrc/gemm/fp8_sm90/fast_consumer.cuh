@@ -31,9 +31,10 @@ class FastConsumer {
   static constexpr int kWarpgroups = 2, kRegisters = 216, kProducerRegisters = 72;
   static constexpr int kStepM = Mainloop::kStepM, kWeightBits = Mainloop::kWeightBits;
   static constexpr bool kRagged = Mainloop::kRagged, kStagesScales = Mainloop::kStagesScales;
-  static constexpr bool kSplitsK = Mainloop::kSplitsK;
+  static constexpr KSplit kSplit = Mainloop::kSplit;
+  static constexpr bool kSharesRows = kSplit == KSplit::kConsumers;
 
-  static int tile_n(const Fp8Tiling& tiling) { return tiling.consumers * wgmma::kRows; }
+  static int tile_n(const Fp8Tiling& tiling) { return (kSharesRows ? 1 : tiling.consumers) * wgmma::kRows; }
   static int store_box_n(const Gemm& gemm) { return wgmma::kRows >> gemm.gated(); }
 
   __device__ FastConsumer(const Parameters& p, Shared<kWarpgroups>& shared, int consumer)
@@ -44,13 +45,14 @@ class FastConsumer {
         consumer_(consumer) {}
 
   __device__ __forceinline__ void run() {
-    bool in_tail = kSplitsK && p_.starts_in_tail();
+    bool in_tail = kSplit == KSplit::kBlocks && p_.starts_in_tail();
     for (Tile tile; (tile = next_tile(shared_.tiles, mainloop_.pipeline)).m > 0; in_tail = false) {
       fetch_scales(tile);  // the multiplying hides the latency of these loads
       mainloop_.run(tile, p_.steps_of<kRagged>(tile, in_tail), sums_, weight_scales_);
-      const TailReduction reduction(p_, in_tail);
-      reduction.exchange(tile.m, sums_, weight_scales_);
-      store(tile, reduction);
+      if constexpr (kSharesRows)
+        store(tile, ConsumerReduction(shared_.stages, consumer_));
+      else
+        store(tile, TailReduction(p_, in_tail));
     }
   }
 
@@ -62,7 +64,7 @@ class FastConsumer {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = thread_in_consumer() + i * kWarpgroupSize;
-      const int n = n_of(gemm, tile, threadIdx.x / kWarpSize * 16 + 8 * i + lane_id() / 4);
+      const int n = n_of(gemm, tile, upper_row<kSplit>() + 8 * i);
       token_scales_[i] = token < tile.m ? __ldg(gemm.token_scales + tile.first_m + token) : 0;
       // Not through the read-only cache, since this kernel may have written them.
       if (!kStagesScales) weight_scales_[i] = __ldca(gemm.scales_of(tile.group, n));
@@ -71,7 +73,9 @@ class FastConsumer {
   }
 
   // The epilogue. The sums are [N, M], so stmatrix transposes them.
-  __device__ __forceinline__ void store(const Tile& tile, const TailReduction& reduction) {
+  template <typename Reduction>
+  __device__ __forceinline__ void store(const Tile& tile, const Reduction& reduction) {
+    reduction.exchange(tile.m, sums_, weight_scales_);
     constexpr bool kGated = Output::kGated;
     constexpr int kOutputs = kGated ? 1 : 2;  // that a lane has of each token
     constexpr int kRowBytes = kOutputs * TensorMap::kRowBytes / 2;
@@ -110,8 +114,8 @@ class FastConsumer {
       for (int i = 0; i < kStoreBoxM / 32 * kOutputs; ++i) {
         store_matrices<true>(target + i * 32 / kOutputs * kRowBytes, matrices[i]);
       }
-      epilogue_.send((tile.first_n + consumer_ * wgmma::kRows) >> kGated, tile.first_m + first,
-                     tile.m - first);
+      epilogue_.send((tile.first_n + (kSharesRows ? 0 : consumer_ * wgmma::kRows)) >> kGated,
+                     tile.first_m + first, tile.m - first);
     }
   }
 

@@ -19,9 +19,12 @@ struct Fp8Tiling {
   int blocks;
   int max_splits;  // if mixed-input: of K in a dense GEMM's last wave, for a tile_m that 64 divides
   bool is_wide;    // if promoting: whether a tile has 256 of N and not 128. It then has up to 2 consumers
+  // If mixed-input, dense and with a block for each tile: whether two consumers take the same 64 of N, and
+  // half of each step. tile_m is then a multiple of 64.
+  bool splits_steps;
 };
 
-using Fp8TilingFields = std::tuple<int, int, int, int, int, bool>;
+using Fp8TilingFields = std::tuple<int, int, int, int, int, bool, bool>;
 
 constexpr int kMaxKSplits = 4, kWorkspaceBytesOfBlock = 130 * 1024;
 

@@ -102,8 +102,9 @@ void launch_tiles(const TensorMap& codes, const TensorMap& tokens, const Gemm& g
 }
 
 template <typename Consumer, typename Weights = StoredWeights>
-void launch_gemm(const Gemm& gemm, const Fp8Tiling& tiling, const Options<Weights>& options, Stream stream) {
+void launch_gemm(Gemm gemm, const Fp8Tiling& tiling, const Options<Weights>& options, Stream stream) {
   allow_shared_memory<Consumer, Weights>();
+  gemm.starts_early |= !gemm.group_sizes.data;
   constexpr int kBits = Consumer::kWeightBits;
   const int64_t k = gemm.k, token_bytes = kBits < 8 ? round_up(k, kStep) : k;
   launch_tiles<Consumer>(

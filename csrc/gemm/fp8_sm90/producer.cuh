@@ -70,7 +70,7 @@ __device__ void produce(const Parameters& p, Shared<Consumer::kWarpgroups>& shar
                         const Weights& weights, int producer) {
   constexpr bool kRagged = Consumer::kRagged, kLoadsScales = Consumer::kStagesScales;
   Pipeline pipeline = shared.pipeline(p);
-  bool in_tail = Consumer::kSplitsK && p.starts_in_tail();
+  bool in_tail = Consumer::kSplit == KSplit::kBlocks && p.starts_in_tail();
   for (Tile tile; (tile = schedule.next<Consumer::kStepM>(in_tail)).m > 0; in_tail = false) {
     const Boxes<kRagged> boxes(p, tile);
     const Steps steps = p.steps_of<kRagged>(tile, in_tail);

@@ -87,7 +87,8 @@ class PromotingConsumer {
   static constexpr int kWarpgroups = kWide ? 2 : 3;
   static constexpr int kRegisters = kWide ? 232 : 152, kProducerRegisters = kWide ? 40 : 56;
   static constexpr int kStepM = wgmma::kRows, kWeightBits = 8;
-  static constexpr bool kRagged = false, kStagesScales = false, kSplitsK = false;
+  static constexpr bool kRagged = false, kStagesScales = false;
+  static constexpr KSplit kSplit = KSplit::kNone;
 
   static int tile_n(const Fp8Tiling&) { return kTileN; }
   static int store_box_n(const Gemm&) { return kBoxN; }

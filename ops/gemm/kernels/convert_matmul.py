@@ -32,8 +32,8 @@ class Chunking(NamedTuple):
 def chunk_size(shape: tuple[int, ...]) -> tuple[int, int]:
     """A chunk's N and its bytes. It has rows of every expert, so that no routing leaves it without work."""
     *groups, n, k = shape
-    # A step's codes and its scale, and a row's bias and its share of the counters.
-    row_bytes = (ceil_div(k, STEP_K) * (STEP_K + 4) + 3) * max([1, *groups])
+    # A row's codes, and then its scale, its bias and its share of the counters.
+    row_bytes = (ceil_div(k, STEP_K) * STEP_K + 7) * max([1, *groups])
     most = max(BUFFER_BYTES // row_bytes, MIN_CHUNK_N)
     multiple = CLUSTER_N if CLUSTER_N <= most < n else MIN_CHUNK_N
     units = max(ceil_div(n, multiple), 1)

@@ -6,9 +6,10 @@ Group sizes are on the device, so a tiling is chosen for an even routing. Any ro
 import itertools
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
-from ...quant import ceil_div
+from ...quant import Grouping, ceil_div
 from ...runtime import multiprocessors
 from ..plan import Problem
 
@@ -36,6 +37,27 @@ class Fp8Tiling(NamedTuple):
     blocks: int
     max_splits: int = 1
     is_wide: bool = False
+    splits_steps: bool = False
+
+
+class MixedInputSpeed(NamedTuple):
+    """The mixed-input kernel's, for one way of converting the weights. Fitted on an H100."""
+
+    converting: float  # the microseconds of a consumer's step, but for multiplying
+    saved: float  # roughly the share of the weight-only kernel's time, on a large weight
+    max_unquantized_m: int  # of the largest Linear, up to which the weight-only kernel is faster
+    max_group_m: int | None  # beyond which it is faster to convert each weight once, into memory
+
+
+def mixed_input_speed(problem: Problem) -> MixedInputSpeed:
+    group = Grouping.of(problem.shape, problem.group_size).group_columns
+    if group == problem.shape[-1] and problem.format != "int4":  # exact, by shifts
+        return MixedInputSpeed(0.2, 0.47, 80, None)
+    if problem.format in ("fp4_e2m1", "nvfp4"):  # by a table of 8 values
+        return MixedInputSpeed(0.23, 0.47, 80, 3584)
+    if problem.format == "int4" and group >= STEP_K:  # by a table of 16, which four lanes share
+        return MixedInputSpeed(0.3, 0.42, 112, 1792)
+    return MixedInputSpeed(0.37, 0.4, 160, 1280)
 
 
 def mma_tiling(problem: Problem, m: int) -> MmaTiling:
@@ -95,14 +117,9 @@ def promoting_tiling(problem: Problem, m: int) -> Fp8Tiling:
     A consumer takes 64 of M. Three keep the tensor cores busier than two, and so do two on a wide tile, if
     there are rows and tiles enough.
     """
-    busy_groups, sms = min(problem.groups, m), multiprocessors(problem.device)
-    rows = m / busy_groups
+    rows = m / min(problem.groups, m)
     spread = math.sqrt(rows) if problem.groups > 1 else 0  # of a group's size, under random routing
-
-    def waves(tile_m: int, tile_n: int) -> int:
-        m_tiles = sum(max(math.ceil(size / tile_m), 1) for size in (rows - spread, rows + spread)) / 2
-        return math.ceil(busy_groups * m_tiles * ceil_div(problem.shape[-2], tile_n) / sms)
-
+    waves = partial(_waves, problem, m, spread=spread)
     costs = {consumers: waves(64 * consumers, 128) * (consumers + 1.5) for consumers in (2, 3)}
     consumers = min(costs, key=costs.__getitem__)
     if rows > 192 and waves(128, 256) * 5.7 < costs[consumers]:
@@ -114,10 +131,12 @@ def ragged_tiling(problem: Problem, m: int) -> Fp8Tiling:
     return _with_grid(problem, m, 128, 2, 2 * CONSUMER_N)
 
 
-def _waves(problem: Problem, m: int, tile_m: int, tile_n: int) -> int:
+def _waves(problem: Problem, m: int, tile_m: int, tile_n: int, spread: float = 0) -> int:
+    """Half the groups have `spread` rows more than their share, and half as many fewer."""
     busy_groups = min(problem.groups, m)
-    tiles = busy_groups * ceil_div(m, busy_groups * tile_m) * ceil_div(problem.shape[-2], tile_n)
-    return ceil_div(tiles, multiprocessors(problem.device))
+    m_tiles = sum(max(math.ceil((m / busy_groups + more) / tile_m), 1) for more in (-spread, spread)) / 2
+    tiles = busy_groups * m_tiles * ceil_div(problem.shape[-2], tile_n)
+    return math.ceil(tiles / multiprocessors(problem.device))
 
 
 def _with_grid(
@@ -137,29 +156,32 @@ def _likely_group_m(m: int, groups: int) -> int:
 
 def _dense_mixed_input_tilings(problem: Problem, m: int) -> Iterator[Fp8Tiling]:
     sms, can_split = multiprocessors(problem.device), len(problem.shape) == 2 and not problem.gated
-    for tile_m, consumers in itertools.product((64, 128, 256), (1, 2)):
+    for tile_m, consumers in itertools.product((64, 128, 192, 256), (1, 2)):
         is_largest = (tile_m, consumers) == (256, 2)
-        whole = _with_grid(problem, m, tile_m, consumers, consumers * CONSUMER_N, may_pair=is_largest)
+        whole = _with_grid(problem, m, tile_m, consumers, consumers * CONSUMER_N, is_largest and m > 768)
         yield whole
         for splits in (2, 3, 4) if can_split else ():
             yield whole._replace(blocks=sms - sms % whole.cluster_size, max_splits=splits)
+        if can_split and consumers == 1 and _waves(problem, m, tile_m, CONSUMER_N) == 1:
+            yield whole._replace(consumers=2, splits_steps=True)
 
 
 def _mixed_input_cost(tiling: Fp8Tiling, problem: Problem, m: int) -> float:
-    """Roughly a dense GEMM's microseconds, less what all tilings pay. Fitted on an H100.
-
-    Converting a tile's weights takes as long as multiplying 290 tokens. A second consumer adds only half,
-    since it converts while the first multiplies.
-    """
-    (tile_m, consumers, cluster_size, blocks, max_splits, _), (n, k) = tiling, problem.shape[-2:]
+    """Roughly a dense GEMM's microseconds, less what all tilings pay. Fitted on an H100."""
+    (tile_m, consumers, cluster_size, blocks, max_splits, *_), (n, k) = tiling, problem.shape[-2:]
+    converting, width = mixed_input_speed(problem).converting, consumers  # in 64s of N
+    if tiling.splits_steps:
+        converting, width = 0.13 + 0.4 * converting, 1
     m_tiles, steps, clusters = ceil_div(m, tile_m), ceil_div(k, STEP_K), blocks // cluster_size
-    waves, tail_tiles = divmod(m_tiles * ceil_div(n, cluster_size * consumers * CONSUMER_N), clusters)
+    waves, tail_tiles = divmod(m_tiles * ceil_div(n, cluster_size * width * CONSUMER_N), clusters)
     splits = min(clusters // tail_tiles, max_splits, steps) if tail_tiles else 1
-    multiple = 32 if max_splits == 1 else 64
+    multiple = 64 if max_splits > 1 or tiling.splits_steps else 32
     tokens = ceil_div(m, multiple * m_tiles) * multiple
-    step = 0.00046 * (tokens + 290) * (consumers + 1)
-    reducing = (5 + 0.02 * consumers * tokens) * (splits - 1) / splits
-    return step * (waves * steps + (ceil_div(steps, splits) if tail_tiles else 0)) + reducing
+    # Twice the width adds only half, since one consumer converts while the other multiplies.
+    step = (converting + 0.0005 * tokens) * (width + 1) / 2
+    storing = 0.003 * width * tokens * (waves + bool(tail_tiles))
+    reducing = (4.3 + 0.005 * width * tokens) * (splits - 1) / splits
+    return step * (waves * steps + (ceil_div(steps, splits) if tail_tiles else 0)) + storing + reducing
 
 
 def _wgmma_cost(tiling: WgmmaTiling, m: int, n: int, steps: int, bits: int, starts_early: bool) -> float:

@@ -34,7 +34,9 @@ def max_unquantized_m(problem: Problem) -> int | None:
         return None
     if unsupported_reason(problem):
         return 0
-    return 128 if problem.groups == 1 else 48 * problem.groups
+    if problem.groups > 1:
+        return 48 * problem.groups
+    return 80 if problem.shape[-2] > 2048 else 128  # the FP8 kernel does not split K to fill the card
 
 
 def max_m(problem: Problem) -> int | None:

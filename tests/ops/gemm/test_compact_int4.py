@@ -75,9 +75,10 @@ def test_each_kernel_reads_it_under_a_gated_activation_and_at_any_address(kernel
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("device", ["cuda"])
-def test_a_split_of_k_may_start_within_a_chunk_of_its_scales(in_both_forms):
+@pytest.mark.parametrize("split", [{"max_splits": 4}, {"splits_steps": True}], ids=str)
+def test_a_split_of_k_may_start_within_a_chunk_of_its_scales(split, in_both_forms):
     for k, group_size in ROWS:
-        x, tiling = torch.randn(200, k, device="cuda").bfloat16(), Fp8Tiling(256, 2, 1, 12, max_splits=4)
+        x, tiling = torch.randn(200, k, device="cuda").bfloat16(), Fp8Tiling(256, 2, 1, 12, **split)
         forms = in_both_forms((320, k), group_size)
         assert torch.equal(*(run_tiled("mixed_input", tiling, Operands(x, q)) for q in forms)), (
             k,

@@ -111,11 +111,11 @@ def test_the_number_of_rows_picks_the_kernel():
     assert kernels((64, 256), "fp8", activations="fp8") == ["fp8_wgmma"]
     weight_only = ["widening_mma", "widening_wgmma"]
     converting = [*weight_only, "mixed_input", "convert_matmul"]
-    assert kernels((4096, 4096), "fp4") == kernels((4, 1024, 256), "int4") == converting
+    assert kernels((4096, 4096), "fp4") == kernels((4, 1024, 1024), "int4") == converting
     assert kernels((4096, 4096), "fp6") == [*weight_only, "mixed_input"]
     assert kernels((4096, 4096), "fp6", activations="unquantized") == [*weight_only, "dequantize_matmul"]
     assert kernels((64, 256), "fp6") == [*weight_only, "dequantize_matmul"]
-    assert kernels((1024, 512), "fp6") == [*weight_only, "dequantize_matmul", "mixed_input"]
+    assert kernels((1056, 512), "fp6") == [*weight_only, "dequantize_matmul", "mixed_input"]
     assert kernels((4, 64, 256), "int4") == weight_only
     assert kernels((4, 63, 256), "int4") == ["widening_mma"]  # rather than the reference
     assert kernels((64, 256), "fp4", kernel="widening_mma") == ["widening_mma"]

@@ -1,6 +1,7 @@
 """FP6, FP4 and int4 weights times FP8 activations."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from support import (
     exact,
     loop_of_matmuls,
     relative_error,
-    rounded_under_largest_of_128,
+    rounded_to_e4m3,
     run_tiled,
 )
 
@@ -50,25 +51,42 @@ def read_back(q, options):
 
 
 @every_format
-@pytest.mark.parametrize("group_size", ["row", "tensor", 128, 256, (128, 128)], ids=str)
+@pytest.mark.parametrize("group_size", ["row", "tensor", 2048])
 @pytest.mark.parametrize("k", [64, 1216, 2048])
-def test_with_a_scale_for_128_weights_or_more_every_weight_is_exact(
-    hopper_or_cpu, options, format, group_size, k
-):
+def test_with_one_scale_to_a_row_every_weight_is_exact(hopper_or_cpu, options, format, group_size, k):
     q = ops.quantize(weights(hopper_or_cpu, 136, k), format, group_size)
     torch.testing.assert_close(read_back(q, options), exact(q), rtol=1.25 * 2**-8, atol=0)
 
 
 @every_format
-@pytest.mark.parametrize("group_size", [32, 64])
-@pytest.mark.parametrize("k", [128, 1216, 2048])
-def test_smaller_groups_are_rounded_to_e4m3_under_the_largest_scale_of_128(
-    hopper_or_cpu, options, format, group_size, k
-):
+@pytest.mark.parametrize("group_size", [32, 64, 128, 256, (128, 128)], ids=str)
+@pytest.mark.parametrize("k", [320, 2048])
+def test_group_scales_round_the_weights_to_e4m3(hopper_or_cpu, options, format, group_size, k):
     q = ops.quantize(weights(hopper_or_cpu, 136, k), format, group_size)
-    expected = rounded_under_largest_of_128(q, q.scales.bfloat16())
-    torch.testing.assert_close(read_back(q, options), expected, rtol=1.25 * 2**-8, atol=0)
-    assert relative_error(expected, exact(q)) < 0.02
+    given, expected = read_back(q, options), rounded_to_e4m3(exact(q))
+    # FP6 spans so much of E4M3 that the smallest values of a small group are subnormal.
+    subnormal = 2**-10 * expected.abs().amax(1, keepdim=True) if "fp6" in format else 0
+    assert ((given - expected).abs() <= 1.25 * 2**-8 * expected.abs() + subnormal).all()
+    assert ((expected - exact(q)).abs() <= 2**-4 * exact(q).abs()).all()
+
+
+def test_scales_that_are_powers_of_two_round_nothing(hopper_or_cpu, options):
+    q = ops.quantize(weights(hopper_or_cpu, 136, 1216), "fp4", 32)
+    q = replace(q, scales=q.scales.log2().round().exp2())
+    torch.testing.assert_close(read_back(q, options), exact(q), rtol=1.25 * 2**-8, atol=0)
+
+
+@pytest.mark.parametrize(("format", "group_size"), DEFAULT_SCHEMES[1:], ids=str)
+def test_sums_keep_their_value_when_a_row_changes_its_unit(hopper_or_cpu, options, format, group_size):
+    """Each row rises or falls 20-fold, at a step of its own."""
+    rows, steps = (
+        torch.arange(136, device=hopper_or_cpu)[:, None],
+        torch.arange(1536, device=hopper_or_cpu) // 128,
+    )
+    sizes = torch.where((steps > rows % 11) == (rows % 2 == 0), 20, 1)
+    q = ops.quantize(torch.randn(136, 1536, device=hopper_or_cpu) * sizes, format, group_size)
+    x = ops.quantize(torch.randn(200, 1536, device=hopper_or_cpu), "fp8")
+    assert_matmul_close(ops.linear(x, q, **options).T, rounded_to_e4m3(exact(q)) @ exact(x).T)
 
 
 @pytest.mark.parametrize(("format", "group_size"), [("fp4", 32), ("fp6", 128), ("int4", 128)], ids=str)
@@ -125,7 +143,16 @@ def test_every_tiling_gives_the_same_result(chunk_n, format, group_size, tiling,
 @pytest.mark.parametrize(("format", "group_size"), [*DEFAULT_SCHEMES, ("int4", 32), ("fp4", 512)], ids=str)
 @pytest.mark.parametrize(
     "tiling",
-    [(256, 2, 1, 114, 4), (256, 2, 2, 114, 3), (256, 2, 1, 7, 2), (128, 2, 2, 10, 4), (64, 1, 1, 114, 2)],
+    [
+        *[
+            (256, 2, 1, 114, 4),
+            (256, 2, 2, 114, 3),
+            (256, 2, 1, 7, 2),
+            (128, 2, 2, 10, 4),
+            (64, 1, 1, 114, 2),
+        ],
+        *[Fp8Tiling(tile_m, 2, 1, 60, splits_steps=True) for tile_m in (64, 192, 256)],
+    ],
     ids=str,
 )
 @pytest.mark.parametrize(("m", "k"), [(70, 192), (256, 1216), (600, 2816)])
@@ -173,9 +200,9 @@ def test_interleaved_activations_have_the_values_of_plain_ones(device, k):
 
 @pytest.mark.parametrize(("format", "group_size"), [*DEFAULT_SCHEMES, ("nvfp4", 16), ("fp8", "row")], ids=str)
 def test_auto_switches_to_fp8_activations_at_the_same_rows_on_both_devices(hopper_or_cpu, format, group_size):
-    q = ops.quantize(weights(hopper_or_cpu, 2, 1536, 256), format, group_size)
+    q = ops.quantize(weights(hopper_or_cpu, 2, 1024, 1024), format, group_size)
     limit = ops.select_kernel(q.to("cpu"), rows=1).most_rows
-    x = torch.randn(limit + 1, 256, device=hopper_or_cpu).bfloat16()
+    x = torch.randn(limit + 1, 1024, device=hopper_or_cpu).bfloat16()
     sizes = [limit + 1, 0]
     y = ops.grouped_gemm(x[:limit], q, torch.tensor([limit, 0], device=x.device))
     assert_matmul_close(y, exact(x[:limit]) @ exact(q)[0].T)

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from functools import partial
 
 import ml_dtypes
@@ -16,7 +17,7 @@ from support import (
     loop_of_matmuls,
     quantized_as_imported,
     relative_error,
-    rounded_under_largest_of_128,
+    rounded_to_e4m3,
 )
 
 
@@ -75,32 +76,16 @@ def weight_with_uneven_groups(k):
     return quantized_as_imported(torch.randn(136, k) * sizes, "nvfp4")
 
 
-def rounded_to_e4m3(q):
-    return rounded_under_largest_of_128(q, nvfp4.group_scales(q.scales, q.shape[1]))
-
-
-def read_back(q, device):
-    identity = torch.eye(q.shape[1], device=device, dtype=torch.bfloat16)
-    return ops.linear(identity, q.to(device), activations="fp8").T.double().cpu()
-
-
-@pytest.mark.parametrize("k", [32, 160, 1216])
-def test_beside_fp8_activations_it_is_rounded_to_e4m3_under_the_largest_scale_of_128(k, hopper_or_cpu):
+@pytest.mark.parametrize("k", [32, 160, 1216, 4224])
+def test_beside_fp8_activations_it_is_rounded_to_e4m3_under_its_global_scale(k, hopper_or_cpu):
     q = weight_with_uneven_groups(k)
-    given = read_back(q, hopper_or_cpu)
-    torch.testing.assert_close(given, rounded_to_e4m3(q), rtol=1.25 * 2**-8, atol=0)
+    scales, global_scales = nvfp4.split(q.scales, k)
+    under = exact(replace(q, scales=nvfp4.join(scales, torch.ones(1))))
+    expected = rounded_to_e4m3(under) * global_scales.abs() ** global_scales.sign()
+    identity = torch.eye(k, device=hopper_or_cpu, dtype=torch.bfloat16)
+    given = ops.linear(identity, q.to(hopper_or_cpu), activations="fp8").T.double().cpu()
+    torch.testing.assert_close(given, expected, rtol=1.25 * 2**-8, atol=0)
     assert relative_error(given, exact(q)) < 0.03
-
-
-def test_beside_fp8_activations_a_row_may_be_longer_than_one_batch_of_the_conversion(hopper_or_cpu):
-    """The tensor cores truncate a rescaled sum to 14 bits at each step, which adds up over 33 steps.
-
-    Here each step's largest scale is a power of two, so they lose nothing and only the output is rounded.
-    """
-    q = weight_with_uneven_groups(4224)
-    steps = nvfp4.split(q.scales, 4224)[0].view(torch.uint8).unflatten(1, (33, 8))
-    steps.clamp_(max=steps.amax(-1, keepdim=True) & 0x78)
-    torch.testing.assert_close(read_back(q, hopper_or_cpu), rounded_to_e4m3(q), rtol=2**-8, atol=0)
 
 
 @pytest.mark.gpu

@@ -5,13 +5,12 @@
 using namespace narrowcast;
 
 PYBIND11_MODULE(mixed_input_gemm, module) {
-  module.def("gemm",
-             [](const std::string& format, bool starts_early, const GemmTensors& tensors,
-                const GemmSizes& sizes, std::tuple<Fp8TilingFields, Address> arguments, Address stream) {
-               const auto& [tiling, workspace] = arguments;
-               mixed_input_gemm(format, gemm_of(tensors, sizes, starts_early),
-                                std::make_from_tuple<Fp8Tiling>(tiling), workspace, stream);
-             });
+  module.def("gemm", [](const std::string& format, const GemmTensors& tensors, const GemmSizes& sizes,
+                        std::tuple<Fp8TilingFields, Address> arguments, Address stream) {
+    const auto& [tiling, workspace] = arguments;
+    mixed_input_gemm(format, gemm_of(tensors, sizes), std::make_from_tuple<Fp8Tiling>(tiling), workspace,
+                     stream);
+  });
 
   module.def("convert_and_multiply",
              [](const std::string& format, const GemmTensors& tensors, const GemmSizes& sizes,

@@ -25,7 +25,7 @@ struct Chunk {
   int first, n, steps;
   int head_rows, claimed_rows;
   uint8_t* codes;  // [rows, steps x 128]
-  float* scales;   // [rows, steps]
+  float* scales;   // [rows]
   uint16_t* bias;  // [rows]
   int* next_row;   // that no warp has claimed
   int* converted;  // [rows / kCountedRows]
@@ -37,7 +37,7 @@ struct Chunk {
     Gemm gemm = source;
     gemm.n = n, gemm.k = steps * kStep;
     gemm.codes = codes, gemm.scales = scales, gemm.bias = source.bias ? bias : nullptr;
-    gemm.scale_layout = {.group_stride = int64_t(n) * steps, .row_stride = steps};
+    gemm.scale_layout = {.group_stride = n, .row_stride = 1};
     gemm.activation.up_offset = source.gated();
     gemm.starts_early = true;
     return gemm;
@@ -51,9 +51,8 @@ struct Chunk {
   template <bool kInHead>
   __device__ __forceinline__ void convert(int row, int count) const {
     const int group = row / n, channel = first + row % n;
-    const int64_t first_step = int64_t(row) * steps;
-    convert_rows<Format, kInHead>(source, group, channel, count, codes + first_step * kStep,
-                                  scales + first_step);
+    convert_rows<Format, kInHead>(source, group, channel, count, codes + int64_t(row) * steps * kStep,
+                                  scales + row);
     if (source.bias && lane_id() < count) bias[row + lane_id()] = *source.bias_of(group, channel + lane_id());
   }
 
@@ -126,11 +125,12 @@ __global__ void __launch_bounds__(kHeadThreads) head_kernel(const __grid_constan
   if (const int row = global_thread() / kWarpSize; chunk.is_needed(row)) chunk.template convert<true>(row, 1);
 }
 
-// It leaves registers to the warpgroup that converts.
+// It leaves registers to the warpgroup that converts. A block of four warpgroups starts with 128 a thread,
+// and ptxas takes no wgmma that needs more.
 template <bool kGated>
-struct ChunkConsumer : FastConsumer<RescalingMainloop, AnyDType<kGated>> {
+struct ChunkConsumer : FastConsumer<Mainloop<128>, AnyDType<kGated>> {
   static constexpr int kRegisters = 184, kProducerRegisters = 56;
-  using FastConsumer<RescalingMainloop, AnyDType<kGated>>::FastConsumer;
+  using FastConsumer<Mainloop<128>, AnyDType<kGated>>::FastConsumer;
 };
 
 template <typename Format>
@@ -152,7 +152,7 @@ void convert_and_multiply(const Gemm& gemm, const Chunking& chunking, uint8_t* b
     const int steps = ceil_div(gemm.k, kStep);
     const int64_t most_rows = int64_t(gemm.groups) * chunking.chunk_n;
     auto* const scales = reinterpret_cast<float*>(buffer + most_rows * steps * kStep);
-    auto* const bias = reinterpret_cast<uint16_t*>(scales + most_rows * steps);
+    auto* const bias = reinterpret_cast<uint16_t*>(scales + most_rows);
     auto* const counters = reinterpret_cast<int*>(bias + most_rows);
     for (int first = 0; first < gemm.n; first += chunking.chunk_n) {
       const int n = std::min(chunking.chunk_n, gemm.n - first);

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "common/divide.cuh"
-#include "common/reduce.cuh"
 #include "gemm/fp8_sm90/block.cuh"
 #include "gemm/fp8_sm90/mixed_input/to_e4m3.cuh"
 
@@ -46,7 +45,7 @@ class ScaledRun {
   int column_;
 };
 
-// A run of NVFP4 is two groups. The row's global scale is left to its last unit.
+// A run of NVFP4 is two groups. The row's global scale is left to its unit.
 template <>
 class ScaledRun<Nvfp4> {
  public:
@@ -57,7 +56,7 @@ class ScaledRun<Nvfp4> {
 
   __device__ float largest_scale() const {
     const float2 scales = Fp8E4M3::decode_pair(stored_);
-    return max_or_nan(fabsf(scales.x), fabsf(scales.y));
+    return fmaxf(fabsf(scales.x), fabsf(scales.y));
   }
 
   __device__ void convert(float inverse_unit, EightCodes (&codes)[4]) const {
@@ -75,29 +74,6 @@ class ScaledRun<Nvfp4> {
  private:
   InterleavedRun<Nvfp4> run_;
   uint32_t stored_;
-};
-
-// The units of a row's steps, eight at a time: the largest scale of each, but for the floor.
-class StepUnits {
- public:
-  float unit = 0, inverse;
-  float change;  // the unit of the step before, over this one
-
-  __device__ void advance(float largest_of_run) {
-    const float of_step = team_max(largest_of_run, 4), last_unit = of_last_lane(unit);
-    floor_ = fmaxf(of_last_lane(floor_), of_step * kFloorShare);
-#pragma unroll
-    for (int lanes = 4; lanes < kWarpSize; lanes *= 2)
-      floor_ = fmaxf(floor_, __shfl_up_sync(kWholeWarp, floor_, lanes));
-    unit = max_or_nan(of_step, floor_), inverse = approximate_reciprocal(unit);
-    const float previous = __shfl_up_sync(kWholeWarp, unit, 4);
-    change = (lane_id() < 4 ? last_unit : previous) * inverse;
-  }
-
- private:
-  __device__ static float of_last_lane(float value) { return __shfl_sync(kWholeWarp, value, kWarpSize - 1); }
-
-  float floor_ = kSmallestUnit;
 };
 
 // Of a step's 16-byte pieces, piece 2 i is its quad's even codes of word i, and piece 2 i + 1 the odd ones.
@@ -120,8 +96,23 @@ __device__ const uint8_t* codes_of(const Gemm& gemm, int group, int channel) {
          (int64_t(group) * gemm.n + gemm.activation.row_of(channel)) * (gemm.k / 8 * Format::kBits);
 }
 
-// Writes 128 codes and a scale for each step of `count` rows. The scales are as RescalingMainloop reads them.
-// kStops skips what a batch has past a row's end. A warp that has few others to hide its latency does not.
+// A quarter of the unit for a row's largest scale, which leaves the others more room above the subnormals.
+template <typename Format>
+__device__ float unit_of_row(const Gemm& gemm, int group, int channel) {
+  float largest = 0;
+#pragma unroll 4
+  for (int run = lane_id(); run < gemm.k / kRun; run += kWarpSize) {
+    ScaledRun<Format> probe;  // whose codes are not used, and so not loaded
+    probe.load(gemm.codes, gemm.scales_of(group, channel), gemm.scale_layout, run);
+    largest = fmaxf(largest, probe.largest_scale());
+  }
+  const bool is_only = !kHasGlobalScale<Format> && group_columns(gemm.scale_layout) >= gemm.k;
+  largest = __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(largest)));
+  return fmaxf(unit_for(largest, is_only) / 4, kSmallestUnit);
+}
+
+// Writes `count` rows, as E4M3 codes padded to whole steps and a scale each. kStops skips what a batch has
+// past a row's end. A warp that has few others to hide its latency does not.
 template <typename Format, bool kStops>
 __device__ __forceinline__ void convert_rows(const Gemm& gemm, int group, int channel, int count,
                                              uint8_t* codes, float* scales) {
@@ -140,24 +131,26 @@ __device__ __forceinline__ void convert_rows(const Gemm& gemm, int group, int ch
       batch[i].load(codes_of<Format>(gemm, group, channel), stored, gemm.scale_layout, run);
     }
   };
-  StepUnits units;
+  float inverse_unit;
 #pragma unroll 1
   for (load();; load()) {  // at the top of the loop, ptxas would put off each load until its use
-    const float factor = (kHasGlobalScale<Format> ? Nvfp4::multiplier(global_scale) : 1) / kHeadroom;
+    if (first == 0) {
+      const float unit = unit_of_row<Format>(gemm, group, channel);
+      const float factor = kHasGlobalScale<Format> ? Nvfp4::multiplier(global_scale) : 1;
+      if (lane_id() == 0) *scales = unit * factor * ScalingConverter<Format>::kUnit;
+      inverse_unit = approximate_reciprocal(unit);
+    }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (kStops && i > 0 && first + i * kWarpSteps >= steps) break;
       const int step = first + i * kWarpSteps + lane_id() / 4;
-      units.advance(batch[i].largest_scale());
-      if (lane_id() % 4 == 0 && step > 0 && step < steps) scales[step] = units.change;
-      if (lane_id() % 4 == 0 && step == steps - 1) scales[0] = units.unit * factor;
       EightCodes converted[4];
-      batch[i].convert(units.inverse, converted);
+      batch[i].convert(inverse_unit, converted);
       store_step(converted, codes + step * kStep, step < steps);
     }
     if ((first += kBatch * kWarpSteps) < steps) continue;
     if (--count == 0) return;
-    first = 0, ++channel, codes += steps * kStep, scales += steps, units = {};
+    first = 0, ++channel, codes += steps * kStep, ++scales;
   }
 }
 

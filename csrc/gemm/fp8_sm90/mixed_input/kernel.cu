@@ -12,10 +12,14 @@ void launch_mixed_input(const Gemm& gemm, const Fp8Tiling& tiling, void* workspa
     if (gemm.scale_layout.needs_correction())
       return launch_mixed_input<Format, kSpan, true>(gemm, tiling, workspace, stream);
   }
-  using Whole = MixedInputMainloop<Format, kSpan, kCorrects, false>;
-  using Split = MixedInputMainloop<Format, kSpan, kCorrects, true>;
+  using Whole = MixedInputMainloop<Format, kSpan, kCorrects, KSplit::kNone>;
+  using ByBlocks = MixedInputMainloop<Format, kSpan, kCorrects, KSplit::kBlocks>;
+  using ByConsumers = MixedInputMainloop<Format, kSpan, kCorrects, KSplit::kConsumers>;
+  if (tiling.splits_steps)
+    return launch_gemm<FastConsumer<ByConsumers, AnyDType<false>>>(gemm, tiling, {}, stream);
   if (workspace && !gemm.gated() && !gemm.group_sizes.data)
-    return launch_gemm<FastConsumer<Split, AnyDType<false>>>(gemm, tiling, {.workspace = workspace}, stream);
+    return launch_gemm<FastConsumer<ByBlocks, AnyDType<false>>>(gemm, tiling, {.workspace = workspace},
+                                                                stream);
   const auto launch = gemm.gated() ? launch_gemm<FastConsumer<Whole, AnyDType<true>>>
                                    : launch_gemm<FastConsumer<Whole, AnyDType<false>>>;
   launch(gemm, tiling, {}, stream);
@@ -26,12 +30,11 @@ void mixed_input_gemm(const Gemm& gemm, const Fp8Tiling& tiling, void* workspace
   if constexpr (Format::kBits >= 8 || kHasGlobalScale<Format>) {
     throw std::invalid_argument("the mixed-input kernel takes formats of fewer than 8 bits, but not NVFP4");
   } else {
-    const int group = group_columns(gemm.scale_layout);
-    // An INT4 row's zero point arrives as a step's does.
-    constexpr ScaleSpan kRow = kHasZeroPoint<Format> ? ScaleSpan::kStep : ScaleSpan::kRow;
-    const auto launch = group >= gemm.k  ? launch_mixed_input<Format, kRow>
-                        : group >= kStep ? launch_mixed_input<Format, ScaleSpan::kStep>
-                                         : launch_mixed_input<Format, ScaleSpan::kRun>;
+    // INT4's tables are worth sharing, and a row's zero point arrives as a group's does.
+    constexpr ScaleSpan kLong = kHasZeroPoint<Format> ? ScaleSpan::kStep : ScaleSpan::kRow;
+    const bool is_long = group_columns(gemm.scale_layout) >= (kHasZeroPoint<Format> ? kStep : gemm.k);
+    const auto launch =
+        is_long ? launch_mixed_input<Format, kLong> : launch_mixed_input<Format, ScaleSpan::kRun>;
     launch(gemm, tiling, workspace, stream);
   }
 }

@@ -12,7 +12,6 @@
 namespace narrowcast {
 
 // To split K, it needs kWorkspaceBytesOfBlock for each block, which need not be cleared. Otherwise none.
-// Only a GEMM without groups may start early.
 void mixed_input_gemm(const std::string& format, const Gemm&, const Fp8Tiling&, void* workspace, Stream);
 
 template <typename Format>
@@ -27,7 +26,7 @@ struct Chunking {
 };
 
 // Takes the same operands, or NVFP4, and rounds in the same way. `buffer` holds a chunk, of which a row takes
-// 132 bytes for each 128 of K, and 3 more.
+// K bytes, rounded up to 128, and 7 more.
 void convert_and_multiply(const std::string& format, const Gemm&, const Chunking&, uint8_t* buffer, Stream);
 
 template <typename Format>

@@ -1,8 +1,8 @@
 // Converts narrow codes to E4M3 in registers, eight at a time: the two strands of a word (common/codes.cuh).
 //
-// Every FP6, FP4 and INT4 value is exact in E4M3. Where the runs of a step have scales of their own, the
-// values are also multiplied, in fp16, by their scale over the step's largest, and rounded. The reference is
-// ops/gemm/kernels/mixed_input.py.
+// FP6 and FP4 values are exact in E4M3, and a row's scale is left to the epilogue. Group scales are folded
+// in: a value is multiplied, in fp16, by its scale over a unit, and rounded. The unit is a power of two, so
+// the rounding does not depend on it. The reference is ops/gemm/kernels/mixed_input.py.
 #pragma once
 
 #include "common/codes.cuh"
@@ -16,12 +16,15 @@ struct EightCodes {
   uint32_t even, odd;
 };
 
-// Scaled values are converted times 2, to stay clear of the subnormals. E2M3's factor just fits fp16 then.
-constexpr float kHeadroom = 2;
+// The most that a scale may be, over its unit, for every converter's values to fit E4M3.
+constexpr float kMaxRatio = 14;
 
-// A step's unit is at least this share of any earlier one's, and at least kSmallestUnit. That keeps the sums
-// finite when a step's weights are all but zero.
-constexpr float kFloorShare = 0x1p-32f, kSmallestUnit = 0x1p-126f;
+constexpr float kSmallestUnit = 0x1p-126f;
+
+// The unit that leaves `scale` a ratio from 1 up to 2. A row's only scale is its own unit, which is exact.
+__device__ inline float unit_for(float scale, bool is_only) {
+  return is_only ? scale : __uint_as_float(__float_as_uint(scale) & 0x7f800000);
+}
 
 constexpr uint32_t kEachByte = 0x01010101, kByteSigns = 0x80 * kEachByte;
 
@@ -33,7 +36,7 @@ __device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t s
 }
 
 // How many weights of a row share a scale, or with one scale to a row at least K.
-inline int group_columns(const ScaleLayout& layout) {
+NC_ANYWHERE inline int group_columns(const ScaleLayout& layout) {
   return layout.half_columns ? layout.half_columns : 1 << layout.log_columns;
 }
 
@@ -52,15 +55,16 @@ __device__ inline uint32_t round_to_e4m3(__half2 low, __half2 high) {
   return codes;
 }
 
-// Turns the float codes in the low bits of fields of kWidth bits into a wider float format, but for the bias:
+// Turns the float codes at `position` in fields of kWidth bits into a wider float format, but for the bias:
 // the exponent becomes the low end of the wider one, which keeps subnormals right. One multiply-add moves the
 // codes, and carries their signs up through a row of ones.
 template <typename Format, int kWidth, int kWideMantissa>
-__device__ uint32_t widen_fields(uint32_t fields) {
+__device__ uint32_t widen_fields(uint32_t fields, int position = 0) {
   constexpr int kShift = kWideMantissa - Format::kMantissaBits;
   constexpr uint32_t kEach = 0xffffffff / ((1 << kWidth) - 1), kTop = 1 << (kWidth - 1);
-  const uint32_t codes = fields & (2 * Format::kSign - 1) * kEach;
-  const uint32_t moved = codes * (1 << kShift) + (kTop - (Format::kSign << kShift)) * kEach;
+  if (position > kShift) fields >>= position, position = 0;
+  const uint32_t codes = fields & (2 * Format::kSign - 1) * kEach << position;
+  const uint32_t moved = codes * (1 << (kShift - position)) + (kTop - (Format::kSign << kShift)) * kEach;
   return moved & (kTop | (Format::kSign - 1) << kShift) * kEach;
 }
 
@@ -75,13 +79,11 @@ __device__ EightCodes unpack(const Strands<Format>& strands) {
   }
 }
 
-// Each converter gives the values over kUnit. `prepare` takes a run's scale over the step's largest, and its
-// stored word, which has INT4's zero point.
+// Each converter gives the values over kUnit. A scaling one is prepared with a run's scale over its unit, and
+// its stored word, which has INT4's zero point.
 template <typename Format>
 struct ExactConverter {
   static constexpr float kUnit = power_of_two(Fp8E4M3::kBias - Format::kBias);
-
-  __device__ void prepare(float, uint32_t) {}
 
   __device__ EightCodes operator()(const Strands<Format>& strands) const {
     const auto [even, odd] = unpack(strands);
@@ -89,81 +91,66 @@ struct ExactConverter {
   }
 };
 
-// E4M3's first 16 codes are the multiples of 2^-9, so a magnitude is its own code.
-template <>
-struct ExactConverter<Int4> {
-  static constexpr float kUnit = 0x1p9f;
-
-  uint32_t zeros;
-
-  __device__ void prepare(float, uint32_t stored) { zeros = (stored & Int4::kLargestCode) * kEachByte; }
-
-  __device__ EightCodes operator()(const Strands<Int4>& strands) const {
-    const auto convert = [&](uint32_t bytes) {
-      const uint32_t codes = bytes & Int4::kLargestCode * kEachByte;
-      return select_bits(kByteSigns, (zeros | kByteSigns) - codes, __vabsdiffu4(codes, zeros));
-    };
-    const auto [even, odd] = unpack(strands);
-    return {convert(even), convert(odd)};
-  }
-};
-
 // A 4-bit code selects its scaled value from a table in registers. FP4's table has only the magnitudes.
 template <typename Format>
 struct LookupConverter {
-  static constexpr float kUnit = 1 / kHeadroom;
+  static constexpr float kUnit = 0.5;
   static constexpr int kTableWords = kHasZeroPoint<Format> ? 4 : 2;
 
   uint32_t table[kTableWords];
 
   __device__ void prepare(float ratio, uint32_t stored) {
-    const __half2 factor = __float2half2_rn(ratio * kHeadroom);
-    const auto pair = [&](int code) {
-      if constexpr (kHasZeroPoint<Format>) {
-        const __half2 zero =
-            __half2half2(__ushort_as_half(0x6400 | (stored & Int4::kLargestCode)));  // + 1024
-        return __hmul2(__hsub2(__floats2half2_rn(1024 + code, 1025 + code), zero), factor);
-      } else {
-        return __hmul2(__floats2half2_rn(Format::decode(code), Format::decode(code + 1)), factor);
-      }
-    };
 #pragma unroll
-    for (int i = 0; i < kTableWords; ++i) table[i] = round_to_e4m3(pair(4 * i), pair(4 * i + 2));
+    for (int i = 0; i < kTableWords; ++i) table[i] = table_word(i, ratio, stored);
   }
 
   __device__ EightCodes operator()(const Strands<Format>& strands) const {
-    const uint32_t word = strands.first_bytes, selectors = word & 0x77777777;
-    const auto look_up = [&](int first) {
-      const uint32_t low = permute_bytes(table[first], table[first + 1], selectors);
-      const uint32_t high = permute_bytes(table[first], table[first + 1], __byte_perm(selectors, 0, 0x32));
-      return EightCodes{__byte_perm(low, high, 0x6420), __byte_perm(low, high, 0x7531)};
+    const uint32_t word = strands.first_bytes, entries = word & 0x77777777;
+    const uint32_t halves = (word >> 1 & 0x44444444) | 0x32103210;  // of INT4's table
+    const auto look_up = [&](int shift) {
+      const uint32_t low = permute_bytes(table[0], table[1], entries >> shift);
+      if constexpr (!kHasZeroPoint<Format>)
+        return low;
+      else
+        return permute_bytes(low, permute_bytes(table[2], table[3], entries >> shift), halves >> shift);
     };
-    const auto [even, odd] = look_up(0);
-    if constexpr (kHasZeroPoint<Format>) {
-      const auto [upper_even, upper_odd] = look_up(2);
-      return {select_bits(permute_bytes(word << 4, 0, 0xba98), upper_even, even),
-              select_bits(permute_bytes(word, 0, 0xba98), upper_odd, odd)};
-    } else {
-      return {even ^ (word << 4 & kByteSigns), odd ^ (word & kByteSigns)};
-    }
+    const uint32_t first = look_up(0), second = look_up(16), signs = kHasZeroPoint<Format> ? 0 : kByteSigns;
+    return {__byte_perm(first, second, 0x6420) ^ (word << 4 & signs),
+            __byte_perm(first, second, 0x7531) ^ (word & signs)};
+  }
+
+ private:
+  __device__ static uint32_t table_word(int i, float ratio, uint32_t stored) {
+    const __half2 factor = __float2half2_rn(ratio);
+    const auto pair = [&](int code) {
+      if constexpr (kHasZeroPoint<Format>) {
+        // In fp16, 2048 + 2 n is 0x6800 + n.
+        const uint32_t codes = 0x68016800 + code * 0x10001;
+        const __half2 zero = __half2half2(__ushort_as_half(0x6800 | (stored & Int4::kLargestCode)));
+        return __hmul2(__hsub2(reinterpret_cast<const __half2&>(codes), zero), factor);
+      } else {
+        return __hmul2(__floats2half2_rn(Format::decode(code) / kUnit, Format::decode(code + 1) / kUnit),
+                       factor);
+      }
+    };
+    return round_to_e4m3(pair(4 * i), pair(4 * i + 2));
   }
 };
 
 // FP6 has too many values for a table, so each goes through fp16.
 template <typename Format>
 struct MultiplyConverter {
-  static constexpr float kUnit = 1 / kHeadroom;
+  static constexpr float kLift = 0x1p12f;  // the most that keeps the factor finite
+  static constexpr float kUnit = power_of_two(15 - Format::kBias) / kLift;
 
-  __half2 factor;  // also corrects the bias
+  __half2 factor;  // also corrects most of the bias
 
-  __device__ void prepare(float ratio, uint32_t) {
-    factor = __float2half2_rn(ratio * (kHeadroom * power_of_two(15 - Format::kBias)));
-  }
+  __device__ void prepare(float ratio, uint32_t) { factor = __float2half2_rn(ratio * kLift); }
 
   __device__ EightCodes operator()(const Strands<Format>& strands) const {
     const auto scaled = [&](int j) {
       const auto [halves, position] = strands.pair(j);
-      const uint32_t pair = widen_fields<Format, 16, 10>(halves >> position);
+      const uint32_t pair = widen_fields<Format, 16, 10>(halves, position);
       return __hmul2(reinterpret_cast<const __half2&>(pair), factor);
     };
     const auto four = [&](int j) { return __byte_perm(round_to_e4m3(scaled(j), scaled(j + 2)), 0, 0x3120); };
