@@ -5,6 +5,7 @@
 #include "attention/tile.cuh"
 #include "common/divide.cuh"
 #include "common/formats.cuh"
+#include "common/launch_early.cuh"
 
 namespace narrowcast {
 namespace {
@@ -147,6 +148,8 @@ template <typename Tile>
 __global__ void __launch_bounds__(kThreads<Tile>) append_kernel(Cache cache, Append args) {
   constexpr int kLanes = Tile::kDims / kLaneDims;  // of a key or a value
   __shared__ uint4 staged[Tile::kBytes / sizeof(uint4)];
+  launch_dependent_grid();
+  wait_for_previous_grid();
   const int head = blockIdx.x % cache.heads;
   const Work work(cache, args, blockIdx.x / cache.heads);
   if (work.tile < 0 || work.count == 0) return;
@@ -209,7 +212,7 @@ void append(const Cache& cache, Append args, Stream stream) {
   const int64_t tiles =
       args.bounds.data ? first_block(args.tokens, args.sequences) : int64_t(args.sequences) * args.tiles;
   with_tile(cache, [&]<typename Tile>(Tile) {
-    launch(append_kernel<Tile>, {tiles * cache.heads, kThreads<Tile>}, stream, cache, args);
+    launch_early(append_kernel<Tile>, {tiles * cache.heads, kThreads<Tile>}, stream, cache, args);
   });
 }
 

@@ -9,6 +9,7 @@ namespace {
 using CacheFields =
     std::tuple<Address, Address, Address, bool, Address, bool, int, int, int, int, int, int, Address>;
 using StridedFields = std::tuple<Address, int64_t, int64_t, int64_t>;
+using SplitsFields = std::tuple<int, Address, Address, Address, int, int, int, int, int>;
 using IntegersFields = std::tuple<Address, bool>;
 
 Cache cache_of(const CacheFields& fields) {
@@ -45,22 +46,16 @@ PYBIND11_MODULE(kv_cache, module) {
                dequantize(cache_of(cache), output, DType(dtype), first, tokens, stream);
              });
 
-  module.def("attend",
-             [](const CacheFields& cache, Address query, Address sinks, Address partials, Address output,
-                int dtype, int sinks_dtype, std::tuple<Address, int64_t, int64_t, int> visible, int heads,
-                int splits, int window, float scale, Address stream) {
-               const Attention args{query,
-                                    sinks,
-                                    partials,
-                                    output,
-                                    DType(dtype),
-                                    DType(sinks_dtype),
-                                    std::make_from_tuple<Mask>(visible),
-                                    heads,
-                                    splits,
-                                    window,
-                                    scale};
-               attend(cache_of(cache), args, stream);
-               merge_splits(cache_of(cache), args, stream);
-             });
+  module.def("attend", [](const CacheFields& cache, Address query,
+                          std::tuple<Address, int64_t, int64_t, int> visible, int window, float scale,
+                          const SplitsFields& splits, Address stream) {
+    const auto& [count, partials, sinks, output, sinks_dtype, dtype, batch, heads, head_size] = splits;
+    attend(cache_of(cache),
+           {query,
+            std::make_from_tuple<Mask>(visible),
+            window,
+            scale,
+            {count, partials, sinks, output, DType(sinks_dtype), DType(dtype), batch, heads, head_size}},
+           stream);
+  });
 }

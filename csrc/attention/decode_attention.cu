@@ -1,29 +1,36 @@
 // Decode attention from sm_80 on: one query token per sequence attends to a packed cache, laid out as in
-// tile.cuh. Bound by reading the cache.
+// tile.cuh, on the grid of common/attention/splits.cuh. A long cache is bound by its reading, and a short one
+// by the latency of loads that depend on each other.
 //
-// A block takes one KV head with up to eight of its query heads, and every `splits`-th page, so that
-// sequences of any length spread evenly. Each of its warps takes one tile of each page, through a pipeline of
-// its own, and so waits for no other until the end. The last split also takes the recent tokens.
+// Each warp has a pipeline of its own, and so waits for no other until the end. The last split also takes the
+// recent tokens.
 #include <algorithm>
 
 #include "attention/warp_attention.cuh"
+#include "common/attention/splits.cuh"
 #include "common/ptx/memory.cuh"
 
 namespace narrowcast {
 namespace {
 
-constexpr int kWarps = kPageTokens / kTileTokens, kThreads = kWarps * kWarpSize;
 constexpr int kPipelineBytes = 9300;  // of a warp, if that makes two stages; more in flight is slower
 
-template <typename Tile>
-struct SharedLayout {
-  static constexpr int kStages = std::clamp(kPipelineBytes / Tile::kBytes, 2, 8);
-  static constexpr int kPitch = Tile::kDims + 4;
+struct Rotated {
+  template <int kCount>
+  __device__ static void restore(float (&values)[kCount]) {
+    rotate(values);
+  }
+};
 
-  union Shared {
-    uint8_t pipelines[kWarps][kStages][Tile::kBytes];
-    float partials[kWarps][kBlockHeads][kPitch];
-  };
+template <typename Tile>
+using BasisOf = std::conditional_t<Tile::kBits == 4, Rotated, Unrotated>;
+
+template <typename Tile>
+struct WarpPipeline {
+  static constexpr int kStages = std::clamp(kPipelineBytes / Tile::kBytes, 2, 8);
+
+  using Stages = uint8_t[kStages][Tile::kBytes];  // and in the end the warp's partials
+  static_assert(sizeof(Stages) >= kBlockHeads * sizeof(Partial<Tile::kDims>));
 };
 
 // Each call starts copying a warp's next tile, if it has one. A page's number is read a call ahead.
@@ -60,45 +67,47 @@ class TileLoader {
   int64_t page_ = 0;
 };
 
+// Asks L2 at once for what would otherwise be missed in turn: the table, the query and the recent tokens.
 template <typename Tile>
-__device__ void merge_warps(const float (&partials)[kWarps][kBlockHeads][SharedLayout<Tile>::kPitch],
-                            int heads, float* target, int64_t pitch) {
-  for (int head = threadIdx.x / kWarpSize; head < heads; head += kWarps) {
-    float max_score = kNoScore, shares[kWarps];
-#pragma unroll
-    for (const auto& partial : partials) max_score = fmaxf(max_score, partial[head][Tile::kDims]);
-#pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp)
-      shares[warp] = exp2f(partials[warp][head][Tile::kDims] - max_score);
-    for (int i = lane_id(); i < Tile::kDims + 2; i += kWarpSize) {
-      float sum = 0;
-#pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) sum = fmaf(shares[warp], partials[warp][head][i], sum);
-      target[head * pitch + i] = i == Tile::kDims ? max_score : sum;
-    }
-  }
+__device__ void prefetch_for(const Cache& cache, const Attention& args, const Split<Tile::kDims>& split) {
+  const auto prefetch = [](const void* array, int64_t first_byte, int bytes) {
+    const int offset = threadIdx.x * 128;
+    if (offset < bytes) prefetch_to_l2(static_cast<const char*>(array) + first_byte + offset);
+  };
+  const int table_bytes = cache.sequence_pages << (2 + cache.block_table.wide);
+  const int head_bytes = Tile::kDims * size_of(args.splits.dtype);
+  const auto& recent = RecentTokens<Tile>::of(cache, split.sequence, split.kv_head);
+  prefetch(cache.block_table.data, int64_t(split.sequence) * table_bytes, table_bytes);
+  prefetch(args.query, (int64_t(split.sequence) * args.splits.heads + split.first_head) * head_bytes,
+           split.heads * head_bytes);
+  prefetch(recent.tags, 0, sizeof(recent) - sizeof(recent.tiles));
+  if (split.index == split.count - 1) prefetch(recent.tiles, 0, sizeof(recent.tiles));
 }
 
 template <typename Tile>
-__global__ void __launch_bounds__(kThreads, Tile::kDims > 128 ? 2 : 4)
+__global__ void __launch_bounds__(kAttentionThreads, Tile::kDims > 128 ? 2 : 4)
     attention_kernel(const __grid_constant__ Cache cache, const __grid_constant__ Attention args) {
   using Recent = Tile::Recent;
-  constexpr int kStages = SharedLayout<Tile>::kStages;
+  constexpr int kStages = WarpPipeline<Tile>::kStages;
   extern __shared__ float4 memory[];
-  auto& shared = *reinterpret_cast<SharedLayout<Tile>::Shared*>(memory);
-  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0), split = blockIdx.y;
+  auto* const pipelines = reinterpret_cast<WarpPipeline<Tile>::Stages*>(memory);
+  launch_dependent_grid();
+  const Split<Tile::kDims> split(args.splits, cache.heads);
+  prefetch_for<Tile>(cache, args, split);
+  wait_for_previous_grid();
 
-  const int group = args.heads / cache.heads, teams = ceil_div(group, kBlockHeads), team = blockIdx.x % teams;
-  const int sequence = blockIdx.x / teams / cache.heads, head = blockIdx.x / teams % cache.heads;
-  const int heads = min(group - team * kBlockHeads, kBlockHeads);
-  const int64_t first_head = int64_t(sequence) * args.heads + head * group + team * kBlockHeads;
-
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
+  const int sequence = split.sequence, head = split.kv_head;
   const int length = checked_length(cache, sequence), begin = max(length - args.window, 0);
+  const int first = __shfl_sync(kWholeWarp, split.first_token(begin), 0), stride = split.stride();
+  auto& pipeline = pipelines[warp];
+  TileLoader<Tile> loader(cache, sequence, head, first, stride, length);
+#pragma unroll 1
+  for (int stage = 0; stage < kStages - 1; ++stage) loader.load(pipeline[stage]);
+
   auto& recent = RecentTokens<Tile>::of(cache, sequence, head);
   const int first_recent = recent.first_of(cache, sequence, head, length),
             packed_end = begin < first_recent ? first_recent : 0;
-  const int first = (begin / kPageTokens + split) * kPageTokens + warp * kTileTokens,
-            stride = args.splits * kPageTokens;
   const auto is_seen = [&](int token, int end) {
     const Mask& mask = args.visible;
     return token >= begin && token < end &&
@@ -106,15 +115,10 @@ __global__ void __launch_bounds__(kThreads, Tile::kDims > 128 ? 2 : 4)
             (token < mask.tokens && mask.data[sequence * mask.sequence_stride + token * mask.token_stride]));
   };
 
-  auto& pipeline = shared.pipelines[warp];
-  TileLoader<Tile> loader(cache, sequence, head, first, stride, packed_end);
-#pragma unroll 1
-  for (int stage = 0; stage < kStages - 1; ++stage) loader.load(pipeline[stage]);
-
-  WarpAttention<Tile> attention(args,
-                                lane_id() / 4 < heads ? (first_head + lane_id() / 4) * Tile::kDims : -1);
+  const int own_head = split.first_head + min(lane_id() / 4, split.heads - 1);  // idle lanes repeat the last
+  WarpAttention<Tile> attention(args, (int64_t(sequence) * args.splits.heads + own_head) * Tile::kDims);
   const int own = lane_id() % kTileTokens;
-  if (split == args.splits - 1 && warp < kRecentTokens / kTileTokens) {
+  if (split.index == split.count - 1 && warp < kRecentTokens / kTileTokens) {
     const int slot = warp * kTileTokens,
               token = length - 1 - ((length - 1 - slot - own) & (kRecentTokens - 1));
     attention.template attend_to<Recent>(
@@ -133,22 +137,20 @@ __global__ void __launch_bounds__(kThreads, Tile::kDims > 128 ? 2 : 4)
     empty = full, full = full + 1 == kStages ? 0 : full + 1;
   }
 
-  __syncthreads();
-  attention.write(shared.partials[warp][0], SharedLayout<Tile>::kPitch);
-  __syncthreads();
-  constexpr int kPartial = Tile::kDims + 2;
-  merge_warps<Tile>(shared.partials, heads, args.partials + (first_head * args.splits + split) * kPartial,
-                    args.splits * kPartial);
+  wait_for_copies<0>();  // of tiles that turned out to be recent
+  __syncwarp();
+  attention.write(reinterpret_cast<Partial<Tile::kDims>(&)[kBlockHeads]>(pipeline));
+  split.template merge<BasisOf<Tile>>(args.splits, reinterpret_cast<Partial<Tile::kDims>*>(memory),
+                                      sizeof(pipeline));
 }
 
 }  // namespace
 
 void attend(const Cache& cache, const Attention& args, Stream stream) {
-  const int64_t blocks = int64_t(cache.batch) * cache.heads * ceil_div(args.heads / cache.heads, kBlockHeads);
   with_tile(cache, [&]<typename Tile>(Tile) {
-    constexpr int kBytes = sizeof(typename SharedLayout<Tile>::Shared);
-    check(cudaFuncSetAttribute(attention_kernel<Tile>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
-    launch(attention_kernel<Tile>, {blocks, kThreads, kBytes, 1, args.splits}, stream, cache, args);
+    launch_splits<Tile::kDims, BasisOf<Tile>>(attention_kernel<Tile>, args.splits, cache.heads,
+                                              kAttentionWarps * sizeof(typename WarpPipeline<Tile>::Stages),
+                                              stream, cache, args);
   });
 }
 

@@ -1,11 +1,11 @@
 // The paged, quantized KV cache: append, dequantize and decode attention.
 #pragma once
 
-#include "common/types.h"
+#include "common/attention/splits.h"
 
 namespace narrowcast {
 
-constexpr int kTileTokens = 16, kPageTokens = 64, kRecentTokens = 32;
+constexpr int kRecentTokens = 32;
 
 // Every token is packed. The last kRecentTokens are read from a copy in bf16, since attention weighs them
 // most.
@@ -47,18 +47,13 @@ struct Mask {
 };
 
 struct Attention {
-  const void* query;  // [batch, heads, head size]
-  const void* sinks;  // [heads], or null
-  // [batch, heads, splits]: the weighted values, the max score in base 2, and the sum of the weights
-  float* partials;
-  void* output;
-  DType dtype, sinks_dtype;
+  const void* query;  // [batch, heads, head size], in the output's type
   Mask visible;
-  int heads, splits, window;
+  int window;
   float scale;
+  Splits splits;
 };
 
 void attend(const Cache&, const Attention&, Stream);
-void merge_splits(const Cache&, const Attention&, Stream);
 
 }  // namespace narrowcast

@@ -12,15 +12,13 @@
 #pragma once
 
 #include "attention/kv_cache.h"
+#include "common/attention/lanes.cuh"
 #include "common/dtype.cuh"
 #include "common/launch.cuh"
 
 namespace narrowcast {
 
-enum Side : int { kKeys, kValues };
-
 constexpr int kRotated = 2 * kWarpSize;  // values that int4 rotates together, and that share a scale
-constexpr float kLog2E = 1.44269504f;
 
 template <int kCodeBits, int kHeadSize>
 struct Tile {
@@ -59,12 +57,9 @@ struct Tile {
 
 template <typename Function>
 void with_tile(const Cache& cache, Function function) {
-  const auto with_bits = [&]<int kBits>() {
-    cache.head_size == 64    ? function(Tile<kBits, 64>{})
-    : cache.head_size == 128 ? function(Tile<kBits, 128>{})
-                             : function(Tile<kBits, 256>{});
-  };
-  cache.bits == 4 ? with_bits.template operator()<4>() : with_bits.template operator()<8>();
+  with_head_size(cache.head_size, [&]<int kDims>() {
+    cache.bits == 4 ? function(Tile<4, kDims>{}) : function(Tile<8, kDims>{});
+  });
 }
 
 // The sequence's length, if it has room for `more` tokens. Otherwise -1, and a device error flag is set.
@@ -170,24 +165,6 @@ __device__ inline float2 rotate(float2 pair) {
   float values[] = {pair.x, pair.y};
   rotate(values);
   return {values[0], values[1]};
-}
-
-template <int kLanes = kWarpSize, typename Combine>
-__device__ float across_lanes(float value, Combine combine) {
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2)
-    value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
-  return value;
-}
-
-template <int kLanes = kWarpSize>
-__device__ float sum_of_lanes(float value) {
-  return across_lanes<kLanes>(value, [](float a, float b) { return a + b; });
-}
-
-template <int kLanes = kWarpSize>
-__device__ float max_of_lanes(float value) {
-  return across_lanes<kLanes>(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
 }  // namespace narrowcast

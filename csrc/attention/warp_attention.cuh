@@ -1,5 +1,5 @@
-// One warp's online softmax over tiles, for eight query heads. Lane 4 g + t scores head g against tokens 4 t
-// to 4 t + 3, and sums dims 8 r + g of the values for heads 2 t and 2 t + 1.
+// One warp's attention to packed tiles. Lane 4 g + t scores head g against tokens 4 t to 4 t + 3, and sums
+// dims 8 r + g of the values.
 //
 // Codes are never scaled. Masked into the low end of a bf16 they are tiny multiples of themselves, which the
 // tensor cores multiply exactly; the other operand is lifted to keep the products in range. A key's scale and
@@ -7,13 +7,11 @@
 #pragma once
 
 #include "attention/tile.cuh"
+#include "common/attention/softmax.cuh"
 #include "common/formats.cuh"
 #include "common/ptx/mma.cuh"
 
 namespace narrowcast {
-
-constexpr int kBlockHeads = 8;
-constexpr float kNoScore = -1e30f;  // finite, since a warp may see no token
 
 // One side of a tile, in a lane's registers.
 template <typename Tile>
@@ -46,26 +44,27 @@ class Codes {
 
 template <typename Tile>
 class WarpAttention {
-  static constexpr int kDims = Tile::kDims, kGroups = Tile::kGroups, kSteps = kDims / 16,
-                       kGroupSteps = kSteps / kGroups;
+  static constexpr int kDims = Tile::kDims, kGroups = Tile::kGroups, kGroupSteps = kDims / 16 / kGroups;
   static constexpr int kLog2Lift = 64;
-  static constexpr float kLift = power_of_two(kLog2Lift), kSlack = 8;  // in log2, above `max_score_`
+  static constexpr float kLift = power_of_two(kLog2Lift);
   template <typename Any>
   static constexpr float kUnit = power_of_two(Codes<Any>::kLog2Unit - kLog2Lift);
 
  public:
-  // `first_value` is that of this lane's head in the query, or negative if it has none.
+  // `first_value` is that of this lane's head in the query.
   __device__ WarpAttention(const Attention& args, int64_t first_value) : factor_(args.scale * kLog2E) {
+    float2 pairs[kDims / 8];  // dims 8 r + 2 t and the next
+    with_known_dtype(args.splits.dtype, [&](DType dtype) {
+#pragma unroll
+      for (int r = 0; r < kDims / 8; ++r)
+        pairs[r] = load_pair(args.query, dtype, first_value / 2 + 4 * r + lane_id() % 4);
+    });
 #pragma unroll
     for (int first = 0; first < kDims; first += kRotated) {
-      float values[16];  // dims 8 r + 2 t + h, at 2 r + h
+      float values[16];
 #pragma unroll
-      for (int r = 0; r < 8; ++r) {
-        const float2 pair = first_value < 0 ? float2{}
-                                            : load_pair(args.query, args.dtype,
-                                                        (first_value + first) / 2 + 4 * r + lane_id() % 4);
-        values[2 * r] = pair.x, values[2 * r + 1] = pair.y;
-      }
+      for (int r = 0; r < 8; ++r)
+        values[2 * r] = pairs[first / 8 + r].x, values[2 * r + 1] = pairs[first / 8 + r].y;
       if (Tile::kBits == 4) rotate_in_quad(values);
 #pragma unroll
       for (int r = 0; r < 8; ++r) {
@@ -86,19 +85,16 @@ class WarpAttention {
     seen >>= lane_id() % 4 * 4;
     float weights[4];
     score<Any>(tile, seen, weights);
-    const float highest = fmaxf(fmaxf(weights[0], weights[1]), fmaxf(weights[2], weights[3]));
-    if (__any_sync(kWholeWarp, highest > max_score_ + kSlack))
-      raise_max_score(fmaxf(max_score_, max_of_lanes<4>(highest)));
+    softmax_.weigh(weights, [&](float decay) {
 #pragma unroll
-    for (float& weight : weights) total_ += weight = fast_exp2(weight - max_score_);
+      for (float& shift : shifts_) shift *= decay;
+    });
     add_values<Any>(tile, seen, weights);
   }
 
-  // Writes for each head what Attention::partials holds, `pitch` apart.
-  __device__ void write(float* partials, int pitch) const {
+  __device__ void write(Partial<kDims> (&heads)[kBlockHeads]) const {
     const int g = lane_id() / 4, t = lane_id() % 4;
-    const float total = sum_of_lanes<4>(total_);
-    if (t == 0) partials[g * pitch + kDims] = max_score_, partials[g * pitch + kDims + 1] = total;
+    softmax_.write_totals(heads);
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
       const int group = i / 2, head = 2 * t + i % 2;
@@ -106,17 +102,12 @@ class WarpAttention {
 #pragma unroll
       for (int in_group = 0; in_group < 2 * kGroupSteps; ++in_group) {
         const int r = 2 * group * kGroupSteps + in_group;
-        partials[head * pitch + 8 * r + g] = fmaf(sums_[r / 2][r % 2 * 2 + i % 2], kUnit<Tile>, shift);
+        heads[head].sums[8 * r + g] = fmaf(softmax_.sums[r / 2][r % 2 * 2 + i % 2], kUnit<Tile>, shift);
       }
     }
   }
 
  private:
-  __device__ static float fast_exp2(float exponent) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
-    return exponent;
-  }
-
   // As `rotate`, for 64 values held by four lanes.
   __device__ static void rotate_in_quad(float (&values)[16]) {
     const auto dim = [](int i) { return i / 2 * 8 + lane_id() % 4 * 2 + i % 2; };
@@ -160,19 +151,6 @@ class WarpAttention {
     for (int i = 0; i < 4; ++i) scores[i] = seen >> i & 1 ? scores[i] : -INFINITY;
   }
 
-  __device__ void raise_max_score(float max_score) {
-    const float decay = fast_exp2(max_score_ - max_score);
-    max_score_ = max_score, total_ *= decay;
-#pragma unroll
-    for (float& shift : shifts_) shift *= decay;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float head_decay = __shfl_sync(kWholeWarp, decay, 4 * (lane_id() % 4 * 2 + i));
-#pragma unroll
-      for (auto& sums : sums_) sums[i] *= head_decay, sums[i + 2] *= head_decay;
-    }
-  }
-
   template <typename Any>
   __device__ void add_values(const uint8_t* tile, uint32_t seen, const float (&weights)[4]) {
     constexpr float kFactor = power_of_two(kLog2Lift + Codes<Any>::kLog2Unit - Codes<Tile>::kLog2Unit);
@@ -196,8 +174,8 @@ class WarpAttention {
 #pragma unroll
       for (int i = 0; i < kGroupSteps; ++i) {
         const int step = group * kGroupSteps + i, r = 2 * step;
-        mma<DType::kBFloat16>(sums_[step], {pair(0, r), pair(0, r + 1), pair(1, r), pair(1, r + 1)}, first,
-                              second);
+        mma<DType::kBFloat16>(softmax_.sums[step], {pair(0, r), pair(0, r + 1), pair(1, r), pair(1, r + 1)},
+                              first, second);
       }
     }
   }
@@ -205,8 +183,8 @@ class WarpAttention {
   const float factor_;
   uint32_t query_[kDims / 8];
   float query_sums_[kGroups] = {};
-  float max_score_ = kNoScore, total_ = 0, shifts_[kGroups] = {};  // the last two of this lane's tokens alone
-  float sums_[kSteps][4] = {};
+  float shifts_[kGroups] = {};  // of this lane's tokens alone
+  OnlineSoftmax<kDims> softmax_;
 };
 
 }  // namespace narrowcast

@@ -1,7 +1,7 @@
-// Python passes each struct of decode.h as a tuple of its fields, in order.
+// Python passes each struct as a tuple of its fields, in order.
 #include "common/bindings.h"
 
-#include "decode/decode.h"
+#include "decode/attention.h"
 
 using namespace narrowcast;
 
@@ -60,6 +60,8 @@ PYBIND11_MODULE(decode, module) {
   module.def("add_residual", taking_fields(add_residual));
   module.def("rope", taking_fields(rope));
   module.def("top_k", taking_fields(top_k));
+  module.def("dispatch", taking_fields(dispatch));
+  module.def("paged_attention", taking_fields(paged_attention));
   module.def("conv_update", taking_fields(conv_update));
   module.def("delta_rule", taking_fields(delta_rule));
   module.def("conv_prefill", taking_fields(conv_prefill));

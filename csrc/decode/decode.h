@@ -84,13 +84,19 @@ struct Heads {
   Norm norm;
 };
 
+struct Rotary {
+  const void *cos, *sin;  // [tokens, table_width]
+  DType dtype;
+  int size, table_width;  // zeros for none
+  bool interleaved;
+};
+
 struct Rope {
   Heads query, key;
-  const void *cos, *sin;  // [tokens, table_width]
-  void* output;           // [tokens, query heads + key heads, size]
-  DType dtype, table_dtype;
-  int tokens, size, rotated, table_width;
-  bool interleaved;
+  Rotary rotary;
+  void* output;  // [tokens, query heads + key heads, size]
+  DType dtype;
+  int tokens, size;
 };
 
 struct RmsNorm {
@@ -120,6 +126,14 @@ struct TopK {
   bool sigmoid, normalizes;
   float scale;
   int first_expert;  // an id counts from this one, and one before it becomes `experts`
+};
+
+struct Dispatch {
+  RmsNorm tokens;        // whose output has a row for each slot
+  const int32_t* ids;    // [tokens, top_k]. One past the last expert is another rank's.
+  int32_t* row_of_slot;  // -1 for those
+  int32_t* group_sizes;
+  int top_k, experts;
 };
 
 struct ConvUpdate {
@@ -178,6 +192,7 @@ void rms_norm(const RmsNorm&, Stream);
 void add_residual(const AddResidual&, Stream);
 void rope(const Rope&, Stream);
 void top_k(const TopK&, Stream);
+void dispatch(const Dispatch&, Stream);
 void conv_update(const ConvUpdate&, Stream);
 void delta_rule(const DeltaRule&, Stream);
 void conv_prefill(const ConvPrefill&, Stream);

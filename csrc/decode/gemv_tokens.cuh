@@ -41,39 +41,74 @@ class GemvTokens {
 
   // Multiplies by the norm's weight, and returns the sum of squares of token `lane`.
   __device__ float convert(int m, float factor) const {
+    const auto from = [&]<DType kDType>() {
+      return gemv_.norm.weight ? convert<kDType, true>(m, factor) : convert<kDType, false>(m, factor);
+    };
+    if constexpr (Format::kBits == 16) return from.template operator()<kOperands<Format>>();
+    return gemv_.dtype == DType::kBFloat16 ? from.template operator()<DType::kBFloat16>()
+                                           : from.template operator()<DType::kFloat16>();
+  }
+
+ private:
+  // A token's steps wait for each other. So they have no branch between them, and two tokens go side by side.
+  template <DType kDType, bool kHasNorm>
+  __device__ float convert(int m, float factor) const {
     float squares = 0;
     for_each_step([&](char* rows, int) {
       float weights[8];
-      if (gemv_.norm.weight) load_16_bit(rows + (layout_.token_rows - 1) * Layout::kTokenPitch, weights);
-#pragma unroll 2
-      for (int token = 0; token < m; ++token) {
-        char* row = rows + token * Layout::kTokenPitch;
-        float values[8], square = 0, amax = 0;
-        load_16_bit(row, values);
-        if (gemv_.norm.weight) {
+      if (kHasNorm) {
+        load_values(rows + (layout_.token_rows - 1) * Layout::kTokenPitch, kDType, weights);
 #pragma unroll
-          for (int i = 0; i < 8; ++i) {
-            square = fmaf(values[i], values[i], square);
-            values[i] *= weights[i] + gemv_.norm.offset;
-          }
-          square = warp_sum(square);
-          if (lane_id() == token) squares += square;
-        }
-#pragma unroll
-        for (int i = 0; i < 8; ++i) amax = fmaxf(amax, fabsf(values[i]));
-        const uint32_t exponent = max(__reduce_max_sync(kWholeWarp, __float_as_uint(amax)) >> 23, 15u);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) values[i] *= __uint_as_float((268 - exponent) << 23);
-        store_values(row, kOperands<Format>, values);
-        if (lane_id() == 0)
-          *reinterpret_cast<float*>(row + Layout::kTokenBytes) =
-              __uint_as_float((exponent - 14) << 23) * factor;
+        for (float& weight : weights) weight += gemv_.norm.offset;
       }
+      int token = 0;
+#pragma unroll 1
+      for (; token + 1 < m; token += 2)
+        squares += convert_rows<kDType, kHasNorm, 2>(rows, token, weights, factor);
+      if (token < m) squares += convert_rows<kDType, kHasNorm, 1>(rows, token, weights, factor);
     });
     return squares;
   }
 
- private:
+  template <DType kDType, bool kHasNorm, int kCount>
+  __device__ static float convert_rows(char* rows, int first, const float (&weights)[8], float factor) {
+    float values[kCount][8], squares[kCount] = {};
+    uint32_t exponents[kCount];
+    rows += first * Layout::kTokenPitch;
+#pragma unroll
+    for (int row = 0; row < kCount; ++row) load_values(rows + row * Layout::kTokenPitch, kDType, values[row]);
+#pragma unroll
+    for (int row = 0; row < kCount; ++row) {
+      float amax = 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float& value = values[row][i];
+        if (kHasNorm) squares[row] = fmaf(value, value, squares[row]), value *= weights[i];
+        amax = fmaxf(amax, fabsf(value));
+      }
+      exponents[row] = max(__reduce_max_sync(kWholeWarp, __float_as_uint(amax)) >> 23, 15u);
+    }
+    // Of two rows, the even lanes sum the first's squares and the odd lanes the second's. `first` is even.
+    const bool is_odd = lane_id() % 2;
+    float sum = is_odd ? squares[kCount - 1] : squares[0];
+    if (kHasNorm) {
+      sum += __shfl_xor_sync(kWholeWarp, is_odd ? squares[0] : squares[kCount - 1], 1);
+#pragma unroll
+      for (int distance = 2; distance < kWarpSize; distance *= 2)
+        sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+    }
+#pragma unroll
+    for (int row = 0; row < kCount; ++row, rows += Layout::kTokenPitch) {
+#pragma unroll
+      for (float& value : values[row]) value *= __uint_as_float((268 - exponents[row]) << 23);
+      store_values(rows, kOperands<Format>, values[row]);
+      if (lane_id() == 0)
+        *reinterpret_cast<float*>(rows + Layout::kTokenBytes) =
+            __uint_as_float((exponents[row] - 14) << 23) * factor;
+    }
+    return unsigned(lane_id() - first) < kCount ? sum : 0;
+  }
+
   template <typename Function>
   __device__ void for_each_step(Function function) const {
     char* rows = own_;
@@ -82,10 +117,6 @@ class GemvTokens {
       function(rows, column + lane_id() * 8);
       rows += layout_.token_rows * Layout::kTokenPitch;
     }
-  }
-
-  __device__ void load_16_bit(const void* source, float (&values)[8]) const {
-    load_values(source, gemv_.dtype == DType::kBFloat16 ? DType::kBFloat16 : DType::kFloat16, values);
   }
 
   const Gemv& gemv_;

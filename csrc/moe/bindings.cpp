@@ -34,21 +34,23 @@ PYBIND11_MODULE(routing, module) {
     permute_columns({input, output, perm, {routing, wide}, top_k, groups, m, k, errors}, stream);
   });
 
-  module.def("combine",
-             [](Address rows, Address output, int dtype, Address row_of_slot, bool wide, int unsorted_experts,
-                Address weights, int weights_dtype, int tokens, int top_k, int width, Address stream) {
-               combine({rows,
-                        output,
-                        DType(dtype),
-                        {row_of_slot, wide},
-                        unsorted_experts,
-                        weights,
-                        DType(weights_dtype),
-                        tokens,
-                        top_k,
-                        width},
-                       stream);
-             });
+  module.def("combine", [](Address rows, Address output, int dtype, Address row_of_slot, bool wide,
+                           int unsorted_experts, Address weights, int weights_dtype, int tokens, int top_k,
+                           int width, Address residual, float scale, Address stream) {
+    combine({rows,
+             output,
+             DType(dtype),
+             {row_of_slot, wide},
+             unsorted_experts,
+             weights,
+             DType(weights_dtype),
+             tokens,
+             top_k,
+             width,
+             residual,
+             scale},
+            stream);
+  });
 
   module.def("combine_gradients", [](Address grad_output, Address rows, Address row_of_slot, Address weights,
                                      Address grad_rows, Address grad_weights, int dtype, int weights_dtype,

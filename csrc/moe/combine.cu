@@ -12,19 +12,22 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kBatch = 8;  // slots whose loads are in flight
 
-template <typename T, int kColumns>
-struct alignas(kColumns == 1 ? sizeof(T) : 16) Piece {
-  T at[kColumns];
+template <typename T>
+struct Single {
+  T at[1];
 };
 
 template <typename T, int kColumns>
 __global__ void __launch_bounds__(kThreads) combine_kernel(CombineArgs args, Divisor warps_per_token) {
-  using Own = Piece<T, kColumns>;
+  using Own = std::conditional_t<kColumns == 1, Single<T>, Vector<T, kColumns>>;
   const auto [token, warp] = warps_per_token.divide(global_thread() / kWarpSize);
   const int piece = warp * kWarpSize + lane_id(), pieces = args.width / kColumns;
   const int64_t first_slot = token * args.top_k;
+  const Own* residual = static_cast<const Own*>(args.residual) + token * pieces + piece;
+  const bool adds = args.residual && token < args.tokens && piece < pieces;
   launch_dependent_grid();
-  // The experts' weights have pushed the routing out of L2.
+  // The experts' weights have pushed these out of L2.
+  if (adds) prefetch_to_l2(residual);
   if (token < args.tokens && piece == 0) {
     prefetch_to_l2(static_cast<const char*>(args.row_of_slot.data) +
                    (first_slot << (2 + args.row_of_slot.wide)));
@@ -34,6 +37,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(CombineArgs args, Div
   if (token >= args.tokens) return;
   const Own* rows = static_cast<const Own*>(args.rows) + min(piece, pieces - 1);
 
+  const Own addend = adds ? *residual : Own{};
   float sums[kColumns] = {};
 #pragma unroll 1
   for (int first = 0; first < args.top_k; first += kBatch) {
@@ -58,7 +62,8 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(CombineArgs args, Div
   }
   Own result;
 #pragma unroll
-  for (int j = 0; j < kColumns; ++j) result.at[j] = T(sums[j]);
+  for (int j = 0; j < kColumns; ++j)
+    result.at[j] = T(adds ? fmaf(sums[j], args.scale, float(addend.at[j])) : sums[j]);
   if (piece < pieces) static_cast<Own*>(args.output)[token * pieces + piece] = result;
 }
 

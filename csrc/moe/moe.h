@@ -49,7 +49,7 @@ struct PermuteColumnsArgs {
 
 void permute_columns(const PermuteColumnsArgs&, Stream);
 
-// output[t] = the sum over the slots s of token t of weights[s] * rows[row_of_slot[s]].
+// output[t] = residual[t] + scale x the sum over the slots s of token t of weights[s] * rows[row_of_slot[s]].
 struct CombineArgs {
   const void* rows;
   void* output;
@@ -59,6 +59,8 @@ struct CombineArgs {
   const void* weights;
   DType weights_dtype;
   int tokens, top_k, width;
+  const void* residual;  // like the output, and 16-byte aligned; or null, and then there is no scale
+  float scale;
 };
 
 void combine(const CombineArgs&, Stream);

@@ -6,29 +6,23 @@ import torch
 
 from ...op_builder.all_ops import KVCacheBuilder
 from .. import runtime
-from ..quant import ceil_div
 from ..runtime import (
     DTYPE_CODES,
     FLOAT_DTYPES,
     INDEX_DTYPES,
-    address,
     aligned,
     check_dtype,
     check_tensor,
     full_precision,
     integers,
     launch,
-    multiprocessors,
     register_op,
     rows_aligned,
 )
 from . import reference
 from .cache import KVCache, check_cache
-from .layout import BITS, PAGE_TOKENS
-
-BLOCK_HEADS = 8  # query heads that a block of the attention kernel takes
-BLOCKS_PER_MULTIPROCESSOR = 4
-MAX_SPLITS = 64
+from .layout import BITS
+from .splits import Splits
 
 
 def append_kv(
@@ -117,13 +111,6 @@ def decode_attention(
     return _attend(query, cache, lengths, visible, sinks, scale, window)
 
 
-def choose_splits(blocks: int, tokens: int, multiprocessors: int) -> int:
-    """The splits of each sequence: as many as keep all the blocks on the card at once."""
-    room = BLOCKS_PER_MULTIPROCESSOR * multiprocessors // blocks
-    room = min(room, max(room // 2, 16))  # beyond that, merging costs more than the blocks gain
-    return max(min(room, ceil_div(tokens, 2 * PAGE_TOKENS), MAX_SPLITS), 1)
-
-
 def _check_lengths(cache: KVCache, name: str, lengths: torch.Tensor) -> None:
     check_cache(cache)
     check_tensor(name, lengths, INDEX_DTYPES, cache.device, sequences=cache.batch)
@@ -197,19 +184,13 @@ def _attend(
     scale: float,
     window: int | None,
 ) -> torch.Tensor:
-    out = query.new_empty(query.shape)
-    if out.numel() == 0 or cache.capacity == 0:
-        return out.zero_()
+    if query.numel() == 0 or cache.capacity == 0:
+        return query.new_zeros(query.shape)
     if not query.is_cuda:
         with full_precision():
             return reference.attend(query, cache, lengths, visible, sinks, scale, window)
-    query, heads, window = aligned(query), query.shape[1], min(window or cache.capacity, cache.capacity)
-    blocks = cache.batch * cache.heads * ceil_div(heads // cache.heads, BLOCK_HEADS)
-    splits = choose_splits(blocks, window, multiprocessors(cache.device))
-    partials = query.new_empty((cache.batch, heads, splits, cache.head_size + 2), dtype=torch.float32)
-    sinks = None if sinks is None else sinks.contiguous()
+    query, window = aligned(query), min(window or cache.capacity, cache.capacity)
+    splits = Splits.of(query, sinks, cache.heads, window)
     mask = (0, 0, 0, -1) if visible is None else (visible.data_ptr(), *visible.stride(), visible.shape[1])
-    dtypes = DTYPE_CODES[query.dtype], DTYPE_CODES[(query if sinks is None else sinks).dtype]
-    tensors = map(address, (query, sinks, partials, out))
-    _launch("attend", cache, lengths, *tensors, *dtypes, mask, heads, splits, window, scale)
-    return out
+    _launch("attend", cache, lengths, query.data_ptr(), mask, window, scale, splits.fields())
+    return splits.out

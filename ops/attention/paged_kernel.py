@@ -1,10 +1,11 @@
-"""Decode attention to unquantized pages, parallel along the keys. It is bound by reading the cache.
+"""Decode attention to unquantized pages, for the heads that csrc/decode/attention.cu does not take.
+
+Those are latent attention's, heads in fp32, and heads of other sizes, which Triton compiles as they come.
 
 A program of `_attend` takes one KV head with a tile of its query heads, and every `splits`-th block of the
 past, so that sequences of any length spread evenly. The first split also takes the new token from its
 registers and stores it, so appending needs no launch and no other program reads its slot. A program of
-`merge` joins the splits of one query head. Each program applies any norm and RoPE to its own query heads
-and to the new key. It is in Triton, since heads come in any size.
+`merge` joins the splits of one query head.
 
 On Hopper both are dependent launches, as in csrc/common/launch_early.cuh. The past does not depend on the
 kernel before, so a program loads its first block ahead of the wait.
@@ -15,7 +16,6 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..decode import Norm
 from ..runtime import is_hopper, multiprocessors
 from .layout import PAGE_TOKENS
 from .params import AttentionInputs, AttentionParams
@@ -35,7 +35,7 @@ def attend(
     params: AttentionParams,
     latent: bool,
 ) -> torch.Tensor:
-    query, key, value, sinks, rope = inputs
+    query, key, value, sinks, _ = inputs.with_rope_applied()
     (batch, heads, _), (_, kv_heads, key_dim), value_dim = query.shape, key.shape, value.shape[2]
     key_tile, value_tile = (max(triton.next_power_of_2(dim), MIN_DOT_SIZE) for dim in (key_dim, value_dim))
     out_dim, out_tile = (key_dim, key_tile) if latent else (value_dim, value_tile)
@@ -50,13 +50,9 @@ def attend(
     merges = splits > 1 or sinks is not None
     sums = query.new_empty((batch, heads, splits, out_dim), dtype=torch.float32) if merges else out
     tops, totals = (query.new_empty((batch, heads, splits), dtype=torch.float32) for _ in range(2))
-    norms, rotary = (rope.norms, rope.rotary) if rope else ((None, None), None)
-    cos, sin = (rotary.cos.contiguous(), rotary.sin.contiguous()) if rotary else (None, None)
     _attend[batch, teams, splits](
         *(query, key, value, query.stride(), key.stride(), value.stride()),
         *(key_pages, value_pages, block_table, block_table.stride(0), lengths, sums, tops, totals),
-        *(*_norm_arguments(norms[0]), *_norm_arguments(norms[1]), cos, sin),
-        *((rotary.size, rotary.cos.shape[1], rotary.interleaved) if rotary else (0, 0, False)),
         *(params.scale, params.window or 0, params.chunked, params.softcap or 0.0, latent),
         *(kv_heads, heads // kv_heads, key_dim, value_dim, out_dim),
         *(HEAD_TILE, key_tile, value_tile, block, PAGE_TOKENS, merges, early),
@@ -65,51 +61,12 @@ def attend(
     )
     if merges:
         # One warp needs no barrier, but many splits or a wide head would spill.
-        warps = max(out_tile // 128, 1) if splits <= FEW_SPLITS else max(out_tile // 32, 4)
-        sizes = out_dim, out_tile, FEW_SPLITS if splits <= FEW_SPLITS else MAX_SPLITS, early
+        tile, warps = MAX_SPLITS, max(out_tile // 32, 4)
+        if splits <= FEW_SPLITS:
+            tile, warps = FEW_SPLITS, max(out_tile // 128, 1)
+        sizes = out_dim, out_tile, tile, early
         merge[batch, heads](sums, tops, totals, sinks, out, splits, *sizes, num_warps=warps, launch_pdl=early)
     return out
-
-
-def _norm_arguments(norm: Norm | None) -> tuple[torch.Tensor | None, float, float]:
-    return (norm.weight, float(norm.epsilon), float(norm.offset)) if norm else (None, 0.0, 0.0)
-
-
-@triton.jit
-def _load_factors(weight: tl.tensor, offset: tl.tensor, columns: tl.tuple) -> tl.tuple:
-    """A norm's, for each column and for its partner in the rotation."""
-    column, partner, in_head = columns
-    if weight is None:
-        own, other = 1.0, 1.0
-    else:
-        own = tl.load(weight + column, in_head, 0.0).to(tl.float32) + offset
-        other = tl.load(weight + partner, in_head, 0.0).to(tl.float32) + offset
-    return own, other
-
-
-@triton.jit
-def _load_heads(
-    own: tl.tensor,
-    to_partner: tl.tensor,
-    mask: tl.tensor,
-    factors: tl.tuple,
-    epsilon: tl.tensor,
-    angle: tl.tuple,
-    HAS_NORM: tl.constexpr,
-    TURNS: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> tl.tensor:
-    """Normed and turned. Each value's partner is loaded again, which is cheaper than a shuffle."""
-    given = tl.load(own, mask, 0.0)
-    values = given.to(tl.float32)
-    result = values * factors[0]
-    if TURNS:
-        result = (
-            result * angle[0] + tl.load(own + to_partner, mask, 0.0).to(tl.float32) * factors[1] * angle[1]
-        )
-    if HAS_NORM:
-        result *= tl.rsqrt(tl.sum(values * values, 1) / SIZE + epsilon)[:, None]
-    return result.to(given.dtype)
 
 
 @triton.jit
@@ -178,17 +135,6 @@ def _attend(
     sums: tl.tensor,
     tops: tl.tensor,
     totals: tl.tensor,
-    query_norm: tl.tensor,  # or None, like the other norm and the tables
-    query_epsilon: tl.tensor,
-    query_offset: tl.tensor,
-    key_norm: tl.tensor,
-    key_epsilon: tl.tensor,
-    key_offset: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    TURNED: tl.constexpr,
-    TABLE_WIDTH: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
@@ -233,29 +179,11 @@ def _attend(
     pages = key_pages, value_pages, in_key, in_value, table, begin, length
     first_block = _load_block(pages, first, KV_HEADS * KEY_DIM, KV_HEADS * VALUE_DIM, BLOCK, PAGE)
     new_slot = tl.load(table + length // PAGE).to(tl.int64) * PAGE + length % PAGE
-    # A column's partner in the rotation, and its entry in the tables.
-    turns, is_first = key_column < TURNED, key_column % 2 == 0 if INTERLEAVED else key_column < TURNED // 2
-    distance = tl.where(turns, tl.where(is_first, 1, -1) * (1 if INTERLEAVED else TURNED // 2), 0)
-    entry = key_column // 2 if INTERLEAVED else key_column - TABLE_WIDTH * (key_column >= TABLE_WIDTH)
-    query_factors = _load_factors(query_norm, query_offset, (key_column, key_column + distance, in_key))
-    key_factors = _load_factors(key_norm, key_offset, (key_column, key_column + distance, in_key))
     if EARLY:
         gdc_wait()
 
-    if TURNED > 0:
-        entry += sequence * TABLE_WIDTH
-        sine = tl.load(sin + entry, turns, 0.0).to(tl.float32)
-        angle = tl.load(cos + entry, turns, 1.0).to(tl.float32), tl.where(is_first, -sine, sine)
-    else:
-        angle = 1.0, 0.0
-    q = _load_heads(
-        query + key_column * query_strides[2], distance * query_strides[2], in_group[:, None] & in_key,
-        query_factors, query_epsilon, angle, query_norm is not None, TURNED > 0, KEY_DIM,
-    )  # fmt: skip
-    new_k = _load_heads(
-        key, distance * key_strides[2], in_key,
-        key_factors, key_epsilon, angle, key_norm is not None, TURNED > 0, KEY_DIM,
-    )  # fmt: skip
+    q = tl.load(query + key_column * query_strides[2], in_group[:, None] & in_key, 0.0)
+    new_k = tl.load(key, in_key, 0.0)
     new_v = tl.load(value, in_value, 0.0)
     new_score = tl.sum(q.to(tl.float32) * new_k.to(tl.float32), 1)
     q_rope = q

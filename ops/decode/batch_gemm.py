@@ -16,6 +16,7 @@ from ..runtime import aligned
 from .gemv import Gemv, reference
 from .norm import has_kernel
 from .operands import Matrix
+from .residual import Residual
 
 MAX_TOKENS = 256
 LAUNCH_FLOPS = 3e9  # of a GEMM in which FP8 activations save the time of one short launch
@@ -33,15 +34,19 @@ def takes_batch(x: torch.Tensor, matrices: Sequence[Matrix]) -> bool:
     return is_short or all(PackedWeight(q).plan(x, len(x)).input_layout is None for q in weights)
 
 
-def batch_linear(x: torch.Tensor, matrices: Sequence[Matrix]) -> list[torch.Tensor]:
+def batch_linear(
+    x: torch.Tensor, matrices: Sequence[Matrix], residual: Residual | None = None
+) -> list[torch.Tensor]:
+    """A residual is for a single matrix, and has no gate."""
     if not _has_batch_kernel(x):
-        return [reference(Gemv(x, [matrix], x.dtype)) for matrix in matrices]
+        return [reference(Gemv(x, [matrix], x.dtype, residual=residual)) for matrix in matrices]
     x, gemms = aligned(x), []
     for q, bias, _ in matrices:
         assert isinstance(q, QuantizedTensor)
         plan = PackedWeight(q, "unquantized", "widening_wgmma").plan(x, len(x))
         gemms.append((plan, Operands(x, q, bias=bias)))
-    return weight_only_sm90.run_together(gemms)
+    addend = (aligned(residual.values), residual.scale) if residual else ()
+    return weight_only_sm90.run_together(gemms, *addend)
 
 
 def _has_batch_kernel(x: torch.Tensor) -> bool:

@@ -28,6 +28,11 @@ def norm_fields(norm: Norm | None) -> tuple[int, float, float]:
     return (norm.weight.data_ptr(), norm.epsilon, norm.offset) if norm else (0, 0, 0)
 
 
+def norm_arguments(x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> tuple[object, ...]:
+    """RmsNorm in csrc/decode/decode.h."""
+    return x.data_ptr(), x.stride(0), out.data_ptr(), DTYPE_CODES[x.dtype], *x.shape, norm_fields(norm)
+
+
 def has_kernel(x: torch.Tensor) -> bool:
     return x.is_cuda and x.itemsize == 2
 
@@ -41,6 +46,5 @@ def rms_norm(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
     if not has_kernel(x):
         return norm.reference(x).to(x.dtype)
     out = x.new_empty(x.shape)
-    fields = x.data_ptr(), x.stride(0), out.data_ptr(), DTYPE_CODES[x.dtype], *x.shape, norm_fields(norm)
-    launch(DecodeBuilder, "rms_norm", x.device, fields)
+    launch(DecodeBuilder, "rms_norm", x.device, norm_arguments(x, out, norm))
     return out

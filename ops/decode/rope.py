@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ...op_builder.all_ops import DecodeBuilder
-from ..runtime import DTYPE_CODES, aligned, launch
+from ..runtime import aligned, launch, typed
 from .norm import Norm, has_kernel, norm_fields
 
 MAX_HEAD_SIZE = 256
@@ -19,6 +19,11 @@ class Rotary(NamedTuple):
     sin: torch.Tensor
     size: int
     interleaved: bool
+
+    def for_kernel(self, dtype: torch.dtype) -> "Rotary":
+        """With tables that are aligned, and in the heads' `dtype` or in fp32."""
+        cos, sin = (aligned(t if t.dtype == dtype else t.float()) for t in (self.cos, self.sin))
+        return self._replace(cos=cos, sin=sin)
 
     def reference(self, x: torch.Tensor) -> torch.Tensor:
         head, half = x[..., : self.size], self.size // 2
@@ -58,21 +63,17 @@ class Rope:
             out = (rotary.reference(torch.cat(normed, 1)) if rotary else torch.cat(normed, 1)).to(query.dtype)
             return out[:, :heads], out[:, heads:]
         out = query.new_empty(tokens, heads + key.shape[1], size)
-        sources = [
-            (x.data_ptr(), x.stride(0), x.stride(1), x.shape[1], norm_fields(norm)) for x, norm in pairs
-        ]
-        cos, sin = (_table(rotary.cos, out), _table(rotary.sin, out)) if rotary else (out, out)
-        tensors = (
-            cos.data_ptr(),
-            sin.data_ptr(),
-            out.data_ptr(),
-            DTYPE_CODES[out.dtype],
-            DTYPE_CODES[cos.dtype],
-        )
-        turns = (rotary.size, cos.shape[1], rotary.interleaved) if rotary else (0, 0, False)
-        launch(DecodeBuilder, "rope", out.device, (*sources, *tensors, tokens, size, *turns))
+        rotary = rotary and rotary.for_kernel(out.dtype)
+        inputs = *(heads_fields(x, norm) for x, norm in pairs), rotary_fields(rotary)
+        launch(DecodeBuilder, "rope", out.device, (*inputs, *typed(out), tokens, size))
         return out[:, :heads], out[:, heads:]
 
 
-def _table(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    return aligned(values if values.dtype == like.dtype else values.float())
+def heads_fields(x: torch.Tensor, norm: Norm | None) -> tuple[object, ...]:
+    return x.data_ptr(), x.stride(0), x.stride(1), x.shape[1], norm_fields(norm)
+
+
+def rotary_fields(rotary: Rotary | None) -> tuple[int, ...]:
+    if rotary is None:
+        return 0, 0, 0, 0, 0, False
+    return rotary.cos.data_ptr(), *typed(rotary.sin), rotary.size, rotary.cos.shape[1], rotary.interleaved

@@ -67,17 +67,6 @@ def try_unsorted(
         calls.append(
             (WideningGemmBuilder, "gemm", (q.format, starts_early, tensors, plan.sizes, plan.tiling))
         )
-    combine = (
-        rows,
-        start,
-        DTYPE_CODES[x.dtype],
-        routing,
-        is_wide,
-        experts,
-        *typed(weights),
-        tokens,
-        top_k,
-        width,
-    )
-    launch_all(x.device, *calls, (RoutingBuilder, "combine", combine))
+    combine = rows, start, DTYPE_CODES[x.dtype], routing, is_wide, experts, *typed(weights), tokens, top_k
+    launch_all(x.device, *calls, (RoutingBuilder, "combine", (*combine, width, 0, 1)))
     return out.resize_(tokens, width)

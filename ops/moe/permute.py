@@ -111,5 +111,5 @@ def combine(rows: torch.Tensor, row_of_slot: torch.Tensor, weights: torch.Tensor
         return (chosen * weights.masked_fill(foreign, 0)[..., None]).sum(1).to(rows.dtype)
     rows, weights, out = rows.contiguous(), weights.contiguous(), _empty_tokens(rows, row_of_slot)
     arguments = rows.data_ptr(), *typed(out), *integers(row_of_slot), 0, *typed(weights)
-    launch(RoutingBuilder, "combine", rows.device, *arguments, *weights.shape, rows.shape[1])
+    launch(RoutingBuilder, "combine", rows.device, *arguments, *weights.shape, rows.shape[1], 0, 1)
     return out

@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 from itertools import pairwise
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -17,7 +18,7 @@ from narrowcast.generation import Generator
 from narrowcast.generation.fused import fusion
 from narrowcast.generation.paged.runner import Runner
 from narrowcast.integrations.transformers.generation import CACHE_KEY
-from narrowcast.ops import runtime
+from narrowcast.ops import decode, runtime
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
 QWEN = partial(dense_model, "qwen3_moe", **EXPERTS, num_experts=8, norm_topk_prob=True)
@@ -97,6 +98,16 @@ def test_more_requests_than_the_decode_gemm_takes_run_through_the_modules(family
     """The hybrid takes every expert, since its state would carry a near tie into all later tokens."""
     model = prepared(partial(FUSED[family], num_experts_per_tok=top_k), device)
     assert assert_as_uncached(model, [2] * 17).endswith(": fused")
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "gpt_oss", "granitemoe"])
+def test_a_batch_takes_its_norm_and_its_residual_through_the_sorted_experts(family, device, monkeypatch):
+    if device == "cuda" and not runtime.is_hopper(torch.device(device)):
+        pytest.skip("its GEMM needs Hopper")
+    monkeypatch.setattr(decode, "takes_experts", lambda *_: True)
+    monkeypatch.setattr(decode, "batch_experts", spy := Mock(wraps=decode.batch_experts))
+    assert assert_as_uncached(prepared(FUSED[family], device), [2] * 5).endswith(": fused")
+    assert 5 in {len(call.args[0]) for call in spy.call_args_list}
 
 
 def test_a_fused_deltanet_resumes_a_prompt_and_forgets_the_last_request_of_its_row(device):
@@ -188,16 +199,17 @@ def kernels_of_a_step(model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "launches"), [("llama", 6), ("qwen3_moe", 8), ("qwen3_5_moe", 12)])
+@pytest.mark.parametrize(("family", "launches"), [("llama", 5), ("qwen3_moe", 7), ("qwen3_5_moe", 12)])
 def test_a_layer_is_a_few_launches_which_overlap_only_on_hopper(family, launches):
     """With --sm80-ptx, this shows that older cards get the same fusions."""
     short, long = (
         kernels_of_a_step(prepared(partial(FUSED[family], **layers(family, count)), "cuda"))
         for count in (2, 12)
     )
-    assert 0 < len(long) - len(short) <= 10 * launches
+    is_hopper = runtime.is_hopper(torch.device("cuda"))
+    assert 0 < len(long) - len(short) <= 10 * (launches + (not is_hopper))  # attention's merge
     overlapping = sum(start < end for (_, end), (start, _) in pairwise(long)) / len(long)
-    assert overlapping > 0.5 if runtime.is_hopper(torch.device("cuda")) else overlapping < 0.1
+    assert overlapping > 0.5 if is_hopper else overlapping < 0.1
 
 
 def layers(family, count):

@@ -119,7 +119,7 @@ def test_an_op_is_rebuilt_only_for_the_headers_that_it_includes(tiny, tmp_path):
 @pytest.mark.parametrize("builder", ALL_OPS)
 def test_an_op_includes_nothing_from_another_ops_folder(builder):
     own = CSRC / builder.FOLDER
-    shared = {CSRC / "common", CSRC / "common/ptx", *own.parents}
+    shared = {CSRC / "common", *(CSRC / "common").glob("*/"), *own.parents}
     assert {path.parent for path in builder([90])._files()} - shared == {own}
 
 

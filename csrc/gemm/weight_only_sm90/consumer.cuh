@@ -84,7 +84,7 @@ __device__ void consume(const Parameters& p, Control& control, int warp) {
     });
     if (p.paired && !reduce_in_cluster<kMaxTileM>(sums, tokens, warp, pipeline.first_stage())) break;
 
-    const Epilogue<Dequant, kMaxTileM> epilogue(gemm, task.tile, warp, held_scales);
+    const Epilogue<Dequant, kMaxTileM> epilogue(gemm, p.tiling.fusion, task.tile, warp, held_scales);
     if (reduces) {
       const SplitKReduction reduction(p.tiling, warp, uniform(task.split), splits);
       reduction.send<kMaxTileM>(sums, tokens);

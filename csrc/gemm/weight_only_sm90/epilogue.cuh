@@ -1,11 +1,12 @@
-// The epilogue: scales a warp's sums, applies any bias and gated activation, and stores them. It has no
-// barrier, so other warps multiply meanwhile. A lane's sums come in fragments of four: its two channels by
+// The epilogue: scales a warp's sums, applies any bias, gated activation or residual, and stores them. It has
+// no barrier, so other warps multiply meanwhile. A lane's sums come in fragments of four: its two channels by
 // two tokens out of every eight.
 #pragma once
 
 #include "common/gated_activation.cuh"
 #include "gemm/tile_scheduler.cuh"
 #include "gemm/weight_only_sm90/stage.cuh"
+#include "gemm/weight_only_sm90/tiling.h"
 
 namespace narrowcast {
 
@@ -24,8 +25,10 @@ class Epilogue {
     return kHoldsScales ? float2{load(0), load(1)} : float2{1, 1};
   }
 
-  __device__ Epilogue(const Gemm& gemm, const Tile& tile, int warp, float2 held)
+  __device__ Epilogue(const Gemm& gemm, const Fusion& fusion, const Tile& tile, int warp, float2 held)
       : activation_(gemm.activation),
+        fusion_(fusion),
+        output_(gemm.output),
         scale_{scale_of(gemm, tile, warp, 0, held.x), scale_of(gemm, tile, warp, 1, held.y)},
         row_bytes_(2 * gemm.output_n()) {
     const int n = tile.first_n + warp * kWarpRows + lane_id() / 4 * 2;
@@ -48,6 +51,25 @@ class Epilogue {
       "  @p st.global." TYPE " [at], %4; }" ::"r"(I / 2 * 8 + I % 2),                       \
       "r"(tokens), "r"(row_bytes_), "l"(target), "r"(VALUE))
     const int swapped = lane_id() & 16;  // see n_in_warp
+    if (kMaxTileM == kSmallTileM && fusion_.residual) {
+      const char* residual =
+          static_cast<const char*>(fusion_.residual) + (target - static_cast<char*>(output_));
+      uint32_t pairs[2 * kFragments] = {};
+#pragma unroll
+      for (int i = 0; i < 2 * kFragments; ++i) {
+        const int token = i / 2 * 8 + i % 2;
+        if (token < tokens)
+          pairs[i] = __ldcg(reinterpret_cast<const uint32_t*>(residual + token * row_bytes_));
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * kFragments; ++i) {
+        const auto [a, b] = unpack_pair(Dequant::kDType, __funnelshift_l(pairs[i], pairs[i], swapped));
+        const uint32_t pair = pack_pair(Dequant::kDType, fmaf(scaled(i, 0), fusion_.scale, a),
+                                        fmaf(scaled(i, 1), fusion_.scale, b));
+        NC_STORE("b32", i, __funnelshift_l(pair, pair, swapped));
+      }
+      return;
+    }
     if (activation_.up_offset == 0) {
 #pragma unroll
       for (int i = 0; i < 2 * kFragments; ++i) {
@@ -91,6 +113,8 @@ class Epilogue {
   }
 
   const GatedActivation& activation_;
+  const Fusion& fusion_;
+  void* const& output_;
   const Dequant::OutputScale scale_[2];
   const uint32_t row_bytes_;
   char* first_;

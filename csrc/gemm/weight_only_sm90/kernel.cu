@@ -28,6 +28,7 @@ __global__ void __launch_bounds__((kMaxConsumers + 1) * kWarpgroupSize, 1)
   if (warp < kProducers) {
     if (elect_one()) (warp % 2 ? p.tokens : p.codes[0]).prefetch();
     shrink_registers<64>();
+    if (kMaxTileM == kSmallTileM && p.tiling.fusion.awaits_sizes) wait_for_previous_grid();
     TileScheduler tiles(p.sizes, p.shape);
     const SplitK split_k =
         p.sizes.sizes.data ? split_groups(p.sizes, p.shape, p.tiling.max_splits) : p.split_k;
@@ -55,6 +56,7 @@ void launch_format(std::span<const Gemm> gemms, const Tiling& tiling, Stream str
   // Experts that leave L2 first spare what the next kernels read. A step of narrower codes is part of a line,
   // whose rest would be fetched again: that costs FP6 and int4 up to 20%.
   const bool is_read_once = is_small && gemm.group_sizes.data && Format::kBits == 8;
+  if (tiling.fusion.residual && !is_small) throw std::invalid_argument("only small tiles add a residual");
   const int64_t k = gemm.k;
 
   with_dequant<Format>(gemm, [&]<typename Dequant>(Dequant) {

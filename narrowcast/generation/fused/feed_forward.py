@@ -1,5 +1,6 @@
 """The second half of a fused layer: a gated MLP, or a mixture of experts."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,26 +51,33 @@ class Moe:
     def __call__(
         self, x: torch.Tensor, norm: Norm | None, residual: Residual | None, call: Call
     ) -> torch.Tensor:
-        matrices = self.matrices if self._is_for_few(x) else None
-        if matrices is None:  # so that several GEMMs do not each apply it
-            x, norm = decode.rms_norm(x, norm), None
+        run = self._op_for(x)
+        if run is None or (run is decode.batch_experts and self.shared):
+            x, norm = decode.rms_norm(x, norm), None  # so that several GEMMs do not each apply it
         if self.shared:
             residual = residual or Residual(torch.zeros_like(x))
             gated = residual._replace(gate=self._shared_gate(x, norm))
             residual = residual._replace(values=self.shared(x, norm, gated, call))
         y: torch.Tensor
-        if matrices is None:
+        if run is None or self.matrices is None:
             ids, weights = decode.top_k(self._logits(x, norm), self.router)
             if self.matrices is None:  # other experts take the types that transformers' routers give
                 ids, weights = ids.long(), weights.to(x.dtype)
             y = self.experts(x, ids, weights)
             return residual.add(y) if residual else y
-        up, down, activation, group, first = matrices
+        up, down, activation, group, first = self.matrices
         chosen = decode.top_k(self._logits(x, norm), self.router._replace(first_expert=first))
         if group is None:
-            return decode.experts(x, up, down, activation, *chosen, norm, residual)
-        y = group.all_reduce(decode.experts(x, up, down, activation, *chosen, norm))
+            return run(x, up, down, activation, *chosen, norm, residual)
+        y = group.all_reduce(run(x, up, down, activation, *chosen, norm))
         return residual.add(y) if residual else y
+
+    def _op_for(self, x: torch.Tensor) -> Callable[..., torch.Tensor] | None:
+        """None if the experts' own module is to be called."""
+        if self._is_for_few(x):
+            return decode.experts
+        takes = self.matrices and decode.takes_experts(x, *self.matrices[:3], self.router.k)
+        return decode.batch_experts if takes else None
 
     def _is_for_few(self, x: torch.Tensor) -> bool:
         """Unsorted, an expert is multiplied once for each token that chose it.

@@ -54,6 +54,9 @@ class Projection:
     def added(self, x: torch.Tensor, residual: Residual | None) -> torch.Tensor:
         """The output of a single layer, added to the residual."""
         if not self.takes(x):
+            has_gate = residual is not None and residual.gate is not None
+            if self.group is None and not has_gate and self._takes_batch(x):
+                return decode.batch_linear(x, self.launches[0], residual)[0]
             (y,) = self._for_many(x)
         elif self.group is None:
             return decode.linear(x, self.launches[0], residual=residual)

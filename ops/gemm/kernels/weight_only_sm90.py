@@ -44,13 +44,20 @@ def max_m(problem: Problem) -> int | None:
     return min(limit or weight_only.MAX_DENSE_M, weight_only.MAX_DENSE_M) if problem.groups == 1 else limit
 
 
-def run(plan: GemmPlan, operands: Operands) -> torch.Tensor:
+def run(plan: GemmPlan, operands: Operands, awaits_sizes: bool = False) -> torch.Tensor:
+    """With `awaits_sizes` it may start early even though the kernel before it writes the group sizes."""
     workspace, options = _workspace(plan.tiling, operands), (operands.weight.format, plan.starts_early)
-    return launch_gemm(plan, operands, "gemm", *options, tiling=(*plan.tiling, workspace.data_ptr()))
+    tiling = *plan.tiling, workspace.data_ptr(), (awaits_sizes, 0, 1)
+    return launch_gemm(plan, operands, "gemm", *options, tiling=tiling)
 
 
-def run_together(gemms: Sequence[tuple[GemmPlan, Operands]]) -> list[torch.Tensor]:
-    """Up to four dense GEMMs of one `x`, by weights of one kind, in one early launch. All is aligned."""
+def run_together(
+    gemms: Sequence[tuple[GemmPlan, Operands]], residual: torch.Tensor | None = None, scale: float = 1
+) -> list[torch.Tensor]:
+    """Up to four dense GEMMs of one `x`, by weights of one kind, in one early launch. All is aligned.
+
+    The output of a single GEMM, times `scale`, can be added to a `residual`.
+    """
     x, first, *_ = operands = gemms[0][1]
     assert isinstance(x, torch.Tensor)
     outputs, arguments = [x.new_empty(len(x), each.weight.shape[0]) for _, each in gemms], []
@@ -60,7 +67,8 @@ def run_together(gemms: Sequence[tuple[GemmPlan, Operands]]) -> list[torch.Tenso
     shape = sum(out.shape[1] for out in outputs), x.shape[1]
     tiling = _tiling(Problem(first.format, first.group_size, shape, x.dtype, x.device, "unquantized"), len(x))
     workspace = _workspace(tiling, operands)
-    launch(WideningWgmmaBuilder, "gemms", x.device, first.format, arguments, (*tiling, workspace.data_ptr()))
+    fields = *tiling, workspace.data_ptr(), (False, address(residual), scale)
+    launch(WideningWgmmaBuilder, "gemms", x.device, first.format, arguments, fields)
     return outputs
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from narrowcast import ops
-from narrowcast.ops.attention import api
 from narrowcast.ops.attention.layout import HEAD_SIZES, KEYS, VALUES, Tile, row_offsets
 from support import relative_error
 
@@ -243,9 +242,9 @@ def test_attention_equals_plain_attention_to_the_dequantized_cache(device, forma
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("splits", [1, 3, 64])
+@pytest.mark.parametrize("splits", [1, 3, 8, 20, 64])
 def test_any_number_of_splits_follows_scores_that_keep_rising(monkeypatch, format, splits):
-    monkeypatch.setattr(api, "choose_splits", lambda *_: splits)
+    monkeypatch.setattr("narrowcast.ops.attention.splits.choose_splits", lambda *_: splits)
     keys, values = torch.randn(2, 1, 2, 3000, 128, device="cuda").bfloat16()
     query = torch.randn(1, 8, 128, device="cuda").bfloat16()
     keys += torch.linspace(0, 4, 3000, device="cuda")[:, None] * query[:, ::4, None]

@@ -23,7 +23,7 @@ VARIANTS = {
     "soft cap": (AttentionParams(0.2, softcap=1.5), False),
     "sinks": (AttentionParams(0.2, window=5), True),
 }
-TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 6e-3}
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 6e-3, torch.float16: 1e-3}
 
 
 def last_token(query, keys, values, sinks, params):
@@ -46,6 +46,9 @@ def last_token(query, keys, values, sinks, params):
     ("variant", "heads", "kv_heads", "key_dim", "value_dim", "latent"),
     [
         *((variant, 8, 2, 64, 64, False) for variant in VARIANTS),
+        ("sliding", 20, 2, 128, 128, False),
+        ("sinks", 3, 3, 88, 88, False),
+        ("chunked", 4, 1, 256, 256, False),
         ("plain", 6, 6, 24, 8, False),
         ("sliding", 4, 2, 512, 512, False),
         ("plain", 20, 1, 512, 64, True),
@@ -83,6 +86,26 @@ def test_a_decode_step_appends_its_token_and_attends(
         assert relative_error(result[row], expected) < TOLERANCE[dtype]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("splits", [1, 3, 8, 20, 64])
+def test_any_number_of_splits_follows_scores_that_keep_rising(splits, monkeypatch):
+    monkeypatch.setattr("narrowcast.ops.attention.splits.choose_splits", lambda *_: splits)
+    draw = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    (keys, values), query, sinks, params = (
+        draw(2, 3008, 2, 128),
+        draw(1, 8, 128),
+        draw(8),
+        AttentionParams(0.09),
+    )
+    keys += torch.linspace(0, 4, 3008, device="cuda")[:, None, None] * query[:, ::4]
+    expected = last_token(query[0], keys[:3001], values[:3001], sinks, params)
+    inputs = AttentionInputs(query, keys[None, 3000].clone(), values[None, 3000].clone(), sinks)
+    table, lengths = torch.arange(47, device="cuda")[None].int(), torch.tensor([3000], device="cuda")
+    pages = (t.view(47, 64, 2, 128) for t in (keys, values))
+    result = paged_attention(inputs, *pages, table, lengths, params)
+    assert relative_error(result[0], expected) < TOLERANCE[torch.bfloat16]
+
+
 @pytest.mark.parametrize(
     ("size", "norms", "turned", "width", "interleaved"),
     [
@@ -90,6 +113,8 @@ def test_a_decode_step_appends_its_token_and_attends(
         (96, (0, 1), 32, 16, False),
         (64, (0, 0), 32, 32, True),
         (64, (1, 0), 0, 0, False),
+        (256, (1, 1), 64, 64, False),
+        (40, (1, 1), 24, 12, True),
     ],
 )
 def test_a_decode_step_can_norm_and_turn_its_query_and_key(size, norms, turned, width, interleaved, device):

@@ -11,6 +11,7 @@ from narrowcast.ops import decode
 from narrowcast.ops.decode import Adapter, Matrix, Norm, Residual, tiling
 from narrowcast.ops.gemm import GatedActivation, parse_activation
 from narrowcast.ops.quant import int4
+from narrowcast.ops.runtime import is_hopper
 
 SCHEMES = [
     (None, None),
@@ -52,6 +53,14 @@ def product(x, matrix, expert=...):
     if adapter:
         weight = weight + adapter.b.double() @ adapter.a.double() * adapter.scaling
     return x.double() @ weight[expert].T + (0 if bias is None else bias[expert])
+
+
+def sum_of_experts(x, up, down, activation, ids, weights):
+    total = torch.zeros_like(x, dtype=torch.float64)
+    for expert in range(up.values.shape[0]):
+        outputs = product(activation(product(x, up, expert)), down, expert)
+        total += (weights * (ids == expert)).sum(1, keepdim=True) * outputs
+    return total
 
 
 def normed(x, norm):
@@ -125,12 +134,31 @@ def test_experts_add_up_by_their_weights(scheme, gate, tokens, top_k, rank, devi
     x, activation = torch.randn(tokens, 128).to(device, torch.bfloat16), parse_activation(gate)
     ids = torch.rand(tokens, 14, device=device).argsort()[:, :top_k].int().contiguous()  # two are elsewhere
     weights, norm = torch.rand(tokens, top_k, device=device), Norm(torch.randn(128).to(x), 1e-6)
-    expected = x.double()
-    for token, slot in (ids < 12).nonzero().tolist():
-        expert = ids[token, slot]
-        hidden = activation(product(normed(x, norm)[token], up, expert))
-        expected[token] += weights[token, slot] * product(hidden, down, expert)
+    expected = x + sum_of_experts(normed(x, norm), up, down, activation, ids, weights)
     assert_rows_close(decode.experts(x, up, down, activation, ids, weights, norm, Residual(x)), expected)
+
+
+@pytest.mark.parametrize("scheme", [("fp8", "row"), ("fp6", 64), ("nvfp4", 16), COMPACT], ids=str)
+@pytest.mark.parametrize(
+    ("gate", "tokens", "top_k", "width", "dtype"),
+    [
+        ("silu", 8, 8, 128, torch.bfloat16),
+        ("gpt_oss", 67, 10, 128, torch.float16),
+        ("gelu", 5, 1, 2176, torch.bfloat16),
+    ],
+)
+def test_a_batch_shares_its_experts(scheme, gate, tokens, top_k, width, dtype, device):
+    if device == "cuda" and not is_hopper(torch.device(device, 0)):
+        pytest.skip("its GEMM needs Hopper")
+    up, down = (matrix((20, *shape), scheme, dtype, device) for shape in ((128, width), (width, 64)))
+    x, activation = torch.randn(tokens, width).to(device, dtype), parse_activation(gate)
+    ids = torch.rand(tokens, 23, device=device).argsort()[:, :top_k].int().contiguous()  # three are elsewhere
+    ids[:, 0] = ids[:, 0].clamp(max=19)
+    weights, norm = torch.rand(tokens, top_k, device=device), Norm(torch.randn(width).to(x), 1e-6, 1)
+    experts = up, down, activation, ids, weights
+    expected = x + 0.5 * sum_of_experts(normed(x, norm), *experts)
+    assert_rows_close(decode.batch_experts(x, *experts, norm, Residual(x, 0.5)), expected)
+    assert_rows_close(decode.batch_experts(x, *experts), sum_of_experts(x, *experts))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES[1:], ids=str)
@@ -144,6 +172,9 @@ def test_a_batch_goes_through_several_layers_at_once(scheme, device):
         x = torch.randn(tokens, k).to(device, torch.bfloat16)
         expected = torch.cat([product(x, each) for each in matrices], 1)
         assert_rows_close(torch.cat(decode.batch_linear(x, matrices), 1), expected)
+        before = torch.randn(tokens, widths[0]).to(x)
+        (added,) = decode.batch_linear(x, matrices[:1], Residual(before, 0.5))
+        assert_rows_close(added, before + 0.5 * expected[:, : widths[0]])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
