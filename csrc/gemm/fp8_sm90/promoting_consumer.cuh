@@ -24,8 +24,11 @@ class StepScales {
  public:
   static constexpr int kQuad = 4;
 
-  __device__ StepScales(const Parameters& p, const Tile& tile) : p_(p) {
-    const Gemm& gemm = p.gemm;
+  __device__ explicit StepScales(const Parameters& p) : p_(p) {}
+
+  __device__ void start(const Tile& tile) {
+    if (tile.m == 0) return;
+    const Gemm& gemm = p_.gemm;
     const int quad = lane_id() / kQuad, block = min(quad, (kTileN / kPartN << kGated) - 1);
 #pragma unroll
     for (int r = 0; r < 2; ++r)
@@ -102,16 +105,23 @@ class PromotingConsumer {
         consumer_(consumer) {}
 
   __device__ void run() {
-    for (Tile tile; (tile = next_tile(shared_.tiles, pipeline_)).m > 0;) {
-      if (tile.m <= consumer_ * wgmma::kRows) {
-        skip_tile();
-        continue;
-      }
-      prefetch_terms(tile);
+    StepScales<kTileN, kGated> scales(p_);
+    Tile next = next_tile(shared_.tiles, pipeline_);
+    scales.start(next);
+    while (next.m > 0) {
+      const Tile tile = next;
+      const bool has_rows = tile.m > consumer_ * wgmma::kRows;
       wgmma::Sums<kTileN> sums = {};
-      multiply(tile, sums);
-      p_.gemm.dtype == DType::kBFloat16 ? store<DType::kBFloat16>(tile, sums)
-                                        : store<DType::kFloat16>(tile, sums);
+      has_rows ? multiply(tile, scales, sums) : skip_tile();
+      next = next_tile(shared_.tiles, pipeline_);
+      scales.start(next);  // the epilogue hides the latency of these loads
+      if (!has_rows) continue;
+      if (p_.gemm.dtype == DType::kFloat16)
+        store<DType::kFloat16, true>(tile, sums);
+      else if (p_.gemm.bias || !has_block_scales(p_.gemm))
+        store<DType::kBFloat16, true>(tile, sums);
+      else
+        store<DType::kBFloat16, false>(tile, sums);
     }
   }
 
@@ -126,8 +136,9 @@ class PromotingConsumer {
   }
 
   // Only the scaling lies between a consumer's wgmmas. All else is done while they run.
-  __device__ __forceinline__ void multiply(const Tile& tile, wgmma::Sums<kTileN>& sums) {
-    StepScales<kTileN, kGated> scales(p_, tile);
+  __device__ __forceinline__ void multiply(const Tile& tile, StepScales<kTileN, kGated>& scales,
+                                           wgmma::Sums<kTileN>& sums) {
+    prefetch_terms(tile);
     uint64_t stage = wgmma::descriptor(pipeline_.stage());
 #pragma unroll 1
     for (int first = 0;; first += scales.kQuad) {
@@ -195,15 +206,17 @@ class PromotingConsumer {
         scale, unpack_pair(gemm.dtype, bias).x};
   }
 
-  template <DType kDType>
+  // kHasTerms is whether the channels may have scales or biases.
+  template <DType kDType, bool kHasTerms>
   __device__ __forceinline__ void store(const Tile& tile, const wgmma::Sums<kTileN>& sums) {
     const auto* column_terms =
         reinterpret_cast<const float4*>(shared_.column_terms[consumer_]) + lane_id() % 4;
     // The values of a row at two neighbouring channels, from run `j` of 8.
     const auto values = [&](int j, int row) {
+      const float2 pair{sums[4 * j + 2 * row], sums[4 * j + 2 * row + 1]};
+      if constexpr (!kHasTerms) return pair;
       const auto [scale, bias, next_scale, next_bias] = column_terms[4 * (j % 16)];
-      return float2{fmaf(sums[4 * j + 2 * row], scale, bias),
-                    fmaf(sums[4 * j + 2 * row + 1], next_scale, next_bias)};
+      return float2{fmaf(pair.x, scale, bias), fmaf(pair.y, next_scale, next_bias)};
     };
     const auto outputs = [&](int j, int row) {
       if constexpr (!kGated) return values(j, row);
@@ -215,7 +228,7 @@ class PromotingConsumer {
               first_m = consumer_ * wgmma::kRows;
 #pragma unroll
     for (int first = 0; first < kTileN >> kGated; first += kBoxN) {
-      if ((first << kGated) % kWarpgroupSize == 0) share_terms(tile, first << kGated);
+      if (kHasTerms && (first << kGated) % kWarpgroupSize == 0) share_terms(tile, first << kGated);
       uint8_t* const buffer = epilogue_.take_buffer();
       uint32_t matrices[kBoxN / 16][4];
 #pragma unroll
