@@ -171,7 +171,7 @@ def _mixed_input_cost(tiling: Fp8Tiling, problem: Problem, m: int) -> float:
     (tile_m, consumers, cluster_size, blocks, max_splits, *_), (n, k) = tiling, problem.shape[-2:]
     converting, width = mixed_input_speed(problem).converting, consumers  # in 64s of N
     if tiling.splits_steps:
-        converting, width = 0.13 + 0.4 * converting, 1
+        converting, width = 0.14 + 0.4 * converting, 1
     m_tiles, steps, clusters = ceil_div(m, tile_m), ceil_div(k, STEP_K), blocks // cluster_size
     waves, tail_tiles = divmod(m_tiles * ceil_div(n, cluster_size * width * CONSUMER_N), clusters)
     splits = min(clusters // tail_tiles, max_splits, steps) if tail_tiles else 1
