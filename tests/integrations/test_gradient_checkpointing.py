@@ -258,12 +258,18 @@ def test_captures_stop_when_their_replays_do_not_pay_for_them(make, monkeypatch)
 
 def test_the_graphs_end_with_checkpointing_or_with_the_model(make):
     pair = make()
-    for end in (lambda: pair.model.gradient_checkpointing_disable(), lambda: delattr(pair, "model")):
+
+    def warm_pool():
         pair.model.gradient_checkpointing_enable()
-        pool = weakref.ref(layers(pair.warm().model)[0]._gradient_checkpointing_func._pool)
-        end()
-        gc.collect()
-        assert pool() is None
+        return weakref.ref(layers(pair.warm().model)[0]._gradient_checkpointing_func._pool)
+
+    pool = warm_pool()
+    pair.model.gradient_checkpointing_disable()
+    assert pool() is None  # without a collection, since a rollout does this at every step
+    pool = warm_pool()
+    del pair.model
+    gc.collect()
+    assert pool() is None
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,9 @@ from .generation import ROPE_DELTAS
 
 # A method is among them, since it is bound anew at each lookup.
 BY_VALUE = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size, MethodType))
-IGNORED = {*vars(nn.Module()), ROPE_DELTAS, GENERATOR} - {"training", "_parameters", "_buffers"}
+# What keeps a fingerprint is no part of it. The cycle would hold its graphs until a collection.
+KEEPERS = GENERATOR, "_gradient_checkpointing_func"
+IGNORED = {*vars(nn.Module()), ROPE_DELTAS, *KEEPERS} - {"training", "_parameters", "_buffers"}
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 

@@ -43,6 +43,7 @@ def test_offloading_changes_no_logit(device, family, cache):
     [
         {"weights": "fp4", "group_size": 16},
         {"weights": "int4"},
+        {"weights": "fp6", "activations": "fp8"},
         {"group_size": "tensor"},
         {"group_size": [128, 128], "activations": "fp8"},
         {"rules": {"re:.*gate_up_proj": None}},

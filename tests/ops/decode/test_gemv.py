@@ -161,6 +161,18 @@ def test_a_batch_shares_its_experts(scheme, gate, tokens, top_k, width, dtype, d
     assert_rows_close(decode.batch_experts(x, *experts), sum_of_experts(x, *experts))
 
 
+@pytest.mark.hopper
+def test_only_a_batch_of_few_slots_and_no_adapter_is_dispatched_in_one_launch():
+    up, down = (
+        matrix((32, *shape), ("fp8", "row"), torch.bfloat16, "cuda", 2) for shape in ((256, 256), (256, 128))
+    )
+    plain, silu = (up._replace(adapter=None), down._replace(adapter=None)), GatedActivation("silu")
+    x = torch.randn(129, 256).cuda().bfloat16()
+    assert decode.takes_experts(x[:64], *plain, silu, 8)
+    assert not decode.takes_experts(x, *plain, silu, 8)
+    assert not decode.takes_experts(x[:64], up, down, silu, 8)
+
+
 @pytest.mark.parametrize("scheme", SCHEMES[1:], ids=str)
 def test_a_batch_goes_through_several_layers_at_once(scheme, device):
     for tokens, k, widths in (
