@@ -1,5 +1,6 @@
 """A whole MoE layer: sort, dispatch, up GEMM with the gated activation, down GEMM, combine."""
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -73,17 +74,56 @@ def run_experts(
 
     if scale_inputs:
         x, weights = (x[:, None] * weights[..., None]).to(x.dtype).flatten(0, 1), torch.ones_like(weights)
-    # The backward pass needs the activation's input, which the fused layer never writes.
-    is_fused = is_gated and not needs_gradient(x, weights, experts.up_bias, experts.down_bias)
-    if is_fused and isinstance(up, PackedWeight) and isinstance(down, PackedWeight):
+    if is_gated and isinstance(up, PackedWeight) and isinstance(down, PackedWeight):
         up_bias = None if experts.up_bias is None else experts.up_bias.to(x.dtype).contiguous()
         down_bias = None if experts.down_bias is None else experts.down_bias.to(x.dtype).contiguous()
-        return _frozen_layer(x, weights, up_bias, down_bias, ids, up, down, activation)
+        arguments = x, weights, up_bias, down_bias, ids, up, down, activation
+        if not needs_gradient(x, weights, up_bias, down_bias):
+            return _frozen_layer(*arguments)
+        # Gradient checkpointing reruns a block only until its last tensor is saved. With the inputs saved
+        # first, it stops short of the experts, and `_recompute` is their only second run.
+        carrier = _gradient_carrier(*arguments)
+        with torch.no_grad():
+            y = _frozen_layer(*arguments)
+        return carrier + y
     return run_sorted(x, experts, ids, weights)
+
+
+def _save(ctx: Any, *arguments: Any) -> None:
+    # Parameters skip save_for_backward: checkpointing compares those shapes, which ZeRO-3 changes.
+    x, weights, *ctx.biases, ids, ctx.up, ctx.down, ctx.activation = arguments
+    ctx.save_for_backward(x, weights, ids)
+
+
+def _recompute(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """The backward pass, which first runs the layer again in steps that autograd can follow."""
+    (x, weights, ids), needed = ctx.saved_tensors, ctx.needs_input_grad[:4]
+    with torch.enable_grad():
+        # Views, so that the path from `x` through the router to `weights` does not count here.
+        inputs = [t.view_as(t) if n else t for t, n in zip((x, weights, *ctx.biases), needed, strict=True)]
+        y = run_sorted(inputs[0], Experts(ctx.up, ctx.down, ctx.activation, *inputs[2:]), ids, inputs[1])
+    wanted = list(compress(inputs, needed))
+    found = iter(torch.autograd.grad(y, wanted, gradient, create_graph=torch.is_grad_enabled()))
+    return tuple(next(found) if n else None for n in needed)
 
 
 def _empty_output(x: torch.Tensor, weights: torch.Tensor, *rest: Any) -> torch.Tensor:
     return x.new_empty(weights.shape[0], rest[4].shape[1])
+
+
+@register_op("moe_gradient_carrier", _empty_output, _save, _recompute)
+def _gradient_carrier(
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    up_bias: torch.Tensor | None,
+    down_bias: torch.Tensor | None,
+    ids: torch.Tensor,
+    up: PackedWeight,
+    down: PackedWeight,
+    activation: GatedActivation,
+) -> torch.Tensor:
+    """Zeros, with the backward pass of `_frozen_layer`. Only its inputs are kept."""
+    return x.new_zeros(weights.shape[0], down.shape[1])
 
 
 @register_op("moe", _empty_output)

@@ -46,23 +46,18 @@ def test_a_frozen_layer_passes_gradients_and_keeps_no_weight_for_them(device, fo
     frozen, saved = [ops.quantize(torch.randn(shape, device=device) / 8, format) for shape in SHAPES], []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
         y = ops.moe(x, *frozen, ids, weights, activations="unquantized")
-    assert max(saved) == ids.numel() * HIDDEN
+    assert max(saved) == x.numel()
     gradients_agree(y, dense_layer(x, *map(exact, frozen), ids, weights), (x, weights), 0.01)
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_a_frozen_layer_runs_again_only_under_gradient_checkpointing(device, monkeypatch, checkpointed):
+def test_under_gradient_checkpointing_a_frozen_layer_runs_twice_and_not_three_times(device, monkeypatch):
     x, ids, weights = routed_tokens(device)
     frozen, gemms = [ops.quantize(torch.randn(shape, device=device) / 8, "fp6") for shape in SHAPES], []
     run = GemmPlan.run
     monkeypatch.setattr(GemmPlan, "run", lambda *arguments: gemms.append(1) or run(*arguments))
-
-    def block(x):
-        return x + ops.moe(x.tanh(), *frozen, ids, weights)
-
-    y = checkpoint(block, x, use_reentrant=False) if checkpointed else block(x)
+    y = checkpoint(lambda x: x + ops.moe(x.tanh(), *frozen, ids, weights), x, use_reentrant=False)
     gradients_agree(y, x + dense_layer(x.tanh(), *map(exact, frozen), ids, weights), (x, weights), 0.01)
-    assert len(gemms) == (1 + checkpointed) * len(frozen)
+    assert len(gemms) == 2 * len(frozen)
 
 
 @pytest.mark.parametrize("rank", [3, 8])
