@@ -7,6 +7,10 @@ from typing import Any
 
 from torch import nn
 
+# The attributes in which a module keeps its hooks.
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
+
 
 def all_modules(model: nn.Module) -> list[Any]:
     found: list[Any] = [model]

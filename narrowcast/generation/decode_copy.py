@@ -15,11 +15,10 @@ from ..integrations.peft import base_model, lora_factors, make_traceable
 from ..integrations.transformers import GENERATOR
 from ..integrations.transformers import generation as hf
 from ..module_inject.layers import GroupedLinear
+from ..module_inject.walk import FORWARD_HOOKS, HOOKS
 from ..ops import runtime
 from . import attention
 from .hf_cache import QuantizedCache
-
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
@@ -161,7 +160,7 @@ def shallow_copy(module: nn.Module) -> Any:
     vars(result).update(vars(module), _modules=dict(module._modules), _buffers=dict(module._buffers))
     vars(result).pop("_compiled_call_impl", None)  # which `module.compile()` binds to the original
     vars(result).pop(GENERATOR, None)  # which would then keep itself alive
-    for kind in ("_forward_pre_hooks", "_forward_hooks"):
+    for kind in FORWARD_HOOKS:
         hooks = vars(module)[kind].items()
         vars(result)[kind] = OrderedDict((key, partial(_call_hook, hook, module)) for key, hook in hooks)
     return result

@@ -8,9 +8,8 @@ from transformers.modeling_utils import PreTrainedModel
 
 from ...module_inject.layers import quantized_layers
 from ..patching import Stock, wrap
+from ..transformers import CHECKPOINT_FUNCTION
 from .loss import choose_loss
-
-FUNCTION = "_gradient_checkpointing_func"
 
 
 @wrap(PreTrainedModel, "_set_gradient_checkpointing", when=lambda model: bool(quantized_layers(model)))
@@ -24,7 +23,7 @@ def upgrade(model: nn.Module) -> None:
 
     shared = cache(GraphedCheckpoint)
     for module in model.modules():
-        if isinstance(stock := vars(module).get(FUNCTION), partial):
-            setattr(module, FUNCTION, shared(stock))
+        if isinstance(stock := vars(module).get(CHECKPOINT_FUNCTION), partial):
+            setattr(module, CHECKPOINT_FUNCTION, shared(stock))
         if isinstance(module, PreTrainedModel):
             choose_loss(module)

@@ -12,11 +12,11 @@ from transformers.utils import output_capturing
 from ...module_inject.layers import TrainedLayer
 from ...module_inject.parallel import cut_of
 from ...module_inject.sharding import is_sharded
+from ...module_inject.walk import HOOKS
 from .layer_call import LayerCall, Nest
 from .pool import Tensors
 
 CONSTANTS = (type(None), bool, int, float, str)
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def unsupported_reason(call: LayerCall, inputs: Tensors) -> str | None:

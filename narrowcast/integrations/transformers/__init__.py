@@ -7,6 +7,7 @@ from typing import Any
 from ..patching import assigned
 
 GENERATOR = "narrowcast_generator"  # on a quantized model: what its `generate` keeps between calls
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # on a layer that checkpoints
 
 is_stock = ContextVar("is_stock", default=False)
 

@@ -11,16 +11,15 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from ...module_inject.walk import all_modules
-from . import GENERATOR
+from ...module_inject.walk import FORWARD_HOOKS, all_modules
+from . import CHECKPOINT_FUNCTION, GENERATOR
 from .generation import ROPE_DELTAS
 
 # A method is among them, since it is bound anew at each lookup.
 BY_VALUE = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size, MethodType))
 # What keeps a fingerprint is no part of it. The cycle would hold its graphs until a collection.
-KEEPERS = GENERATOR, "_gradient_checkpointing_func"
+KEEPERS = GENERATOR, CHECKPOINT_FUNCTION
 IGNORED = {*vars(nn.Module()), ROPE_DELTAS, *KEEPERS} - {"training", "_parameters", "_buffers"}
-FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
 class Fingerprint:
