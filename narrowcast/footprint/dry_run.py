@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from ..generation.decode_copy import decoder_layers
 from ..integrations.gradient_checkpointing.checkpoint import MAX_VALUES
@@ -171,7 +170,4 @@ def _experts(
 ) -> torch.Tensor:
     x, others = hidden_states, (*args, *kwargs.values())
     routing = next((t for t in others if t.is_floating_point()), x[..., 0])
-    if all(weight.is_packed and not weight.adapter for weight in weights):  # only the inputs are kept
-        y: torch.Tensor = checkpoint(run_experts, weights, x, routing, use_reentrant=False)
-        return y
     return run_experts(weights, x, routing)

@@ -13,6 +13,7 @@ from ..module_inject.planning import Step
 from ..ops.gemm import KERNELS, KernelChoice, LowRank
 from ..ops.gemm.kernels import convert_matmul
 from ..ops.gemm.kernels.dequantize_matmul import BUFFER_BYTES, GRADIENT_BUFFER_BYTES
+from ..ops.runtime import needs_gradient
 
 
 class _Kernel(torch.autograd.Function):
@@ -67,16 +68,20 @@ class PlannedWeight:
     def converted_bytes(self, m: int) -> int:
         return convert_matmul.chunk_size(self.shape)[1] if self.choice(m).name == "convert_matmul" else 0
 
+    def packed_scratch(self, m: int, itemsize: int) -> tuple[int, int]:
+        """The bytes that a GEMM of `m` rows takes for a moment, and those that its input's gradient takes."""
+        choice, dequantized = self.choice(m), self.shape.numel() * itemsize
+        forward = m * self.shape[-1] * (choice.activations == "fp8") + self.converted_bytes(m)
+        forward += min(dequantized, BUFFER_BYTES) * (choice.name == "dequantize_matmul")
+        backward = min(dequantized, GRADIENT_BUFFER_BYTES if len(self.shape) == 3 else BUFFER_BYTES)
+        return forward, 0 if self.on_hopper else backward
+
     def gemm(self, x: torch.Tensor) -> torch.Tensor:
         n, k, size = self.shape[-2], x.shape[-1], self.shape.numel()
         m, shape, trains = x.numel() // k, (*x.shape[:-1], n), self.values.requires_grad
         inputs, kept, scratch = [x, self.values], [x] * trains, (0, 0)
         if self.is_packed:
-            choice, dequantized = self.choice(m), size * x.itemsize
-            forward = m * k * (choice.activations == "fp8") + self.converted_bytes(m)
-            forward += min(dequantized, BUFFER_BYTES) * (choice.name == "dequantize_matmul")
-            backward = min(dequantized, GRADIENT_BUFFER_BYTES if len(self.shape) == 3 else BUFFER_BYTES)
-            scratch = forward, 0 if self.on_hopper else backward
+            scratch = self.packed_scratch(m, x.itemsize)
         elif self.step:  # trained in FP8
             kept, scratch = [buffer(m * k * trains)], (m * k + size, m * n + max(m * n, size))
         if self.adapter:  # the kernels take copies of the factors
@@ -87,10 +92,17 @@ class PlannedWeight:
 
 
 def run_experts(weights: list[PlannedWeight], x: torch.Tensor, routing: torch.Tensor) -> torch.Tensor:
-    """The steps of `ops.moe.run_sorted`. `routing` has a weight for each slot."""
+    """The steps of `ops.moe.run_experts`. `routing` has a weight for each slot."""
     *ups, down = weights
     m, k, is_frozen = routing.numel(), x.shape[-1], all(w.is_packed and not w.adapter for w in weights)
-    choice = ups[0].choice(m) if is_frozen and len(ups) == 1 and not torch.is_grad_enabled() else None
+    if is_frozen and needs_gradient(x, routing):  # only the inputs are kept
+        # The activation's output and its gradient live throughout the backward pass, and the gradient of its
+        # input lies first beside that input, and then beside the gradient of the rows.
+        hidden_bytes, scratch = m * down.shape[-1] * x.itemsize, max(ups[0].packed_scratch(m, x.itemsize))
+        peak = 4 * hidden_bytes + max(2 * hidden_bytes, m * k * x.itemsize + scratch)
+        carrier = kernel(x.shape, x, routing, kept=[x, routing], scratch=(0, peak))
+        return carrier + run_experts(weights, x.detach(), routing.detach())
+    choice = ups[0].choice(m) if is_frozen and len(ups) == 1 else None
     if choice and KERNELS[choice.name].epilogue_multiple:
         rows = m * k * (1 if choice.activations == "fp8" else x.itemsize)
         hidden = kernel((m, down.shape[-1]), x, scratch=(rows + ups[0].converted_bytes(m), 0))

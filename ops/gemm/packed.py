@@ -71,6 +71,10 @@ class PackedWeight(Weight):
         plan = plan._replace(starts_early=True) if starts_early else plan
         return plan.run(Operands(x, self.q, group_sizes, bias))
 
+    def input_gradient(self, gradient: torch.Tensor, group_sizes: torch.Tensor | None) -> torch.Tensor:
+        """`gradient @ weight`, which is the gradient of `gemm`'s input."""
+        return _input_gradient(gradient, None, group_sizes, self)
+
     def prepare_input(self, x: Input, m: int) -> Input:
         """`x` in FP8, if a GEMM of `m` copies of its rows would quantize them, and not permute them first."""
         layout = self.plan(x, m).input_layout
@@ -85,7 +89,7 @@ def _save(ctx: Any, x: Input, bias: object, group_sizes: torch.Tensor | None, we
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     """Straight through the quantizing of `x`."""
     (for_x, for_bias, *_), (group_sizes,) = ctx.needs_input_grad, ctx.saved_tensors
-    grad_x = _input_gradient(gradient, None, group_sizes, PackedWeight(ctx.q)) if for_x else None
+    grad_x = PackedWeight(ctx.q).input_gradient(gradient, group_sizes) if for_x else None
     return grad_x, gradient.sum(0) if for_bias else None
 
 

@@ -1,7 +1,7 @@
 """A whole MoE layer: sort, dispatch, up GEMM with the gated activation, down GEMM, combine."""
 
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -10,6 +10,7 @@ from ..quant import QuantizedTensor, check_quantized
 from ..runtime import FLOAT_DTYPES, INDEX_DTYPES, check_device, check_tensor, needs_gradient, register_op
 from .decode import try_unsorted
 from .experts import Experts, run_sorted
+from .permute import combine_gradients, dispatch, sort_by_expert
 
 
 def moe(
@@ -81,7 +82,7 @@ def run_experts(
         if not needs_gradient(x, weights, up_bias, down_bias):
             return _frozen_layer(*arguments)
         # Gradient checkpointing reruns a block only until its last tensor is saved. With the inputs saved
-        # first, it stops short of the experts, and `_recompute` is their only second run.
+        # first, it stops short of the experts, so only `_backward` repeats any of their work.
         carrier = _gradient_carrier(*arguments)
         with torch.no_grad():
             y = _frozen_layer(*arguments)
@@ -95,23 +96,47 @@ def _save(ctx: Any, *arguments: Any) -> None:
     ctx.save_for_backward(x, weights, ids)
 
 
-def _recompute(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """The backward pass, which first runs the layer again in steps that autograd can follow."""
-    (x, weights, ids), needed = ctx.saved_tensors, ctx.needs_input_grad[:4]
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """Selective recomputation: the up GEMM and the activation run again, but not the down GEMM or combine.
+
+    A routing weight commutes with the down GEMM, so it is differentiated as if it scaled that GEMM's input.
+    """
+    (x, weights, ids), needed, count = ctx.saved_tensors, ctx.needs_input_grad[:4], ctx.up.shape[0]
+    group_sizes, _, row_of_slot = sort_by_expert(ids, count)
     with torch.enable_grad():
         # Views, so that the path from `x` through the router to `weights` does not count here.
         inputs = [t.view_as(t) if n else t for t, n in zip((x, weights, *ctx.biases), needed, strict=True)]
-        y = run_sorted(inputs[0], Experts(ctx.up, ctx.down, ctx.activation, *inputs[2:]), ids, inputs[1])
+        x, weights, up_bias, down_bias = inputs
+        hidden = ctx.up.matmul(dispatch(x, row_of_slot), group_sizes, bias=up_bias, activation=ctx.activation)
+        row_weights = cast(torch.Tensor, dispatch(weights.reshape(-1, 1), row_of_slot))
+        biases = None if down_bias is None else _combine_biases(down_bias, ids, weights)
+
+    # That scaling is a combine in which each row is a token with one slot. Other ranks' slots come last.
+    rows = torch.arange(ids.numel(), dtype=torch.int32, device=ids.device)[:, None]
+    rows = rows.masked_fill(rows >= group_sizes.sum(), -1)
+    grad_scaled = ctx.down.input_gradient(dispatch(gradient, row_of_slot), group_sizes)
+    gradients = *combine_gradients(grad_scaled, hidden, rows, row_weights), gradient
+    del grad_scaled
+
+    pairs = zip((hidden, row_weights, biases), gradients, strict=True)
+    outputs, given = zip(*((y, dy) for y, dy in pairs if y is not None and y.requires_grad), strict=True)
     wanted = list(compress(inputs, needed))
-    found = iter(torch.autograd.grad(y, wanted, gradient, create_graph=torch.is_grad_enabled()))
+    found = iter(torch.autograd.grad(outputs, wanted, given, create_graph=torch.is_grad_enabled()))
     return tuple(next(found) if n else None for n in needed)
+
+
+def _combine_biases(bias: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """What the down bias adds to each token, without a row for each slot."""
+    shares = weights.new_zeros(ids.shape[0], bias.shape[0] + 1)  # other ranks' slots land in the spare column
+    shares = shares.scatter_add(1, ids.clamp(0, bias.shape[0]).long(), weights)
+    return shares[:, :-1].to(bias.dtype) @ bias
 
 
 def _empty_output(x: torch.Tensor, weights: torch.Tensor, *rest: Any) -> torch.Tensor:
     return x.new_empty(weights.shape[0], rest[4].shape[1])
 
 
-@register_op("moe_gradient_carrier", _empty_output, _save, _recompute)
+@register_op("moe_gradient_carrier", _empty_output, _save, _backward)
 def _gradient_carrier(
     x: torch.Tensor,
     weights: torch.Tensor,

@@ -82,20 +82,27 @@ def _permute_op(x: torch.Tensor, row_of_slot: torch.Tensor) -> torch.Tensor:
     return _permute(x, row_of_slot, None)[0]
 
 
-def _combine_backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    rows, row_of_slot, weights = ctx.saved_tensors
+def combine_gradients(
+    gradient: torch.Tensor, rows: torch.Tensor, row_of_slot: torch.Tensor, weights: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gradients of `combine`'s rows and weights, from that of its result."""
     fits_kernel = rows.is_cuda and rows.numel() and rows.shape[1] % 8 == 0
     if fits_kernel and not (is_traced(rows) or torch.is_grad_enabled()):
         tensors = aligned(gradient), aligned(rows), row_of_slot, weights.contiguous()
         results = rows.new_zeros(rows.shape), weights.new_empty(weights.shape)
         sizes = DTYPE_CODES[rows.dtype], DTYPE_CODES[weights.dtype], *weights.shape, rows.shape[1]
         launch(RoutingBuilder, "combine_gradients", rows.device, *map(address, tensors + results), *sizes)
-        return results[0], None, results[1]
+        return results
     foreign, grad_slots = row_of_slot < 0, gradient[:, None].float()
     grad_weights = (rows[row_of_slot] * grad_slots).sum(-1).masked_fill(foreign, 0)
     grad_rows = rows.new_zeros(rows.shape[0] + 1, rows.shape[1])  # foreign slots all land in the spare row
     grad_rows[row_of_slot] = (weights[..., None] * grad_slots).to(rows.dtype)
-    return grad_rows[:-1], None, grad_weights.to(weights.dtype)
+    return grad_rows[:-1], grad_weights.to(weights.dtype)
+
+
+def _combine_backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    grad_rows, grad_weights = combine_gradients(gradient, *ctx.saved_tensors)
+    return grad_rows, None, grad_weights
 
 
 def _empty_tokens(rows: torch.Tensor, row_of_slot: torch.Tensor, *_: Any) -> torch.Tensor:

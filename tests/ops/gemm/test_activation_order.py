@@ -92,6 +92,18 @@ def test_each_expert_of_a_layer_has_its_own_order(tokens, activations, error, de
     assert relative_error(ops.moe(x, gate_up, down, ids, weights, activations=activations), expected) < error
 
 
+def test_a_layers_gradients_are_in_the_original_order(device):
+    (gate_up, first), (down, second) = (in_activation_order(4, n, 64, device=device) for n in (128, 64))
+    x, weights = torch.randn(30, 64, device=device).bfloat16(), torch.rand(30, 2, device=device)
+    ids, gradient = torch.rand(30, 4, device=device).argsort()[:, :2], torch.randn_like(x)
+    inputs = x.requires_grad_(), weights.requires_grad_()
+    hidden = STOCK_GATES["silu"](torch.einsum("tk,tenk->ten", x.double(), first[ids]))
+    expected = torch.einsum("tek,tenk,te->tn", hidden, second[ids], weights.double())
+    y = ops.moe(x, gate_up, down, ids, weights, activations="unquantized")
+    gradients = (torch.autograd.grad(result, inputs, gradient) for result in (y, expected))
+    assert all(error < 0.01 for error in map(relative_error, *gradients))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("permuted", [(0,), (1,), (0, 1)])
 def test_a_few_tokens_are_permuted_without_a_sort(permuted, monkeypatch):

@@ -3,7 +3,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from narrowcast import ops
-from narrowcast.ops.gemm import DenseWeight, LoraWeight, LowRank, PackedWeight, TrainedWeight
+from narrowcast.ops.gemm import DenseWeight, LoraWeight, LowRank, PackedWeight, TrainedWeight, packed
 from narrowcast.ops.gemm.activations import GATES, activate
 from narrowcast.ops.gemm.kernels import dequantize_matmul
 from narrowcast.ops.gemm.plan import GemmPlan
@@ -50,14 +50,31 @@ def test_a_frozen_layer_passes_gradients_and_keeps_no_weight_for_them(device, fo
     gradients_agree(y, dense_layer(x, *map(exact, frozen), ids, weights), (x, weights), 0.01)
 
 
-def test_under_gradient_checkpointing_a_frozen_layer_runs_twice_and_not_three_times(device, monkeypatch):
+@pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpointed", "reentrant"])
+def test_the_backward_pass_of_a_frozen_layer_repeats_only_the_up_gemm(device, monkeypatch, reentrant):
     x, ids, weights = routed_tokens(device)
-    frozen, gemms = [ops.quantize(torch.randn(shape, device=device) / 8, "fp6") for shape in SHAPES], []
-    run = GemmPlan.run
-    monkeypatch.setattr(GemmPlan, "run", lambda *arguments: gemms.append(1) or run(*arguments))
-    y = checkpoint(lambda x: x + ops.moe(x.tanh(), *frozen, ids, weights), x, use_reentrant=False)
-    gradients_agree(y, x + dense_layer(x.tanh(), *map(exact, frozen), ids, weights), (x, weights), 0.01)
-    assert len(gemms) == 2 * len(frozen)
+    frozen = [ops.quantize(torch.randn(shape, device=device) / 8, "fp6") for shape in SHAPES]
+
+    def block(x):
+        return x + ops.moe(x.tanh(), *frozen, ids, weights)
+
+    y = block(x) if reentrant is None else checkpoint(block, x, use_reentrant=reentrant)
+    expected, gradient = x + dense_layer(x.tanh(), *map(exact, frozen), ids, weights), torch.randn_like(y)
+    gemms, transposed = [], []
+    run, input_gradient = GemmPlan.run, packed.input_gradient
+    monkeypatch.setattr(GemmPlan, "run", lambda plan, of: gemms.append(of.weight.shape) or run(plan, of))
+    monkeypatch.setattr(
+        packed,
+        "input_gradient",
+        lambda y, q, sizes: transposed.append(q.shape) or input_gradient(y, q, sizes),
+    )
+    y.backward(gradient)
+
+    up, down = SHAPES
+    assert gemms == ([up, down, up] if reentrant else [up])  # that kind reruns the whole block
+    assert transposed == [down, up]
+    wanted = torch.autograd.grad(expected, (x, weights), gradient.double())
+    assert max(map(relative_error, (y, x.grad, weights.grad), (expected, *wanted))) < 0.01
 
 
 @pytest.mark.parametrize("rank", [3, 8])

@@ -99,7 +99,11 @@ def test_a_token_with_only_foreign_experts_gives_zeros(device, tokens):
     x, gate_up, down, ids, weights = layer(device, tokens, sizes=(64, 64))
     options, _ = random_biases(x, gate_up, down)
     ids[0], weights[0] = 2**40, torch.nan
-    assert not ops.moe(x, gate_up, down, ids, weights, **options)[0].any()
+    inputs = [tensor.requires_grad_() for tensor in (x, weights, *options.values())]
+    y = ops.moe(x, gate_up, down, ids, weights, **options)
+    gradients = torch.autograd.grad(y.sum(), inputs)
+    assert not any(tensor[0].any() for tensor in (y, *gradients[:2]))
+    assert all(gradient.isfinite().all() for gradient in gradients)
 
 
 @pytest.mark.parametrize("intermediate", [272, 320])
@@ -159,14 +163,55 @@ def test_biases_and_a_router_that_reads_the_input_get_their_gradients(device, sc
     assert max(map(relative_error, *gradients)) < 1e-5
 
 
-def test_the_input_and_the_routing_weights_get_their_gradients(device):
-    x, gate_up, down, ids, weights = layer(device, 20, dtype=torch.float32)
-    inputs = x.requires_grad_(), weights.requires_grad_()
-    given = torch.autograd.grad(ops.moe(x, gate_up, down, ids, weights).square().sum(), inputs)
-    expected = torch.autograd.grad(
-        expert_by_expert(x.double(), gate_up, down, ids, weights).square().sum(), inputs
-    )
-    assert max(map(relative_error, given, expected)) < 1e-5
+def differentiable_layer(device, tokens, **options):
+    """The inputs that get gradients, the layer as a function of them, and the same expert by expert."""
+    x, gate_up, down, ids, weights = layer(device, tokens, **options)
+    inputs = [t.requires_grad_() for t in (x, weights, *random_biases(x, gate_up, down)[0].values())]
+
+    def given(x, weights, first, second):
+        options = {"gate_up_bias": first, "down_bias": second, "activations": "unquantized"}
+        return ops.moe(x, gate_up, down, ids, weights, **options)
+
+    def expected(x, weights, *biases):
+        return expert_by_expert(x.double(), gate_up, down, ids, weights, [bias[:, None] for bias in biases])
+
+    return inputs, given, expected
+
+
+@pytest.mark.parametrize(("tokens", "top_k"), [(0, 3), (40, 1), (20, 3)])
+@pytest.mark.parametrize("sizes", [(128, 64), (72, 44)], ids=str)
+@pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
+def test_a_layer_of_any_shape_gives_every_gradient(device, tokens, top_k, sizes, dtype, tolerance):
+    inputs, *layers = differentiable_layer(device, tokens, dtype=dtype, top_k=top_k, sizes=sizes)
+    gradient = torch.randn_like(inputs[0])
+    gradients = (torch.autograd.grad(run(*inputs), inputs, gradient) for run in layers)
+    assert all(error < tolerance for error in map(relative_error, *gradients))
+
+
+@pytest.mark.parametrize("which", range(4), ids=["x", "weights", "gate_up_bias", "down_bias"])
+def test_any_one_input_can_be_alone_in_needing_a_gradient(device, which):
+    inputs, *layers = differentiable_layer(device, 20, dtype=torch.float32, sizes=(13, 7))
+    inputs = [tensor.requires_grad_(i == which) for i, tensor in enumerate(inputs)]
+    gradients = (torch.autograd.grad(run(*inputs).sum(), inputs[which])[0] for run in layers)
+    assert relative_error(*gradients) < 1e-5
+
+
+def test_a_layers_gradients_can_be_differentiated_again(device):
+    inputs, *layers = differentiable_layer(device, 20, dtype=torch.float32)
+
+    def second_order(run):
+        first = torch.autograd.grad(run(*inputs).square().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs)
+
+    assert all(error < 1e-5 for error in map(relative_error, *map(second_order, layers)))
+
+
+def test_a_compiled_layer_gives_every_gradient(device):
+    torch.compiler.reset()
+    inputs, given, expected = differentiable_layer(device, 20, dtype=torch.float32)
+    layers = torch.compile(given, fullgraph=True, backend="aot_eager"), expected
+    gradients = (torch.autograd.grad(run(*inputs).square().sum(), inputs) for run in layers)
+    assert max(map(relative_error, *gradients)) < 1e-5
 
 
 @pytest.mark.parametrize("tokens", [1, 4])

@@ -51,6 +51,23 @@ def test_a_graph_of_a_whole_layer_replays_with_another_routing(format, tokens):
 
 
 @pytest.mark.hopper
+def test_a_graph_of_a_layers_backward_pass_replays_with_another_routing():
+    inputs = randn(50, 128), randn(50, 2), randn(8, 128)
+    gate_up, down = (ops.quantize(randn(8, n, 128), "fp6") for n in (256, 128))
+    ids = torch.randint(8, (50, 2), device="cuda")
+
+    def gradients():
+        x, weights, bias = (t.detach().requires_grad_() for t in inputs)
+        y = ops.moe(x, gate_up, down, ids, weights, down_bias=bias)
+        return torch.autograd.grad(y.sum(), (x, weights, bias))
+
+    graph, replayed = replayable(gradients)
+    ids.random_(10)
+    graph.replay()
+    assert all(map(torch.equal, replayed, gradients()))
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (20, 5), (500, 7)])
 def test_a_layer_is_a_handful_of_our_own_launches(tokens, launches):
     routing = torch.randint(8, (tokens, 2), device="cuda"), randn(tokens, 2)
