@@ -40,10 +40,9 @@ __device__ inline void load_scale_chunk(const Gemm& gemm, int group, int first_n
   }
   // Past the end of a row the codes meet zero tokens, and the row's last word is repeated.
   const int word = min(first + lane_id() % kScaleChunkWords, (gemm.k - 1) >> layout.log_columns);
-#pragma unroll 1
-  for (int i = lane_id(); i < wgmma::kRows * kScaleChunkWords; i += kWarpSize) {
-    copy_4_bytes(chunk + i * sizeof(float), row(i / kScaleChunkWords) + word);
-  }
+#pragma unroll  // one at a time, the addresses would take a warp longer than a step does
+  for (int i = 0; i < wgmma::kRows * kScaleChunkWords; i += kWarpSize)
+    copy_4_bytes(chunk + (i + lane_id()) * sizeof(float), row((i + lane_id()) / kScaleChunkWords) + word);
 }
 
 // Where in its chunk load_zeros_chunk puts the word with the zero point of `column`.

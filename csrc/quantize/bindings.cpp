@@ -25,11 +25,12 @@ PYBIND11_MODULE(quantizer, module) {
                quantize_under_scales(format, grouping, args, stream);
              });
 
-  module.def("quantize_interleaved", [](int64_t rows, int64_t columns, Address values, int dtype,
-                                        Address codes, Address scales, float amax_limit, Address stream) {
-    quantize_interleaved(rows, columns,
-                         {values, DType(dtype), codes, scales, DType::kFloat32, false, amax_limit}, stream);
-  });
+  module.def(
+      "quantize_tokens", [](int tokens, int length, bool interleaved, int sms, Address values, int dtype,
+                            Address codes, Address scales, float amax_limit, Address stream) {
+        quantize_tokens(tokens, length, interleaved, sms,
+                        {values, DType(dtype), codes, scales, DType::kFloat32, false, amax_limit}, stream);
+      });
 
   module.def("dequantize",
              [](const std::string& format, GroupingTuple sizes, Address codes, Address scales,

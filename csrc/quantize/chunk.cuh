@@ -37,6 +37,21 @@ __device__ inline float uniform_random(uint64_t seed, int64_t index) {
 // Under a searched scale, values may lie well past the largest code.
 enum class Range { kFits, kMayClip };
 
+// ORs the values' codes into `codes`, and overwrites the values. Under a NaN scale the codes are zero, which
+// dequantizes to NaN.
+template <typename Format>
+__device__ void encode_nearest(float (&values)[kChunkValues], float scale, Range range,
+                               ChunkCodes<Format>& codes) {
+  if (isnan(scale)) return;
+  divide(values, scale);
+  if (range == Range::kMayClip) {
+#pragma unroll
+    for (int i = 0; i < kChunkValues; ++i) values[i] = clipped<Format>(values[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < kChunkValues; i += 2) codes.add_pair(i, Format::encode_pair(values[i], values[i + 1]));
+}
+
 template <typename Format>
 struct Chunk {
   using Codes = ChunkCodes<Format>;
@@ -75,12 +90,11 @@ struct Chunk {
     return result;
   }
 
-  // ORs the values' codes into `codes`, and overwrites the values. Under a NaN scale the codes are zero,
-  // which dequantizes to NaN.
+  // As encode_nearest, for any format and rounding.
   __device__ void encode(const Quantization& args, const GroupLayout& layout, float scale, Range range,
                          Codes& codes) {
     if constexpr (!kHasZeroPoint<Format>) {
-      if (!args.stochastic) return encode_nearest(scale, range, codes);
+      if (!args.stochastic) return encode_nearest<Format>(values, scale, range, codes);
     }
     if (isnan(scale)) return;
     divide(values, step_of<Format>(scale));
@@ -96,19 +110,6 @@ struct Chunk {
     };
 #pragma unroll
     for (int i = 0; i < kChunkValues; i += 2) codes.add_pair(i, code(i) | code(i + 1) << Format::kPairShift);
-  }
-
-  __device__ void encode_nearest(float scale, Range range, Codes& codes) {
-    if (isnan(scale)) return;
-    divide(values, scale);
-    if (range == Range::kMayClip) {
-#pragma unroll
-      for (int i = 0; i < kChunkValues; ++i) values[i] = clipped<Format>(values[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < kChunkValues; i += 2) {
-      codes.add_pair(i, Format::encode_pair(values[i], values[i + 1]));
-    }
   }
 
   // The whole warp calls this. Chunks of one block of codes must be in neighbouring lanes, in order.

@@ -55,10 +55,11 @@ struct SearchRange {
 bool quantize_short_groups(const std::string& format, const Grouping&, const Quantization&, Stream);
 bool quantize_long_groups(const std::string& format, const Grouping&, const Quantization&, Stream);
 
-// To E4M3 with a scale for each row, in the order that the mixed-input GEMM reads: a row is padded with zeros
+// A GEMM's tokens, from bf16 or fp16 to E4M3 with a scale each. Their length is a multiple of 16, and they
+// are 16-byte aligned. Interleaved is the order that the mixed-input GEMM reads: a token is padded with zeros
 // to blocks of 128, and a block's axes [a 4, b 2, c 2, d 4, e 2] are stored as [d, c, a, e, b].
-constexpr int kInterleave = 128;
-void quantize_interleaved(int64_t rows, int64_t columns, const Quantization&, Stream);
+constexpr int kInterleave = 128, kMaxTokenValues = 65536;
+void quantize_tokens(int tokens, int length, bool interleaved, int sms, const Quantization&, Stream);
 
 // For any grouping, in passes: write the scales, perhaps improve them (along rows only), then write the
 // codes.

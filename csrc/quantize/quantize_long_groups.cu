@@ -1,8 +1,5 @@
-// Quantizes long groups, such as the rows of activations, a block to a group. Each thread keeps its first
-// chunk in registers and reads any others twice, the second time from cache, so it is bound by one pass over
-// memory.
-#include "common/ptx/grid.cuh"
-#include "common/ptx/memory.cuh"
+// Quantizes long groups, a block to a group. Each thread keeps its first chunk in registers and reads any
+// others twice, the second time from cache, so it is bound by one pass over memory.
 #include "quantize/chunk.cuh"
 
 namespace narrowcast {
@@ -20,31 +17,9 @@ __device__ float block_max(float value) {
   return team_max(lane_id() < blockDim.x / kWarpSize ? per_warp[lane_id()] : 0, kWarpSize);
 }
 
-// Stores a warp's FP8 codes in the order of quantize_interleaved. The eight lanes of a block are its (a, b),
-// and their pairs of codes, in the order (d, c), make an 8x8 matrix that ldmatrix transposes.
-__device__ void store_interleaved(const Quantization& args, const GroupLayout& layout, int64_t row,
-                                  int64_t column, const uint32_t (&words)[4]) {
-  __shared__ uint4 matrices[kMaxThreads];
-  __syncwarp();
-  matrices[threadIdx.x] = {__byte_perm(words[0], words[2], 0x5410), __byte_perm(words[0], words[2], 0x7632),
-                           __byte_perm(words[1], words[3], 0x5410), __byte_perm(words[1], words[3], 0x7632)};
-  __syncwarp();
-  uint32_t blocks[4];
-  load_matrices_transposed(shared_address(matrices + threadIdx.x), blocks);
-  const int64_t first = column - lane_id() * kChunkValues;
-  auto* target =
-      reinterpret_cast<uint32_t*>(args.codes + row * round_up(layout.columns, kInterleave) + first);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (first + i * kInterleave < layout.columns)
-      target[i * kWarpSize + lane_id()] = __byte_perm(blocks[i], 0, 0x3120);
-  }
-}
-
-template <typename Format, bool kInterleaved>
+template <typename Format>
 __global__ void __launch_bounds__(kMaxThreads, 3)
     long_groups_kernel(Quantization args, GroupLayout layout, Divisor groups_per_row) {
-  if (kInterleaved) launch_dependent_grid();  // the mixed-input GEMM
   const auto [row, group] = groups_per_row.divide(blockIdx.x);
   const int64_t start = group * layout.group_columns.value + threadIdx.x * kChunkValues;
   const int64_t end = min((group + 1) * layout.group_columns.value, layout.columns);
@@ -65,23 +40,19 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
 #pragma unroll 1
   while (true) {
     typename Chunk<Format>::Codes codes;
-    chunk.encode_nearest(scale, Range::kFits, codes);
-    if constexpr (kInterleaved) {
-      store_interleaved(args, layout, row, column, codes.words);
-    } else {
-      chunk.store(args, layout, codes);
-    }
+    encode_nearest<Format>(chunk.values, scale, Range::kFits, codes);
+    chunk.store(args, layout, codes);
     if ((column += stride) - lane_id() * kChunkValues >= end) break;  // a warp leaves together
     chunk = {args, layout, row, column, end};
   }
 }
 
-template <typename Format, bool kInterleaved>
+template <typename Format>
 void launch_groups(const Grouping& grouping, const Quantization& args, Stream stream) {
   const int chunks = ceil_div(grouping.group_columns, kChunkValues);
   const int threads = round_up(ceil_div(chunks, ceil_div(chunks, kMaxThreads)), kWarpSize);
   const GroupLayout layout(grouping, Format::kBits);
-  launch(long_groups_kernel<Format, kInterleaved>, {layout.scale_count(), threads}, stream, args, layout,
+  launch(long_groups_kernel<Format>, {layout.scale_count(), threads}, stream, args, layout,
          Divisor(layout.scales_per_row));
 }
 
@@ -94,13 +65,8 @@ bool quantize_long_groups(const std::string& format, const Grouping& grouping, c
   if (grouping.group_rows > 1 || length < kShortestGroup || length > kLongestGroup) return false;
   if (length % (2 * kRun) != 0 && length < grouping.columns) return false;  // whole blocks in any format
 
-  with_float_format(format,
-                    [&]<typename Format>(Format) { launch_groups<Format, false>(grouping, args, stream); });
+  with_float_format(format, [&]<typename Format>(Format) { launch_groups<Format>(grouping, args, stream); });
   return true;
-}
-
-void quantize_interleaved(int64_t rows, int64_t columns, const Quantization& args, Stream stream) {
-  launch_groups<Fp8E4M3, true>({rows, columns, rows, 1, columns}, args, stream);
 }
 
 }  // namespace narrowcast

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from ...op_builder.all_ops import QuantizerBuilder
 from ..quant import FORMATS, GroupSize, QuantizedTensor, ceil_div, dequantize, quantize
-from ..runtime import launch, typed
+from ..runtime import aligned, launch, multiprocessors, typed
 
-INTERLEAVE = 128  # codes; see quantize_interleaved in csrc/quantize/quantize.h
+INTERLEAVE, MAX_TOKEN_VALUES = 128, 65536  # see quantize_tokens in csrc/quantize/quantize.h
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +32,8 @@ class InputLayout(NamedTuple):
 def quantize_input(x: Input, layout: InputLayout) -> QuantizedInput:
     """`x` in FP8. If it already is, it keeps its values and its scales."""
     if isinstance(x, torch.Tensor):
-        if layout.interleaved and x.is_cuda and x.numel():
-            return _quantize_interleaved(x.contiguous())
+        if layout.group_size == "row" and _fits_tokens_kernel(x):
+            return _quantize_tokens(aligned(x), layout.interleaved)
         x = QuantizedInput(**vars(quantize(x, "fp8_e4m3", layout.group_size)), dtype=x.dtype)
     if not layout.interleaved or x.interleaved:
         return x
@@ -50,10 +50,19 @@ def dequantize_input(x: Input, dtype: torch.dtype) -> torch.Tensor:
     return dequantize(x, dtype)
 
 
-def _quantize_interleaved(x: torch.Tensor) -> QuantizedInput:
+def _fits_tokens_kernel(x: torch.Tensor) -> bool:
+    """Our FP8 GEMMs take no other dtype or multiple. Any other tokens go through `quantize`."""
     m, k = x.shape
-    codes = x.new_empty(m, ceil_div(k, INTERLEAVE) * INTERLEAVE, dtype=torch.uint8)
+    return x.is_cuda and x.itemsize == 2 and m > 0 and k % 16 == 0 and 0 < k <= MAX_TOKEN_VALUES
+
+
+def _quantize_tokens(x: torch.Tensor, interleaved: bool) -> QuantizedInput:
+    m, k = x.shape
+    codes = x.new_empty(m, ceil_div(k, INTERLEAVE) * INTERLEAVE if interleaved else k, dtype=torch.uint8)
     scales, amax_limit = x.new_empty(m, 1, dtype=torch.float32), FORMATS["fp8_e4m3"].amax_limit(1, x.dtype)
-    tensors = *typed(x), codes.data_ptr(), scales.data_ptr()
-    launch(QuantizerBuilder, "quantize_interleaved", x.device, m, k, *tensors, amax_limit)
-    return QuantizedInput(codes, scales, "fp8_e4m3", x.shape, "row", dtype=x.dtype, interleaved=True)
+    sizes, tensors = (
+        (m, k, interleaved, multiprocessors(x.device)),
+        (*typed(x), codes.data_ptr(), scales.data_ptr()),
+    )
+    launch(QuantizerBuilder, "quantize_tokens", x.device, *sizes, *tensors, amax_limit)
+    return QuantizedInput(codes, scales, "fp8_e4m3", x.shape, "row", dtype=x.dtype, interleaved=interleaved)

@@ -11,7 +11,6 @@
 
 #include <algorithm>
 
-#include "common/ptx/grid.cuh"
 #include "gemm/fp8_sm90/consumer.cuh"
 #include "gemm/fp8_sm90/producer.cuh"
 
@@ -38,7 +37,8 @@ __global__ void __launch_bounds__(kThreads<Consumer, Weights>, 1)
   if (warp == 2) shared.barriers.init(kProducers, Release::arrivals(p, Consumer::kStagesScales));
   __syncwarp();
   p.paired() ? sync_cluster() : __syncthreads();
-  if (p.gemm.starts_early) wait_for_previous_grid();  // without groups, nothing has been read yet
+  // The producers first find their tile, for which they read nothing but the groups' sizes.
+  if (p.gemm.starts_early && warpgroup != Consumer::kWarpgroups) wait_for_previous_grid();
 
   if (warpgroup == Consumer::kWarpgroups) {
     shrink_registers<Consumer::kProducerRegisters>();

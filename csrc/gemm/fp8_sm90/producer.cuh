@@ -3,6 +3,7 @@
 // the others share the tokens.
 #pragma once
 
+#include "common/ptx/grid.cuh"
 #include "gemm/fp8_sm90/schedule.cuh"
 #include "gemm/scale_chunk.cuh"
 
@@ -71,7 +72,10 @@ __device__ void produce(const Parameters& p, Shared<Consumer::kWarpgroups>& shar
   constexpr bool kRagged = Consumer::kRagged, kLoadsScales = Consumer::kStagesScales;
   Pipeline pipeline = shared.pipeline(p);
   bool in_tail = Consumer::kSplit == KSplit::kBlocks && p.starts_in_tail();
-  for (Tile tile; (tile = schedule.next<Consumer::kStepM>(in_tail)).m > 0; in_tail = false) {
+  for (;; in_tail = false) {
+    const Tile tile = schedule.next<Consumer::kStepM>(in_tail);
+    if (p.gemm.starts_early) wait_for_previous_grid();
+    if (tile.m == 0) break;
     const Boxes<kRagged> boxes(p, tile);
     const Steps steps = p.steps_of<kRagged>(tile, in_tail);
     const auto for_each_step = [&](auto load) {

@@ -190,10 +190,16 @@ def test_chunks_are_even_and_fit_the_buffer(shape):
     assert -n % chunk_n < 256 * math.ceil(n / chunk_n)
 
 
-@pytest.mark.parametrize("k", [32, 128, 1184, 20480, 70016])
-def test_interleaved_activations_have_the_values_of_plain_ones(device, k):
-    x = weights(device, 5, k).bfloat16()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("m", "k"),
+    [(5, 16), (1, 1184), (5, 20480), (2, 65536), (2, 70016), (259, 2880), (901, 6160), (4201, 144)],
+)
+def test_tokens_are_quantized_as_any_rows_are_in_both_layouts(device, m, k, dtype):
+    x = (torch.randn(m, k, device=device) * torch.logspace(-7, 3, m, device=device)[:, None]).to(dtype)
     plain, interleaved = quantize_input(x, InputLayout()), quantize_input(x, InputLayout(interleaved=True))
+    expected = ops.quantize(x.cpu(), "fp8", "row")
+    assert torch.equal(plain.codes.cpu(), expected.codes) and torch.equal(plain.scales.cpu(), expected.scales)
     assert torch.equal(dequantize_input(interleaved, torch.float32), ops.dequantize(plain, torch.float32))
     assert torch.equal(interleaved.codes, quantize_input(plain, InputLayout(interleaved=True)).codes)
 
@@ -227,3 +233,12 @@ def test_an_moe_layer_quantizes_the_input_of_each_gemm(hopper_or_cpu, format, gr
     # A hidden value that rounds the other way in bf16 may do so in FP8 too.
     assert relative_error(y, gemm(STOCK_GATES["silu"](gemm(x, up)), down)) < 0.02
     assert relative_error(y, ops.moe(x, up, down, ids, x.new_ones(600, 1), activations="unquantized")) > 0.03
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_tokens_that_are_not_finite_or_are_extreme_are_quantized_as_any_rows_are(device, dtype):
+    limits, x = torch.finfo(dtype), torch.zeros(6 * 1040 + 1, dtype=dtype, device=device)[1:].view(6, 1040)
+    x[:5, 777] = torch.tensor([-torch.inf, torch.nan, -limits.max, limits.tiny / 4, -0.0], dtype=dtype)
+    found, expected = quantize_input(x, InputLayout()), ops.quantize(x.cpu(), "fp8", "row")
+    assert torch.equal(found.codes.cpu(), expected.codes)
+    torch.testing.assert_close(found.scales.cpu(), expected.scales, rtol=0, atol=0, equal_nan=True)

@@ -1,8 +1,8 @@
 // The GEMMs of FP6, FP4 and INT4 weights on Hopper's FP8 tensor cores (W6A8, W4A8). They are fast_gemm with
 // other loops along K, and an op of their own so that FP8 weights do not wait for its build.
 //
-// K is whole blocks of codes, a group is a power of two from 32 up, and the tokens are as
-// quantize_interleaved writes them.
+// K is whole blocks of codes, a group is a power of two from 32 up, and the tokens are
+// interleaved, as by quantize_tokens.
 #pragma once
 
 #include <string>
