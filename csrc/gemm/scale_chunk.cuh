@@ -26,9 +26,10 @@ __device__ inline bool has_aligned_chunks(const Gemm& gemm) {
              0;
 }
 
-// Starts the copies of one consumer's chunk.
-__device__ inline void load_scale_chunk(const Gemm& gemm, int group, int first_n, int column,
-                                        uint32_t chunk) {
+// Starts the copies of one consumer's chunk. A warp that loads for several consumers must unroll the copies
+// of single words, or their addresses take it longer than a step does. Others lack the registers.
+template <bool kUnrolls = false>
+__device__ void load_scale_chunk(const Gemm& gemm, int group, int first_n, int column, uint32_t chunk) {
   const ScaleLayout& layout = gemm.scale_layout;
   const int first = (column >> layout.log_columns) & -kScaleChunkWords;
   const auto row = [&](int i) { return gemm.scales_of(group, min(first_n + i, gemm.n - 1)); };
@@ -40,9 +41,10 @@ __device__ inline void load_scale_chunk(const Gemm& gemm, int group, int first_n
   }
   // Past the end of a row the codes meet zero tokens, and the row's last word is repeated.
   const int word = min(first + lane_id() % kScaleChunkWords, (gemm.k - 1) >> layout.log_columns);
-#pragma unroll  // one at a time, the addresses would take a warp longer than a step does
-  for (int i = 0; i < wgmma::kRows * kScaleChunkWords; i += kWarpSize)
-    copy_4_bytes(chunk + (i + lane_id()) * sizeof(float), row((i + lane_id()) / kScaleChunkWords) + word);
+  constexpr int kWords = wgmma::kRows * kScaleChunkWords;
+#pragma unroll(kUnrolls ? kWords / kWarpSize : 1)
+  for (int i = lane_id(); i < kWords; i += kWarpSize)
+    copy_4_bytes(chunk + i * sizeof(float), row(i / kScaleChunkWords) + word);
 }
 
 // Where in its chunk load_zeros_chunk puts the word with the zero point of `column`.

@@ -57,7 +57,7 @@ __device__ inline void load_scales(const Parameters& p, const Pipeline& pipeline
 #pragma unroll 1
   for (int n = 0; n < p.tile_n; n += wgmma::kRows) {
     const uint32_t chunk = shared_address(pipeline.stage()) + p.scales_offset + n * kScaleChunkBytes;
-    load_scale_chunk(p.gemm, tile.group, tile.first_n + n, step * kStep, chunk);
+    load_scale_chunk<true>(p.gemm, tile.group, tile.first_n + n, step * kStep, chunk);
     if (p.gemm.scale_layout.zeros_at)
       load_zeros_chunk(p.gemm, tile.group, tile.first_n + n, step * kStep,
                        chunk + p.tile_n * kScaleChunkBytes);

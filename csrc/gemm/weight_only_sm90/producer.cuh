@@ -22,7 +22,7 @@ __device__ void load_scales(const Parameters& p, const Pipeline& pipeline, const
   const Gemm& gemm = p.gemms[task.gemm];
   const int group = task.tile.group, n = task.tile.first_n + producer * wgmma::kRows;
   const uint32_t own = shared_address(pipeline.stage()) + producer * Staged::kBytes;
-  constexpr auto load = kHasGlobalScale<Format> ? load_nvfp4_scale_chunk : load_scale_chunk;
+  constexpr auto load = kHasGlobalScale<Format> ? load_nvfp4_scale_chunk : load_scale_chunk<>;
   load(gemm, group, n, step * kStep, own + Staged::kCodeBytes);
   if (kIsCompact<Format> && p.gemm().scale_layout.zeros_at)
     load_zeros_chunk(gemm, group, n, step * kStep, own + Staged::kZerosAt);
