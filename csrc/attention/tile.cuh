@@ -161,10 +161,4 @@ __device__ void rotate(float (&values)[kCount]) {
   for (int i = 0; i < kCount; ++i) values[i] = with_sign(values[i], dim + i);
 }
 
-__device__ inline float2 rotate(float2 pair) {
-  float values[] = {pair.x, pair.y};
-  rotate(values);
-  return {values[0], values[1]};
-}
-
 }  // namespace narrowcast

@@ -3,6 +3,7 @@
 
 #include "common/launch.cuh"
 #include "common/ptx/barrier.cuh"
+#include "common/ptx/warpgroup.cuh"
 
 namespace narrowcast {
 
@@ -17,11 +18,12 @@ struct PipelineBarriers {
 
   Barrier full[kMaxStages], empty[kMaxStages];
 
-  // A whole warp calls this.
+  // A whole warp calls this, and one lane does it all. With a barrier each, the lanes would take turns and
+  // fence each time, for a microsecond in all.
   __device__ void init(int producers, int consumers) {
-    if (lane_id() >= kMaxStages) return;
-    full[lane_id()].init(producers);
-    empty[lane_id()].init(consumers);
+    if (!elect_one()) return;
+#pragma unroll
+    for (int i = 0; i < kMaxStages; ++i) full[i].init(producers), empty[i].init(consumers);
     fence_barrier_init();
   }
 };

@@ -9,6 +9,8 @@
 
 namespace narrowcast {
 
+constexpr int kMaxExperts = 1024;  // of top_k and dispatch
+
 // x / rms(x) x (weight + offset)
 struct Norm {
   const void* weight;  // null for no norm

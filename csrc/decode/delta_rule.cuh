@@ -1,9 +1,9 @@
 // What a Gated DeltaNet's decode step and its prefill compute alike.
 #pragma once
 
+#include "decode/block_sum.cuh"
 #include "decode/decode.h"
 #include "decode/quad.cuh"
-#include "decode/warp_sum.cuh"
 
 namespace narrowcast {
 
@@ -14,7 +14,7 @@ __device__ inline Quad lanes_quad(const void* values, DType dtype, int64_t first
   return lane_id() * 4 < size ? load_quad(values, dtype, first + lane_id() * 4) : Quad{};
 }
 
-__device__ inline float warp_dot(const Quad& a, const Quad& b) { return warp_sum(dot(a, b)); }
+__device__ inline float warp_dot(const Quad& a, const Quad& b) { return sum_of_lanes(dot(a, b)); }
 
 // 1 / length
 __device__ inline float unit_of(const Quad& quad) { return rsqrtf(warp_dot(quad, quad) + 1e-6f); }

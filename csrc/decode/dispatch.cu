@@ -8,7 +8,7 @@
 namespace narrowcast {
 namespace {
 
-constexpr int kMinThreads = 256, kMaxExperts = 1024;
+constexpr int kMinThreads = 256;
 
 __device__ void count_groups(const Dispatch& args, int slots) {
   __shared__ int sizes[kMaxExperts];

@@ -7,8 +7,8 @@
 
 #include "common/dtype.cuh"
 #include "common/ptx/memory.cuh"
+#include "decode/block_sum.cuh"
 #include "decode/gemv_tiles.cuh"
-#include "decode/warp_sum.cuh"
 
 namespace narrowcast {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "common/dtype.cuh"
+#include "decode/block_sum.cuh"
 #include "decode/decode.h"
-#include "decode/warp_sum.cuh"
 
 namespace narrowcast {
 

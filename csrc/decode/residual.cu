@@ -5,8 +5,8 @@
 #include "common/dtype.cuh"
 #include "common/launch_early.cuh"
 #include "common/ptx/memory.cuh"
+#include "decode/block_sum.cuh"
 #include "decode/decode.h"
-#include "decode/warp_sum.cuh"
 
 namespace narrowcast {
 

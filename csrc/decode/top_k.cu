@@ -2,12 +2,10 @@
 // of its warp that beat its own, and the best k of each warp then do the same among themselves.
 #include "common/dtype.cuh"
 #include "common/launch_early.cuh"
+#include "decode/block_sum.cuh"
 #include "decode/decode.h"
-#include "decode/warp_sum.cuh"
 
 namespace narrowcast {
-
-constexpr int kMaxExperts = 1024;
 
 // An integer in the order of the floats, NaN included, so that the ranks are always a permutation.
 __device__ inline int ordered(float value) {

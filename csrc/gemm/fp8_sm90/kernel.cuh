@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(kThreads<Consumer, Weights>, 1)
   }
   if (warp == 2) shared.barriers.init(kProducers, Release::arrivals(p, Consumer::kStagesScales));
   __syncwarp();
-  p.paired() ? sync_cluster() : __syncthreads();
+  __syncthreads();
+  if (p.paired()) __cluster_barrier_arrive_relaxed(), __cluster_barrier_wait();  // `init` has fenced
   // The producers first find their tile, for which they read nothing but the groups' sizes.
   if (p.gemm.starts_early && warpgroup != Consumer::kWarpgroups) wait_for_previous_grid();
 
