@@ -25,12 +25,11 @@ PYBIND11_MODULE(quantizer, module) {
                quantize_under_scales(format, grouping, args, stream);
              });
 
-  module.def(
-      "quantize_tokens", [](int tokens, int length, bool interleaved, int sms, Address values, int dtype,
-                            Address codes, Address scales, float amax_limit, Address stream) {
-        quantize_tokens(tokens, length, interleaved, sms,
-                        {values, DType(dtype), codes, scales, DType::kFloat32, false, amax_limit}, stream);
-      });
+  module.def("quantize_tokens", [](int tokens, int length, bool interleaved, Address values, int dtype,
+                                   Address codes, Address scales, float amax_limit, Address stream) {
+    quantize_tokens(tokens, length, interleaved,
+                    {values, DType(dtype), codes, scales, DType::kFloat32, false, amax_limit}, stream);
+  });
 
   module.def("dequantize",
              [](const std::string& format, GroupingTuple sizes, Address codes, Address scales,

@@ -59,7 +59,7 @@ bool quantize_long_groups(const std::string& format, const Grouping&, const Quan
 // are 16-byte aligned. Interleaved is the order that the mixed-input GEMM reads: a token is padded with zeros
 // to blocks of 128, and a block's axes [a 4, b 2, c 2, d 4, e 2] are stored as [d, c, a, e, b].
 constexpr int kInterleave = 128, kMaxTokenValues = 65536;
-void quantize_tokens(int tokens, int length, bool interleaved, int sms, const Quantization&, Stream);
+void quantize_tokens(int tokens, int length, bool interleaved, const Quantization&, Stream);
 
 // For any grouping, in passes: write the scales, perhaps improve them (along rows only), then write the
 // codes.

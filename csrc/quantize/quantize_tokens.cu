@@ -1,9 +1,5 @@
-// Quantizes the tokens of a GEMM. A team of warps takes a token, and holds it in registers as it
-// was stored, up to four chunks to a thread, so that all its loads are in flight at once.
-//
-// A block of the GEMM needs a whole SM. So a small input is packed into fewer blocks than there are SMs, and
-// the GEMM starts on the others at once. Its remaining blocks then find its code and parameters in L2.
-#include <algorithm>
+// Quantizes the tokens of a GEMM, which may start as soon as an SM is free. A team of warps takes a token and
+// holds it in registers, four chunks to a thread, so that all its loads are in flight at once.
 #include <array>
 
 #include "common/ptx/grid.cuh"
@@ -13,9 +9,8 @@
 namespace narrowcast {
 namespace {
 
-constexpr int kMaxThreads = 1024, kMaxChunks = 4;
-constexpr int kFreeSms = 4;
-static_assert(kMaxThreads * kMaxChunks * kChunkValues == kMaxTokenValues);
+constexpr int kMinThreads = 128, kMaxThreads = 1024, kChunks = 4;
+static_assert(kMaxThreads * kChunks * kChunkValues == kMaxTokenValues);
 
 // Of a block.
 struct Teams {
@@ -26,7 +21,7 @@ using StoredChunk = Vector<uint32_t, kChunkValues / 2>;
 
 // The magnitudes of fp16 are ordered as their bits are, and so as they are when read as bf16.
 template <DType kDType>
-__device__ float amax_of(const StoredChunk (&chunks)[kMaxChunks]) {
+__device__ float amax_of(const StoredChunk (&chunks)[kChunks]) {
   __nv_bfloat162 largest{};
 #pragma unroll
   for (const StoredChunk& chunk : chunks) {
@@ -75,10 +70,10 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int columns = token < tokens ? length : 0, stride = teams.threads * kChunkValues;
   const int first = (threadIdx.x - team * teams.threads) * kChunkValues;
 
-  StoredChunk chunks[kMaxChunks] = {};
+  StoredChunk chunks[kChunks] = {};
   const auto* const source = static_cast<const uint16_t*>(args.values) + token * length + first;
 #pragma unroll
-  for (int i = 0; i < kMaxChunks; ++i) {
+  for (int i = 0; i < kChunks; ++i) {
     if (first + i * stride < columns) chunks[i] = *reinterpret_cast<const StoredChunk*>(source + i * stride);
   }
   const float amax = token_max(amax_of<kDType>(chunks), team, teams.threads / kWarpSize);
@@ -87,7 +82,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
   uint8_t* const row = args.codes + token * (kInterleaved ? round_up(length, kInterleave) : length);
 #pragma unroll
-  for (int i = 0; i < kMaxChunks; ++i) {
+  for (int i = 0; i < kChunks; ++i) {
     const int column = first + i * stride, of_warp = column - lane_id() * kChunkValues;
     if (of_warp >= columns) return;
     float values[kChunkValues];
@@ -102,27 +97,16 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
-Teams teams_for(int tokens, int length, int sms) {
-  const auto threads = [&](int chunks) {
-    return round_up(ceil_div(length, chunks * kChunkValues), kWarpSize);
-  };
-  const int share = ceil_div(tokens, std::max(sms - kFreeSms, 1));
-  for (int chunks = 1; chunks <= kMaxChunks; ++chunks) {
-    if (share <= kMaxThreads / threads(chunks)) return {share, threads(chunks)};
-  }
-  return {ceil_div(128, threads(kMaxChunks)), threads(kMaxChunks)};
-}
-
 template <DType kDType>
 constexpr std::array kKernels = {tokens_kernel<kDType, false>, tokens_kernel<kDType, true>};
 
 }  // namespace
 
-void quantize_tokens(int tokens, int length, bool interleaved, int sms, const Quantization& args,
-                     Stream stream) {
+void quantize_tokens(int tokens, int length, bool interleaved, const Quantization& args, Stream stream) {
   const auto kernels =
       args.dtype == DType::kBFloat16 ? kKernels<DType::kBFloat16> : kKernels<DType::kFloat16>;
-  const Teams teams = teams_for(tokens, length, sms);
+  const int team_threads = round_up(ceil_div(length, kChunks * kChunkValues), kWarpSize);
+  const Teams teams{ceil_div(kMinThreads, team_threads), team_threads};
   const int threads = teams.count * teams.threads, shared_bytes = interleaved * threads * sizeof(uint4);
   launch(kernels[interleaved], {ceil_div(tokens, teams.count), threads, shared_bytes}, stream, args, tokens,
          length, teams);

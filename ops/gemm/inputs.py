@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from ...op_builder.all_ops import QuantizerBuilder
 from ..quant import FORMATS, GroupSize, QuantizedTensor, ceil_div, dequantize, quantize
-from ..runtime import aligned, launch, multiprocessors, typed
+from ..runtime import aligned, launch, typed
 
 INTERLEAVE, MAX_TOKEN_VALUES = 128, 65536  # see quantize_tokens in csrc/quantize/quantize.h
 
@@ -60,9 +60,6 @@ def _quantize_tokens(x: torch.Tensor, interleaved: bool) -> QuantizedInput:
     m, k = x.shape
     codes = x.new_empty(m, ceil_div(k, INTERLEAVE) * INTERLEAVE if interleaved else k, dtype=torch.uint8)
     scales, amax_limit = x.new_empty(m, 1, dtype=torch.float32), FORMATS["fp8_e4m3"].amax_limit(1, x.dtype)
-    sizes, tensors = (
-        (m, k, interleaved, multiprocessors(x.device)),
-        (*typed(x), codes.data_ptr(), scales.data_ptr()),
-    )
-    launch(QuantizerBuilder, "quantize_tokens", x.device, *sizes, *tensors, amax_limit)
+    tensors = *typed(x), codes.data_ptr(), scales.data_ptr()
+    launch(QuantizerBuilder, "quantize_tokens", x.device, m, k, interleaved, *tensors, amax_limit)
     return QuantizedInput(codes, scales, "fp8_e4m3", x.shape, "row", dtype=x.dtype, interleaved=interleaved)

@@ -155,7 +155,7 @@ def test_every_tiling_gives_the_same_result(chunk_n, format, group_size, tiling,
     ],
     ids=str,
 )
-@pytest.mark.parametrize(("m", "k"), [(70, 192), (256, 1216), (600, 2816)])
+@pytest.mark.parametrize(("m", "k"), [(70, 128), (70, 192), (256, 1344), (600, 2816)])
 def test_splitting_k_gives_the_same_result_each_time(format, group_size, tiling, m, k):
     x, q = weights("cuda", m, k).bfloat16(), ops.quantize(weights("cuda", 328, k), format, group_size)
     bias, guarded = torch.randn(328, device="cuda").bfloat16(), x.new_full((m + 128, 328), math.nan)
