@@ -90,7 +90,8 @@ def wgmma_tiling(problem: Problem, m: int, starts_early: bool = False) -> WgmmaT
 def fp8_tiling(problem: Problem, m: int) -> Fp8Tiling:
     # A large tile costs a small group nothing. But if large tiles leave SMs idle, the smallest that make one
     # wave spread the work, and their deeper pipeline keeps more bytes in flight.
-    for tile_m, consumers in ((64, 1), (64, 2), (128, 2)):
+    of_linear = [(128, 1)] if problem.groups == 1 else []  # which reads less shared memory than (64, 2)
+    for tile_m, consumers in ((64, 1), *of_linear, (64, 2), (128, 2)):
         # For a few rows, however many waves they make, the smallest tiles end most evenly.
         if m <= 16 or _waves(problem, m, tile_m, consumers * CONSUMER_N) == 1:
             return _with_grid(problem, m, tile_m, consumers, consumers * CONSUMER_N, may_pair=False)

@@ -40,8 +40,12 @@ def max_unquantized_m(problem: Problem) -> int | None:
 
 
 def max_m(problem: Problem) -> int | None:
-    limit = max_unquantized_m(problem)
-    return min(limit or weight_only.MAX_DENSE_M, weight_only.MAX_DENSE_M) if problem.groups == 1 else limit
+    limit, (n, k) = max_unquantized_m(problem), problem.shape[-2:]
+    if problem.groups > 1:
+        return limit
+    if limit is None and problem.activations == "auto":  # a small weight is soon dequantized into memory
+        limit = max(768, n * k // 4096)
+    return min(limit or weight_only.MAX_DENSE_M, weight_only.MAX_DENSE_M)
 
 
 def run(plan: GemmPlan, operands: Operands, awaits_sizes: bool = False) -> torch.Tensor:
