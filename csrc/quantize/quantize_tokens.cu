@@ -1,5 +1,5 @@
-// Quantizes the tokens of a GEMM, which may start as soon as an SM is free. A team of warps takes a token and
-// holds it in registers, four chunks to a thread, so that all its loads are in flight at once.
+// Quantizes the tokens of a GEMM. A team of warps takes a token and holds it in registers, four chunks to a
+// thread, so that all its loads are in flight at once.
 #include <array>
 
 #include "common/ptx/grid.cuh"
@@ -64,7 +64,7 @@ __device__ void store_interleaved(uint8_t* row, int column, int columns, const u
 template <DType kDType, bool kInterleaved>
 __global__ void __launch_bounds__(kMaxThreads)
     tokens_kernel(Quantization args, int tokens, int length, Teams teams) {
-  launch_dependent_grid();
+  launch_dependent_grid();  // a Linear's GEMM
   const int team = small_quotient(threadIdx.x, teams.threads);
   const int64_t token = blockIdx.x * teams.count + team;
   const int columns = token < tokens ? length : 0, stride = teams.threads * kChunkValues;

@@ -129,7 +129,7 @@ def _combine_biases(bias: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     """What the down bias adds to each token, without a row for each slot."""
     shares = weights.new_zeros(ids.shape[0], bias.shape[0] + 1)  # other ranks' slots land in the spare column
     shares = shares.scatter_add(1, ids.clamp(0, bias.shape[0]).long(), weights)
-    return shares[:, :-1].to(bias.dtype) @ bias
+    return shares[:, :-1].float() @ bias.float()  # a weight's gradient can overflow fp16 under loss scaling
 
 
 def _empty_output(x: torch.Tensor, weights: torch.Tensor, *rest: Any) -> torch.Tensor:

@@ -55,6 +55,17 @@ def test_every_kind_of_scheme_can_be_offloaded(device, scheme):
     assert_same_logits(offloaded, resident)
 
 
+def test_offloaded_experts_take_fp8_activations_where_resident_ones_do(hopper_or_cpu):
+    sizes = {"hidden_size": 1024, "moe_intermediate_size": 512, "num_experts": 2, "num_hidden_layers": 1}
+    x, outputs = torch.randn(1, 120, 1024, device=hopper_or_cpu).bfloat16(), []
+    for more in ({"offload_experts": {"gpu_cache_gb": 0}}, {}, {"activations": "unquantized"}):
+        model = tiny_model(**sizes).to(x.device).requires_grad_(False)
+        narrowcast.inject(model, {"narrowcast": {"weights": "fp4"} | more})
+        outputs.append(model.model.layers[0].mlp(x))
+    offloaded, resident, unquantized = outputs
+    assert torch.equal(offloaded, resident) and not torch.equal(offloaded, unquantized)
+
+
 @pytest.mark.filterwarnings("error:narrowcast")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_decoding_still_replays_and_gives_the_same_tokens(device, compiled):

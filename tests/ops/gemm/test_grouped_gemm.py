@@ -112,7 +112,8 @@ def test_the_kernels_for_many_rows_are_within_rounding_on_random_shapes(
 @pytest.mark.parametrize(
     ("promotes", "tile_m", "consumers", "group_size"),
     [
-        *((False, *tile, "row") for tile in [(32, 2), (64, 1), (128, 2), (160, 2), (256, 1), (256, 2)]),
+        *((False, *tile, "row") for tile in [(32, 2), (64, 1), (128, 1), (160, 2), (256, 1), (256, 2)]),
+        (False, 128, 2, "row"),
         (False, 64, 2, "tensor"),
         (True, 128, 2, "tensor"),
         (True, 128, 2, (128, 128)),

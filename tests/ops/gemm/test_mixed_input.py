@@ -9,10 +9,11 @@ import torch
 from narrowcast import ops
 from narrowcast.ops.gemm.activations import GATES
 from narrowcast.ops.gemm.inputs import InputLayout, QuantizedInput, dequantize_input, quantize_input
-from narrowcast.ops.gemm.kernels import convert_matmul
+from narrowcast.ops.gemm.kernels import choose, convert_matmul
 from narrowcast.ops.gemm.kernels.heuristics import Fp8Tiling
 from narrowcast.ops.gemm.kernels.mixed_input import as_multiplied
-from narrowcast.ops.gemm.plan import Operands
+from narrowcast.ops.gemm.plan import Operands, Problem
+from narrowcast.ops.runtime import absent_gpu
 from support import (
     STOCK_GATES,
     assert_matmul_close,
@@ -242,3 +243,12 @@ def test_tokens_that_are_not_finite_or_are_extreme_are_quantized_as_any_rows_are
     found, expected = quantize_input(x, InputLayout()), ops.quantize(x.cpu(), "fp8", "row")
     assert torch.equal(found.codes.cpu(), expected.codes)
     torch.testing.assert_close(found.scales.cpu(), expected.scales, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_linear_too_small_for_fp8_activations_soon_gives_way_to_cublas():
+    def kernel(m, activations):
+        problem = Problem("fp6_e3m2", "row", (1024, 2048), torch.bfloat16, absent_gpu(True), activations)
+        return choose(problem, m, "auto").name
+
+    assert (kernel(768, "auto"), kernel(769, "auto")) == ("widening_wgmma", "dequantize_matmul")
+    assert kernel(3072, "unquantized") == "widening_wgmma"

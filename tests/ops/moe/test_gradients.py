@@ -179,3 +179,11 @@ def test_an_unquantized_weight_ignores_the_rows_past_the_last_group(device, size
     poisoned[sum(sizes) :] = torch.nan
     y = DenseWeight(weight).matmul(poisoned, torch.tensor(sizes, device=device))
     gradients_agree(y, loop_of_matmuls(x.double(), weight.double(), sizes), (x, stored), 0.004)
+
+
+def test_a_frozen_layers_routing_weights_get_a_gradient_that_fp16_could_not_hold(device):
+    up, down = (ops.quantize(torch.zeros(shape, device=device), "fp6") for shape in SHAPES)
+    x, bias = (torch.ones(rows, HIDDEN, dtype=torch.float16, device=device) for rows in (3, EXPERTS))
+    weights = torch.full((3, 1), 0.5, device=device, requires_grad=True)
+    ops.moe(x, up, down, torch.arange(3, device=device)[:, None], weights, down_bias=bias).backward(4096 * x)
+    assert (weights.grad == 4096 * HIDDEN).all()
