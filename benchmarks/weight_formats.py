@@ -112,18 +112,12 @@ def quantized(weight: torch.Tensor, format: str) -> ops.QuantizedTensor:
     return q
 
 
-def converted(q: ops.QuantizedTensor) -> torch.Tensor:
-    """The values that the FP8 tensor cores multiply by, in the order of the inputs."""
-    stored = as_multiplied(replace(q, perm=None)).bfloat16()
-    return stored if q.perm is None else stored.gather(-1, q.perm.argsort().unsqueeze(-2).expand_as(stored))
-
-
 def our_checked_gemm(case: Case, q: ops.QuantizedTensor) -> Gemm:
     x, sizes = case.x, case.sizes
     call = partial(ops.linear, x, q) if sizes is None else partial(ops.grouped_gemm, x, q, sizes)
     choice = ops.select_kernel(q, rows=len(x))
     is_converted = choice.name in ("mixed_input", "convert_matmul")
-    weight = converted(q) if is_converted else ops.dequantize(q)
+    weight = as_multiplied(q).bfloat16() if is_converted else ops.dequantize(q)
     if choice.activations == "fp8":
         x = ops.dequantize(ops.quantize(x, "fp8", "row"))
     check_close(choice.name, call(), pytorch_gemm(x, weight, sizes)(), OUR_TOLERANCE)

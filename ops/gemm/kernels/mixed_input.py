@@ -59,6 +59,9 @@ def as_multiplied(weight: QuantizedTensor) -> torch.Tensor:
     Group scales are folded into the weights, which rounds them to E4M3's four significant bits. With one
     scale to a row they are exact. A kernel's groups share a unit, so the smallest may also turn subnormal.
     """
+    if weight.perm is not None:
+        stored = as_multiplied(replace(weight, perm=None))
+        return stored.take_along_dim(weight.perm.argsort().unsqueeze(-2), -1)
     (n, k), grouping = weight.shape[-2:], Grouping.of(weight.shape, weight.group_size)
     if weight.format == "nvfp4":
         scales = nvfp4.split(weight.scales, k)[0].float()

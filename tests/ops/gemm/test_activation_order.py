@@ -7,6 +7,7 @@ import torch
 
 from narrowcast import ops
 from narrowcast.ops.gemm.activation_order import MAX_K, permute_columns
+from narrowcast.ops.gemm.kernels.mixed_input import as_multiplied
 from support import STOCK_GATES, assert_matmul_close, loop_of_matmuls, relative_error
 
 
@@ -74,6 +75,19 @@ def test_a_gemm_and_its_gradient_use_the_original_columns(sizes, compiled, devic
     expected.backward(gradient.double())
     assert_matmul_close(y.detach(), expected.detach())
     assert_matmul_close(x.grad, exact.grad)
+
+
+@pytest.mark.parametrize("sizes", [None, [4, 0, 5]])
+def test_fp8_activations_meet_the_original_columns(sizes, hopper_or_cpu):
+    q, _ = in_activation_order(*([3] if sizes else []), 32, 128, device=hopper_or_cpu)
+    x = torch.randn(9, 128, device=hopper_or_cpu).bfloat16()
+    rounded, values = (
+        ops.dequantize(ops.quantize(x, "fp8"), torch.float32).double(),
+        as_multiplied(q).double(),
+    )
+    gemm, rest = (ops.grouped_gemm, [torch.tensor(sizes, device=x.device)]) if sizes else (ops.linear, [])
+    expected = loop_of_matmuls(rounded, values, sizes) if sizes else rounded @ values.T
+    assert_matmul_close(gemm(x, q, *rest, activations="fp8"), expected)
 
 
 def test_an_input_that_is_already_quantized_is_permuted_too(device):
