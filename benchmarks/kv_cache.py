@@ -19,6 +19,7 @@ from timing import Call, check_close, microseconds
 # batch, tokens, query heads, KV heads, head size
 SHAPES = [
     (32, 8192, 32, 8, 128),
+    (24, 8192, 32, 8, 128),  # a block for each KV head would fill the card unevenly
     (1, 32768, 32, 8, 128),
     (8, 2048, 32, 4, 128),
     (100, 1024, 16, 8, 64),

@@ -10,6 +10,7 @@ from .layout import HEAD_SIZES, PAGE_TOKENS
 
 BLOCK_HEADS = 8  # query heads that a block takes
 CLUSTER, MAX_SPLITS = 8, 64  # a cluster merges its splits without a second launch
+LONG_SPLIT = 8192  # tokens, from which more blocks on an SM gain more than their merging costs
 
 
 class Splits(NamedTuple):
@@ -37,8 +38,14 @@ class Splits(NamedTuple):
 
 
 def choose_splits(blocks: int, tokens: int, multiprocessors: int) -> int:
-    """At most two blocks for each SM, with two pages each. Only twice a cluster is worth a second launch."""
+    """Two blocks for each SM, or four if they would be long, and at least two pages for each block.
+
+    Only twice a cluster is worth a second launch.
+    """
     room, wanted = max(2 * multiprocessors // blocks, 1), ceil_div(tokens, 2 * PAGE_TOKENS)
     if min(room, wanted) >= 2 * CLUSTER:
         return min(room, wanted, MAX_SPLITS)
-    return min(1 << (room.bit_length() - 1), 1 << (wanted - 1).bit_length(), CLUSTER)
+    splits = min(1 << (room.bit_length() - 1), 1 << (wanted - 1).bit_length())
+    if tokens >= splits * LONG_SPLIT and blocks <= 2 * multiprocessors:
+        splits *= 2
+    return min(splits, CLUSTER)
