@@ -8,7 +8,7 @@ import torch
 from narrowcast import ops
 from narrowcast.ops.gemm.activation_order import MAX_K, permute_columns
 from narrowcast.ops.gemm.kernels.mixed_input import as_multiplied
-from support import STOCK_GATES, assert_matmul_close, loop_of_matmuls, relative_error
+from support import STOCK_GATES, assert_matmul_close, exact, loop_of_matmuls, relative_error
 
 
 def in_activation_order(*shape, device):
@@ -67,24 +67,21 @@ def test_a_gemm_that_starts_early_waits_for_its_input(kernel, shape, m):
 def test_a_gemm_and_its_gradient_use_the_original_columns(sizes, compiled, device):
     q, values = in_activation_order(*([3] if sizes else []), 32, 64, device=device)
     x = torch.randn(9, 64, device=device).bfloat16().requires_grad_()
-    exact, gradient = x.detach().double().requires_grad_(), torch.randn(9, 32, device=device).bfloat16()
+    wide, gradient = x.detach().double().requires_grad_(), torch.randn(9, 32, device=device).bfloat16()
     gemm, rest = (ops.grouped_gemm, [torch.tensor(sizes, device=device)]) if sizes else (ops.linear, [])
     y = (torch.compile(gemm, backend="aot_eager", fullgraph=True) if compiled else gemm)(x, q, *rest)
-    expected = loop_of_matmuls(exact, values, sizes) if sizes else exact @ values.T
+    expected = loop_of_matmuls(wide, values, sizes) if sizes else wide @ values.T
     y.backward(gradient)
     expected.backward(gradient.double())
     assert_matmul_close(y.detach(), expected.detach())
-    assert_matmul_close(x.grad, exact.grad)
+    assert_matmul_close(x.grad, wide.grad)
 
 
 @pytest.mark.parametrize("sizes", [None, [4, 0, 5]])
 def test_fp8_activations_meet_the_original_columns(sizes, hopper_or_cpu):
     q, _ = in_activation_order(*([3] if sizes else []), 32, 128, device=hopper_or_cpu)
     x = torch.randn(9, 128, device=hopper_or_cpu).bfloat16()
-    rounded, values = (
-        ops.dequantize(ops.quantize(x, "fp8"), torch.float32).double(),
-        as_multiplied(q).double(),
-    )
+    rounded, values = exact(ops.quantize(x, "fp8")), exact(as_multiplied(q))
     gemm, rest = (ops.grouped_gemm, [torch.tensor(sizes, device=x.device)]) if sizes else (ops.linear, [])
     expected = loop_of_matmuls(rounded, values, sizes) if sizes else rounded @ values.T
     assert_matmul_close(gemm(x, q, *rest, activations="fp8"), expected)
@@ -93,7 +90,7 @@ def test_fp8_activations_meet_the_original_columns(sizes, hopper_or_cpu):
 def test_an_input_that_is_already_quantized_is_permuted_too(device):
     q, values = in_activation_order(32, 64, device=device)
     x = ops.quantize(torch.randn(5, 64, device=device), "fp8")
-    assert_matmul_close(ops.linear(x, q), ops.dequantize(x, torch.float32).double() @ values.T)
+    assert_matmul_close(ops.linear(x, q), exact(x) @ values.T)
 
 
 @pytest.mark.parametrize(("tokens", "activations", "error"), [(1, "auto", 0.01), (9, "fp8", 0.1)])
